@@ -1,0 +1,1 @@
+"""A pure-Python PTX emitter and kernel registry for LLM inference."""
