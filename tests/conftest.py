@@ -1,0 +1,58 @@
+"""Fixtures and markers for every test. `-m gpu` selects exactly the tests that use a GPU."""
+
+import functools
+import os
+from pathlib import Path
+
+# Before numpy loads: parallel test processes each starting a thread per core only slow each other.
+for variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
+    os.environ.setdefault(variable, "1")
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def missing(need):
+    """Why tests that need a "gpu" or "ptxas" cannot run here, or None if they can."""
+    from ptxgen.errors import PtxgenError
+    from ptxgen.ptxas import find_ptxas
+    from ptxgen.runtime import resolve_device
+
+    if need == "ptxas":
+        return None if find_ptxas() else "ptxas is not installed"
+    try:
+        resolve_device("cuda")
+    except PtxgenError as error:
+        return str(error)
+    return None
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: uses a GPU; skipped without one")
+    config.addinivalue_line("markers", "ptxas: runs ptxas; skipped without it")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` looks at the markers
+def pytest_collection_modifyitems(items):
+    for item in items:
+        folders = item.path.parents
+        for need in ("gpu", "ptxas"):
+            if Path(__file__).parent / need in folders:
+                item.add_marker(need)
+
+
+@pytest.hookimpl(tryfirst=True)  # before the fixtures are made
+def pytest_runtest_setup(item):
+    for need in ("gpu", "ptxas"):
+        if item.get_closest_marker(need) and (reason := missing(need)):
+            pytest.skip(reason)
+
+
+@pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """The name of each device in turn."""
+    return request.param
