@@ -1,0 +1,142 @@
+"""`cvt` in all its forms."""
+
+from typing import Any
+
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.sim.alu.form import (
+    BITS,
+    INTEGERS,
+    Decoder,
+    Form,
+    Function,
+    Operation,
+    integer,
+    join,
+    lane_type,
+    per_lane,
+    raw,
+    single,
+)
+from ptxgen.sim.alu.integer import saturate
+from ptxgen.sim.alu.rounding import MODES, TO_INTEGER, reader, step, two_sum, writer
+
+_INTEGERS = ("u8", "s8", *INTEGERS)
+_SCALARS = (*_INTEGERS, "f16", "bf16", "f32", "f64")
+_FP8_PAIRS = ("e4m3x2", "e5m2x2")
+_INTEGER_MODES = {f"{mode}i": TO_INTEGER[mode] for mode in MODES}
+
+_SOURCES = {
+    **dict.fromkeys(_SCALARS, _SCALARS),
+    "tf32": ("f32",),
+    "f16x2": ("f32", *_FP8_PAIRS),
+    "bf16x2": ("f32",),
+    **dict.fromkeys(_FP8_PAIRS, ("f32", "f16x2")),
+}
+"""What each type can be made from."""
+
+_WIDENING = {("f16", "f32"), ("f16", "f64"), ("bf16", "f32"), ("bf16", "f64"), ("f32", "f64")}
+
+
+def _integer_to_integer(form: Form, result: str, source: str) -> Function:
+    value, bits = integer(source), raw(result)
+    if form.flag("sat"):
+        return lambda a: saturate(a.view(value), result)
+    return lambda a: a.view(value).astype(bits)
+
+
+def _integer_to_float(form: Form, result: str, source: str) -> Function:
+    mode, value = form.choice(MODES), integer(source)
+    ftz = result == "f32" and form.flag("ftz")
+    write = writer(result, "rn" if result == "f64" else mode, ftz, form.optional(("sat",)))
+    if BITS[source] < 64:
+        return lambda a: write(a.view(value).astype(np.float64))
+
+    def convert(a: Array) -> Any:
+        high, low = (a.view(value) >> 32) * 2.0**32, (a & 0xFFFFFFFF).astype(np.float64)
+        return write(step(*two_sum(high, low), mode if result == "f64" else "odd"))
+
+    return convert
+
+
+def _float_to_integer(form: Form, result: str, source: str) -> Function:
+    to_integer = _INTEGER_MODES[form.choice(_INTEGER_MODES)]
+    read = reader(source, source == "f32" and form.flag("ftz"))
+    form.flag("sat")  # these conversions saturate whether asked to or not
+    value, bits = integer(result), raw(result)
+    lowest, highest = np.iinfo(value).min, np.iinfo(value).max
+    from_nan = bits.type(1 << BITS[result] - 1 if source == "f64" or BITS[result] == 64 else 0)
+
+    def convert(a: Array) -> Any:
+        whole = to_integer(read(a))
+        inside = np.maximum(whole, lowest).astype(value).view(bits)
+        return np.where(
+            np.isnan(whole), from_nan, np.where(whole >= highest + 1.0, bits.type(highest), inside)
+        )
+
+    return convert
+
+
+def _clamp(form: Form, result: str, source: str) -> str | None:
+    """The modifiers that limit the result, as `writer` names them."""
+    if result in _SCALARS and form.flag("sat"):
+        return "sat"
+    if result in ("f32", "f64") or source not in ("f32", "f16x2", *_FP8_PAIRS):
+        return None
+    clamp = ".".join(name for name in ("relu", "satfinite") if form.flag(name))
+    if result in _FP8_PAIRS and "satfinite" not in clamp:
+        raise form.refusal("it needs .satfinite")
+    return clamp or None
+
+
+def _float_to_float(form: Form, result: str, source: str) -> Function:
+    """The conversion of one lane."""
+    ftz = "f32" in (result, source) and form.flag("ftz")
+    if result == source or (source, result) in _WIDENING:
+        mode = "rn"
+    elif {result, source} == {"f16", "bf16"}:
+        mode = form.optional(MODES) or "rn"
+    else:
+        mode = form.choice(("rn", "rz", "rna") if result == "tf32" else MODES)
+    read = reader(lane_type(source), ftz and source == "f32")
+    write = writer(lane_type(result), mode, ftz and result == "f32", _clamp(form, result, source))
+    if result == source and (name := form.optional(_INTEGER_MODES)):
+        return lambda a: write(_INTEGER_MODES[name](read(a)))
+    return lambda a: write(read(a.copy() if result == source else a))
+
+
+def _pack(form: Form) -> Operation:
+    """Two saturated integers side by side, below what remains of a third operand."""
+    form.choice(("sat",))
+    type, source = form.type(("u16", "s16", "u8", "s8", "u4", "s4", "u2", "s2")), form.type(("s32",))
+    width = BITS[type]
+    mask = (1 << width) - 1
+    lowest = -(1 << width - 1) if type[0] == "s" else 0
+
+    def pair(a: Array, b: Array) -> Any:
+        high, low = (np.clip(x.view(np.int32), lowest, lowest + mask).view(np.uint32) & mask for x in (a, b))
+        return high << width | low
+
+    if width == 16:
+        return single("u32", (source, source), pair)
+    return single("u32", (source, source, form.type(("b32",))), lambda a, b, c: c << 2 * width | pair(a, b))
+
+
+def _cvt(form: Form) -> Operation:
+    if form.flag("pack"):
+        return _pack(form)
+    result = form.type(_SOURCES)
+    source = form.type(_SOURCES[result])
+    convert = {
+        (True, True): _integer_to_integer,
+        (True, False): _integer_to_float,
+        (False, True): _float_to_integer,
+        (False, False): _float_to_float,
+    }[source in _INTEGERS, result in _INTEGERS](form, result, source)
+    if source == "f32" and result != lane_type(result):
+        return single(result, (source, source), lambda high, low: join(convert(low), convert(high)))
+    return single(result, (source,), per_lane(source, convert))
+
+
+DECODERS: dict[str, Decoder] = {"cvt": _cvt}

@@ -1,0 +1,136 @@
+"""The tensor cores' arithmetic, and the warp-wide instructions `mma` and `movmatrix`.
+
+Products are exact and their sum is cut to f32 once an instruction, towards zero as on the hardware.
+The hardware also drops the low bits of each small term, so the last bits of a float result may differ.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.sim.alu.form import BITS, Decoder, Form, Operation, integer, raw
+from ptxgen.sim.alu.integer import saturate
+from ptxgen.sim.alu.rounding import FORMATS, reader, writer
+
+_FAMILIES = (
+    # the types of A and B, those of C and D, and the shapes
+    (("f16",), ("f16", "f32"), ((16, 8, 8), (16, 8, 16))),
+    (("bf16",), ("f32",), ((16, 8, 8), (16, 8, 16))),
+    (("tf32",), ("f32",), ((16, 8, 4), (16, 8, 8))),
+    (("e4m3", "e5m2"), ("f16", "f32"), ((16, 8, 16), (16, 8, 32))),
+    (("f64",), ("f64",), ((8, 8, 4), (16, 8, 4), (16, 8, 8), (16, 8, 16))),
+    (("s8", "u8"), ("s32",), ((8, 8, 16), (16, 8, 16), (16, 8, 32))),
+    (("s4", "u4"), ("s32",), ((8, 8, 32), (16, 8, 32), (16, 8, 64))),
+)
+_FAMILY_OF = {type: family for family in _FAMILIES for type in family[0]}
+_F32_DIGITS = np.uint64(2**64 - 2**29)
+_TF32_DIGITS = np.uint32(2**32 - 2**13)
+
+
+@cache
+def _table(type: str) -> Array:
+    """The value of every element of at most 16 bits; for the 4-bit types, the two values of every byte."""
+    if BITS[type] == 4:
+        nibbles = np.arange(256)[:, None] >> np.array([0, 4]) & 15
+        return ((nibbles ^ 8) - 8 if type == "s4" else nibbles).astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        values: Array = reader(type)(np.arange(1 << BITS[type])).astype(np.float64)
+    return values
+
+
+def decode(bits: Array, type: str) -> Array:
+    """The f64 values of the elements packed along the last axis of any unsigned array, low bits first."""
+    elements = np.ascontiguousarray(bits).view(np.uint8 if BITS[type] == 4 else raw(type))
+    if type in FORMATS and BITS[type] >= 32:
+        elements = elements & _TF32_DIGITS if type == "tf32" else elements
+        return elements.view(FORMATS[type].numpy).astype(np.float64)
+    if type in FORMATS or BITS[type] == 4:
+        return _table(type).take(elements, axis=0).reshape(*bits.shape[:-1], -1)
+    return elements.view(integer(type)).astype(np.float64)
+
+
+def multiply_accumulate(a: Array, b: Array, c: Array | None, type: str, *, satfinite: bool = False) -> Array:
+    """The bits of a @ b + c in the accumulator's `type`, from `decode`d [..., m, k], [..., k, n], [..., m, n]."""
+    total = a @ b
+    if c is not None:
+        total += c
+    if type == "s32":
+        exact = total.astype(np.int64)
+        bits: Array = saturate(exact, type) if satfinite else exact.astype(np.uint32)
+    else:
+        bits = writer(type)(
+            (total.view(np.uint64) & _F32_DIGITS).view(np.float64) if type == "f32" else total
+        )
+    return bits
+
+
+def _stack(registers: Sequence[Array], warps: int) -> Array:
+    stacked = np.empty((len(registers), warps, 32), registers[0].dtype)
+    for place, register in enumerate(registers):
+        stacked[place] = register
+    return stacked
+
+
+def _operand(registers: Sequence[Array], warps: int, rows: int, type: str) -> Array:
+    """[warps, rows, columns]. A register spans eight rows, four lanes to each; registers go down, then across."""
+    tiles = _stack(registers, warps).reshape(-1, rows // 8, warps, 8, 4)
+    return decode(tiles.transpose(2, 1, 3, 0, 4).reshape(warps, rows, -1), type)
+
+
+def _accumulator(registers: Sequence[Array], warps: int, rows: int, type: str) -> Array:
+    """[warps, rows, 8]. A lane holds two neighbouring columns, in one register or in two."""
+    tiles = _stack(registers, warps).reshape(rows // 8, -1, warps, 8, 4)
+    return decode(tiles.transpose(2, 0, 3, 4, 1).reshape(warps, rows, -1), type)
+
+
+def _registers(accumulator: Array) -> tuple[Array, ...]:
+    warps, rows, _ = accumulator.shape
+    words = accumulator.view(np.uint32) if accumulator.itemsize < 4 else accumulator
+    return tuple(words.reshape(warps, rows // 8, 32, -1).transpose(1, 3, 0, 2).reshape(-1, warps, 32))
+
+
+def _fragment(type: str, elements: int) -> tuple[str, ...]:
+    """The registers that each lane gives to a matrix of so many elements."""
+    register = type if type in ("f32", "f64", "s32") else "b32"
+    return (register,) * (elements * BITS[type] // (32 * BITS[register]))
+
+
+def _mma(form: Form) -> Operation:
+    for required in ("sync", "aligned", "row", "col"):
+        form.choice((required,))
+    d_type, a_type = form.type(("f16", "f32", "f64", "s32")), form.type(_FAMILY_OF)
+    inputs, sums, shapes = _FAMILY_OF[a_type]
+    b_type, c_type = form.type(inputs), form.type(sums)
+    if d_type != c_type:
+        raise form.refusal("the result and the addend must have the same type")
+    named = {f"m{m}n{n}k{k}": (m, n, k) for m, n, k in shapes}
+    m, n, k = named[form.choice(named)]
+    satfinite = d_type == "s32" and form.flag("satfinite")
+    a, b, c = _fragment(a_type, m * k), _fragment(b_type, k * n), _fragment(c_type, m * n)
+    b_start, c_start = len(a), len(a) + len(b)
+
+    def run(*registers: Array) -> tuple[Array, ...]:
+        warps = max(register.size for register in registers) // 32
+        left = _operand(registers[:b_start], warps, m, a_type)
+        right = _operand(registers[b_start:c_start], warps, n, b_type).swapaxes(1, 2)
+        addend = _accumulator(registers[c_start:], warps, m, c_type)
+        return _registers(multiply_accumulate(left, right, addend, d_type, satfinite=satfinite))
+
+    return Operation(c, a + b + c, run, warp=True)
+
+
+def _movmatrix(form: Form) -> Operation:
+    for required in ("sync", "aligned", "m8n8", "trans", "b16"):
+        form.choice((required,))
+
+    def transpose(words: Array) -> Any:
+        rows = np.ascontiguousarray(words).view(np.uint16).reshape(-1, 8, 8)
+        return (rows.swapaxes(1, 2).reshape(-1, 64).view(np.uint32),)
+
+    return Operation(("b32",), ("b32",), transpose, warp=True)
+
+
+DECODERS: dict[str, Decoder] = {"mma": _mma, "movmatrix": _movmatrix}

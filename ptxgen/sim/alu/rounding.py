@@ -1,0 +1,154 @@
+"""Floating-point formats: from bits to values, and from values back to bits in every rounding mode.
+
+A result narrower than f64 is computed in f64, where products are exact and sums can be *rounded to odd*.
+That keeps enough of what was lost for a second rounding to come out as a single one would have.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ptxgen import dtypes
+from ptxgen.dtypes import Array
+from ptxgen.sim.alu.form import Function, raw
+
+MODES = ("rn", "rz", "rm", "rp")
+
+TO_INTEGER: dict[str, Function] = {
+    "rn": np.rint,
+    "rz": np.trunc,
+    "rm": np.floor,
+    "rp": np.ceil,
+    "rna": lambda values: np.trunc(values + np.copysign(0.5, values)),
+}
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    numpy: np.dtype[Any]
+    fraction_bits: int
+    nan: int
+    """The bits of the NaN that arithmetic produces."""
+
+    @property
+    def min_exponent(self) -> int:
+        return int(ml_dtypes.finfo(self.numpy).minexp)
+
+    @property
+    def largest(self) -> float:
+        info = ml_dtypes.finfo(self.numpy)
+        unit = 2.0 ** (info.maxexp - 1 - self.fraction_bits)
+        return float(info.max) // unit * unit
+
+    @property
+    def sign(self) -> Any:
+        return raw(self.name).type(1 << 8 * self.numpy.itemsize - 1)
+
+
+FORMATS = {
+    format.name: format
+    for format in (
+        Format("e4m3", dtypes.e4m3.numpy, 3, 0x7F),
+        Format("e5m2", dtypes.e5m2.numpy, 2, 0x7F),
+        Format("f16", dtypes.f16.numpy, 10, 0x7FFF),
+        Format("bf16", dtypes.bf16.numpy, 7, 0x7FFF),
+        Format("tf32", dtypes.f32.numpy, 10, 0x7FFFE000),
+        Format("f32", dtypes.f32.numpy, 23, 0x7FFFFFFF),
+        Format("f64", dtypes.f64.numpy, 52, 0xFFF8000000000000),
+    )
+}
+
+
+def flusher(type: str) -> Function:
+    """Turns the bits of subnormals into those of zero with the same sign."""
+    format = FORMATS[type]
+    sign = format.sign
+    exponent = sign - (1 << format.fraction_bits)
+    return lambda bits: np.where(bits & exponent, bits, bits & sign)
+
+
+@cache
+def reader(type: str, ftz: bool = False) -> Function:
+    """Turns bits into values: f64 for f64, and f32 for all the others."""
+    numpy = FORMATS[type].numpy
+    if ftz:
+        read, flush = reader(type), flusher(type)
+        return lambda bits: read(flush(bits))
+    if numpy.itemsize >= 4:
+        return lambda bits: bits.view(numpy)
+    with np.errstate(invalid="ignore"):
+        table = np.arange(256**numpy.itemsize, dtype=raw(type)).view(numpy).astype(np.float32)
+    return table.take
+
+
+def _round(values: Array, format: Format, mode: str) -> Any:
+    """The f64 values that the format can hold, or infinity."""
+    values = values.astype(np.float64)
+    scale = np.maximum(np.frexp(values)[1] - 1, format.min_exponent) - format.fraction_bits
+    rounded = np.ldexp(TO_INTEGER[mode](np.ldexp(values, -scale)), scale)
+    largest = format.largest
+    lowest = -largest if mode in ("rz", "rp") else -np.inf
+    highest = largest if mode in ("rz", "rm") else np.inf
+    rounded = np.where(rounded > largest, highest, np.where(rounded < -largest, lowest, rounded))
+    return np.where(np.isinf(values), values, rounded)
+
+
+@cache
+def writer(type: str, mode: str = "rn", ftz: bool = False, clamp: str | None = None) -> Function:
+    """Turns f32 or f64 values into bits. `clamp` is "sat", "relu", "satfinite" or "relu.satfinite"."""
+    format, bits = FORMATS[type], raw(type)
+    nan = bits.type(format.nan)
+    if clamp:
+        write, limit = writer(type, mode, ftz), _clamp(format, clamp)
+        return lambda values: write(limit(values))
+    if ftz:
+        write, flush = writer(type, mode), flusher(type)
+        return lambda values: flush(write(values))
+    # numpy rounds to its own types to nearest. ml_dtypes does too, but it takes f64 through f32.
+    cast_rounds_from = {"f64": 8, "f32": 8, "f16": 8, "tf32": 0}.get(type, 4) if mode == "rn" else 0
+
+    def encode(values: Array) -> Any:
+        rounded = values if values.itemsize <= cast_rounds_from else _round(values, format, mode)
+        result = rounded.astype(format.numpy, copy=False).view(bits)
+        invalid = np.isnan(values)
+        return np.where(invalid, nan, result) if np.count_nonzero(invalid) else result
+
+    return encode
+
+
+def _clamp(format: Format, clamp: str) -> Function:
+    if clamp == "sat":
+        return lambda values: np.where(values > 0, np.minimum(values, 1), 0)
+    limit = format.largest if "satfinite" in clamp else np.inf
+    if "relu" in clamp:
+        return lambda values: np.where(values <= 0, 0, np.minimum(values, limit))
+    return lambda values: np.clip(values, -limit, limit)
+
+
+def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
+    """The nearest f64 to a + b, and exactly what it lacks."""
+    total = a + b
+    b_part = total - a
+    return total, (a - (total - b_part)) + (b - b_part)
+
+
+def step(nearest: Array, error: Array, mode: str) -> Any:
+    """Rounds `nearest + error` to f64, in a mode of `MODES` or to "odd". Only the error's sign matters."""
+    above, below = error > 0, error < 0
+    if mode == "odd":
+        move = (above | below) & (nearest.view(np.uint64) & 1 == 0)
+    else:
+        inward = np.where(np.signbit(nearest), above, below)
+        move = {"rn": np.False_, "rp": above, "rm": below, "rz": inward}[mode]
+    return np.where(move, np.nextafter(nearest, np.copysign(np.inf, error)), nearest)
+
+
+def sum_for(mode: str, a: Array, b: Array) -> Any:
+    """a + b, ready to be rounded in `mode` to a format narrower than f64."""
+    if mode == "rm":  # only here does a sum that cancels give -0
+        return -sum_for("rp", -a, -b)
+    return step(*two_sum(a.astype(np.float64), b.astype(np.float64)), "odd")
