@@ -4,12 +4,12 @@ import functools
 import os
 from pathlib import Path
 
-# Before numpy loads: parallel test processes each starting a thread per core only slow each other.
-for variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
-    os.environ.setdefault(variable, "1")
-
 import pytest
 from hypothesis import settings
+
+# Before numpy loads: parallel test processes that each start a thread per core only slow each other.
+for variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
+    os.environ.setdefault(variable, "1")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")

@@ -1,0 +1,158 @@
+"""A kernel with its arguments checked and packed, ready to be launched any number of times."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.errors import UsageError
+from ptxgen.runtime import frameworks, lifetimes, streams
+from ptxgen.runtime.arrays import DeviceArray, Memory
+from ptxgen.runtime.layout import pack, unpack
+from ptxgen.runtime.plan import Plan
+from ptxgen.runtime.workspaces import Workspaces
+
+_GUARD_BYTE = 0xFF
+"""A NaN in every float type, so that a stray read shows in the result."""
+
+
+class Bound:
+    """Calling it launches the kernel on the same arrays again, and returns the same outputs."""
+
+    __slots__ = ("_arrays", "_parameters", "_plan", "_result", "_stream", "_values", "_workspaces")
+
+    def __init__(
+        self,
+        plan: Plan,
+        workspaces: Workspaces,
+        arrays: dict[str, Any],
+        values: dict[str, Any],
+        stream: Any,
+        result: Callable[[dict[str, Any]], Any],
+    ) -> None:
+        """`values` holds the addresses and the scalars. `result` picks the outputs from the arrays."""
+        self._plan, self._workspaces, self._stream, self._result = plan, workspaces, stream, result
+        self._arrays, self._values = arrays, values
+        plan.check_addresses(values)
+        for name, make in plan.makers.items():
+            arrays[name], values[name] = make()
+        values |= plan.constants
+        self._prepare()
+
+    def _prepare(self) -> None:
+        values = self._values
+        for name, buffer, encode in self._plan.encoders:
+            values[name] = encode(values[buffer])
+        self._parameters = self._plan.pack(values)
+
+    def __call__(self, stream: Any = None) -> Any:
+        plan = self._plan
+        handle = plan.stream(self._stream if stream is None else stream)
+        capture = lifetimes.capture_on(plan.gpu, handle) if handle and plan.gpu else None
+        if capture:
+            kept = [a for a in self._arrays.values() if capture.keeps_all_arrays or type(a) is DeviceArray]
+            capture.keep(*plan.functions, *kept, *(self._arrays[name] for name in plan.borrowed))
+        if plan.borrowed:
+            return self._launch_on_borrowed(handle, capture)
+        self._launch(handle, capture)
+        return self._result(self._arrays)
+
+    def _launch(self, stream: int, capture: lifetimes.Capture | None) -> None:
+        plan = self._plan
+        if not plan.workspaces:
+            for launcher in plan.launchers:
+                launcher(self._parameters, stream)
+            return
+        with self._workspaces.lock:
+            for workspace, nbytes in plan.workspaces:
+                self._values[workspace.name] = self._workspaces.address(
+                    workspace, nbytes, plan.device, stream, capture
+                )
+            parameters = plan.pack(self._values)
+            for launcher in plan.launchers:
+                launcher(parameters, stream)
+
+    def _launch_on_borrowed(self, stream: int, capture: lifetimes.Capture | None) -> Any:
+        """With arrays that we know only by a protocol, whose owner knows nothing of our stream."""
+        plan, arrays = self._plan, dict(self._arrays)
+        assert plan.gpu
+        if capture:
+            self._launch(stream, capture)
+            return self._result(arrays)
+        for name, framework in plan.borrowed.items():
+            if framework is frameworks.DLPACK:
+                arrays[name].__dlpack__(stream=stream or streams.LEGACY_STREAM)
+        self._launch(stream, None)
+        lifetimes.keep_until_done(plan.gpu, stream, [arrays[name] for name in plan.borrowed])
+        if plan.leader in plan.borrowed and hasattr(arrays[plan.leader], "__array_namespace__"):
+            namespace = arrays[plan.leader].__array_namespace__()
+            with streams.using(plan.gpu, stream):
+                arrays |= {name: namespace.from_dlpack(arrays[name]) for name in plan.makers}
+        return self._result(arrays)
+
+
+class Staged(Bound):
+    """A call with arrays on the host. Each launch copies them to the device, and the outputs back."""
+
+    __slots__ = ("_guard", "_host", "on_device")
+
+    def __init__(self, *bound: Any, guard: int = 0) -> None:
+        """Each array gets an allocation of exactly its size, or with `guard` bytes more at both ends."""
+        self._guard = guard
+        super().__init__(*bound)
+
+    def _prepare(self) -> None:
+        plan, values = self._plan, self._values
+        self._host = {name: layout.window(values[name]) for name, layout in plan.on_host.items()}
+        self.on_device: dict[str, DeviceArray] = {}
+        sharers: dict[Any, list[str]] = {}
+        for name, layout in plan.on_host.items():
+            identity = (values[name], layout.dtype.bytes, layout.steps, plan.layouts[name].steps)
+            sharers.setdefault(name if 0 in layout.shape else identity, []).append(name)
+        for names in sharers.values():
+            buffers = [plan.manifest.buffers[name] for name in names]
+            constant = any(b.read_early for b in buffers) and not any(b.written for b in buffers)
+            nbytes = plan.layouts[names[0]].bounds[1] + 2 * self._guard
+            memory = Memory(plan.device, nbytes, names[0], constant=constant)
+            for name in names:
+                self.on_device[name] = DeviceArray(memory, plan.layouts[name], self._guard)
+                values[name] = self.on_device[name].address
+        super()._prepare()
+
+    def _image(self, name: str) -> Array:
+        image = pack(self._host[name], self._plan.layouts[name], _GUARD_BYTE)
+        return np.pad(image, self._guard, constant_values=_GUARD_BYTE) if self._guard else image
+
+    def _download(self, name: str, stream: int) -> Array:
+        memory = self.on_device[name].memory
+        image = np.empty(memory.nbytes, np.uint8)
+        if memory.nbytes:
+            memory.device.download(memory.address, image, stream)
+        return image
+
+    def upload(self, stream: int = 0) -> None:
+        """Outputs that were given go too: a kernel may leave parts of them alone."""
+        given = {a.memory: name for name, a in self.on_device.items() if name not in self._plan.makers}
+        for memory, name in given.items():
+            if memory.nbytes:
+                memory.device.upload(memory.address, self._image(name), stream)
+
+    def _launch(self, stream: int, capture: lifetimes.Capture | None) -> None:
+        if capture:
+            raise UsageError(
+                f"{next(iter(self._host))} is on the host, so this call cannot be captured in a CUDA graph. "
+                "Move it with `to_device` before the capture."
+            )
+        self.upload(stream)
+        super()._launch(stream, None)
+        for name in self._plan.manifest.outputs:
+            if name in self._host:
+                image = self._download(name, stream)[self._guard :]
+                self._host[name][...] = unpack(image, self._plan.layouts[name])
+        if self._plan.gpu:  # a fault belongs to this call, even if it has nothing to copy back
+            self._plan.gpu.call("cuStreamSynchronize", stream)
+
+    def damaged(self) -> list[str]:
+        """After a launch: the inputs that it changed, and the arrays around which it wrote."""
+        return [name for name in self._host if not np.array_equal(self._download(name, 0), self._image(name))]

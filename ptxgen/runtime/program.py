@@ -1,0 +1,120 @@
+"""PTX and its manifest: a kernel that can be called."""
+
+import operator
+import struct
+from collections import namedtuple
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ptxgen.errors import UsageError
+from ptxgen.names import look_up
+from ptxgen.runtime.calls import Bound, Staged
+from ptxgen.runtime.devices import DeviceLike
+from ptxgen.runtime.frameworks import BY_TYPE
+from ptxgen.runtime.manifest import Manifest, parse_manifest
+from ptxgen.runtime.module import Module
+from ptxgen.runtime.plan import Plan, inspect
+from ptxgen.runtime.workspaces import Workspaces
+
+_MOST_PLANS = 512
+
+
+class Program:
+    """Launches PTX as its manifest says, knowing nothing else about it.
+
+    `origins` maps PTX line numbers to the Python lines that emitted them, for the simulator's findings.
+    """
+
+    def __init__(
+        self, ptx: str, manifest: Mapping[str, Any], origins: Mapping[int, str] | None = None
+    ) -> None:
+        self.declared = parse_manifest(manifest)
+        self._module = Module(ptx, origins)
+        _check_agreement(self._module, self.declared)
+        self._result = _result_picker(self.declared.outputs)
+        self._workspaces = Workspaces()
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+
+    def __call__(self, /, device: DeviceLike = "auto", stream: Any = None, **arguments: Any) -> Any:
+        """Launch with buffers and scalars by name. Returns the one output, or a named tuple of them."""
+        return self._bind(device, stream, arguments)()
+
+    def bind(self, /, device: DeviceLike = "auto", stream: Any = None, **arguments: Any) -> Bound:
+        """Check the arguments and make the missing outputs now; calling the result only launches."""
+        return self._bind(device, stream, arguments)
+
+    def stage(self, device: DeviceLike, arguments: Mapping[str, Any], guard: int = 0) -> Staged:
+        """`bind` for checking and timing, which look at the device's copies of the host's arrays."""
+        plan, arrays, values = self._plan(device, arguments)
+        return Staged(plan, self._workspaces, arrays, values, None, self._result, guard=guard)
+
+    def _bind(self, device: DeviceLike, stream: Any, arguments: Mapping[str, Any]) -> Bound:
+        plan, arrays, values = self._plan(device, arguments)
+        return (Staged if plan.on_host else Bound)(
+            plan, self._workspaces, arrays, values, stream, self._result
+        )
+
+    def _plan(
+        self, device: DeviceLike, arguments: Mapping[str, Any]
+    ) -> tuple[Plan, dict[str, Any], dict[str, Any]]:
+        """The plan for a call, its arrays, and its addresses and scalars. Every call comes through here."""
+        declared = self.declared
+        key: list[Any] = [device]
+        arrays, values = {}, {}
+        for name, value in arguments.items():
+            if name in declared.buffers:
+                if value is None:
+                    continue
+                try:
+                    signature, values[name] = (BY_TYPE.get(type(value)) or inspect(name, value)[0]).peek(
+                        value
+                    )
+                except RuntimeError:
+                    inspect(name, value)  # says what is wrong with it
+                    raise
+                arrays[name] = value
+            elif name in declared.scalars:
+                values[name] = declared.scalars[name].check(value)
+                signature = (values[name],) if name in declared.shaping else ()
+            else:
+                return self._plan(device, self._respell(arguments))
+            key += name, signature
+        plan = self._plans.get(tuple(key))
+        if plan is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            scalars = {name: value for name, value in values.items() if name not in arrays}
+            plan = self._plans[tuple(key)] = Plan(self._module, declared, device, arrays, scalars)
+        return plan, arrays, values
+
+    def _respell(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        names = {name: name for name in (*self.declared.buffers, *self.declared.scalars)}
+        respelt = {}
+        for given, value in arguments.items():
+            name = names.get(given) or look_up(f"{self.declared.kernel} argument", given, names)
+            if name in respelt:
+                raise UsageError(f"{name} is given twice, once as {given}.")
+            respelt[name] = value
+        return respelt
+
+
+def _check_agreement(module: Module, manifest: Manifest) -> None:
+    places = [(argument.offset or 0, struct.calcsize(f"<{argument.code}")) for argument in manifest.arguments]
+    for step in manifest.steps:
+        declared = [(parameter.offset, parameter.size) for parameter in module.parameters(step.entry)]
+        if declared != places or any(offset + size > manifest.parameter_bytes for offset, size in places):
+            raise UsageError(
+                f"the manifest's arguments are not the parameters of {step.entry}: their offsets and "
+                f"sizes are {places} in {manifest.parameter_bytes} bytes, but the PTX has {declared}. "
+                "Emit the two together."
+            )
+
+
+def _result_picker(outputs: tuple[str, ...]) -> Callable[[dict[str, Any]], Any]:
+    if not outputs:
+        return lambda arrays: None
+    pick = operator.itemgetter(*outputs)
+    if len(outputs) == 1:
+        return pick
+    kind: Any = namedtuple("Outputs", outputs, rename=True)  # type: ignore[misc]
+    return lambda arrays: kind._make(pick(arrays))

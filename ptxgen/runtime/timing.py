@@ -1,0 +1,159 @@
+"""Timing on the GPU, the same way for our kernels and for anybody's.
+
+Many launches, each ordered after the one before, are captured in a CUDA graph. They take turns over enough
+copies of their buffers that none is still in the cache when its turn comes again. The graph is replayed
+several times, and the median counts.
+"""
+
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from ptxgen.errors import UsageError
+from ptxgen.runtime.arrays import DeviceArray, Memory
+from ptxgen.runtime.devices import DeviceLike, require_gpu
+from ptxgen.runtime.gpu import Gpu
+from ptxgen.runtime.program import Program
+from ptxgen.runtime.streams import Event, Graph, Stream, capture
+
+WORKING_SET_BYTES = 300_000_000
+BUDGET_SECONDS = 0.03
+
+_MOST_COPIES = 512
+_MOST_LAUNCHES = 1024
+_REPLAY_SECONDS = 0.002
+"""Long enough that the few microseconds between replays do not count."""
+_FEWEST_REPLAYS, _MOST_REPLAYS = 5, 1000
+_COPY_ALIGNMENT = 1024
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Microseconds for one launch: the median of the replays, and their extremes."""
+
+    microseconds: float
+    fastest: float
+    slowest: float
+    launches: int
+    """In each replay."""
+    replays: int
+
+    @property
+    def seconds(self) -> float:
+        return self.microseconds / 1e6
+
+    def __str__(self) -> str:
+        return f"{self.microseconds:.2f} us ({self.fastest:.2f} to {self.slowest:.2f})"
+
+
+def copies_needed(nbytes: int) -> int:
+    """How many copies of buffers of this total size pass the working set. Tiny buffers stop short of it."""
+    return min(_MOST_COPIES, WORKING_SET_BYTES // max(nbytes, 1) + 1)
+
+
+@functools.cache
+def _timing_stream(gpu: Gpu) -> Stream:
+    """One for all measurements: frameworks keep memory and handles for each stream that they see."""
+    return Stream(gpu, independent=True)
+
+
+def time_launches(
+    launch: Callable[[int, int], object],
+    copies: int,
+    device: DeviceLike = "cuda",
+    budget: float = BUDGET_SECONDS,
+) -> Timing:
+    """Time `launch(i, stream)`, which queues one launch on copy `i` of its buffers, on that stream handle.
+
+    It is called once outside any capture, to warm up. `budget` is about the GPU time to spend, in seconds.
+    """
+    if copies < 1:
+        raise UsageError(f"timing needs at least one copy of the buffers, not {copies}.")
+    gpu = require_gpu(device, "timing")
+    stream = _timing_stream(gpu)
+    gpu.synchronize()
+    with stream:
+        launch(0, stream.handle)
+
+    def record(launches: int) -> Graph:
+        with capture(stream=stream) as graph:
+            for turn in range(launches):
+                launch(turn % copies, stream.handle)
+        return graph
+
+    graph = record(copies)
+    (one_round,) = _replay(graph, 1)
+    rounds = max(1, min(math.ceil(_REPLAY_SECONDS / one_round), _MOST_LAUNCHES // copies))
+    if rounds > 1:
+        graph = record(rounds * copies)
+    replays = max(_FEWEST_REPLAYS, min(int(budget / (one_round * rounds)), _MOST_REPLAYS))
+    each = [seconds * 1e6 / (rounds * copies) for seconds in _replay(graph, replays)]
+    return Timing(statistics.median(each), min(each), max(each), rounds * copies, replays)
+
+
+def _replay(graph: Graph, replays: int) -> list[float]:
+    """The seconds of each replay, after one that uploads the graph and lets the host get ahead."""
+    marks = [Event(graph.stream.device) for _ in range(replays + 1)]
+    for mark in marks:
+        graph.replay(graph.stream)
+        mark.record(graph.stream)
+    return [max(end.seconds_since(start), 1e-9) for start, end in itertools.pairwise(marks)]
+
+
+class Copies:
+    """Enough copies of a call's buffers on the GPU, to time every program that takes the same arguments.
+
+    `inputs` are numpy arrays and scalars, as for a call. `copies[i]` gives the arguments of copy `i`.
+    """
+
+    def __init__(self, program: Program, inputs: Mapping[str, Any], device: DeviceLike = "cuda") -> None:
+        self.gpu = require_gpu(device, "timing")
+        staged = program.stage(self.gpu, inputs)
+        staged.upload()
+        originals = {array.memory for array in staged.on_device.values()}
+        self.nbytes = sum(memory.nbytes for memory in originals)
+        """Of one copy of all the buffers."""
+        count = copies_needed(self.nbytes)
+        repeated = {memory: self._repeat(memory, count) for memory in originals}
+        self.gpu.synchronize()
+
+        def copy_of(array: DeviceArray, index: int) -> DeviceArray:
+            memory = repeated[array.memory]
+            return DeviceArray(memory, array.layout, index * (memory.nbytes // count))
+
+        others = {name: value for name, value in inputs.items() if name not in staged.on_device}
+        self._arguments = [
+            others | {name: copy_of(array, index) for name, array in staged.on_device.items()}
+            for index in range(count)
+        ]
+
+    def _repeat(self, original: Memory, count: int) -> Memory:
+        pitch = original.nbytes + -original.nbytes % _COPY_ALIGNMENT
+        memory = Memory(self.gpu, pitch * count, "copies to time")
+        if pitch:
+            self.gpu.call("cuMemcpyDtoDAsync", memory.address, original.address, original.nbytes, 0)
+            filled = pitch
+            while more := min(filled, memory.nbytes - filled):
+                self.gpu.call("cuMemcpyDtoDAsync", memory.address + filled, memory.address, more, 0)
+                filled += more
+        return memory
+
+    def __len__(self) -> int:
+        return len(self._arguments)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self._arguments[index]
+
+    def time(self, program: Program, budget: float = BUDGET_SECONDS) -> Timing:
+        calls = [program.bind(self.gpu, **arguments) for arguments in self._arguments]
+        return time_launches(lambda index, stream: calls[index](stream), len(calls), self.gpu, budget)
+
+
+def time_program(
+    program: Program, inputs: Mapping[str, Any], device: DeviceLike = "cuda", budget: float = BUDGET_SECONDS
+) -> Timing:
+    return Copies(program, inputs, device).time(program, budget)
