@@ -173,6 +173,22 @@ def _bfind(form: Form) -> Operation:
     return single("u32", (type,), find)
 
 
+def _fns(form: Form) -> Operation:
+    """The place of the n-th set bit from `base`: upwards for a positive n, downwards for a negative one."""
+    places = np.arange(32, dtype=np.uint32)
+
+    def find(*operands: Array) -> Any:
+        mask, base, n = (operand[..., None] for operand in operands)
+        n = n.view(np.int32)
+        low, high = np.minimum(base, places), np.maximum(base, places)
+        passed = _population(mask >> low & ~(_ONES << high - low + 1))
+        on_the_way = np.where(n == 0, places == base, np.where(n > 0, places >= base, places <= base))
+        found = on_the_way & (mask >> places & 1 == 1) & (passed == np.maximum(np.abs(n), 1))
+        return np.where(found, places, _ONES).min(axis=-1)
+
+    return single(form.type(("b32",)), ("b32", "u32", "s32"), find)
+
+
 def _brev(form: Form) -> Operation:
     type = form.type(_WORDS)
     return single(
@@ -239,6 +255,7 @@ DECODERS: dict[str, Decoder] = {
     "popc": partial(_count, _population),
     "clz": partial(_count, lambda a: 8 * a.itemsize - _bit_length(a)),
     "bfind": _bfind,
+    "fns": _fns,
     "brev": _brev,
     "prmt": _prmt,
 }

@@ -114,12 +114,12 @@ def _set(form: Form) -> Operation:
 
 def _selp(form: Form) -> Operation:
     type = form.type(_SELECTABLE)
-    return Operation((type,), (type, type, "pred"), lambda a, b, c: (np.where(c, a, b),))
+    return single(type, (type, type, "pred"), lambda a, b, c: np.where(c, a, b))
 
 
 def _slct(form: Form) -> Operation:
     type, key = form.type(_SELECTABLE), form.type(("s32", "f32"))
-    read = reader(key, form.flag("ftz")) if key == "f32" else lambda bits: bits.view(np.int32)
+    read: Function = reader(key, form.flag("ftz")) if key == "f32" else lambda bits: bits.view(np.int32)
     return single(type, (type, type, key), lambda a, b, c: np.where(read(c) >= 0, a, b))
 
 

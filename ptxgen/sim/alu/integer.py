@@ -158,6 +158,21 @@ def _dp2a(form: Form) -> Operation:
     return single(result, (*types, result), dot)
 
 
+def _vabsdiff4(form: Form) -> Operation:
+    """The one video instruction that compilers still write; `.add` sums the four differences onto c."""
+    types = form.type(_WORDS), form.type(_WORDS), form.type(_WORDS)
+    summed = form.flag("add")
+
+    def differ(a: Array, b: Array, c: Array) -> Any:
+        left, right = _elements(a, f"{types[1][0]}8"), _elements(b, f"{types[2][0]}8")
+        distances = np.abs(np.subtract(left, right, dtype=np.int32))
+        if summed:
+            return distances.sum(axis=-1, dtype=np.uint32) + c
+        return distances.astype(np.uint8).view(np.uint32)[..., 0]
+
+    return single(types[0], (*types[1:], types[0]), differ)
+
+
 DECODERS: dict[str, Decoder] = {
     "add": partial(_add, operator.add),
     "sub": partial(_add, operator.sub),
@@ -169,6 +184,7 @@ DECODERS: dict[str, Decoder] = {
     "min": partial(_extreme, np.minimum),
     "max": partial(_extreme, np.maximum),
     "sad": _sad,
+    "vabsdiff4": _vabsdiff4,
     "dp4a": _dp4a,
     "dp2a": _dp2a,
 }

@@ -35,28 +35,28 @@ def _table(type: str) -> Array:
     """The value of every element of at most 16 bits; for the 4-bit types, the two values of every byte."""
     if BITS[type] == 4:
         nibbles = np.arange(256)[:, None] >> np.array([0, 4]) & 15
-        return ((nibbles ^ 8) - 8 if type == "s4" else nibbles).astype(np.float64)
+        return np.array((nibbles ^ 8) - 8 if type == "s4" else nibbles, np.float32)
     with np.errstate(invalid="ignore"):
-        values: Array = reader(type)(np.arange(1 << BITS[type])).astype(np.float64)
-    return values
+        return np.array(reader(type)(np.arange(1 << BITS[type])), np.float64)
 
 
 def decode(bits: Array, type: str) -> Array:
-    """The f64 values of the elements packed along the last axis of any unsigned array, low bits first."""
+    """The values of the elements packed along the last axis of any unsigned array, low bits first.
+
+    They are f64, or f32 for integers of at most 8 bits, of which f32 can sum 256 products exactly.
+    """
     elements = np.ascontiguousarray(bits).view(np.uint8 if BITS[type] == 4 else raw(type))
     if type in FORMATS and BITS[type] >= 32:
         elements = elements & _TF32_DIGITS if type == "tf32" else elements
         return elements.view(FORMATS[type].numpy).astype(np.float64)
     if type in FORMATS or BITS[type] == 4:
         return _table(type).take(elements, axis=0).reshape(*bits.shape[:-1], -1)
-    return elements.view(integer(type)).astype(np.float64)
+    return elements.view(integer(type)).astype(np.float32 if BITS[type] == 8 else np.float64)
 
 
 def multiply_accumulate(a: Array, b: Array, c: Array | None, type: str, *, satfinite: bool = False) -> Array:
-    """The bits of a @ b + c in the accumulator's `type`, from `decode`d [..., m, k], [..., k, n], [..., m, n]."""
-    total = a @ b
-    if c is not None:
-        total += c
+    """The bits of a @ b + c in the accumulator's `type`, from stacks of `decode`d matrices."""
+    total = a @ b if c is None else a @ b + c
     if type == "s32":
         exact = total.astype(np.int64)
         bits: Array = saturate(exact, type) if satfinite else exact.astype(np.uint32)
@@ -75,7 +75,7 @@ def _stack(registers: Sequence[Array], warps: int) -> Array:
 
 
 def _operand(registers: Sequence[Array], warps: int, rows: int, type: str) -> Array:
-    """[warps, rows, columns]. A register spans eight rows, four lanes to each; registers go down, then across."""
+    """[warps, rows, columns]. A register spans 8 rows, 4 lanes to each. Registers go down, then across."""
     tiles = _stack(registers, warps).reshape(-1, rows // 8, warps, 8, 4)
     return decode(tiles.transpose(2, 1, 3, 0, 4).reshape(warps, rows, -1), type)
 

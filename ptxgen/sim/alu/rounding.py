@@ -4,11 +4,11 @@ A result narrower than f64 is computed in f64, where products are exact and sums
 That keeps enough of what was lost for a second rounding to come out as a single one would have.
 """
 
+import sys
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ptxgen import dtypes
@@ -31,18 +31,11 @@ class Format:
     name: str
     numpy: np.dtype[Any]
     fraction_bits: int
+    min_exponent: int
+    """That of the smallest normal value."""
+    largest: float
     nan: int
     """The bits of the NaN that arithmetic produces."""
-
-    @property
-    def min_exponent(self) -> int:
-        return int(ml_dtypes.finfo(self.numpy).minexp)
-
-    @property
-    def largest(self) -> float:
-        info = ml_dtypes.finfo(self.numpy)
-        unit = 2.0 ** (info.maxexp - 1 - self.fraction_bits)
-        return float(info.max) // unit * unit
 
     @property
     def sign(self) -> Any:
@@ -52,13 +45,13 @@ class Format:
 FORMATS = {
     format.name: format
     for format in (
-        Format("e4m3", dtypes.e4m3.numpy, 3, 0x7F),
-        Format("e5m2", dtypes.e5m2.numpy, 2, 0x7F),
-        Format("f16", dtypes.f16.numpy, 10, 0x7FFF),
-        Format("bf16", dtypes.bf16.numpy, 7, 0x7FFF),
-        Format("tf32", dtypes.f32.numpy, 10, 0x7FFFE000),
-        Format("f32", dtypes.f32.numpy, 23, 0x7FFFFFFF),
-        Format("f64", dtypes.f64.numpy, 52, 0xFFF8000000000000),
+        Format("e4m3", dtypes.e4m3.numpy, 3, -6, 448, 0x7F),
+        Format("e5m2", dtypes.e5m2.numpy, 2, -14, 57344, 0x7F),
+        Format("f16", dtypes.f16.numpy, 10, -14, 65504, 0x7FFF),
+        Format("bf16", dtypes.bf16.numpy, 7, -126, 2.0**128 - 2.0**120, 0x7FFF),
+        Format("tf32", dtypes.f32.numpy, 10, -126, 2.0**128 - 2.0**117, 0x7FFFE000),
+        Format("f32", dtypes.f32.numpy, 23, -126, 2.0**128 - 2.0**104, 0x7FFFFFFF),
+        Format("f64", dtypes.f64.numpy, 52, -1022, sys.float_info.max, 0xFFF8000000000000),
     )
 }
 

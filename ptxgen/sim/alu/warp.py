@@ -69,11 +69,12 @@ def _vote(form: Form) -> Operation:
 
 
 def _redux(form: Form) -> Operation:
-    function, types = _REDUCTIONS[form.choice(_REDUCTIONS)]
+    name = form.choice(_REDUCTIONS)
+    function, types = _REDUCTIONS[name]
     type = form.type(types)
     value = integer(type)
     limits = np.iinfo(value)
-    neutral = {np.minimum: limits.max, np.maximum: limits.min, np.bitwise_and: limits.max}.get(function, 0)
+    neutral = {"min": limits.max, "max": limits.min, "and": limits.max}.get(name, 0)
 
     def run(bits: Array, members: Array) -> tuple[Array]:
         if np.all(members == members.flat[0]):  # one reduction then serves the whole warp
@@ -116,6 +117,9 @@ def _synchronised(decode: Decoder) -> Decoder:
 
 
 DECODERS: dict[str, Decoder] = {
-    name: _synchronised(decode)
-    for name, decode in dict(shfl=_shfl, vote=_vote, redux=_redux, match=_match, elect=_elect).items()
+    "shfl": _synchronised(_shfl),
+    "vote": _synchronised(_vote),
+    "redux": _synchronised(_redux),
+    "match": _synchronised(_match),
+    "elect": _synchronised(_elect),
 }
