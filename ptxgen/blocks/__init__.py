@@ -1,0 +1,1 @@
+"""Tile-level building blocks, from which the kernels are put together."""

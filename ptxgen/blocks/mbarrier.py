@@ -1,0 +1,41 @@
+"""Barriers in shared memory, which count arrivals and the bytes of asynchronous copies (sm_80 and later)."""
+
+from dataclasses import dataclass
+
+from ptxgen.dtypes import pred, u64
+from ptxgen.ptx import Builder, Index, Operand, Pointer, Value
+
+
+@dataclass(frozen=True)
+class MBarrier:
+    """One barrier, or an array of them to index."""
+
+    b: Builder
+    pointer: Pointer
+
+    @staticmethod
+    def array(b: Builder, name: str, count: int, arrivals: int) -> "MBarrier":
+        """Declare `count` barriers and set them up. A block-wide barrier must come before their first use."""
+        barriers = b.shared(name, u64, (count,), align=8)
+        b.asm("mbarrier.init.shared.b64", barriers[b.thread.x], arrivals, where=b.thread.x < count)
+        return MBarrier(b, barriers)
+
+    def __getitem__(self, index: Index) -> "MBarrier":
+        return MBarrier(self.b, self.pointer[index])
+
+    def arrive(self, where: Value | None = None) -> None:
+        self.b.asm("mbarrier.arrive.shared.b64", self.b.fresh(u64), self.pointer, where=where)
+
+    def arrive_expecting(self, nbytes: Operand, where: Value | None = None) -> None:
+        """Arrive, and hold the phase open until bulk copies have delivered `nbytes` more (sm_90)."""
+        self.b.asm("mbarrier.arrive.expect_tx.shared.b64", "_", self.pointer, nbytes, where=where)
+
+    def arrive_after_copies(self) -> None:
+        """Arrive once all of this thread's `cp.async` copies so far have landed."""
+        self.b.asm("cp.async.mbarrier.arrive.noinc.shared.b64", self.pointer)
+
+    def wait(self, parity: Operand) -> None:
+        """Wait for the phase of that parity to end. On a new barrier, parity 1 counts as ended."""
+        test = "try_wait" if self.b.supports("mbarrier.try_wait") else "test_wait"
+        opcode = f"mbarrier.{test}.parity.shared.b64"
+        self.b.spin_until(lambda: self.b.asm(opcode, self.pointer, parity, returns=pred))

@@ -1,0 +1,188 @@
+"""The object that a kernel's builder function writes to."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ptxgen.dtypes import DType, u32
+from ptxgen.errors import UnsupportedError
+from ptxgen.expr import Size
+from ptxgen.ptx.arguments import Arguments
+from ptxgen.ptx.code import Body
+from ptxgen.ptx.functions import WHOLE_WARP
+from ptxgen.ptx.operands import identifier
+from ptxgen.ptx.origin import mistake
+from ptxgen.ptx.pointers import Index, Pointer
+from ptxgen.ptx.residue import Residue
+from ptxgen.ptx.values import Scope, Value
+from ptxgen.targets import MAX_BLOCK_THREADS, Target, parse_target
+
+_LARGEST_GRID = (2**31 - 1, 65535, 65535)
+_LARGEST_CLUSTER = 8
+_BARRIERS = 16
+
+
+class Axes(NamedTuple):
+    x: Value
+    y: Value
+    z: Value
+
+
+class SharedArray(NamedTuple):
+    name: str
+    offset: int
+    nbytes: int
+    align: int
+
+
+@dataclass
+class Entry:
+    """One launch of the kernel."""
+
+    suffix: str
+    body: Body
+    grid: tuple[Size, ...]
+    block: tuple[int, ...]
+    cluster: tuple[int, ...] | None
+    resident_blocks: int | None
+    cooperative: bool
+    dependent: bool = False
+    shared: list[SharedArray] = field(default_factory=list)
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.shared[-1].offset + self.shared[-1].nbytes if self.shared else 0
+
+
+class Builder(Arguments):
+    """Declare the arguments, say how the kernel is launched, then write what one thread does."""
+
+    def __init__(self, target: str | Target = "sm_80") -> None:
+        super().__init__(parse_target(target))
+        self.entries: list[Entry] = []
+        self.thread = self._axes("tid")
+        """This thread's index in its block."""
+        self.block = self._axes("ctaid")
+        """This block's index in the grid."""
+        self.grid = self._axes("nctaid")
+        """How many blocks the grid has."""
+        self.lane = self.special("laneid")
+
+    def launch(
+        self,
+        grid: Size | Sequence[Size],
+        block: int | Sequence[int],
+        *,
+        cluster: int | Sequence[int] | None = None,
+        resident_blocks: int | None = None,
+        cooperative: bool = False,
+        name: str = "",
+    ) -> None:
+        """Start an entry. A kernel of several launches calls this for each, and names the later ones.
+
+        `resident_blocks` makes ptxas keep the registers few enough for that many blocks on a multiprocessor.
+        """
+        blocks = (*grid, 1, 1)[:3] if isinstance(grid, Sequence) else (grid, 1, 1)
+        threads, peers = _three(block), None if cluster is None else _three(cluster)
+        self._check_shape(blocks, threads, peers)
+        suffix = f"_{identifier(name)}" if name else ""
+        if any(entry.suffix == suffix for entry in self.entries):
+            raise mistake("each launch of a kernel needs a `name` of its own.")
+        if self.entries:
+            self.check_closed()
+            self.body, self.scopes = Body(), [Scope("launch")]
+        if resident_blocks is not None:
+            resident_blocks = min(resident_blocks, self.target.resident_threads // math.prod(threads))
+        self.entries.append(Entry(suffix, self.body, blocks, threads, peers, resident_blocks, cooperative))
+
+    @property
+    def entry(self) -> Entry:
+        if not self.entries:
+            raise mistake("call `b.launch(grid, block)` first.")
+        return self.entries[-1]
+
+    @property
+    def threads(self) -> int:
+        """How many threads a block has."""
+        return math.prod(self.entry.block)
+
+    def special(self, name: str) -> Value:
+        """A 32-bit special register that does not change, such as "cluster_ctarank"."""
+        if "cluster" in name:
+            self.require("barrier.cluster")
+        register = f"%my_{identifier(name.replace('.', '_'))}"
+        return Value(self, u32, register, None, loaded_by=(f"mov.u32 {register}, %{name};",))
+
+    def shared(self, name: str, dtype: DType, shape: Sequence[int], align: int = 16) -> Pointer:
+        """An array in shared memory. A name that is taken gets a number."""
+        entry = self.entry
+        taken = {array.name for array in entry.shared}
+        name = identifier(name) if name not in taken else f"{name}_{len(taken)}"
+        offset, nbytes = entry.shared_bytes + -entry.shared_bytes % align, math.prod(shape) * dtype.bytes
+        if offset + nbytes > self.target.shared_bytes:
+            raise mistake(
+                f"`{name}` brings shared memory to {offset + nbytes} bytes, "
+                f"but {self.target} has {self.target.shared_bytes}.",
+                UnsupportedError,
+            )
+        entry.shared.append(SharedArray(name, offset, nbytes, align))
+        base = Value(self, u32, f"%shared_{name}", None, Residue.multiple_of(align))
+        return Pointer(name, "shared", dtype, base, extent=nbytes).cast(dtype, shape)
+
+    def barrier(self, number: Index = 0, threads: int | None = None, *, wait: bool = True) -> None:
+        """Meet the whole block, or `threads` of it, at a numbered barrier. Without `wait`, only arrive."""
+        if isinstance(number, int) and not 0 <= number < _BARRIERS:
+            raise mistake(f"a block has barriers 0 to {_BARRIERS - 1}, not {number}.")
+        if threads is not None and (threads % 32 or not 0 < threads <= self.threads):
+            raise mistake(
+                f"a barrier counts whole warps of the block's {self.threads} threads, not {threads}."
+            )
+        if threads is None and wait:
+            self.asm("bar.sync", number)
+        else:
+            self.asm("bar.sync" if wait else "bar.arrive", number, threads or self.threads)
+
+    def sync_warp(self) -> None:
+        self.asm("bar.warp.sync", WHOLE_WARP)
+
+    def wait_for_previous_kernel(self) -> None:
+        """Let this kernel start early, and wait here until the previous one's results can be read.
+
+        Every global access must come after this, but reads of `read_early` buffers. Later loads must not
+        carry the "nc" hint, which lets ptxas move them above the wait. Before sm_90 it emits nothing.
+        """
+        if self.supports("griddepcontrol.wait"):
+            self.entry.dependent = True
+            self.asm("griddepcontrol.wait")
+
+    def release_next_kernel(self) -> None:
+        """Let the next kernel start, and run as far as its own wait. Before sm_90 it emits nothing."""
+        if self.supports("griddepcontrol.launch_dependents"):
+            self.asm("griddepcontrol.launch_dependents")
+
+    def _axes(self, name: str) -> Axes:
+        return Axes(*(self.special(f"{name}.{axis}") for axis in "xyz"))
+
+    def _check_shape(self, grid: Sequence[Size], block: Sequence[int], cluster: Sequence[int] | None) -> None:
+        if min(block) < 1 or math.prod(block) > MAX_BLOCK_THREADS or block[2] > 64:
+            raise mistake(
+                f"a block has 1 to {MAX_BLOCK_THREADS} threads (64 along z), not {tuple(block)}.",
+                UnsupportedError,
+            )
+        for axis, extent, largest in zip("xyz", grid, _LARGEST_GRID, strict=True):
+            if isinstance(extent, int) and extent > largest:
+                raise mistake(
+                    f"a grid has at most {largest} blocks along {axis}, not {extent}.", UnsupportedError
+                )
+        if cluster is not None:
+            self.require("barrier.cluster")
+            if math.prod(cluster) > _LARGEST_CLUSTER:
+                raise mistake(
+                    f"a cluster has at most {_LARGEST_CLUSTER} blocks, not {tuple(cluster)}.",
+                    UnsupportedError,
+                )
+
+
+def _three(extents: int | Sequence[int]) -> tuple[int, ...]:
+    return (extents, 1, 1) if isinstance(extents, int) else (*extents, 1, 1)[:3]

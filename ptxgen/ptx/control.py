@@ -1,0 +1,123 @@
+"""Structured control flow: branches and loops whose conditions and bounds are known at run time."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from ptxgen.dtypes import pred, u32
+from ptxgen.ptx.code import Code, Line
+from ptxgen.ptx.origin import caller, mistake
+from ptxgen.ptx.pointers import Index
+from ptxgen.ptx.values import Scope, Value, residue_of
+
+
+class ControlFlow(Code):
+    _last_branch: tuple[str, Line] | None = None
+    """The label that ended the latest `when`, and its line, for an `otherwise` to attach to."""
+
+    @contextmanager
+    def when(self, condition: Value | bool | None, name: str = "skip") -> Iterator[None]:
+        """Run the block in the threads where `condition` holds. None and True stand for all threads."""
+        if condition is None or condition is True:
+            with self._scope("branch"):
+                yield
+            return
+        end = self.label(name)
+        self._branch(end, self.value(condition, pred), taken_if=False)
+        with self._scope("branch"):
+            yield
+        self._place(end)
+        self._last_branch = end, self.body.lines[-1]
+
+    @contextmanager
+    def otherwise(self) -> Iterator[None]:
+        """Run the block in the threads that skipped the `when` just before it."""
+        if self._last_branch is None or self.body.lines[-1] is not self._last_branch[1]:
+            raise mistake("`b.otherwise()` must come right after a `b.when` block with a run-time condition.")
+        self.body.lines.pop()
+        end = self.label("join")
+        self.asm("bra", end)
+        self._place(self._last_branch[0])
+        with self._scope("branch"):
+            yield
+        self._place(end)
+
+    def range(
+        self,
+        start: Index,
+        stop: Index | None = None,
+        step: Index = 1,
+        *,
+        name: str = "loop",
+        unroll: bool = False,
+    ) -> Iterator[Value]:
+        """A loop that stays a loop, counting up. With `unroll`, ptxas may unroll it.
+
+        Python's own `range` is the way to unroll for certain.
+        """
+        if stop is None:
+            start, stop = 0, start
+        if isinstance(step, int) and step <= 0:
+            raise mistake(f"a loop's step must be positive, not {step}.")
+        dtype = next((bound.dtype for bound in (start, stop, step) if isinstance(bound, Value)), u32)
+        first, limit, stride = (self.operand(bound, dtype) for bound in (start, stop, step))
+        top = self.label(name)
+        counter = self.var(dtype, first)
+        always_runs = isinstance(first, int) and isinstance(limit, int) and first < limit
+        if not always_runs:
+            self._branch(f"{top}_end", counter >= limit)
+        self._place(top)
+        with self._scope("loop"):
+            if not unroll:
+                self.write('.pragma "nounroll";')
+            residue = residue_of(first).either(residue_of(first) + residue_of(stride))
+            yield Value(self, dtype, counter.name, self.scopes[-1], residue)
+            counter += stride
+            self._branch(top, counter < limit)
+        if not always_runs:
+            self._place(f"{top}_end")
+
+    @contextmanager
+    def loop(self, name: str = "loop") -> Iterator[Callable[[Value], None]]:
+        """Repeat the block for ever. It gives a function that leaves the loop where its argument holds."""
+        top = self.label(name)
+        self._place(top)
+        with self._scope("loop"):
+            yield lambda condition: self._branch(f"{top}_end", self.value(condition, pred))
+            self.asm("bra", top)
+        self._place(f"{top}_end")
+
+    def spin_until(self, done: Callable[[], Value], name: str = "wait") -> None:
+        """Repeat what `done` emits until the predicate that it returns holds."""
+        top = self.label(name)
+        self._place(top)
+        with self._scope("loop"):
+            self._branch(top, self.value(done(), pred), taken_if=False)
+
+    def exit(self, where: Value | None = None) -> None:
+        """End these threads."""
+        self.asm("ret", where=where)
+
+    def check_closed(self) -> None:
+        if len(self.scopes) > 1:
+            raise _left_open(self.scopes[-1])
+
+    @contextmanager
+    def _scope(self, kind: str) -> Iterator[None]:
+        scope = Scope(kind, caller())
+        self.scopes.append(scope)
+        yield
+        if self.scopes[-1] is not scope:
+            raise _left_open(self.scopes[-1])
+        self.scopes.pop()
+
+    def _branch(self, label: str, condition: Value, taken_if: bool = True) -> None:
+        self.write(f"@{'' if taken_if else '!'}{self._spell(condition, '')} bra {label};")
+
+    def _place(self, label: str) -> None:
+        self.write(f"{label}:")
+
+
+def _left_open(scope: Scope) -> Exception:
+    return mistake(
+        f"the {scope.kind} at {scope.origin} was left by Python's `break` or `return`; use `b.loop`."
+    )

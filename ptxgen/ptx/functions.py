@@ -1,0 +1,119 @@
+"""The one-instruction operations that Python has no operator for."""
+
+from collections.abc import Sequence
+
+from ptxgen.dtypes import DType, f32, pred, u32
+from ptxgen.ptx.origin import mistake
+from ptxgen.ptx.values import Operand, Value, residue_of
+
+WHOLE_WARP = 0xFFFFFFFF
+
+
+def _alike(*operands: Operand) -> tuple[Value, list[Value | int | float]]:
+    """The first register among `operands`, and all of them in its type."""
+    for model in operands:
+        if isinstance(model, Value):
+            return model, [model.code.operand(operand, model.dtype) for operand in operands]
+    raise mistake("at least one operand must be a register, to give the type.")
+
+
+def fma(a: Operand, b: Operand, c: Operand) -> Value:
+    """a * b + c, rounded once."""
+    model, (x, y, z) = _alike(a, b, c)
+    if model.dtype.is_float:
+        return model.code.asm(f"fma.rn.{model.dtype}", x, y, z, returns=model.dtype)
+    result = model.code.asm(f"mad.lo.{model.dtype}", x, y, z, returns=model.dtype)
+    return result.known(residue_of(x) * residue_of(y) + residue_of(z))
+
+
+def _pick(mnemonic: str, a: Operand, b: Operand) -> Value:
+    model, (x, y) = _alike(a, b)
+    result = model.code.asm(f"{mnemonic}.{model.dtype}", x, y, returns=model.dtype)
+    return result.known(residue_of(x).either(residue_of(y)))
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    """A NaN loses to a number."""
+    return _pick("min", a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    """A NaN loses to a number."""
+    return _pick("max", a, b)
+
+
+def select(condition: Value, a: Operand, b: Operand) -> Value:
+    """`a` where `condition` holds, else `b`. Two Python numbers give a u32, or an f32 if one is a float."""
+    code = condition.code
+    literal = f32 if isinstance(a, float) or isinstance(b, float) else u32
+    dtype = next((operand.dtype for operand in (a, b) if isinstance(operand, Value)), literal)
+    x, y = code.operand(a, dtype), code.operand(b, dtype)
+    kind = dtype.name if dtype.name in ("f32", "f64") else f"b{dtype.bits}"
+    result = code.asm(f"selp.{kind}", x, y, code.value(condition, pred), returns=dtype)
+    return result.known(residue_of(x).either(residue_of(y)))
+
+
+def _unary(mnemonic: str, x: Value) -> Value:
+    return x.code.asm(f"{mnemonic}.f32", x, returns=f32)
+
+
+def sqrt(x: Value) -> Value:
+    """Correctly rounded."""
+    return _unary("sqrt.rn", x)
+
+
+def rsqrt(x: Value) -> Value:
+    """Approximate, to about 2 ulp."""
+    return _unary("rsqrt.approx", x)
+
+
+def reciprocal(x: Value) -> Value:
+    """Approximate, to 1 ulp; subnormals count as zero."""
+    return _unary("rcp.approx.ftz", x)
+
+
+def exp2(x: Value) -> Value:
+    """Approximate, to 2 ulp; subnormals count as zero."""
+    return _unary("ex2.approx.ftz", x)
+
+
+def log2(x: Value) -> Value:
+    """Approximate, to about 2^-22; subnormals count as zero."""
+    return _unary("lg2.approx.ftz", x)
+
+
+def permute_bytes(low: Value, high: Operand, selector: Operand) -> Value:
+    """Each hex digit of `selector`, lowest first, picks a byte: 0 to 3 from `low`, 4 to 7 from `high`."""
+    code = low.code
+    return code.asm("prmt.b32", low, code.operand(high, u32), code.operand(selector, u32), returns=u32)
+
+
+def pack(parts: Sequence[Value], dtype: DType) -> Value:
+    """Join narrow registers into one, the first lowest."""
+    if sum(part.dtype.bits for part in parts) != dtype.bits:
+        raise mistake(f"{[part.dtype for part in parts]} do not fill a {dtype}.")
+    return parts[0].code.asm(f"mov.b{dtype.bits}", list(parts), returns=dtype)
+
+
+def unpack(whole: Value, dtype: DType) -> list[Value]:
+    """Split a register into narrower ones, the lowest first."""
+    return whole.code.asm(
+        f"mov.b{whole.dtype.bits}", whole, returns=[dtype] * (whole.dtype.bits // dtype.bits)
+    )
+
+
+def _shuffle(mode: str, value: Value, lane: Operand) -> Value:
+    if value.dtype.bits != 32:
+        raise mistake(f"a shuffle moves 32 bits, not a {value.dtype}.")
+    source = value.code.operand(lane, u32)
+    return value.code.asm(f"shfl.sync.{mode}.b32", value, source, 31, WHOLE_WARP, returns=value.dtype)
+
+
+def shuffle(value: Value, lane: Operand) -> Value:
+    """`value` as `lane` holds it. The whole warp must take part."""
+    return _shuffle("idx", value, lane)
+
+
+def shuffle_xor(value: Value, mask: Operand) -> Value:
+    """`value` from the lane whose number differs by the bits of `mask`. The whole warp must take part."""
+    return _shuffle("bfly", value, mask)

@@ -1,0 +1,23 @@
+"""Finding the line of Python that a kernel's author wrote, for errors and the simulator's findings."""
+
+import contextlib
+import os
+import sys
+from types import FrameType
+
+from ptxgen.errors import EmitError
+
+_BUILDER = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
+_TOOLKIT = (*_BUILDER, os.path.join(os.path.dirname(os.path.dirname(__file__)), "blocks") + os.sep)
+
+
+def caller(skipping: tuple[str, ...] = _BUILDER) -> str:
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(skipping):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def mistake(message: str, kind: type[EmitError] = EmitError) -> EmitError:
+    """An error that points past the builder and its building blocks, at the kernel that used them."""
+    return kind(f"{caller(_TOOLKIT)}: {message}")

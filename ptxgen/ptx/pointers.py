@@ -1,0 +1,181 @@
+"""Pointers that know their space, their element type and, where there is one, their array's shape."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from ptxgen.dtypes import DType, s32, s64, u32, u64
+from ptxgen.expr import Expr, Size
+from ptxgen.ptx.functions import fma, select
+from ptxgen.ptx.origin import mistake
+from ptxgen.ptx.residue import Residue
+from ptxgen.ptx.values import Operand, Value
+
+Index: TypeAlias = Value | Expr | int
+
+_LARGEST_IMMEDIATE = 2**31 - 1
+
+
+def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
+    strides: list[Size] = []
+    step: Size = 1
+    for extent in reversed(shape):
+        strides.insert(0, step)
+        step = extent * step
+    return tuple(strides)
+
+
+@dataclass(frozen=True, eq=False)
+class Pointer:
+    """`p[i, j]` indexes the array's axes; past them, `p[i]` and `p + i` step by elements, as in C.
+
+    A constant index costs nothing: it becomes the offset in `[base+offset]`. So index by the run-time
+    part once, and by constants from there.
+    """
+
+    name: str
+    space: Literal["global", "shared"]
+    dtype: DType
+    base: Value
+    offset: int = 0
+    shape: tuple[Size, ...] = ()
+    strides: tuple[Size, ...] = ()
+    writable: bool = True
+    extent: int | None = None
+    """The array's size in bytes, while `base` is still its start."""
+
+    @property
+    def residue(self) -> Residue:
+        return self.base.residue + Residue.of(self.offset)
+
+    @property
+    def alignment(self) -> int:
+        """The largest power of two that certainly divides the address."""
+        return self.residue.alignment
+
+    @property
+    def address(self) -> Value:
+        return self.base + self.offset
+
+    def at(self, address: Value) -> Pointer:
+        """The same kind of pointer to a computed address."""
+        return replace(self, base=address, offset=0, extent=None)
+
+    def cast(self, dtype: DType, shape: Sequence[Size] = ()) -> Pointer:
+        """The same address as the start of a dense array of another type or shape."""
+        return replace(self, dtype=dtype, shape=tuple(shape), strides=dense_strides(shape))
+
+    def unless(self, condition: Value, other: Pointer) -> Pointer:
+        """This pointer, or `other` where `condition` holds."""
+        return self.at(select(condition, other.address, self.address))
+
+    def __getitem__(self, indices: Index | tuple[Index, ...]) -> Pointer:
+        pointer = self
+        for index in indices if isinstance(indices, tuple) else (indices,):
+            pointer = pointer._index_first_axis(index) if pointer.shape else pointer + index
+        return pointer
+
+    def __add__(self, elements: Index) -> Pointer:
+        return replace(self._advance(elements, 1), shape=(), strides=())
+
+    def _index_first_axis(self, index: Index) -> Pointer:
+        extent = self.shape[0]
+        if isinstance(index, int) and (index < 0 or (isinstance(extent, int) and index >= extent)):
+            raise mistake(f"index {index} is outside an axis of `{self.name}` that has {extent} elements.")
+        return replace(self._advance(index, self.strides[0]), shape=self.shape[1:], strides=self.strides[1:])
+
+    def _advance(self, index: Index, stride: Size) -> Pointer:
+        code, step = self.base.code, stride * self.dtype.bytes
+        if isinstance(index, int) and (index == 0 or isinstance(step, int)):
+            offset = self.offset + (index * step if isinstance(step, int) else 0)
+            return (
+                replace(self, offset=offset)
+                if abs(offset) <= _LARGEST_IMMEDIATE
+                else self.at(self.base + offset)
+            )
+        count = index if isinstance(index, Value) else code.value(index)
+        if not count.dtype.is_integer:
+            raise mistake(f"`{self.name}` was indexed by a {count.dtype}; convert it with `.to(u32)`.")
+        if self.space == "shared":
+            base = fma(count.to(u32), step, self.base)
+        elif count.dtype.bits == 32 and isinstance(step, int) and step <= _LARGEST_IMMEDIATE:
+            base = code.asm(f"mad.wide.{count.dtype}", count, step, self.base, returns=u64)
+            base = base.known(count.residue * Residue.of(step) + self.base.residue)
+        else:
+            base = fma(count.to(s64 if count.dtype.kind == "signed" else u64).view(u64), step, self.base)
+        return replace(self, base=base, extent=None)
+
+    @property
+    def register_type(self) -> DType:
+        """What a load gives and a store takes. Narrow integers and FP8 bits travel in 32-bit registers."""
+        if self.dtype.bits >= 32 or (self.dtype.is_float and self.dtype.bits == 16):
+            return self.dtype
+        return s32 if self.dtype.kind == "signed" else u32
+
+    def load(self, where: Value | None = None, otherwise: Operand = 0, hint: str = "") -> Value:
+        """`hint` holds further qualifiers, such as "nc" or "volatile"."""
+        return self.load_vector(1, where, otherwise, hint)[0]
+
+    def load_vector(
+        self, count: int, where: Value | None = None, otherwise: Operand = 0, hint: str = ""
+    ) -> list[Value]:
+        """1, 2 or 4 neighbouring elements in one instruction. Threads outside `where` get `otherwise`."""
+        code, dtype = self.base.code, self.register_type
+        values = [code.fresh(dtype) for _ in range(count)]
+        if where is not None:
+            for value in values:
+                code.move(value, otherwise)
+        code.asm(self._opcode("ld", count, hint), values if count > 1 else values[0], self, where=where)
+        return values
+
+    def store(self, values: Operand | Sequence[Operand], where: Value | None = None, hint: str = "") -> None:
+        """One element, or a list of 2 or 4 neighbours in one instruction."""
+        code = self.base.code
+        operands = values if isinstance(values, Sequence) else [values]
+        registers = [code.value(operand, self.register_type) for operand in operands]
+        source = registers if len(registers) > 1 else registers[0]
+        code.asm(self._opcode("st", len(registers), hint), self, source, where=where)
+
+    def _opcode(self, mnemonic: str, count: int, hint: str) -> str:
+        if count not in (1, 2, 4) or count * self.dtype.bytes > 16:
+            raise mistake(
+                f"one access moves 1, 2 or 4 elements and at most 16 bytes, not {count} of {self.dtype}."
+            )
+        is_bits = self.dtype.is_float and self.dtype.numpy.itemsize < 4
+        orders = hint.startswith(("volatile", "relaxed", "acquire", "release"))
+        qualifiers = (hint, self.space) if orders else (self.space, hint)
+        parts = (
+            mnemonic,
+            *qualifiers,
+            f"v{count}" * (count > 1),
+            f"b{self.dtype.bits}" if is_bits else self.dtype.name,
+        )
+        return ".".join(part for part in parts if part)
+
+    def check_access(self, nbytes: int, opcode: str) -> None:
+        """Refuse an access that is wrong for certain."""
+        if (space := re.match(r"(?:ld|st|atom|red)\..*?\b(global|shared)\b", opcode)) and space[
+            1
+        ] != self.space:
+            raise mistake(f"`{opcode}` was given `{self.name}`, which is in {self.space} memory.")
+        if not self.writable and opcode.startswith(("st.", "atom.", "red.")):
+            raise mistake(f"`{self.name}` is an input; declare it with `b.output` or `b.inout` to write it.")
+        if self.residue.remainder % min(nbytes, self.residue.modulus):
+            raise mistake(
+                f"a {nbytes}-byte access to `{self.name}` is misaligned: "
+                f"the address is a multiple of {self.alignment} only."
+            )
+        if self.extent is None:
+            return
+        if nbytes > self.base.residue.modulus:
+            raise mistake(
+                f"a {nbytes}-byte access to `{self.name}` needs `align={nbytes}` in its declaration."
+            )
+        if not 0 <= self.offset <= self.extent - nbytes:
+            raise mistake(
+                f"bytes {self.offset} to {self.offset + nbytes} are outside `{self.name}`, "
+                f"which has {self.extent}."
+            )

@@ -1,0 +1,62 @@
+"""What is known of an integer's low bits while emitting.
+
+It lets the builder refuse an access that is certainly misaligned, and lets building blocks pick the
+widest access that is certainly aligned.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+_WIDEST = 1 << 16
+
+
+def _low_bit(number: int) -> int:
+    return min(number & -number, _WIDEST) if number else _WIDEST
+
+
+@dataclass(frozen=True)
+class Residue:
+    """The integer is `remainder` plus some multiple of `modulus`, a power of two."""
+
+    modulus: int = 1
+    remainder: int = 0
+
+    @staticmethod
+    def of(constant: int) -> Residue:
+        return Residue(_WIDEST, constant % _WIDEST)
+
+    @staticmethod
+    def multiple_of(factor: int) -> Residue:
+        return Residue(_low_bit(factor))
+
+    @property
+    def alignment(self) -> int:
+        """The largest power of two that certainly divides the integer."""
+        return min(self.modulus, _low_bit(self.remainder))
+
+    def modulo(self, divisor: int) -> int | None:
+        """The remainder by a power of two, if it is known."""
+        return self.remainder % divisor if divisor <= self.modulus else None
+
+    def __add__(self, other: Residue) -> Residue:
+        return _reduced(min(self.modulus, other.modulus), self.remainder + other.remainder)
+
+    def __sub__(self, other: Residue) -> Residue:
+        return _reduced(min(self.modulus, other.modulus), self.remainder - other.remainder)
+
+    def __mul__(self, other: Residue) -> Residue:
+        modulus = min(self.modulus * other.alignment, other.modulus * self.alignment, _WIDEST)
+        return _reduced(modulus, self.remainder * other.remainder)
+
+    def __and__(self, other: Residue) -> Residue:
+        modulus = max(min(self.modulus, other.modulus), self.alignment, other.alignment)
+        return _reduced(modulus, self.remainder & other.remainder)
+
+    def either(self, other: Residue) -> Residue:
+        """What holds for an integer that is one of the two."""
+        return _reduced((self - other).alignment, self.remainder)
+
+
+def _reduced(modulus: int, remainder: int) -> Residue:
+    return Residue(modulus, remainder % modulus)

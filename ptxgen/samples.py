@@ -1,0 +1,49 @@
+"""Seeded inputs for a kernel, drawn from what its manifest declares."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ptxgen.dtypes import Array, DType, parse_dtype
+from ptxgen.expr import evaluate, from_json
+
+_STATED_ROWS = 1 << 20
+"""A size's limit up to this is the count that the kernel was built for; a larger one means "any"."""
+_SOME_ROWS = 5
+
+
+def random_array(rng: "np.random.Generator", dtype: DType, shape: tuple[int, ...]) -> Array:
+    """Normal floats, or integers that are random in every bit."""
+    if dtype.is_float:
+        return rng.standard_normal(shape, np.float32).astype(dtype.numpy, copy=False)
+    limits = np.iinfo(dtype.numpy)
+    return rng.integers(limits.min, limits.max, shape, dtype.numpy, endpoint=True)
+
+
+def complete_inputs(
+    manifest: Mapping[str, Any], given: Mapping[str, Any], rng: "np.random.Generator"
+) -> dict[str, Any]:
+    """`given`, and a random array for each input that it lacks. `given` may set sizes, such as the rows."""
+    arguments = manifest["arguments"]
+    buffers = [argument for argument in arguments if argument["kind"] == "buffer"]
+    sizes = {a["name"]: _some_size(a) for a in arguments if a["kind"] == "size"}
+    sizes |= {name: given[name] for name in sizes if name in given}
+    read_off_arrays = set()
+    for buffer in buffers:
+        for axis, extent in enumerate(buffer["shape"] + buffer["strides"]):
+            if isinstance(extent, dict) and "arg" in extent:
+                if buffer["direction"] != "out" or axis >= len(buffer["shape"]):
+                    read_off_arrays.add(extent["arg"])
+                if buffer["name"] in given and axis < len(buffer["shape"]):
+                    sizes[extent["arg"]] = given[buffer["name"]].shape[axis]
+    inputs = {name: value for name, value in {**given, **sizes}.items() if name not in read_off_arrays}
+    for buffer in buffers:
+        if buffer["direction"] != "out" and buffer["name"] not in inputs:
+            shape = tuple(evaluate(from_json(extent), sizes) for extent in buffer["shape"])
+            inputs[buffer["name"]] = random_array(rng, parse_dtype(buffer["type"]), shape)
+    return inputs
+
+
+def _some_size(size: Mapping[str, Any]) -> int:
+    return int(size["max"] if size["max"] <= _STATED_ROWS else _SOME_ROWS * size.get("multiple_of", 1))

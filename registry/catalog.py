@@ -1,0 +1,61 @@
+"""Finding a variant by name, and building it."""
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from ptxgen.errors import UsageError
+from ptxgen.kernel import Kernel
+from ptxgen.names import fold, look_up
+from ptxgen.targets import TARGETS, Target
+from ptxgen.variant import Variant
+
+# The subpackages, each of which lists its rows in `VARIANTS`.
+_FAMILIES: tuple[str, ...] = (
+    # "gemv",
+)
+
+
+@cache
+def _catalog() -> dict[str, Variant]:
+    families = [import_module(f"ptxgen.registry.{family}") for family in _FAMILIES]
+    return {variant.name: variant for family in families for variant in family.VARIANTS}
+
+
+def variants() -> list[Variant]:
+    """The built-in variants, then those that were registered."""
+    return list(_catalog().values())
+
+
+def find_variant(name: str | Variant) -> Variant:
+    return name if isinstance(name, Variant) else look_up("kernel", name, _catalog())
+
+
+def register(variant: Variant) -> Variant:
+    """Make a kernel of your own known by name."""
+    if any(fold(name) == fold(variant.name) for name in _catalog()):
+        raise UsageError(f"a kernel named {variant.name} is registered already.")
+    _catalog()[variant.name] = variant
+    return variant
+
+
+def same_schedule(variant: Variant) -> list[str]:
+    """The other variants that run the same schedule."""
+    return [
+        other.name
+        for other in variants()
+        if other is not variant and other.family is variant.family and other.schedule == variant.schedule
+    ]
+
+
+def build(kernel: str | Variant, /, *, target: str | Target = "sm_80", **parameters: Any) -> Kernel:
+    """Emit a variant, named by its `KernelType` or in any spelling. Only "native" asks the driver."""
+    return Kernel(find_variant(kernel), _find_target(target), parameters)
+
+
+def _find_target(name: str | Target) -> Target:
+    if target := look_up("target", name, {**TARGETS, "native": None}):
+        return target
+    from ptxgen.runtime import native_target
+
+    return native_target("auto")
