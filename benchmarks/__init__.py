@@ -1,0 +1,1 @@
+"""Our kernels beside their peers. Run one family with `python -m benchmarks.<family>`."""

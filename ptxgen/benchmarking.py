@@ -1,0 +1,91 @@
+"""How fast a kernel is, and how fast anything could be: the GPU's read ceiling."""
+
+import functools
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ptxgen.blocks.reduce import tree_reduce, warp_reduce
+from ptxgen.blocks.vectors import load_words
+from ptxgen.checking import Report
+from ptxgen.dtypes import Array, u32
+from ptxgen.kernel import Kernel
+from ptxgen.options import count
+from ptxgen.ptx import Builder
+from ptxgen.runtime.devices import DeviceLike, native_target, require_gpu
+from ptxgen.runtime.timing import Copies, Timing
+from ptxgen.samples import random_array
+from ptxgen.variant import Family, Variant
+
+_STREAMED_BYTES = 1 << 29
+_DISTINCT_TILES = 64
+_WARPS, _LOADS = 8, 8
+_TILE = (_LOADS, _WARPS, 32, 4)
+
+
+@dataclass(frozen=True)
+class _Streaming:
+    tiles: int = count(3, "Tiles to read, one for each block.")
+
+
+def _stream(b: Builder, p: _Streaming) -> None:
+    x = b.input("x", u32, (p.tiles, *_TILE), align=16, read_early=True)
+    y = b.output("y", u32, (p.tiles, _WARPS))
+    b.launch(p.tiles, 32 * _WARPS)
+    b.release_next_kernel()
+    warp = b.thread.x // 32
+    first = x[b.block.x, 0, warp, b.lane]
+    words = [word for i in range(_LOADS) for word in load_words(first + i * 128 * _WARPS, 4)]
+    checksum = warp_reduce(tree_reduce(words, operator.xor), operator.xor)
+    b.wait_for_previous_kernel()
+    y[b.block.x, warp].store(checksum, where=b.lane == 0)
+
+
+def _checksums(p: _Streaming, x: Array) -> Array:
+    return np.asarray(np.bitwise_xor.reduce(x, axis=(1, 3, 4)))
+
+
+STREAM = Variant(
+    "Stream", Family(_Streaming, _stream, _checksums), ["tiles"], "y = xor of x", "nothing but wide loads"
+)
+
+
+@functools.cache
+def read_ceiling(device: DeviceLike = "cuda") -> float:
+    """The bytes a second that this GPU reads, in a kernel that does nothing else. Measured once."""
+    gpu = require_gpu(device, "timing")
+    some = random_array(np.random.default_rng(0), u32, (_DISTINCT_TILES, *_TILE))
+    x = np.tile(some, (_STREAMED_BYTES // some.nbytes, 1, 1, 1, 1))
+    kernel = Kernel(STREAM, native_target(gpu), {"tiles": len(x)})
+    return x.nbytes / Copies(kernel.program, {"x": x}, gpu).time(kernel.program).seconds
+
+
+@dataclass(frozen=True)
+class Measurement:
+    report: Report
+    timing: Timing | None
+    """None if the kernel's numbers are wrong: its time would mean nothing."""
+    nbytes: int
+    """Of all its buffers."""
+    flops: int | None
+
+    @property
+    def bytes_per_second(self) -> float | None:
+        return self.timing and self.nbytes / self.timing.seconds
+
+    @property
+    def flops_per_second(self) -> float | None:
+        return self.flops / self.timing.seconds if self.timing and self.flops else None
+
+
+def measure(kernel: Kernel, device: DeviceLike = "cuda", **given: Any) -> Measurement:
+    """Verify a kernel on `kernel.sample_inputs(**given)`, then time it on the same inputs."""
+    gpu = require_gpu(device, "timing")
+    inputs = kernel.sample_inputs(**given)
+    report = kernel.verify(gpu, **inputs)
+    if not report:
+        return Measurement(report, None, 0, kernel.flops)
+    copies = Copies(kernel.program, inputs, gpu)
+    return Measurement(report, copies.time(kernel.program), copies.nbytes, kernel.flops)

@@ -1,0 +1,58 @@
+"""Reading the files that people give us, and writing ours so that nobody ever sees half of one."""
+
+import codecs
+import os
+import stat
+from pathlib import Path
+
+from ptxgen.errors import UsageError
+
+_BYTE_ORDER_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+
+def read_text(path: str | Path, most_bytes: int) -> str:
+    """A text file with plain line ends, however an editor saved it. A larger one is refused unread."""
+    try:
+        with open(path, "rb") as file:
+            data = file.read(most_bytes + 1)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {_reason(error)}.") from None
+    if len(data) > most_bytes:
+        raise UsageError(f"{path} is larger than the limit of {most_bytes:,} bytes.")
+    try:
+        text = data.decode(_BYTE_ORDER_MARKS.get(data[:2], "utf-8-sig"))
+    except UnicodeDecodeError:
+        text = data.decode("cp1252", errors="replace")  # an accent in a comment should not stop anybody
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def write_file(path: str | Path, content: str | bytes) -> None:
+    """Replace the file in one step, making its folder if need be. After a failure the old file is intact."""
+    data = content.encode() if isinstance(content, str) else content
+    try:
+        mode = os.stat(path).st_mode if os.path.exists(path) else None
+        if mode is None or stat.S_ISREG(mode):
+            _replace(Path(os.path.realpath(path)), data, mode)
+        else:  # a pipe or a device, such as /dev/stdout, is there to be written to
+            Path(path).write_bytes(data)
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot write {path}: {_reason(error)}.") from None
+
+
+def _replace(path: Path, data: bytes, mode: int | None) -> None:
+    if not path.parent.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_name(f".ptxgen-{os.urandom(6).hex()}.tmp")
+    try:
+        draft.write_bytes(data)
+        if mode is not None:
+            draft.chmod(stat.S_IMODE(mode))
+        draft.replace(path)
+    except BaseException:
+        if draft.exists():
+            draft.unlink()
+        raise
+
+
+def _reason(error: Exception) -> str:
+    return str(getattr(error, "strerror", None) or error).lower()

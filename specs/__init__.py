@@ -1,0 +1,1 @@
+"""Lists of kernels that ship with ptxgen. `docs/specs.md` describes the format."""

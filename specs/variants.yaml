@@ -1,0 +1,121 @@
+# A small, awkwardly sized case of each variant. `ptxgen verify --all`, the registry-wide tests and the
+# golden snapshots run these; a variant without a row runs at its defaults.
+version: 1
+targets: [sm_80, sm_90a]
+kernels:
+  # Dense GEMM
+  - {kernel: GemmNaive, m: 70, n: 72, k: 104}
+  - {kernel: GemmTiled, m: 70, n: 72, k: 104, tile_size: 32}
+  - {kernel: GemmOptimized, m: 70, n: 72, k: 104, tile_size: 32, reg_block: 4}
+  - {kernel: GemmTensorCore, m: 70, n: 72, k: 104}
+  - {kernel: GemmFp16TensorCore, m: 70, n: 72, k: 104}
+  - {kernel: GemmBiasActivation, m: 70, n: 72, k: 104, activation: gelu}
+
+  # Quantised GEMM
+  - {kernel: QuantizedGemm, m: 19, n: 37, k: 768}
+  - {kernel: QuantizedGemmGgml, m: 19, n: 37, k: 768}
+  - {kernel: QuantizedGemmGgmlTiled, m: 19, n: 37, k: 768, tile_m: 4}
+  - {kernel: Q5KQuantizedGemm, m: 19, n: 37, k: 768}
+  - {kernel: Q6KQuantizedGemm, m: 19, n: 37, k: 768}
+  - {kernel: FusedQ4Q8Dot, n: 768}
+  - {kernel: TensorCoreQ4KGemm, m: 19, k: 768, n: 37}
+  - {kernel: MultiWarpTensorCoreQ4KGemm, m: 19, k: 768, n: 37}
+  - {kernel: InterleavedWmmaQ4KGemm, m: 19, k: 768, n: 37}
+  - {kernel: W4a16WmmaQ4KGemm, m: 19, k: 768, n: 37}
+  - {kernel: Dp4aQ4KGemm, m: 19, n: 37, k: 768}
+
+  # Dequantise
+  - {kernel: Q4KDequant, k: 768, n: 37}
+  - {kernel: Q4KDequantFp16, k: 768, n: 37}
+  - {kernel: Q6KDequant, k: 768, n: 37}
+
+  # GEMV
+  - {kernel: Gemv, k: 768, n: 37}
+  - {kernel: CoalescedGemv, k: 768, n: 37}
+  - {kernel: Q5KGemv, k: 768, n: 37}
+  - {kernel: Q6KGemv, k: 768, n: 37}
+  - {kernel: CoalescedQ6KGemv, k: 768, n: 37}
+  - {kernel: BatchedQ6KGemv, k: 768, n: 37, m: 5}
+  - {kernel: MwvQ6KGemv, k: 768, n: 37, num_warps: 4}
+  - {kernel: Dp4aQ6KGemv, k: 768, n: 37, num_warps: 4}
+  - {kernel: HwDp4aQ6KGemv, k: 768, n: 37, num_warps: 4}
+  - {kernel: Fp16Q4KGemv, k: 768, n: 37}
+  - {kernel: Q8_0Gemv, k: 608, n: 37}
+  - {kernel: Q5_0Gemv, k: 608, n: 37}
+  - {kernel: Q4_0Gemv, k: 608, n: 37}
+  - {kernel: Q4_1Gemv, k: 608, n: 37}
+  - {kernel: Q4KGemv, k: 768, n: 37}
+  - {kernel: TiledQ4KGemv, k: 768, n: 37, outputs_per_block: 4}
+  - {kernel: ChunkedTiledQ4KGemv, k: 768, n: 37, outputs_per_block: 4}
+  - {kernel: CoalescedQ4KGemv, k: 768, n: 37}
+  - {kernel: WideQ4KGemv, k: 768, n: 37}
+  - {kernel: VectorizedQ4KGemv, k: 768, n: 37}
+  - {kernel: MwvQ4KGemv, k: 768, n: 37, num_warps: 4}
+  - {kernel: MwvDp4aQ4KGemv, k: 768, n: 37, num_warps: 4}
+  - {kernel: HwDp4aQ4KGemv, k: 768, n: 37, num_warps: 4}
+  - {kernel: Dp4aQ4KGemv, k: 768, n: 37}
+  - {kernel: Dp4aSIMDQ4KGemv, k: 768, n: 37}
+  - {kernel: TrueDp4aQ4KGemv, k: 768, n: 37}
+  - {kernel: BatchedQ4KGemv, m: 5, k: 768, n: 37}
+  - {kernel: MultiWarpBatchedQ4KGemv, k: 768, n: 37, warps: 2}
+  - {kernel: BatchedHwDp4aQ4KGemv, k: 768, n: 37, m: 5, num_warps: 4}
+  - {kernel: FusedFp32Q4KGemv, k: 768, n: 37, m: 5, num_warps: 4}
+  - {kernel: InlineQ8Dp4aQ4KGemv, k: 768, n: 37, m: 5, num_warps: 4}
+
+  # Softmax and LayerNorm
+  - {kernel: Softmax, dim: 1000}
+  - {kernel: LayerNorm, hidden_size: 896, epsilon: 1e-5, affine: true}
+
+  # Attention
+  - {kernel: Attention, seq_len: 70, head_dim: 64, causal: true}
+  - {kernel: MultiHeadAttention, seq_len: 70, head_dim: 64, n_heads: 6, causal: true}
+  - {kernel: AttentionTensorCore, seq_len: 70, head_dim: 64, n_heads: 6, causal: true}
+  - {kernel: IncrementalAttention, max_seq_len: 200, head_dim: 64, n_heads: 6, n_kv_heads: 2, indirect: true}
+  - {kernel: MultiWarpAttention, max_seq_len: 200, head_dim: 64, n_heads: 6, n_kv_heads: 2, num_warps_per_head: 4, indirect: true}
+
+  # RMSNorm
+  - {kernel: RmsNorm, hidden_size: 896, epsilon: 1e-5}
+  - {kernel: VectorizedRmsNorm, hidden_size: 896, epsilon: 1e-5}
+  - {kernel: BatchedVectorizedRmsNorm, hidden_size: 896, batch_size: 3, epsilon: 1e-5}
+  - {kernel: PreciseRmsNorm, hidden_size: 896, epsilon: 1e-5}
+  - {kernel: PerHeadRmsNorm, head_dim: 64, num_heads: 6, epsilon: 1e-5}
+  - {kernel: BatchedFusedResidualRmsNorm, hidden_size: 896, batch_size: 3, epsilon: 1e-5}
+  - {kernel: FusedResidualRmsNorm, hidden_size: 896, epsilon: 1e-5}
+
+  # RMSNorm before a projection
+  - {kernel: FusedRmsNormQ4KGemv, k: 768, n: 37, epsilon: 1e-5}
+  - {kernel: FusedRmsNormGateUpSwigluQ4K, k: 768, n: 37, epsilon: 1e-5}
+
+  # RoPE
+  - {kernel: Rope, num_heads: 6, head_dim: 64, theta: 10000.0}
+  - {kernel: RopeIndirect, num_heads: 6, head_dim: 64, theta: 10000.0}
+  - {kernel: RopeNeox, num_heads: 6, head_dim: 64, theta: 10000.0}
+  - {kernel: RopeNeoxIndirect, num_heads: 6, head_dim: 64, theta: 10000.0}
+  - {kernel: PreciseRopeNeoxIndirect, num_heads: 6, head_dim: 64, theta: 10000.0}
+  - {kernel: BatchedRope, num_heads: 6, head_dim: 64, batch_size: 3, theta: 10000.0}
+
+  # Elementwise
+  - {kernel: BatchedResidualAdd, n: 1001, batch_size: 3}
+  - {kernel: BatchedSwiglu, n: 1001, batch_size: 3}
+  - {kernel: ResidualAdd, n: 1001}
+  - {kernel: BiasActivation, n: 1000, bias_size: 40, activation: gelu}
+  - {kernel: Silu, n: 1001}
+  - {kernel: Gelu, n: 1001}
+  - {kernel: ElementwiseMul, n: 1001}
+  - {kernel: FusedSwiglu, n: 1001}
+
+  # Fused projections
+  - {kernel: FusedQKV, hidden_size: 896, kv_dim: 128}
+  - {kernel: FusedGateUp, hidden_size: 896, intermediate_size: 200}
+  - {kernel: FusedGateUpQ4KGemv, k: 768, n: 37}
+  - {kernel: FusedGateUpSwigluHwDp4aQ4KGemv, k: 768, n: 37}
+
+  # Cache, int8 activations and argmax
+  - {kernel: KvCacheScatter, num_kv_heads: 2, head_dim: 64, max_len: 50}
+  - {kernel: KvCacheScatterIndirect, num_kv_heads: 2, head_dim: 64, max_len: 50}
+  - {kernel: Q8Quantize, n: 992}
+  - {kernel: Q4KQ8Dot, k: 768, n: 37}
+  - {kernel: PackedDp4aQ4KQ8, k: 768, n: 37}
+  - {kernel: ArgMax, length: 5000}
+  - {kernel: ArgMaxFinal, num_blocks: 300}
+  - {kernel: Q8Dequant, n: 992}
