@@ -11,7 +11,7 @@ import numpy as np
 from ptxgen.device import Device
 from ptxgen.dtypes import Array, DType, parse_dtype
 from ptxgen.errors import UsageError
-from ptxgen.runtime import dlpack, driver
+from ptxgen.runtime import dlpack, driver, lifetimes
 from ptxgen.runtime.devices import DeviceLike, device_name, resolve_device
 from ptxgen.runtime.gpu import Gpu
 from ptxgen.runtime.layout import Layout, dense_strides, pack, unpack
@@ -27,6 +27,8 @@ class Memory:
         if nbytes > _MOST_BYTES:
             raise UsageError(f"{label or 'an array'} would take {nbytes:,} bytes, more than any device has.")
         self.device, self.nbytes, self.address = device, nbytes, 0
+        if isinstance(device, Gpu):
+            lifetimes.collect()
         if nbytes:
             self.address = device.allocate(nbytes, label, constant=constant)
             driver.release_with(self, device.free, self.address)
@@ -57,6 +59,9 @@ class DeviceArray:
 
     def __repr__(self) -> str:
         return f"DeviceArray({self.layout.dtype}{list(self.shape)} on {device_name(self.device)})"
+
+    def __array__(self, *_: object, **__: object) -> Array:
+        raise UsageError("a device array does not turn into a numpy one unasked: copy it with `.numpy()`.")
 
     def __getitem__(self, index: Any) -> "DeviceArray":
         parts = index if isinstance(index, tuple) else (index,)

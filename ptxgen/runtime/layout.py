@@ -4,13 +4,14 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
 from ptxgen.device import Device
 from ptxgen.dtypes import Array, DType
 
-_OVERLAP_EFFORT = 100_000
+_OVERLAP_EFFORT: Any = 100_000
 
 
 def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
@@ -78,9 +79,7 @@ def share_bytes(a: Layout, b: Layout, distance: int) -> bool:
     """Exact, so that interleaved arrays, such as two ranges of columns of one matrix, count as apart."""
     anywhere = 1 << 60
     try:
-        return bool(
-            np.shares_memory(a.window(anywhere), b.window(anywhere + distance), max_work=_OVERLAP_EFFORT)
-        )  # type: ignore[arg-type]
+        return bool(np.shares_memory(a.window(anywhere), b.window(anywhere + distance), _OVERLAP_EFFORT))
     except np.exceptions.TooHardError:
         return True
 

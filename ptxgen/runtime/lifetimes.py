@@ -39,7 +39,7 @@ class Capture:
 
 _captures: dict[int, Capture] = {}
 _borrowed: list[tuple[Gpu, Any, object]] = []
-_guard = threading.RLock()
+_registering, _collecting = threading.Lock(), threading.Lock()
 
 
 def capture_on(gpu: Gpu, stream: int) -> Capture | None:
@@ -47,7 +47,7 @@ def capture_on(gpu: Gpu, stream: int) -> Capture | None:
     status, capturing = driver.api().cuStreamIsCapturing(stream)
     if not status and not capturing:
         return None
-    with _guard, gpu.current():
+    with _registering, gpu.current():
         capturing, number, graph, *_ = driver.call("cuStreamGetCaptureInfo", stream)
         if capturing != driver.api().CUstreamCaptureStatus.CU_STREAM_CAPTURE_STATUS_ACTIVE:
             return None
@@ -61,15 +61,16 @@ def keep_until_done(gpu: Gpu, stream: int, things: object) -> None:
     """Hold memory whose owner knows nothing of `stream`, and might reuse it, until the work so far ends."""
     event = gpu.call("cuEventCreate", int(driver.api().CUevent_flags.CU_EVENT_DISABLE_TIMING))
     gpu.call("cuEventRecord", event, stream)
-    with _guard:
-        collect()
-        _borrowed.append((gpu, event, things))
+    collect()
+    _borrowed.append((gpu, event, things))
 
 
 def collect() -> None:
     """Drop whatever was kept for graphs that are gone and for work that has ended."""
-    with _guard:
-        for number, capture in list(_captures.items()):
+    if not _collecting.acquire(blocking=False):  # dropping things runs finalizers, which may come back here
+        return
+    try:
+        for number, capture in _captures.copy().items():
             if _try_lock(capture.lock, 0):
                 del _captures[number]
                 _free_lock(capture.lock)
@@ -80,3 +81,5 @@ def collect() -> None:
                     break
                 del _borrowed[0]
                 driver.call("cuEventDestroy", event)
+    finally:
+        _collecting.release()

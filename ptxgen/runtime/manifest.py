@@ -20,7 +20,7 @@ from ptxgen.targets import Target, parse_target
 VERSION = 1
 
 _MOST_PARAMETER_BYTES = 32764
-_MOST_WORKSPACE_ALIGNMENT = 256
+_MOST_ALIGNMENT = 256
 _INTEGER_CODES = {8: "b", 16: "h", 32: "i", 64: "q"}
 _FLOAT_CODES = {"f32": "f", "f64": "d"}
 _REQUIRED: Any = object()
@@ -74,12 +74,14 @@ class Scalar(Argument):
 
     @cached_property
     def _largest_float(self) -> float | None:
-        return float(ml_dtypes.finfo(self.dtype.numpy).max) if self.dtype.is_float else None
+        limits: Any = ml_dtypes.finfo
+        return float(limits(self.dtype.numpy).max) if self.dtype.is_float else None
 
     def check(self, value: Any) -> Any:
         """The value, ready to be packed."""
-        if self._largest_float is not None:
-            return self._check_float(value, self._largest_float)
+        if (largest := self._largest_float) is not None:
+            ordinary = type(value) is float and self.low <= value <= self.high and abs(value) <= largest
+            return value if ordinary and self.dtype.bits >= 32 else self._check_float(value, largest)
         if type(value) is not int:
             if not isinstance(value, numbers.Integral):
                 raise UsageError(f"{self.name} must be an integer, not {type(value).__name__}.")
@@ -252,7 +254,10 @@ class _Fields:
 
 def _buffer(f: _Fields, name: str, offset: int) -> Buffer:
     shape = f.sizes("shape")
-    direction, alignment = f.choice("direction", ("in", "out", "inout")), f.integer("alignment", 1, 4096)
+    direction, alignment = (
+        f.choice("direction", ("in", "out", "inout")),
+        f.integer("alignment", 1, _MOST_ALIGNMENT),
+    )
     strides, may_alias = f.sizes("strides", len(shape)), f.items("may_alias", str, default=())
     return Buffer(
         name, offset, f.dtype(), shape, strides, direction, alignment, may_alias, f.flag("read_early")
@@ -273,7 +278,7 @@ def _scalar(f: _Fields, name: str, offset: int) -> Scalar:
 
 
 def _workspace(f: _Fields, name: str, offset: int) -> Workspace:
-    f.integer("alignment", 1, _MOST_WORKSPACE_ALIGNMENT, 1)
+    f.integer("alignment", 1, _MOST_ALIGNMENT, 1)
     return Workspace(name, offset, f.size(f.fields.get("bytes")), f.flag("zeroed"))
 
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 import struct
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -23,6 +24,7 @@ from ptxgen.targets import MAX_BLOCK_THREADS
 
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _MOST_THREADS = (MAX_BLOCK_THREADS, MAX_BLOCK_THREADS, 64)
+_MOST_CLUSTER_BLOCKS = 16
 _MAP_ALIGNMENT = 16
 _REMEMBERED = 1024
 
@@ -199,16 +201,14 @@ class Plan:
             if self.launchers and (encoder := _encoder(self.device, tiling, sizes)):
                 self.encoders.append((name, tiling.buffer, encoder))
 
-        self._passed, fields, end = [], "<", 0
+        passed, fields, end = [], "<", 0
         for argument in manifest.arguments:
             if argument.offset is not None:
-                self._passed.append(argument.name)
+                passed.append(argument.name)
                 fields += f"{argument.offset - end}x{argument.code}"
                 end = struct.calcsize(fields)
-        self._struct = struct.Struct(f"{fields}{manifest.parameter_bytes - end}x")
-
-    def pack(self, values: Mapping[str, Any]) -> bytes:
-        return self._struct.pack(*map(values.__getitem__, self._passed))
+        self.pack = _packer(struct.Struct(f"{fields}{manifest.parameter_bytes - end}x").pack, passed)
+        """Makes the parameter block from every argument's value."""
 
     def stream(self, given: Any) -> int:
         """The stream that was given, or entered with `with`, or else the one that the arrays' owner is on."""
@@ -217,6 +217,13 @@ class Plan:
         if streams.entered.streams and (entered := streams.entered_stream(self.device)) is not None:
             return entered
         return self.owners_stream()
+
+
+def _packer(pack: Callable[..., bytes], names: list[str]) -> Callable[[Mapping[str, Any]], bytes]:
+    if len(names) < 2:
+        return lambda values: pack(*(values[name] for name in names))
+    pick = operator.itemgetter(*names)  # the quickest way, but it gives a tuple only for two names or more
+    return lambda values: pack(*pick(values))
 
 
 def _check_complete(manifest: Manifest, arrays: Mapping[str, Any], scalars: Mapping[str, Any]) -> None:
@@ -266,6 +273,8 @@ def _check_launch(entry: str, launch: Launch) -> None:
         raise UsageError(
             f"{entry} has the block {launch.block}; a block holds 1 to 1024 threads, 64 along z."
         )
+    if launch.cluster and (min(launch.cluster) < 1 or math.prod(launch.cluster) > _MOST_CLUSTER_BLOCKS):
+        raise UsageError(f"{entry} has the cluster {launch.cluster}; a cluster holds 1 to 16 blocks.")
     if not within(launch.grid, _MOST_BLOCKS):
         raise UsageError(f"{entry} would have the grid {launch.grid}; a grid ends at {_MOST_BLOCKS}.")
     if launch.cluster and any(

@@ -4,13 +4,13 @@ import operator
 import struct
 from collections import namedtuple
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, cast
 
 from ptxgen.errors import UsageError
 from ptxgen.names import look_up
 from ptxgen.runtime.calls import Bound, Staged
 from ptxgen.runtime.devices import DeviceLike
-from ptxgen.runtime.frameworks import BY_TYPE
+from ptxgen.runtime.frameworks import BY_TYPE, framework_of
 from ptxgen.runtime.manifest import Manifest, parse_manifest
 from ptxgen.runtime.module import Module
 from ptxgen.runtime.plan import Plan, inspect
@@ -31,6 +31,7 @@ class Program:
         self.declared = parse_manifest(manifest)
         self._module = Module(ptx, origins)
         _check_agreement(self._module, self.declared)
+        self._names = (self.declared.buffers, self.declared.scalars, self.declared.shaping)
         self._result = _result_picker(self.declared.outputs)
         self._workspaces = Workspaces()
         self._plans: dict[tuple[Any, ...], Plan] = {}
@@ -45,47 +46,41 @@ class Program:
 
     def stage(self, device: DeviceLike, arguments: Mapping[str, Any], guard: int = 0) -> Staged:
         """`bind` for checking and timing, which look at the device's copies of the host's arrays."""
-        plan, arrays, values = self._plan(device, arguments)
-        return Staged(plan, self._workspaces, arrays, values, None, self._result, guard=guard)
+        return cast(Staged, self._bind(device, None, arguments, guard))
 
-    def _bind(self, device: DeviceLike, stream: Any, arguments: Mapping[str, Any]) -> Bound:
-        plan, arrays, values = self._plan(device, arguments)
-        return (Staged if plan.on_host else Bound)(
-            plan, self._workspaces, arrays, values, stream, self._result
-        )
-
-    def _plan(
-        self, device: DeviceLike, arguments: Mapping[str, Any]
-    ) -> tuple[Plan, dict[str, Any], dict[str, Any]]:
-        """The plan for a call, its arrays, and its addresses and scalars. Every call comes through here."""
-        declared = self.declared
+    def _bind(
+        self, device: DeviceLike, stream: Any, arguments: Mapping[str, Any], guard: int | None = None
+    ) -> Bound:
+        """Every call comes through here, so it only finds the plan for its signature, or has one made."""
+        buffers, scalars, shaping = self._names
         key: list[Any] = [device]
         arrays, values = {}, {}
         for name, value in arguments.items():
-            if name in declared.buffers:
+            if name in buffers:
                 if value is None:
                     continue
+                framework = BY_TYPE.get(type(value)) or framework_of(value) or inspect(name, value)[0]
                 try:
-                    signature, values[name] = (BY_TYPE.get(type(value)) or inspect(name, value)[0]).peek(
-                        value
-                    )
-                except RuntimeError:
+                    signature, values[name] = framework.peek(value)
+                except Exception:
                     inspect(name, value)  # says what is wrong with it
                     raise
                 arrays[name] = value
-            elif name in declared.scalars:
-                values[name] = declared.scalars[name].check(value)
-                signature = (values[name],) if name in declared.shaping else ()
+            elif name in scalars:
+                values[name] = scalars[name].check(value)
+                signature = (values[name],) if name in shaping else ()
             else:
-                return self._plan(device, self._respell(arguments))
+                return self._bind(device, stream, self._respell(arguments), guard)
             key += name, signature
         plan = self._plans.get(tuple(key))
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            scalars = {name: value for name, value in values.items() if name not in arrays}
-            plan = self._plans[tuple(key)] = Plan(self._module, declared, device, arrays, scalars)
-        return plan, arrays, values
+            given = {name: value for name, value in values.items() if name in scalars}
+            plan = self._plans[tuple(key)] = Plan(self._module, self.declared, device, arrays, given)
+        if plan.on_host or guard is not None:
+            return Staged(plan, self._workspaces, arrays, values, stream, self._result, guard=guard or 0)
+        return Bound(plan, self._workspaces, arrays, values, stream, self._result)
 
     def _respell(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         names = {name: name for name in (*self.declared.buffers, *self.declared.scalars)}

@@ -25,8 +25,10 @@ BUDGET_SECONDS = 0.03
 
 _MOST_COPIES = 512
 _MOST_LAUNCHES = 1024
-_REPLAY_SECONDS = 0.002
-"""Long enough that the few microseconds between replays do not count."""
+_SHORTEST_REPLAY = 0.003
+"""Seconds: long enough that the few microseconds between replays do not count."""
+_LONGEST_REPLAY = 0.01
+"""A kernel that needs longer for the working set is not waiting for memory, and gets only part of it."""
 _FEWEST_REPLAYS, _MOST_REPLAYS = 5, 1000
 _COPY_ALIGNMENT = 1024
 
@@ -85,14 +87,12 @@ def time_launches(
                 launch(turn % copies, stream.handle)
         return graph
 
-    graph = record(copies)
-    (one_round,) = _replay(graph, 1)
-    rounds = max(1, min(math.ceil(_REPLAY_SECONDS / one_round), _MOST_LAUNCHES // copies))
-    if rounds > 1:
-        graph = record(rounds * copies)
-    replays = max(_FEWEST_REPLAYS, min(int(budget / (one_round * rounds)), _MOST_REPLAYS))
-    each = [seconds * 1e6 / (rounds * copies) for seconds in _replay(graph, replays)]
-    return Timing(statistics.median(each), min(each), max(each), rounds * copies, replays)
+    (about,) = _replay(record(1), 1)
+    rounds = min(math.ceil(_SHORTEST_REPLAY / (about * copies)), _MOST_LAUNCHES // copies)
+    launches = min(max(rounds, 1) * copies, math.ceil(_LONGEST_REPLAY / about))
+    replays = max(_FEWEST_REPLAYS, min(int(budget / (about * launches)), _MOST_REPLAYS))
+    each = [seconds * 1e6 / launches for seconds in _replay(record(launches), replays)]
+    return Timing(statistics.median(each), min(each), max(each), launches, replays)
 
 
 def _replay(graph: Graph, replays: int) -> list[float]:
