@@ -1,0 +1,11 @@
+"""Weight formats. Each is one class; any module in this folder that defines one joins `FORMATS`."""
+
+import pkgutil
+from importlib import import_module
+
+from ptxgen.formats.base import FORMATS, Group, QuantizedFormat, WeightFormat, parse_format
+
+for _module in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")
+
+__all__ = ["FORMATS", "Group", "QuantizedFormat", "WeightFormat", "parse_format"]

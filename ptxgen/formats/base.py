@@ -1,0 +1,166 @@
+"""What a weight format tells the kernels and their references."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from ptxgen.dtypes import Array, DType, f32, u8
+from ptxgen.errors import UsageError
+from ptxgen.names import look_up
+from ptxgen.ptx import Pointer, Value, permute_bytes
+
+FORMATS: dict[str, "WeightFormat"] = {}
+
+SLICE_COLUMNS = 64
+"""A thread decodes at most this many weights at a time: a whole small block, or a part of a large one."""
+
+
+def parse_format(name: object) -> "WeightFormat":
+    return name if isinstance(name, WeightFormat) else look_up("format", name, FORMATS)
+
+
+class Run(NamedTuple):
+    """Neighbouring weights in f32 registers, from `column` of their block."""
+
+    column: Value | int
+    weights: list[Value]
+
+
+@dataclass(frozen=True)
+class Group:
+    """Neighbouring weights, from `column` of their block, that are scale * (code - zero) + offset."""
+
+    column: Value | int
+    codes: list[Value]
+    """Words of four unsigned bytes, in column order."""
+    scale: Value
+    offset: Value | None = None
+
+
+class WeightFormat(ABC):
+    """A row of weights is a run of blocks. A subclass that sets `name` registers itself."""
+
+    name: ClassVar[str]
+    """As GGUF has it, in lower case."""
+    block: int
+    """Weights in a block."""
+    storage: ClassVar[DType]
+    """The element type of a weight array."""
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            FORMATS[cls.name] = cls()
+
+    @property
+    @abstractmethod
+    def block_bytes(self) -> int: ...
+
+    @abstractmethod
+    def decode(self, w: Array) -> Array:
+        """Stored rows as f32."""
+
+    @abstractmethod
+    def encode(self, weights: Array) -> Array:
+        """Rows of numbers as stored rows, by plain rounding."""
+
+    @abstractmethod
+    def random(self, rng: "np.random.Generator", n: int, k: int) -> Array:
+        """`n` stored rows of `k` weights, random in every bit that leaves them of an ordinary size."""
+
+    @abstractmethod
+    def read_weights(self, block: Pointer, part: Value) -> list[Run]:
+        """Emit the decoding of one of a block's `parts`, exactly as `decode` rounds. `block` points to bytes."""
+
+    @property
+    def parts(self) -> int:
+        return max(1, self.block // SLICE_COLUMNS)
+
+    def for_rows_of(self, k: int) -> "WeightFormat":
+        """The format as a kernel reads rows of `k` weights. A length that it cannot hold is refused."""
+        if k % self.block:
+            raise UsageError(
+                f"{self} stores blocks of {self.block} weights, so k must be a multiple of {self.block}, not {k}."
+            )
+        return self
+
+    def row_bytes(self, k: int) -> int:
+        return self.for_rows_of(k).block_bytes * k // self.for_rows_of(k).block
+
+    def shape(self, n: int, k: int) -> tuple[int, int]:
+        """Of the array that stores `n` rows of `k` weights."""
+        return n, self.row_bytes(k) // self.storage.bytes
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class QuantizedFormat(WeightFormat):
+    """Blocks of small integer codes, in groups that each have a scale and perhaps an offset."""
+
+    storage = u8
+    layout: ClassVar[np.dtype[Any]]
+    """A block's fields."""
+    group: ClassVar[int] = 32
+    zero: ClassVar[int] = 0
+
+    @abstractmethod
+    def decode_blocks(self, blocks: Array) -> Array:
+        """From records of `layout` to f32 `[blocks, groups, group]`."""
+
+    @abstractmethod
+    def encode_blocks(self, weights: Array) -> dict[str, Array]:
+        """From f32 `[blocks, groups, group]` to each field of `layout`."""
+
+    @abstractmethod
+    def read_groups(self, block: Pointer, part: Value) -> list[Group]:
+        """Emit the unpacking of one of a block's `parts`. `block` points to bytes, at any alignment."""
+
+    @property
+    def block_bytes(self) -> int:
+        return self.layout.itemsize
+
+    def field(self, block: Pointer, name: str) -> Pointer:
+        assert self.layout.fields is not None
+        return block + self.layout.fields[name][1]
+
+    def decode(self, w: Array) -> Array:
+        if w.dtype != np.uint8 or w.ndim == 0 or w.shape[-1] % self.block_bytes:
+            raise UsageError(
+                f"{self} rows are uint8 in blocks of {self.block_bytes} bytes, not {w.dtype}{list(w.shape)}."
+            )
+        blocks = np.ascontiguousarray(w).reshape(-1).view(self.layout)
+        return self.decode_blocks(blocks).reshape(*w.shape[:-1], w.shape[-1] // self.block_bytes * self.block)
+
+    def encode(self, weights: Array) -> Array:
+        row_bytes = self.row_bytes(weights.shape[-1])
+        groups = weights.astype(np.float32).reshape(-1, self.block // self.group, self.group)
+        blocks = np.empty(len(groups), self.layout)
+        for name, values in self.encode_blocks(groups).items():
+            blocks[name] = values.reshape(blocks[name].shape)
+        return blocks.view(np.uint8).reshape(*weights.shape[:-1], row_bytes)
+
+    def random(self, rng: "np.random.Generator", n: int, k: int) -> Array:
+        w = rng.integers(0, 256, self.shape(n, k), np.uint8)
+        self.draw_scales(rng, w.reshape(-1).view(self.layout))
+        return w
+
+    def draw_scales(self, rng: "np.random.Generator", blocks: Array) -> None:
+        """Replace the random bits of the float fields, which would hold NaN and span twelve decades."""
+        for name in self.layout.names or ():
+            if self.layout[name] == np.float16:
+                blocks[name] = rng.uniform(0.5, 2, len(blocks)) * rng.choice([-1e-3, 1e-3], len(blocks))
+
+    def read_weights(self, block: Pointer, part: Value) -> list[Run]:
+        return [Run(group.column, self._weights(group)) for group in self.read_groups(block, part)]
+
+    def _weights(self, group: Group) -> list[Value]:
+        weights = []
+        for word in group.codes:
+            for byte in range(4):
+                # A byte under the exponent of 2^23 is the float 2^23 + code, which spares a slow conversion.
+                code = permute_bytes(word, 0x4B000000, 0x7440 + byte).view(f32) - (2**23 + self.zero)
+                weight = code * group.scale
+                weights.append(weight if group.offset is None else weight + group.offset)
+        return weights

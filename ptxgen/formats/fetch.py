@@ -1,0 +1,68 @@
+"""Device helpers for the formats: reading a block's bytes at any alignment, and picking bits from them."""
+
+from dataclasses import replace
+from functools import reduce
+from itertools import pairwise
+from operator import or_
+
+from ptxgen.blocks.vectors import load_words
+from ptxgen.dtypes import f16, f32, u8, u16, u32
+from ptxgen.ptx import Pointer, Value
+from ptxgen.ptx.residue import Residue
+
+
+def every_byte(mask: int) -> int:
+    return mask * 0x01010101
+
+
+def fetch_words(pointer: Pointer, count: int) -> list[Value]:
+    """`count` u32s from any address.
+
+    In shared memory it reads the aligned words that hold them. In global memory those could reach past the
+    buffer, so it reads narrower pieces.
+    """
+    if pointer.alignment >= 4:
+        return load_words(pointer, count)
+    if pointer.space == "global":
+        piece = pointer.cast(u16 if pointer.alignment == 2 else u8)
+        each = 4 // piece.dtype.bytes
+        pieces = [piece[i].load() << i % each * piece.dtype.bits for i in range(count * each)]
+        return [reduce(or_, pieces[i : i + each]) for i in range(0, len(pieces), each)]
+    skew = pointer.residue.modulo(4)
+    shift: Value | int
+    if skew is not None:
+        words, shift = load_words(pointer.cast(u8) + -skew, count + 1), 8 * skew
+    else:
+        # The last word is found from the last byte, since an aligned address needs no further word.
+        words = [*load_words(_word_at(pointer, 0), count), _word_at(pointer, 4 * count - 1).load()]
+        shift = (pointer.base + pointer.offset % 4) * 8
+    return [
+        pointer.base.code.asm("shf.r.wrap.b32", low, high, shift, returns=u32)
+        for low, high in pairwise(words)
+    ]
+
+
+def _word_at(pointer: Pointer, offset: int) -> Pointer:
+    """The aligned word that holds a byte. Whole words stay in the offset, so that neighbours share a base."""
+    whole, rest = divmod(pointer.offset + offset, 4)
+    base = (pointer.base + rest & 0xFFFFFFFC).known(Residue.multiple_of(4))
+    return replace(pointer, base=base, offset=4 * whole, extent=None).cast(u32)
+
+
+def fetch_half(pointer: Pointer) -> Value:
+    """An f16 field, as f32."""
+    return pointer.cast(f16).load().to(f32)
+
+
+def byte_of(word: Value, index: int) -> Value:
+    return word >> 8 * index & 0xFF
+
+
+def bits_at(words: list[Value], shift: int, bits: int, to: int = 0) -> list[Value]:
+    """From each byte, the field of `bits` bits at `shift`, moved to bit `to`."""
+    mask = every_byte((1 << bits) - 1 << to)
+    return [(word >> shift - to if shift >= to else word << to - shift) & mask for word in words]
+
+
+def merged(low: list[Value], high: list[Value]) -> list[Value]:
+    return [a | b for a, b in zip(low, high, strict=True)]

@@ -1,0 +1,140 @@
+"""Q2_K, Q3_K and Q6_K: 256 weights in sixteen groups of 16.
+
+Each half of a block is four rows of 32 weights, whose bit fields share bytes down the columns. A thread's
+part is therefore the left or right 16 columns of all four rows of one half.
+"""
+
+import numpy as np
+
+from ptxgen.blocks.vectors import widen
+from ptxgen.dtypes import Array, f16, f32, s8, s32
+from ptxgen.formats.base import Group, QuantizedFormat
+from ptxgen.formats.fetch import bits_at, fetch_half, fetch_words, merged
+from ptxgen.formats.host import (
+    extreme,
+    join_bits,
+    rounded,
+    scaled,
+    split_bits,
+    times,
+    two_levels,
+    with_minima,
+)
+from ptxgen.ptx import Pointer, Value
+
+
+class Sixteens(QuantizedFormat):
+    block, group = 256, 16
+
+    @staticmethod
+    def place(part: Value) -> tuple[Value, Value, list[Value]]:
+        """The part's half (0 or 1), its side (0 or 1) and the columns of its four groups."""
+        half, side = part // 2, part % 2
+        return half, side, [128 * half + 16 * side + 32 * row for row in range(4)]
+
+    def centred(self, weights: Array, scale_bits: int) -> tuple[Array, Array, Array]:
+        """Weights as d * scale * (code - zero) with signed scales: gives d, scales and codes."""
+        limit = 1 << scale_bits - 1
+        d, scales, steps = two_levels(extreme(weights) / -self.zero, -limit, limit - 1)
+        return d, scales, rounded(weights, steps, -self.zero, self.zero - 1) + self.zero
+
+
+class Q2_K(Sixteens):
+    """weight = d * scale * code - dmin * minimum, with the scale and the minimum in the nibbles of a byte."""
+
+    name = "q2_k"
+    layout = np.dtype([("scales", "u1", 16), ("qs", "u1", 64), ("d", "<f2"), ("dmin", "<f2")])
+
+    def decode_blocks(self, blocks: Array) -> Array:
+        weights = scaled(split_bits(blocks["qs"], 2, run=32), times(blocks["d"], blocks["scales"] & 15))
+        return weights - times(blocks["dmin"], blocks["scales"] >> 4)[..., None]
+
+    def encode_blocks(self, weights: Array) -> dict[str, Array]:
+        d, scales, dmin, minima, codes = with_minima(weights, 3, 15)
+        return {"scales": scales | minima << 4, "qs": join_bits(codes, 2, run=32), "d": d, "dmin": dmin}
+
+    def read_groups(self, block: Pointer, part: Value) -> list[Group]:
+        half, side, columns = self.place(part)
+        qs = fetch_words(self.field(block, "qs") + (32 * half + 16 * side), 4)
+        d, dmin = widen(fetch_words(self.field(block, "d"), 1)[0], f16)
+        pairs = [word >> 8 * side for word in fetch_words(self.field(block, "scales") + 8 * half, 2)]
+        groups = []
+        for row, column in enumerate(columns):
+            factors = pairs[row // 2] >> 16 * (row % 2)
+            # The codes stay where they are in their bytes, and the scale makes up for it.
+            scale = d * 4.0**-row * (factors & 15).to(f32)
+            offset = -dmin * (factors >> 4 & 15).to(f32)
+            groups.append(Group(column, bits_at(qs, 2 * row, 2, to=2 * row), scale, offset))
+        return groups
+
+
+class Q3_K(Sixteens):
+    """weight = d * (scale - 32) * (code - 4). `scales` has 16 low nibbles, then 16 high pairs of bits."""
+
+    name = "q3_k"
+    layout = np.dtype([("qh", "u1", 32), ("qs", "u1", 64), ("scales", "u1", 12), ("d", "<f2")])
+    zero = 4
+
+    def decode_blocks(self, blocks: Array) -> Array:
+        packed = blocks["scales"]
+        scales = split_bits(packed[:, :8], 4, run=8) | split_bits(packed[:, 8:], 2, run=4) << 4
+        codes = split_bits(blocks["qs"], 2, run=32) | split_bits(blocks["qh"], 1, run=32) << 2
+        return scaled(codes, times(blocks["d"], scales.astype(np.int8) - 32), self.zero)
+
+    def encode_blocks(self, weights: Array) -> dict[str, Array]:
+        d, scales, codes = self.centred(weights, scale_bits=6)
+        packed = np.hstack([join_bits(scales + 32, 4, run=8), join_bits(scales + 32 >> 4, 2, run=4)])
+        return {
+            "qh": join_bits(codes >> 2, 1, run=32),
+            "qs": join_bits(codes, 2, run=32),
+            "scales": packed,
+            "d": d,
+        }
+
+    def read_groups(self, block: Pointer, part: Value) -> list[Group]:
+        half, side, columns = self.place(part)
+        qs = fetch_words(self.field(block, "qs") + (32 * half + 16 * side), 4)
+        qh = [word >> 4 * half for word in fetch_words(self.field(block, "qh") + 16 * side, 4)]
+        *lows, highs = (word >> 8 * side + 4 * half for word in fetch_words(self.field(block, "scales"), 3))
+        pairs = [(low & 0x000F000F) | (highs << 4 - 2 * i & 0x00300030) for i, low in enumerate(lows)]
+        d = fetch_half(self.field(block, "d"))
+        groups = []
+        for row, column in enumerate(columns):
+            scale = (pairs[row // 2] >> 16 * (row % 2) & 63).view(s32) - 32
+            codes = merged(bits_at(qs, 2 * row, 2), bits_at(qh, row, 1, to=2))
+            groups.append(Group(column, codes, d * scale.to(f32)))
+        return groups
+
+
+class Q6_K(Sixteens):
+    """weight = d * scale * (code - 32), with the codes' low nibbles in `ql` and their high bits in `qh`."""
+
+    name = "q6_k"
+    layout = np.dtype([("ql", "u1", 128), ("qh", "u1", 64), ("scales", "i1", 16), ("d", "<f2")])
+    zero = 32
+
+    def decode_blocks(self, blocks: Array) -> Array:
+        codes = split_bits(blocks["ql"], 4, run=64) | split_bits(blocks["qh"], 2, run=32) << 4
+        return scaled(codes, times(blocks["d"], blocks["scales"]), self.zero)
+
+    def encode_blocks(self, weights: Array) -> dict[str, Array]:
+        d, scales, codes = self.centred(weights, scale_bits=8)
+        return {
+            "ql": join_bits(codes, 4, run=64),
+            "qh": join_bits(codes >> 4, 2, run=32),
+            "scales": scales,
+            "d": d,
+        }
+
+    def read_groups(self, block: Pointer, part: Value) -> list[Group]:
+        half, side, columns = self.place(part)
+        lows = self.field(block, "ql") + (64 * half + 16 * side)
+        ql = [fetch_words(lows + 32 * i, 4) for i in range(2)]
+        qh = fetch_words(self.field(block, "qh") + (32 * half + 16 * side), 4)
+        scales = self.field(block, "scales").cast(s8) + (8 * half + side)
+        d = fetch_half(self.field(block, "d"))
+        groups = []
+        for row, column in enumerate(columns):
+            codes = merged(bits_at(ql[row % 2], 4 * (row // 2), 4), bits_at(qh, 2 * row, 2, to=4))
+            groups.append(Group(column, codes, d * scales[2 * row].load().to(f32)))
+        return groups
