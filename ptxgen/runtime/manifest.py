@@ -184,7 +184,7 @@ class Manifest:
 
 def leaves(size: Size) -> Iterator[Expr]:
     if isinstance(size, Expr):
-        if size.name:
+        if not size.operands:
             yield size
         for operand in size.operands:
             yield from leaves(operand)

@@ -6,13 +6,13 @@ from ptxgen import expr
 from ptxgen.device import Device
 from ptxgen.errors import UsageError
 from ptxgen.expr import Expr, Size
-from ptxgen.runtime.layout import Layout
+from ptxgen.runtime.layout import MOST_BYTES, Layout
 from ptxgen.runtime.manifest import Buffer, Manifest, leaves
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
     try:
-        return expr.evaluate(size, values)
+        return int(expr.evaluate(size, values))
     except ZeroDivisionError:
         raise UsageError(f"the kernel's size `{size}` divides by zero with these arguments.") from None
 
@@ -107,7 +107,9 @@ class Shapes:
                     f"{buffer.name} has strides ({', '.join(have)}) in elements, but this kernel needs "
                     f"({', '.join(need)}). Pass a contiguous copy."
                 )
-        elif any(value < 0 for value in shape + strides) or wanted.repeats_elements:
+        elif wanted.repeats_elements or not all(
+            0 <= n <= MOST_BYTES for n in shape + strides + wanted.bounds
+        ):
             raise UsageError(
                 f"{buffer.name} cannot be laid out with shape {shape} and byte strides {strides}."
             )

@@ -1,0 +1,144 @@
+"""torch, CuPy and JAX arrays, used where they lie."""
+
+import gc
+import os
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from ptxgen.errors import UsageError
+from ptxgen.runtime import Stream, capture, to_device
+from tests.unit.runtime import kernels
+
+BIAS = np.arange(kernels.WIDTH, dtype=np.float32)
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this torch has no CUDA")
+    return torch
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy")
+
+
+class OnlyDlpack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+class OnlyInterface:
+    def __init__(self, array, **more):
+        self.__cuda_array_interface__, self.owner = array.__cuda_array_interface__, array
+        vars(self).update(more)
+
+
+@pytest.mark.parametrize("place", ["cuda", "cpu"])
+def test_torch_in_and_out(torch, place):
+    x = torch.arange(3 * 96, dtype=torch.float32, device=place).reshape(3, 96)[:, 32:64].requires_grad_()
+    y = kernels.affine()(x=x, bias=BIAS)
+    assert isinstance(y, torch.Tensor) and y.device == x.device
+    assert_array_equal(y.cpu().numpy(), 2 * x.detach().cpu().numpy() + BIAS)
+
+
+def test_torch_tensors_that_are_refused(torch):
+    affine, x = kernels.affine(), torch.ones(32, 32, device="cuda")
+    for message, arguments in {
+        "x has strides": {"x": x.T},
+        "x must hold float32, not float16": {"x": x.half()},
+        "x holds torch.bool": {"x": x.bool()},
+        "x cannot be read as a plain strided array": {"x": x.cpu().to_sparse()},
+        "x is on torch's device meta": {"x": x.to("meta")},
+        "y is written by the kernel, but repeats|y has strides": {"y": x[0].clone().expand(32, 32)},
+        "x is on cuda:0, but the call asks for another device, sim": {"device": "sim"},
+    }.items():
+        with pytest.raises(UsageError, match=message):
+            affine(**{"x": x, "bias": BIAS} | arguments)
+
+
+def test_a_launch_follows_torchs_current_stream(torch):
+    affine, x, bias = kernels.affine(), torch.zeros(32, device="cuda"), torch.zeros(32, device="cuda")
+    bound = affine.bind(x=x, bias=bias)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(20_000_000)
+        x.fill_(5)
+        assert affine(x=x, bias=bias).tolist() == bound().tolist() == [10] * 32
+
+
+def test_torchs_graph_keeps_our_module_and_workspace(torch):
+    x, total = torch.ones(100, dtype=torch.int32, device="cuda"), kernels.total()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):  # with no warm-up
+        y = total(x=x + 1)
+        kernels.total().bind(x=x, y=y)  # a module that is unloaded in the middle
+        to_be_freed = kernels.affine().bind(
+            x=torch.ones(32, device="cuda"), bias=torch.ones(32, device="cuda")
+        )
+        del to_be_freed
+    assert total(x=torch.ones(5000, dtype=torch.int32, device="cuda")).item() == 5000
+    del total
+    gc.collect()
+    for value in (1, 4):
+        x.fill_(value)
+        graph.replay()
+        assert y.item() == 100 * (value + 1)
+
+
+def test_our_graph_captures_torch_tensors(torch):
+    x, bias = torch.ones(32, device="cuda"), torch.zeros(32, device="cuda")
+    with capture() as graph:
+        y = kernels.affine()(x=x, bias=bias)
+    x.fill_(4)
+    graph.replay()
+    assert y.tolist() == [8] * 32
+
+
+def test_bf16_by_every_path(torch):
+    ones, widen = torch.ones(32, dtype=torch.bfloat16, device="cuda"), kernels.widen()
+    y, same = widen(x=ones)
+    assert y.tolist() == same.tolist() == widen(x=ones.cpu()).y.tolist() == [1.0] * 32
+    for wrapped in (OnlyDlpack(ones), OnlyInterface(ones, dtype=ones.dtype)):
+        assert_array_equal(widen(x=wrapped).y.numpy(), 1.0)
+    with pytest.raises(UsageError, match="V2"):
+        widen(x=OnlyInterface(ones))
+    shared = torch.from_dlpack(to_device(np.ones(32, ml_dtypes.bfloat16)))
+    assert shared.dtype == torch.bfloat16 and shared.is_cuda and shared.tolist() == [1.0] * 32
+
+
+def test_owners_on_different_streams_are_refused(torch):
+    x, side = torch.ones(32, device="cuda"), Stream()
+    with side:
+        bias = OnlyInterface(to_device(BIAS))
+    with pytest.raises(UsageError, match="different streams"):
+        kernels.affine()(x=x, bias=bias)
+    assert kernels.affine()(x=x, bias=bias, stream=side).tolist() == list(BIAS + 2)
+
+
+def test_cupy_in_and_out_on_its_stream_and_in_its_graph(cupy):
+    affine, x, bias = kernels.affine(), cupy.asarray(BIAS), cupy.asarray(to_device(BIAS))
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        y = affine(x=x, bias=bias)
+        assert isinstance(y, cupy.ndarray)
+        assert_array_equal(y.get(), 3 * BIAS)
+        stream.begin_capture()
+        affine(x=x, bias=bias, y=y, scale=4)
+        graph = stream.end_capture()
+        assert_array_equal(y.get(), 3 * BIAS)
+        graph.launch()
+        assert_array_equal(y.get(), 5 * BIAS)
+
+
+def test_jax_in_and_out():
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    jax = pytest.importorskip("jax")
+    y, same = kernels.widen()(x=jax.device_put(np.ones(32, ml_dtypes.bfloat16)))
+    assert isinstance(y, jax.Array) or jax.default_backend() == "cpu"
+    assert y.tolist() == same.tolist() == [1.0] * 32

@@ -1,0 +1,254 @@
+"""The GPU side of the runtime, against a fake driver: old drivers, other GPUs, threads, captures, faults."""
+
+import gc
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import ml_dtypes
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+from ptxgen.checking import EXACT, check
+from ptxgen.errors import DeviceError, UsageError
+from ptxgen.runtime import (
+    Program,
+    Stream,
+    capture,
+    devices,
+    driver,
+    empty,
+    launch,
+    lifetimes,
+    native_target,
+    resolve_device,
+    to_device,
+)
+from tests.unit.runtime import kernels
+from tests.unit.runtime.fake_driver import FakeDriver
+
+BIAS = np.arange(kernels.WIDTH, dtype=np.float32)
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Puts a fake driver in place of the real one, which may be in use by other tests."""
+    bindings = pytest.importorskip("cuda.bindings.driver")
+
+    def forget():
+        gc.collect()
+        lifetimes.collect()
+        driver._start.cache_clear()
+        devices._automatic.cache_clear()
+
+    def install(**options):
+        forget()
+        fake = FakeDriver(bindings, **options)
+        monkeypatch.setattr(driver, "_import_bindings", lambda: fake)
+        monkeypatch.setattr(driver, "started", False)
+        monkeypatch.setattr(devices, "_gpus", {})
+        monkeypatch.setattr(lifetimes, "_captures", {})
+        monkeypatch.setattr(lifetimes, "_borrowed", [])
+        return fake
+
+    yield install
+    forget()
+
+
+def counting(count):
+    return to_device(np.arange(count, dtype=np.int32), "cuda")
+
+
+def test_importing_and_simulating_leave_the_driver_alone():
+    script = """
+import sys, numpy as np, ptxgen.checking, ptxgen.runtime.timing
+from tests.unit.runtime import kernels
+x = np.ones(32, np.float32)
+print(kernels.affine()(x=x, bias=x, device="sim")[0], {"cuda.bindings", "torch", "cupy"} & set(sys.modules))
+"""
+    root = Path(__file__).parents[3]
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=root, text=True) == "3.0 set()\n"
+
+
+def test_auto_falls_back_and_says_so_once_but_cuda_never_does(install, capsys):
+    install(capabilities=())
+    assert resolve_device("auto") is resolve_device(" AUTO") is resolve_device("sim")
+    assert capsys.readouterr().err.count("using the simulator") == 1
+    with pytest.raises(DeviceError, match="no usable GPU"):
+        resolve_device("cuda")
+    with pytest.raises(UsageError, match="a stream needs a GPU"):
+        Stream("sim")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"version": 11080}, r"needs a driver for CUDA 12.0 \(release 525 or later\), but .* CUDA 11.8"),
+        ({"version": 12040, "bindings_version": 13000}, r"release 580.*cuda-python==12\.\*"),
+        ({"capabilities": [(7, 0)]}, "needs 7.5 or later"),
+    ],
+)
+def test_machines_that_are_too_old(install, options, message):
+    install(**options)
+    with pytest.raises(DeviceError, match=message):
+        native_target("cuda")
+
+
+def test_ptx_that_is_newer_than_the_driver(install):
+    gpu = install(version=12040) and resolve_device("cuda")
+    assert "store" in gpu.load(kernels.store("1", version="8.4"))
+    with pytest.raises(
+        DeviceError, match=r"CUDA 12.8 \(release 570 or later\), but this one is for CUDA 12.4"
+    ):
+        gpu.load(kernels.store("1", version="8.7"))
+
+
+def test_later_gpus_get_portable_targets(install):
+    install(capabilities=[(9, 0), (10, 0), (11, 0), (12, 0), (12, 1), (13, 0)])
+    targets = [native_target(f"cuda:{ordinal}").name for ordinal in range(6)]
+    assert targets == ["sm_90a", "sm_100", "sm_100", "sm_120", "sm_120", "sm_120"]
+    hopper_only = Program(kernels.affine_text(), kernels.affine_manifest() | {"target": "sm_90a"})
+    with pytest.raises(UsageError, match=r"built for sm_90a.*compute capability 10\.0"):
+        hopper_only(x=BIAS, bias=BIAS, device="cuda:1")
+    with pytest.raises(DeviceError, match="there is no cuda:6"):
+        resolve_device("cuda:6")
+
+
+def test_a_call_from_a_thread_without_a_context(install):
+    install()
+    call = kernels.affine().bind(x=to_device(BIAS), bias=to_device(BIAS), stream=Stream())
+    with ThreadPoolExecutor(1) as pool:
+        assert_array_equal(pool.submit(call).result().numpy(), 3 * BIAS)
+
+
+def test_two_gpus(install):
+    fake, affine = install(capabilities=[(9, 0), (8, 6)]), kernels.affine()
+    first, second = to_device(BIAS, "cuda:0"), to_device(BIAS, "cuda:1")
+    assert_array_equal(affine(x=second, bias=second, device="cuda").numpy(), 3 * BIAS)
+    assert fake.thread.context == resolve_device("cuda:0").context  # the caller's current device is kept
+    with pytest.raises(UsageError, match="x is on cuda:0, but bias is on another device, cuda:1"):
+        affine(x=first, bias=second)
+    with pytest.raises(UsageError, match="the stream is on cuda:0"):
+        affine(x=second, bias=second, stream=Stream("cuda:0"))
+
+
+def test_a_forked_child_is_told_to_spawn(install, monkeypatch):
+    install()
+    call = kernels.affine().bind(x=to_device(BIAS), bias=to_device(BIAS))
+    with monkeypatch.context() as child:
+        child.setattr(driver, "forked", False)
+        driver._after_fork()
+        for use in (call, lambda: empty(1), lambda: resolve_device("cuda")):
+            with pytest.raises(DeviceError, match="spawn"):
+                use()
+
+
+def test_failures_give_their_reasons(install):
+    fake, gpu = install(), resolve_device("cuda")
+    with pytest.raises(DeviceError, match=r"known instruction\n    bogus.f32 %f3"):
+        gpu.load(kernels.affine_text().replace("fma.rn", "bogus"))
+    with pytest.raises(DeviceError, match=r"allocating 4,000,000,000 bytes.*Free some"):
+        empty(10**9)
+    for fake.fault in ("ILLEGAL_ADDRESS", "MISALIGNED_ADDRESS"):
+        with pytest.raises(DeviceError, match="an earlier kernel launch faulted"):
+            gpu.load(kernels.affine_text())
+
+
+def test_launch_attributes_and_shared_memory(install):
+    fake, y = install(), np.zeros(2, np.int32)
+    for options in ({"dependent": True, "cluster": 2}, {"cooperative": True}, {}):
+        launch(kernels.store("1"), "store", grid=2, block=1, args=[y], **options)
+    expected = [["CLUSTER_DIMENSION", "PROGRAMMATIC_STREAM_SERIALIZATION"], ["COOPERATIVE"], []]
+    assert [each.attributes for each in fake.launches] == expected and not fake.function_attributes
+    launch(kernels.store("1"), "store", grid=2, block=1, args=[y], shared_bytes=50000)
+    assert fake.function_attributes["MAX_DYNAMIC_SHARED_SIZE_BYTES"] >= 50000
+    assert fake.function_attributes["PREFERRED_SHARED_MEMORY_CARVEOUT"] == 100
+
+
+def test_each_stream_and_each_graph_has_its_own_workspace(install):
+    fake, total, x = install(), kernels.total(), counting(4)
+    first, second = Stream(), Stream()
+    for stream in (first, second, first):
+        total(x=x, stream=stream)
+    with capture(stream=first):
+        total(x=x)
+    one, other, again, captured = (each.parameters[24:] for each in fake.launches[::2])
+    assert one == again and len({one, other, captured}) == 3
+
+
+def test_a_graph_keeps_all_that_it_needs_and_then_lets_go(install):
+    fake, total, few, more = install(), kernels.total(), counting(3), counting(6)
+    with capture() as graph:
+        small, larger = total(x=few), total(x=more)
+        with pytest.raises(UsageError, match="host arrays cannot be copied"):
+            small.numpy()
+    assert total(x=counting(20)).numpy() == 190
+    del total, more
+    few.copy_from(np.full(3, 5, np.int32))
+    for _ in range(2):
+        graph.replay()
+        assert (small.numpy(), larger.numpy()) == (15, 15)
+    del graph, small, larger, few
+    assert not fake.memory and not fake.modules
+
+
+def test_somebody_elses_capture_keeps_our_module_and_workspace(install):
+    fake, x = install(), counting(4)
+    fake.cuStreamBeginCapture(77, 0)
+    y = kernels.total()(x=x, stream=77)
+    _, graph = fake.cuStreamEndCapture(77)
+    lifetimes.collect()
+    fake.cuGraphLaunch(graph, 0)
+    assert y.numpy() == 6
+    fake.cuGraphDestroy(graph)
+    lifetimes.collect()
+    assert not fake.modules and len(fake.memory) == 2
+
+
+def test_programs_and_calls_leak_nothing(install):
+    fake = install()
+    gc.disable()  # memory must go at once, not when the collector next runs
+    try:
+        for count in range(1, 5):
+            assert kernels.total()(x=np.ones(count, np.int32)) == count
+        assert not fake.memory and not fake.modules
+    finally:
+        gc.enable()
+
+
+def test_a_bound_call_only_launches(install):
+    fake = install()
+    call = kernels.affine().bind(x=to_device(BIAS), bias=to_device(BIAS))
+    fake.calls.clear()
+    call()
+    assert fake.calls == ["cuCtxGetCurrent", "cuLaunchKernelEx"]
+
+
+def test_arrays_known_only_by_a_protocol(install):
+    fake, side, widen = install(), Stream(), kernels.widen()
+    ones = to_device(np.ones(32, ml_dtypes.bfloat16))
+    with side:
+        interface = {"__cuda_array_interface__": ones.__cuda_array_interface__}
+    by_dlpack = SimpleNamespace(__dlpack__=ones.__dlpack__, __dlpack_device__=ones.__dlpack_device__)
+    for wrapped in (by_dlpack, SimpleNamespace(**interface, dtype=ones.dtype)):
+        assert_array_equal(widen(x=wrapped).y.numpy(), 1.0)
+    assert [each.stream for each in fake.launches] == [0, side.handle]
+    with pytest.raises(UsageError, match=r"x holds .V2"):
+        widen(x=SimpleNamespace(**interface))
+
+
+@pytest.mark.parametrize("offset", [-4, 4])
+def test_guard_bytes_catch_a_write_beside_an_output(install, offset):
+    install()
+    stray = f"ld.param.u64 %d0, [y]; add.s64 %d0, %d0, {offset}; st.global.u32 [%d0], 0;"
+    arguments = [kernels.buffer("y", 0, [1], [1], "out", dtype="s32")]
+    manifest = kernels.manifest(
+        "Stray", arguments, 8, {"entry": "store", "grid": [1, 1, 1], "block": [1, 1, 1]}
+    )
+    report = check(
+        Program(kernels.store("7", before=stray), manifest), {}, {"y": np.array([7])}, {"y": EXACT}
+    )
+    assert report.outputs["y"].ok and report.faults == ("wrote outside y",) and not report.ok
