@@ -1,0 +1,52 @@
+"""What the simulator reports: text that it cannot run, and faults in a kernel that it ran."""
+
+from typing import Literal, TypeAlias
+
+from ptxgen.device import Dim3
+from ptxgen.errors import SimulatorError
+
+Kind: TypeAlias = Literal[
+    "malformed",
+    "unsupported",
+    "out-of-bounds",
+    "misaligned",
+    "race",
+    "uninitialized",
+    "barrier",
+    "deadlock",
+    "async",
+    "proxy-fence",
+    "grid-dependency",
+    "invalid",
+    "trap",
+    "step-limit",
+]
+
+
+class Finding(SimulatorError):
+    """A fault and its place. Code raises it with what it knows, and its callers fill in the rest."""
+
+    def __init__(self, kind: Kind, problem: str, line: int | None = None) -> None:
+        super().__init__(kind, problem)
+        self.kind = kind
+        self.problem = problem
+        self.line = line
+        """In the PTX, from 1."""
+        self.text = ""
+        self.origin: str | None = None
+        """The "file:line" of the source that the PTX line came from."""
+        self.block: Dim3 | None = None
+        self.thread: Dim3 | None = None
+        self.buffer: str | None = None
+
+    def __str__(self) -> str:
+        lines = [f"{self.kind}: {self.problem}"]
+        if self.line is not None:
+            lines.append(f"PTX line {self.line}" + (f": {self.text}" if self.text else ""))
+        if self.origin:
+            lines.append(f"from {self.origin}")
+        if self.block is not None:
+            lines.append(f"block {self.block}, thread {self.thread}")
+        if self.buffer:
+            lines.append(f"buffer {self.buffer}")
+        return "\n  ".join(lines)

@@ -1,0 +1,139 @@
+"""Branches, exits, fences, and instructions that only steer the hardware."""
+
+import numpy as np
+
+from ptxgen.sim.decoder import Decoder
+from ptxgen.sim.instructions import convergence
+from ptxgen.sim.machine import Machine
+from ptxgen.sim.syntax import Name
+from ptxgen.sim.threads import Threads
+
+SCOPES = ("cta", "cluster", "gpu", "sys")
+
+
+def _name(d: Decoder, count: int) -> str:
+    label = d.operands(count)[-1]
+    return label.text if isinstance(label, Name) else d.malformed("a branch takes a label.")
+
+
+def _branch(d: Decoder) -> None:
+    d.flag("uni")
+    d.emit(targets=(d.label(_name(d, 1)),))
+
+
+def _indexed_branch(d: Decoder) -> None:
+    d.flag("uni")
+    name = _name(d, 2)
+    tables = [
+        scope.branch_tables[name] for scope in d.instruction.scope.chain() if name in scope.branch_tables
+    ]
+    labels = tables[0] if tables else d.malformed(f"there is no .branchtargets {name}.")
+    choice = d.numbers(d.operands(2)[0])
+
+    def check(m: Machine, t: Threads) -> None:
+        m.require(choice(m, t) < len(labels), t.ids, "out-of-bounds", f"{name} has {len(labels)} targets.")
+
+    d.emit(check, targets=tuple(map(d.label, labels)), choice=choice)
+
+
+def _exit(d: Decoder) -> None:
+    d.flag("uni")
+    d.operands(0)
+
+    def run(m: Machine, t: Threads) -> None:
+        m.live -= t
+        m.changes += 1
+        for check in m.exit_checks:
+            check(t)
+
+    d.emit(run, exits=True)
+
+
+def _trap(d: Decoder) -> None:
+    def run(m: Machine, t: Threads) -> None:
+        raise m.finding("trap", "the kernel stopped itself.", t.ids[0])
+
+    d.emit(run, exits=True)
+
+
+def _fence(d: Decoder) -> None:
+    """Memory is sequentially consistent here, so there is nothing to do."""
+    d.operands(0)
+    d.ignore((*SCOPES, "gl", "sc", "acq_rel", "acquire", "release", "mbarrier_init"))
+    d.ignore(("sync_restrict::shared::cta", "sync_restrict::shared::cluster"))
+    d.emit()
+
+
+def _proxy_fence(d: Decoder) -> None:
+    d.operands(0)
+    shared = d.take(("global", "shared::cta", "shared::cluster")) != "global"
+    d.emit((lambda m, t: m.ordering.fence_proxy(t)) if shared else None)
+
+
+def _tensor_map_fence(d: Decoder) -> None:
+    d.operands(0, 2)
+    d.ignore((*SCOPES, "acquire", "release"))
+    d.emit()
+
+
+def _wait_for_grid(d: Decoder) -> None:
+    d.operands(0)
+    d.emit(lambda m, t: m.ordering.learn(t, m.ordering.previous_grid, 1))
+
+
+def _launch_dependents(d: Decoder) -> None:
+    d.operands(0)
+    d.emit()
+
+
+def _nanosleep(d: Decoder) -> None:
+    d.source(d.operands(1)[0], d.need(("u32",)))
+
+    def run(m: Machine, t: Threads) -> None:
+        m.polling |= t.bits
+
+    d.emit(run)
+
+
+def _setmaxnreg(d: Decoder) -> None:
+    d.need(("inc", "dec"))
+    d.ignore(("sync", "aligned", "u32"))
+    if d.integer(d.operands(1)[0]) not in range(24, 257, 8):
+        d.malformed("the register count must be a multiple of 8 from 24 to 256.")
+    d.emit(gate=convergence.all_warps_of_group)
+
+
+def _createpolicy(d: Decoder) -> None:
+    priorities = (f"L2::evict_{priority}" for priority in ("first", "last", "normal", "unchanged"))
+    d.ignore((*priorities, "fractional", "range", "global", "cvt", "L2"))
+    write = d.result(d.operands(1, 4)[0], d.need(("b64",)))
+    d.emit(lambda m, t: write(m, t, np.zeros(1, np.uint64)))
+
+
+def _prefetch(d: Decoder) -> None:
+    """A prefetch never faults and is never seen."""
+    d.ignore(
+        ("global", "local", "const", "param", "tensormap", "L1", "L2", "L2::evict_last", "L2::evict_normal")
+    )
+    d.address(d.operands(1)[0], "local")
+    d.emit()
+
+
+DECODERS = {
+    "bra": _branch,
+    "brx.idx": _indexed_branch,
+    "ret": _exit,
+    "exit": _exit,
+    "trap": _trap,
+    "fence": _fence,
+    "membar": _fence,
+    "fence.proxy.async": _proxy_fence,
+    "fence.proxy.tensormap::generic": _tensor_map_fence,
+    "griddepcontrol.wait": _wait_for_grid,
+    "griddepcontrol.launch_dependents": _launch_dependents,
+    "nanosleep": _nanosleep,
+    "setmaxnreg": _setmaxnreg,
+    "createpolicy": _createpolicy,
+    "prefetch": _prefetch,
+    "prefetchu": _prefetch,
+}

@@ -1,0 +1,292 @@
+"""Asynchronous copies of plain ranges of bytes.
+
+Each copy moves its data at once. What makes it asynchronous is that its accesses belong to an agent
+of their own, which no thread's clock covers until the matching wait.
+"""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.sim.decoder import RAW, Decoder
+from ptxgen.sim.instructions.loads import (
+    ATOMIC_OPERATIONS,
+    SPACES,
+    combiner,
+    gather,
+    take_space,
+    take_vector,
+    without_hints,
+)
+from ptxgen.sim.instructions.mbarriers import MBarriers
+from ptxgen.sim.layout import RANK_SHIFT
+from ptxgen.sim.machine import Machine
+from ptxgen.sim.memory import Access
+from ptxgen.sim.ordering import PLAIN, Groups
+from ptxgen.sim.syntax import TYPE_BYTES
+from ptxgen.sim.threads import Threads
+
+CHUNK = 16
+"""The copy engine moves aligned chunks of this many bytes."""
+COMPLETE_TX = "mbarrier::complete_tx::bytes"
+
+READ_GLOBAL = Access("global", reads=True)
+WRITE_GLOBAL = Access("global", writes=True)
+_UPDATE_GLOBAL = Access("global", reads=True, writes=True, strong=True)
+_WRITE_SHARED = Access("shared", writes=True)
+_ENGINE_READ = Access("shared", reads=True, proxy=True)
+_ENGINE_WRITE = Access("cluster", writes=True, proxy=True)
+
+
+def load_prefixes(m: Machine, ids: Array, addresses: Array, size: int, lengths: Array) -> Array:
+    """A row of `size` bytes for each global address: the first `lengths` are read, and the rest are zero."""
+    whole = lengths == size
+    if whole.all():
+        return m.memory.load(READ_GLOBAL, ids, addresses, size).view(np.uint8).reshape(-1, size)
+    rows = np.zeros((len(ids), size), np.uint8)
+    if whole.any():
+        rows[whole] = (
+            m.memory.load(READ_GLOBAL, ids[whole], addresses[whole], size).view(np.uint8).reshape(-1, size)
+        )
+    row, byte = np.nonzero(np.arange(size) < np.where(whole, 0, lengths)[:, None])
+    if row.size:
+        rows[row, byte] = m.memory.load(READ_GLOBAL, ids[row], addresses[row] + byte, 1)
+        m.require(
+            addresses[row] % size == 0, ids[row], "misaligned", f"the source must be a multiple of {size}."
+        )
+    return rows
+
+
+def _copy(d: Decoder) -> None:
+    sizes = (16,) if d.need(("ca", "cg")) == "cg" else (4, 8, 16)
+    d.need(("shared", "shared::cta"))
+    d.need(("global",))
+    to, origin, count, *rest = without_hints(d, 3, 4)
+    size = d.integer(count)
+    if size not in sizes:
+        d.malformed(f"{d.opcode} copies {' or '.join(map(str, sizes))} bytes.")
+    target, source = d.address(to, "shared"), d.address(origin, "global")
+    slot = d.slot(rest[0]) if rest else None
+    skips = (
+        d.source(rest[0], "pred") if slot is not None and d.registers.dtypes[slot] == RAW["pred"] else None
+    )
+    given = d.numbers(rest[0] if rest and not skips else count)
+
+    def run(m: Machine, t: Threads) -> None:
+        lengths = np.where(skips(m, t), 0, size) if skips else given(m, t)
+        m.require(lengths <= size, t.ids, "invalid", f"the source size is more than the {size} bytes copied.")
+        rows = load_prefixes(m, t.ids, source(m, t), size, lengths)
+        m.memory.store(_WRITE_SHARED, t.ids, target(m, t), rows, m.ordering.copy_agent(t.ids))
+
+    d.emit(run)
+
+
+class _CopyGroups(Groups):
+    def __init__(self, m: Machine) -> None:
+        super().__init__(m.batch.size)
+
+
+class _BulkGroups(Groups):
+    def __init__(self, m: Machine) -> None:
+        super().__init__(m.batch.size)
+        self.m = m
+        self.last_read = np.zeros(m.batch.size, np.int32)
+        """When each thread last had the copy engine read shared memory for a bulk group."""
+        m.exit_checks.append(self._require_done)
+
+    def _require_done(self, t: Threads) -> None:
+        m = self.m
+        unfinished = self.last_read[t.index] > m.ordering.copied[t.index]
+        if unfinished.any():
+            thread = t.ids[unfinished.argmax()]
+            problem = (
+                f"this thread exits while its copy at {m.cite(m.history[self.last_read[thread]])} may still be "
+                "reading shared memory. Commit it and wait with cp.async.bulk.wait_group.read."
+            )
+            raise m.finding("async", problem, thread)
+
+
+def _groups(d: Decoder) -> None:
+    kind = _BulkGroups if ".bulk." in d.opcode else _CopyGroups
+    commits, waits = "wait_group" not in d.opcode, "commit_group" not in d.opcode
+    if kind is _BulkGroups and waits:
+        d.flag("read")
+    pending = sum(map(d.integer, d.operands(0 if commits else 1)))
+
+    def run(m: Machine, t: Threads) -> None:
+        groups, copied = m.unit(kind), m.ordering.copied
+        if commits:
+            groups.commit(t, m.ordering.now)
+        if waits:
+            copied[t.index] = np.maximum(copied[t.index], groups.wait(t, pending))
+
+    d.emit(run)
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Data on its way to shared memory, in pieces of one size, and the mbarriers that count its bytes."""
+
+    ids: Array
+    barriers: Array
+    """An address for each of the threads `ids`."""
+    owners: Array
+    """For each piece, the position in `ids` of the thread that sends it."""
+    addresses: Array
+    data: Array
+
+    def send(self, m: Machine, masks: Array | None = None) -> None:
+        """With `masks`, to the same place in each block whose rank a thread's mask names."""
+        if masks is None:
+            self._write(m)
+            return
+        problem = "the multicast mask must name some blocks of this cluster, and no others."
+        m.require((masks > 0) & (masks < 1 << m.batch.cluster_size), self.ids, "invalid", problem)
+        within = (1 << RANK_SHIFT) - 1
+        for rank in range(m.batch.cluster_size):
+            pieces = np.flatnonzero(masks[self.owners] >> rank & 1)
+            if pieces.size:
+                barriers, addresses = (
+                    each & within | rank << RANK_SHIFT for each in (self.barriers, self.addresses[pieces])
+                )
+                data = self.data.reshape(len(self.owners), -1)[pieces]
+                dataclasses.replace(
+                    self, barriers=barriers, owners=self.owners[pieces], addresses=addresses, data=data
+                )._write(m)
+
+    def _write(self, m: Machine) -> None:
+        barriers, senders = m.unit(MBarriers), self.ids.take(self.owners)
+        if m.batch.cluster_size > 1:
+            together = (self.addresses ^ self.barriers.take(self.owners)) >> RANK_SHIFT == 0
+            m.require(together, senders, "invalid", "the mbarrier must be in the block that gets the data.")
+        agents = np.empty(len(self.ids), np.int64)
+        signalled = list(barriers.find(self.ids, self.barriers, remote=True))
+        for barrier, positions in signalled:
+            agents[positions] = barrier.agent
+        m.memory.store(_ENGINE_WRITE, senders, self.addresses, self.data, agents.take(self.owners))
+        nbytes = np.bincount(self.owners, minlength=len(self.ids)) * (self.data.nbytes // len(senders))
+        for barrier, positions in signalled:
+            if total := int(nbytes.take(positions).sum()):
+                m.ordering.pass_on(self.ids.take(positions), barrier.gathered)
+                barrier.gathered[PLAIN, barrier.agent] = m.ordering.now
+                barriers.signal(barrier, self.ids.take(positions), [0], [-total])
+
+
+def read_for_group(m: Machine, ids: Array, addresses: Array, size: int) -> Array:
+    """The copy engine's read of shared memory for a copy that a bulk group tracks."""
+    data = m.memory.load(_ENGINE_READ, ids, addresses, size, m.ordering.copy_agent(ids))
+    m.unit(_BulkGroups).last_read[ids] = m.ordering.now
+    return data
+
+
+def write_out(
+    m: Machine, ids: Array, addresses: Array, data: Array, reduction: tuple[str, str] | None
+) -> None:
+    """Store pieces to global memory, or combine them with it by an atomic's operation and type."""
+    if reduction is None:
+        m.memory.store(WRITE_GLOBAL, ids, addresses, data)
+        return
+    operation, kind = reduction
+    new = combiner(operation, kind, [data.view(RAW[kind]).reshape(len(ids), -1)], shared=False)
+    m.memory.update(_UPDATE_GLOBAL, ids, addresses, data.nbytes // len(ids), new)
+
+
+def _chunks(m: Machine, t: Threads, nbytes: Array) -> tuple[Array, Array]:
+    """For each chunk of the threads' copies, its thread's position and its offset."""
+    m.require(nbytes % CHUNK == 0, t.ids, "misaligned", f"a bulk copy's size must be a multiple of {CHUNK}.")
+    m.require(
+        nbytes <= m.memory.shared.stride, t.ids, "out-of-bounds", "this copies more than all shared memory."
+    )
+    counts = nbytes // CHUNK
+    owners = np.arange(t.count).repeat(counts)
+    return owners, (np.arange(len(owners)) - (counts.cumsum() - counts).take(owners)) * CHUNK
+
+
+def _bulk(d: Decoder) -> None:
+    to_space, from_space = SPACES[d.need(SPACES)], SPACES[d.need(SPACES)]
+    if to_space == "global" and from_space == "shared":
+        _bulk_store(d)
+    elif (
+        to_space in ("shared", "cluster") and from_space in ("global", "shared") and "reduce" not in d.opcode
+    ):
+        _bulk_load(d, from_space)
+    else:
+        d.unsupported("it has no such copy between these spaces")
+
+
+def _bulk_load(d: Decoder, space: str) -> None:
+    d.need((COMPLETE_TX,))
+    to, origin, size, signal, *mask = without_hints(d, 4 + d.flag("multicast::cluster"))
+    target, source, nbytes = d.address(to, "shared"), d.address(origin, space), d.numbers(size)
+    barrier, masks = d.address(signal, "shared"), d.numbers(mask[0], "u16") if mask else None
+
+    def run(m: Machine, t: Threads) -> None:
+        owners, offsets = _chunks(m, t, nbytes(m, t))
+        if not owners.size:
+            return
+        ids, sources, barriers = t.ids.take(owners), source(m, t).take(owners) + offsets, barrier(m, t)
+        if space == "global":
+            data = m.memory.load(READ_GLOBAL, ids, sources, CHUNK)
+        else:  # the read is over once the mbarrier at the other end has counted the bytes
+            agents = np.empty(t.count, np.int64)
+            for found, positions in m.unit(MBarriers).find(t.ids, barriers, remote=True):
+                agents[positions] = found.agent
+            data = m.memory.load(_ENGINE_READ, ids, sources, CHUNK, agents.take(owners))
+        delivery = Delivery(t.ids, barriers, owners, target(m, t).take(owners) + offsets, data)
+        delivery.send(m, masks(m, t) if masks else None)
+
+    d.emit(run)
+
+
+def _bulk_store(d: Decoder) -> None:
+    d.need(("bulk_group",))
+    d.flag("noftz")
+    reduction = (d.need(ATOMIC_OPERATIONS), d.need(TYPE_BYTES)) if "reduce" in d.opcode else None
+    to, origin, size = without_hints(d, 3)
+    target, source, nbytes = d.address(to, "global"), d.address(origin, "shared"), d.numbers(size)
+
+    def run(m: Machine, t: Threads) -> None:
+        owners, offsets = _chunks(m, t, nbytes(m, t))
+        if owners.size:
+            ids = t.ids.take(owners)
+            data = read_for_group(m, ids, source(m, t).take(owners) + offsets, CHUNK)
+            write_out(m, ids, target(m, t).take(owners) + offsets, data, reduction)
+
+    d.emit(run)
+
+
+def _bulk_prefetch(d: Decoder) -> None:
+    d.ignore(("L2", "global"))
+    place, size = without_hints(d, 2)
+    address, nbytes = d.address(place, "global"), d.numbers(size)
+    problem = f"a bulk prefetch's address and size must be multiples of {CHUNK}."
+    d.emit(lambda m, t: m.require((address(m, t) | nbytes(m, t)) % CHUNK == 0, t.ids, "misaligned", problem))
+
+
+def _store_async(d: Decoder) -> None:
+    d.ignore(("weak", "cluster"))
+    d.need((COMPLETE_TX,))
+    if take_space(d) != "cluster":
+        d.unsupported("it needs .shared::cluster")
+    (kind, count), (to, origin, signal) = take_vector(d), d.operands(3)
+    target, barrier = d.address(to, "cluster"), d.address(signal, "cluster")
+    values = gather([d.source(operand, kind) for operand in d.vector(origin, count)], kind)
+    d.emit(
+        lambda m, t: Delivery(t.ids, barrier(m, t), np.arange(t.count), target(m, t), values(m, t)).send(m)
+    )
+
+
+DECODERS = {
+    "cp.async": _copy,
+    "cp.async.commit_group": _groups,
+    "cp.async.wait_group": _groups,
+    "cp.async.wait_all": _groups,
+    "cp.async.bulk": _bulk,
+    "cp.reduce.async.bulk": _bulk,
+    "cp.async.bulk.commit_group": _groups,
+    "cp.async.bulk.wait_group": _groups,
+    "cp.async.bulk.prefetch": _bulk_prefetch,
+    "st.async": _store_async,
+}

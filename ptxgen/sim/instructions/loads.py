@@ -1,0 +1,198 @@
+"""Loads, stores and atomics."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.sim.alu import atomics
+from ptxgen.sim.decoder import RAW, Decoder
+from ptxgen.sim.heap import PARAMETER_WINDOW, window_middle
+from ptxgen.sim.instructions.control import SCOPES
+from ptxgen.sim.machine import Machine
+from ptxgen.sim.memory import Access
+from ptxgen.sim.steps import Action, Reader
+from ptxgen.sim.syntax import TYPE_BYTES, Address, Name, Operand
+from ptxgen.sim.threads import WARP, Threads
+
+SPACES = {
+    **dict.fromkeys(("global", "const", "param", "param::entry"), "global"),
+    **dict.fromkeys(("shared", "shared::cta"), "shared"),
+    "shared::cluster": "cluster",
+    "local": "local",
+}
+ATOMIC_OPERATIONS = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas")
+
+_ORDERS = ("volatile", "relaxed", "acquire", "release", "acq_rel")
+_VECTORS = {"v2": 2, "v4": 4, "v8": 8}
+_HINTS = {
+    *(
+        "weak",
+        "nc",
+        "ca",
+        "cg",
+        "cs",
+        "lu",
+        "cv",
+        "wb",
+        "wt",
+        "L1::no_allocate",
+        "L2::64B",
+        "L2::128B",
+        "L2::256B",
+    ),
+    *(
+        f"L{level}::evict_{priority}"
+        for level in (1, 2)
+        for priority in ("normal", "unchanged", "first", "last")
+    ),
+}
+
+
+def without_hints(d: Decoder, least: int, most: int | None = None) -> tuple[Operand, ...]:
+    """An instruction's operands without its cache policy. Hints change no result."""
+    d.ignore(_HINTS)
+    if not d.flag("L2::cache_hint"):
+        return d.operands(least, most)
+    *operands, policy = d.operands(least + 1, (most or least) + 1)
+    d.source(policy, "b64")
+    return tuple(operands)
+
+
+def take_space(d: Decoder) -> str:
+    return SPACES.get(d.take(SPACES) or "", "generic")
+
+
+def take_vector(d: Decoder) -> tuple[str, int]:
+    """The element type and how many of them."""
+    kind, count = d.need(TYPE_BYTES), _VECTORS.get(d.take(_VECTORS) or "", 1)
+    if TYPE_BYTES[kind] * count > 32:
+        d.malformed("a vector has at most 32 bytes.")
+    return kind, count
+
+
+def gather(sources: list[Reader], kind: str) -> Reader:
+    """A row of elements for each thread."""
+
+    def read(m: Machine, t: Threads) -> Array:
+        rows = np.empty((t.count, len(sources)), RAW[kind])
+        for column, source in enumerate(sources):
+            rows[:, column] = source(m, t)
+        return rows
+
+    return read
+
+
+class _Flags:
+    """A clock for each cluster, for threads that signal each other through words of shared memory.
+
+    One clock serves all such words, so this may hide a race but cannot invent one.
+    """
+
+    def __init__(self, m: Machine) -> None:
+        self.m = m
+        self.clocks = [m.ordering.blank() for _ in range(m.batch.clusters)]
+        self.fenced = m.program.uses("membar", "fence.sc", "fence.acq", "fence.rel", "fence.c", "fence.gpu")
+
+    def pass_on(self, t: Threads, access: Access, order: str) -> None:
+        if order == "relaxed" and not self.fenced:
+            return
+        for cluster, ids in t.by_cluster:
+            if access.reads:
+                self.m.ordering.acquire(np.unique(ids // WARP), self.clocks[cluster])
+            if access.writes:
+                self.m.ordering.release(ids, self.clocks[cluster])
+
+
+def _emit(d: Decoder, run: Action, access: Access, order: str | None) -> None:
+    def ordered(m: Machine, t: Threads) -> None:
+        run(m, t)
+        if access.reads:
+            m.polling |= t.bits
+        if order and access.space in ("shared", "cluster", "generic"):
+            m.unit(_Flags).pass_on(t, access, order)
+
+    d.ignore(SCOPES)
+    d.emit(ordered if order else run, strong=access.strong, polls=access.strong and access.reads)
+
+
+def _parameter(d: Decoder, place: Operand, size: int) -> int | None:
+    """The offset in the parameter block of an address that is plainly a good one within it."""
+    if isinstance(place, Address) and isinstance(name := place.base, Name):
+        variable = d.variable(name)
+        if variable and variable.space == "param" and 0 <= name.offset <= variable.nbytes - size:
+            offset = d.layout.addresses[variable] + name.offset - window_middle(PARAMETER_WINDOW)
+            return None if offset % size else offset
+    return None
+
+
+def _load(d: Decoder) -> None:
+    # These two skip the first-level cache, and programs poll with them.
+    uncached = "cv" in d.modifiers or "cg" in d.modifiers
+    order, space, (kind, count) = d.take(_ORDERS), take_space(d), take_vector(d)
+    target, place = without_hints(d, 2)
+    access, raw, size = Access(space, reads=True, strong=bool(order)), RAW[kind], TYPE_BYTES[kind] * count
+    address, parameter = d.address(place, space), _parameter(d, place, size)
+    results = [d.result(operand, kind) for operand in d.vector(target, count)]
+
+    def run(m: Machine, t: Threads) -> None:
+        if parameter is None:
+            values = m.memory.load(access, t.ids, address(m, t), size).view(raw)
+        else:
+            values = m.memory.parameters.data[parameter : parameter + size].view(raw)
+        for column, write in enumerate(results):
+            write(m, t, values[column::count])
+        if uncached:
+            m.polling |= t.bits
+
+    _emit(d, run, access, order)
+
+
+def _store(d: Decoder) -> None:
+    order, space, (kind, count) = d.take(_ORDERS), take_space(d), take_vector(d)
+    place, origin = without_hints(d, 2)
+    access, address = Access(space, writes=True, strong=bool(order)), d.address(place, space)
+    values = gather([d.source(operand, kind) for operand in d.vector(origin, count)], kind)
+    _emit(d, lambda m, t: m.memory.store(access, t.ids, address(m, t), values(m, t)), access, order)
+
+
+def combiner(
+    operation: str, kind: str, operands: list[Array], *, shared: bool
+) -> Callable[[Array, Array], Array]:
+    """An atomic's arithmetic for `Memory.update`. Each operand has a row of elements for each access."""
+
+    def new(old: Array, positions: Array) -> Array:
+        elements = old.view(RAW[kind]).reshape(len(old), -1)
+        combined = atomics.combine(
+            operation, kind, elements, *(each[positions] for each in operands), shared=shared
+        )
+        return np.ascontiguousarray(combined, RAW[kind]).reshape(-1).view(old.dtype)
+
+    return new
+
+
+def _atomic(d: Decoder) -> None:
+    order, space, (kind, count) = d.take(_ORDERS) or "relaxed", take_space(d), take_vector(d)
+    operation, returns = d.need(ATOMIC_OPERATIONS), d.opcode.startswith("atom")
+    d.flag("noftz")
+    operands = without_hints(d, 2 + returns + (operation == "cas"))
+    access, address = Access(space, reads=True, writes=True, strong=True), d.address(operands[returns], space)
+    sources = [
+        gather([d.source(x, kind) for x in d.vector(each, count)], kind) for each in operands[returns + 1 :]
+    ]
+    results = [d.result(operand, kind) for operand in d.vector(operands[0], count)] if returns else []
+    nothing = np.zeros(0, RAW[kind])
+    atomics.combine(operation, kind, nothing, *(nothing for _ in sources))  # refuses a bad type while loading
+
+    def run(m: Machine, t: Threads) -> None:
+        new = combiner(
+            operation, kind, [read(m, t) for read in sources], shared=space in ("shared", "cluster")
+        )
+        old = m.memory.update(access, t.ids, address(m, t), TYPE_BYTES[kind] * count, new)
+        for column, write in enumerate(results):
+            write(m, t, old.view(RAW[kind])[column::count])
+
+    _emit(d, run, access, order)
+
+
+DECODERS = {"ld": _load, "ldu": _load, "st": _store, "atom": _atomic, "red": _atomic}

@@ -1,0 +1,205 @@
+"""Instructions that touch only registers: moves, address conversions, and all that `alu` computes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.sim import alu
+from ptxgen.sim.decoder import RAW, WINDOW_STARTS, Decoder, constant_bits, flatten
+from ptxgen.sim.heap import PARAMETER_WINDOW, WINDOW_BITS
+from ptxgen.sim.instructions import convergence
+from ptxgen.sim.layout import RANK_SHIFT
+from ptxgen.sim.machine import Machine
+from ptxgen.sim.steps import Action, Carry, Reader, Writer
+from ptxgen.sim.syntax import Number, Operand, Vector
+from ptxgen.sim.threads import WARP, Threads
+
+_WITH_MEMBER_MASK = ("shfl", "vote", "redux", "match", "elect")
+_SPACES = ("global", "const", "param", "param::entry", "local", "shared", "shared::cta", "shared::cluster")
+_RANK_MASK = 0xFF << RANK_SHIFT
+
+
+def _register_type(kind: str) -> str:
+    return kind if kind in RAW else f"b{max(alu.BITS[kind], 8)}"
+
+
+def _source(d: Decoder, operand: Operand, kind: str) -> Reader:
+    """Constants go to `alu` as scalars, which it has fast paths for."""
+    if not isinstance(operand, Number):
+        return d.source(operand, _register_type(kind))
+    scalar: Any = constant_bits(operand, _register_type(kind))[0]
+    return lambda m, t: scalar
+
+
+def arithmetic(d: Decoder) -> None:
+    operation = alu.find(d.opcode) or d.unsupported("it does not know this instruction")
+    first, *rest = d.operands(2, 8)
+    outputs, inputs = flatten([first]), flatten(rest)
+    if len(inputs) != len(operation.operands) or not (
+        len(outputs) == len(operation.results) or (len(outputs) == 1 and operation.results[1:] == ("pred",))
+    ):
+        d.malformed(
+            f"{d.opcode} makes {len(operation.results)} results of {len(operation.operands)} operands."
+        )
+    sources = [_source(d, operand, kind) for operand, kind in zip(inputs, operation.operands, strict=True)]
+    results = [
+        d.result(each, _register_type(kind)) for each, kind in zip(outputs, operation.results, strict=False)
+    ]
+    mnemonic = d.opcode.partition(".")[0]
+    if not operation.warp:
+        step = d.emit(_elementwise(operation.run, sources, results))
+    elif mnemonic in _WITH_MEMBER_MASK:
+        gate = convergence.members(d.source(inputs[-1], "b32"))
+        step = d.emit(_across_lanes(operation.run, sources, results, masked=True), gate=gate)
+    else:
+        step = d.emit(
+            _across_lanes(operation.run, sources, results, masked=False), gate=convergence.all_lanes
+        )
+
+    if mnemonic == "selp":
+        moved = d.slot(inputs[0]), d.slot(inputs[1])
+        step.carry = Carry(moved, tuple(step.writes), lambda m, t, each: np.where(sources[2](m, t), *each))
+    elif mnemonic == "shfl":
+        step.carry = Carry(
+            (d.slot(inputs[0]),), tuple(step.writes[:1]), _shuffled(operation.run, sources[1:])
+        )
+
+
+def _elementwise(compute: Callable[..., Any], sources: list[Reader], results: list[Writer]) -> Action:
+    write = results[0]
+    if len(results) == 1 and len(sources) == 2:
+        a, b = sources
+        return lambda m, t: write(m, t, compute(a(m, t), b(m, t))[0])
+
+    def run(m: Machine, t: Threads) -> None:
+        for write, values in zip(results, compute(*[read(m, t) for read in sources]), strict=False):
+            write(m, t, values)
+
+    return run
+
+
+def _by_warp(values: Array) -> Array:
+    return values.reshape(-1, WARP) if values.ndim else values
+
+
+def _by_thread(values: Array, t: Threads) -> Array:
+    """From an element for each lane of `t`'s warps, to one for each of its threads."""
+    shape = len(t.warps), WARP
+    flat = (values if values.shape == shape else np.broadcast_to(values, shape)).reshape(-1)
+    return flat if t.whole_warps else flat[t.lane_mask]
+
+
+def _across_lanes(
+    compute: Callable[..., Any], sources: list[Reader], results: list[Writer], *, masked: bool
+) -> Action:
+    def run(m: Machine, t: Threads) -> None:
+        wide = t if t.whole_warps else t.widened
+        operands = [_by_warp(read(m, wide)) for read in sources]
+        if masked and not t.whole_warps:
+            operands[-1] = operands[-1] & t.lanes[t.warps, None].repeat(WARP, axis=1)
+        elif not any(operand.ndim for operand in operands):
+            operands[0] = np.full((len(t.warps), WARP), operands[0])
+        for write, values in zip(results, compute(*operands), strict=False):
+            write(m, t, _by_thread(values, t))
+
+    return run
+
+
+def _shuffled(compute: Callable[..., Any], controls: list[Reader]) -> Callable[..., Array]:
+    def written(m: Machine, t: Threads, each: list[Array]) -> Array:
+        flags = np.zeros(len(t.warps) * WARP, np.uint32)
+        flags[t.lane_mask] = each[0]
+        moved = compute(_by_warp(flags), *(_by_warp(read(m, t.widened)) for read in controls))[0]
+        return np.asarray(_by_thread(moved, t) != 0)
+
+    return written
+
+
+def _mov(d: Decoder) -> None:
+    kind = d.need(RAW)
+    target, origin = d.operands(2)
+    outputs, inputs = flatten([target]), flatten([origin])
+    count = len(outputs) * len(inputs)
+    piece = kind if count == 1 else f"b{8 * RAW[kind].itemsize // count}"
+    if (
+        piece not in RAW
+        or count not in (1, 2, 4)
+        or (isinstance(target, Vector) and isinstance(origin, Vector))
+    ):
+        d.malformed(f"a .{kind} cannot be split into {count} parts.")
+    sources = [d.source(operand, kind if len(inputs) == 1 else piece) for operand in inputs]
+    results = [d.result(operand, kind if len(outputs) == 1 else piece) for operand in outputs]
+    read, write = sources[0], results[0]
+
+    def pack(m: Machine, t: Threads) -> None:
+        parts = np.empty((t.count, count), RAW[piece])
+        for column, read in enumerate(sources):
+            parts[:, column] = read(m, t)
+        write(m, t, parts.view(RAW[kind])[:, 0])
+
+    def unpack(m: Machine, t: Threads) -> None:
+        parts = read(m, t).view(RAW[piece])
+        for column, write in enumerate(results):
+            write(m, t, parts[column::count])
+
+    step = d.emit(pack if len(inputs) > 1 else unpack if count > 1 else lambda m, t: write(m, t, read(m, t)))
+    # Compilers pack a value with an undefined half that they never use.
+    step.carry = Carry(
+        tuple(map(d.slot, inputs)),
+        tuple(step.writes),
+        lambda m, t, each: functools.reduce(np.logical_or, each),
+    )
+
+
+def _unary(d: Decoder, result_type: str, kind: str, compute: Callable[[Array], Array]) -> None:
+    target, origin = d.operands(2)
+    read, write = d.numbers(origin, kind), d.result(target, result_type)
+    d.emit(lambda m, t: write(m, t, compute(read(m, t)).astype(RAW[result_type])))
+
+
+def _cvta(d: Decoder) -> None:
+    sign = -1 if d.flag("to") else 1
+    start = sign * WINDOW_STARTS.get(d.need(_SPACES).partition("::")[0], 0)
+    kind = d.need(("u64",))
+    _unary(d, kind, kind, lambda address: address + start)
+
+
+def _isspacep(d: Decoder) -> None:
+    space = d.need(("global", "local", "shared", "shared::cluster")).partition("::")[0]
+    if space == "global":
+        _unary(d, "pred", "u64", lambda address: address >> WINDOW_BITS >= PARAMETER_WINDOW)
+    else:
+        _unary(d, "pred", "u64", lambda address: (address - WINDOW_STARTS[space]) >> WINDOW_BITS == 0)
+
+
+def _getctarank(d: Decoder) -> None:
+    d.flag("shared::cluster")
+    _unary(d, "u32", d.need(("u32", "u64")), lambda address: (address & _RANK_MASK) >> RANK_SHIFT)
+
+
+def _mapa(d: Decoder) -> None:
+    d.flag("shared::cluster")
+    kind = d.need(("u32", "u64"))
+    target, origin, block = d.operands(3)
+    address, rank, write = d.numbers(origin, kind), d.numbers(block), d.result(target, kind)
+    d.emit(
+        lambda m, t: write(m, t, (address(m, t) & ~_RANK_MASK | rank(m, t) << RANK_SHIFT).astype(RAW[kind]))
+    )
+
+
+def _activemask(d: Decoder) -> None:
+    write = d.result(d.operands(1)[0], d.need(("b32",)))
+    d.emit(lambda m, t: write(m, t, t.lanes.take(t.warp)))
+
+
+DECODERS = {
+    "mov": _mov,
+    "cvta": _cvta,
+    "isspacep": _isspacep,
+    "getctarank": _getctarank,
+    "mapa": _mapa,
+    "activemask": _activemask,
+}

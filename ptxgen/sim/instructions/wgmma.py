@@ -1,0 +1,243 @@
+"""The matrix product of a warpgroup. It is computed at once; its operands stay off limits until the wait."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.sim.alu import BITS, matrix
+from ptxgen.sim.decoder import Decoder, spread
+from ptxgen.sim.instructions import convergence
+from ptxgen.sim.instructions.convergence import WARPGROUP
+from ptxgen.sim.layout import RANK_SHIFT
+from ptxgen.sim.machine import Machine
+from ptxgen.sim.memory import Access
+from ptxgen.sim.ordering import Groups
+from ptxgen.sim.steps import Action, Reader, Step
+from ptxgen.sim.syntax import Number, Operand, Vector
+from ptxgen.sim.tensor_maps import swizzled
+from ptxgen.sim.threads import WARP, Threads
+
+_M = 64
+_K_BYTES = 32
+_SWIZZLES = (0, 128, 64, 32)
+_READ = Access("shared", reads=True, proxy=True)
+
+
+@dataclass(frozen=True)
+class _Family:
+    inputs: tuple[str, ...]
+    sums: tuple[str, ...]
+    negates: bool = True
+    transposes: bool = False
+
+
+_FAMILIES = {
+    kind: family
+    for family in (
+        _Family(("f16",), ("f16", "f32"), transposes=True),
+        _Family(("bf16",), ("f32",), transposes=True),
+        _Family(("tf32",), ("f32",)),
+        _Family(("e4m3", "e5m2"), ("f16", "f32")),
+        _Family(("s8", "u8"), ("s32",), negates=False),
+    )
+    for kind in family.inputs
+}
+
+
+class _InFlight(Groups):
+    def __init__(self, m: Machine) -> None:
+        super().__init__(m.batch.size)
+        self.issued: dict[Step, Array] = defaultdict(lambda: np.zeros(m.batch.warps, np.int32))
+        """When each warp last ran each `wgmma`."""
+        self.finished = np.zeros(m.batch.warps, np.int32)
+        """The time up to which each warp has waited."""
+        self.fenced = np.zeros(m.batch.warps, np.bool_)
+
+
+@functools.lru_cache(maxsize=1024)
+def _chunk_addresses(descriptor: int, rows: int, transposed: bool) -> Array:
+    """Where a matrix's 16-byte chunks lie: [rows, 2] if k runs along a chunk, else [16, rows / 8]."""
+    start, leading, stride = ((descriptor >> shift & 0x3FFF) * 16 for shift in (0, 16, 32))
+    span = _SWIZZLES[descriptor >> 62]
+    line, chunk = np.ogrid[:16, : rows // 8] if transposed else np.ogrid[:rows, :2]
+    if span:
+        offsets = line // 8 * stride + line % 8 * span + chunk * 16 // span * leading + chunk * 16 % span
+    elif transposed:
+        offsets = line // 8 * leading + line % 8 * 16 + chunk * stride
+    else:
+        offsets = line // 8 * stride + line % 8 * 16 + chunk * leading
+    return swizzled(start + offsets, span, descriptor >> 49 & 7)
+
+
+def _from_fragments(registers: Array, pair: int) -> Array:
+    """[registers, groups, 128] to [groups, 64, words]. A lane holds `pair` neighbouring words of a row."""
+    groups = registers.shape[1]
+    split = registers.reshape(-1, 2, pair, groups, 4, 8, 4)
+    return split.transpose(3, 4, 1, 5, 0, 6, 2).reshape(groups, _M, -1)
+
+
+def _to_fragments(words: Array, pair: int) -> Array:
+    split = words.reshape(len(words), 4, 2, 8, -1, 4, pair)
+    return split.transpose(4, 2, 6, 0, 1, 3, 5).reshape(-1, len(words) * WARPGROUP)
+
+
+_Matrix = Callable[[Machine, Threads, Array], Array]
+"""Gives a matrix for each warpgroup, from the positions in `t` of each one's threads."""
+
+
+def _in_registers(sources: list[Reader], kind: str, pair: int) -> _Matrix:
+    def read(m: Machine, t: Threads, groups: Array) -> Array:
+        registers = np.array([spread(source(m, t), t) for source in sources])
+        return matrix.decode(_from_fragments(registers.take(groups, axis=1), pair), kind)
+
+    return read
+
+
+def _in_shared(descriptor: Reader, kind: str, rows: int, transposed: bool, *, by_warp: bool) -> _Matrix:
+    """With `by_warp`, each warp reads its own quarter of the rows."""
+    quarter = np.arange(rows // 8)[None, :] // 2 if transposed else np.arange(rows)[:, None] // 16
+    readers = np.broadcast_to(quarter * WARP * by_warp, (16, rows // 8) if transposed else (rows, 2)).ravel()
+
+    def read(m: Machine, t: Threads, groups: Array) -> Array:
+        descriptors = spread(descriptor(m, t), t).take(groups)
+        problem = "all threads of a warpgroup must give the same descriptor."
+        m.require((descriptors == descriptors[:, :1]).ravel(), t.ids.take(groups.ravel()), "invalid", problem)
+        ids = t.ids.take(groups.take(readers, axis=1).ravel())
+        addresses = np.concatenate(
+            [_chunk_addresses(each, rows, transposed) for each in descriptors[:, 0].tolist()]
+        )
+        addresses = addresses.ravel() + (m.batch.rank.take(ids) << RANK_SHIFT)
+        data = m.memory.load(_READ, ids, addresses, 16, m.ordering.warpgroup_agent(ids)).view(np.uint8)
+        values = matrix.decode(data.reshape(len(groups), 16 if transposed else rows, -1), kind)
+        return values.swapaxes(1, 2) if transposed else values
+
+    return read
+
+
+def _options(
+    d: Decoder, operands: tuple[Operand, ...], family: _Family, a_shared: bool
+) -> tuple[int, bool, bool]:
+    """The sign of the product, and whether A and B are transposed."""
+    allowed = [(1, -1)] * 2 * family.negates + [(0, 1)] * (1 + a_shared) * family.transposes
+    values = [each.value if isinstance(each, Number) else None for each in operands]
+    if len(values) != len(allowed) or any(
+        value not in each for value, each in zip(values, allowed, strict=True)
+    ):
+        d.malformed(f"after its predicate, {d.opcode} takes constants from {allowed}.")
+    sign = -1 if values[:2].count(-1) == 1 else 1
+    return sign, family.transposes and a_shared and values[-2] == 1, family.transposes and values[-1] == 1
+
+
+def _multiply(d: Decoder) -> None:
+    d.ignore(("sync", "aligned"))
+    shape = re.fullmatch(r"m64n(\d{1,3})k(\d\d?)", d.modifiers.pop(0) if d.modifiers else "")
+    sum_type, a_type = d.need(("f16", "f32", "s32")), d.need(_FAMILIES)
+    family = _FAMILIES[a_type]
+    b_type, saturates = d.need(family.inputs), sum_type == "s32" and d.flag("satfinite")
+    n = int(shape[1]) if shape and int(shape[2]) * BITS[a_type] == 8 * _K_BYTES else 0
+    if n not in range(8, 257, 8) or sum_type not in family.sums:
+        d.unsupported("there is no such shape with these types")
+    target, a, b, scale, *options = d.operands(4, 8)
+    sign, a_transposed, b_transposed = _options(d, tuple(options), family, not isinstance(a, Vector))
+
+    pair = BITS[sum_type] // 16
+    a_registers = d.vector(a, 4) if isinstance(a, Vector) else []
+    left = (
+        _in_registers([d.source(each, "b32") for each in a_registers], a_type, 1)
+        if a_registers
+        else _in_shared(d.source(a, "b64"), a_type, _M, a_transposed, by_warp=True)
+    )
+    right = _in_shared(d.source(b, "b64"), b_type, n, b_transposed, by_warp=False)
+    adds, sums = d.source(scale, "pred"), d.vector(target, n // 4 * pair)
+    addend = _in_registers([d.source(each, "b32") for each in sums], sum_type, pair)
+    results = [d.result(each, "b32") for each in sums]
+
+    def run(m: Machine, t: Threads) -> None:
+        flight = m.unit(_InFlight)
+        m.require(
+            flight.fenced.take(t.warp), t.ids, "async", "a wgmma.fence must come before the first wgmma."
+        )
+        order = np.argsort(t.warps % m.batch.blocks, kind="stable")
+        groups = (order[:, None] * WARP + np.arange(WARP)).reshape(-1, WARPGROUP)
+        adding = spread(adds(m, t), t).take(groups[:, 0])
+        c = addend(m, t, groups) if adding.any() else None
+        if c is not None:
+            c[~adding] = 0
+        factors = sign * left(m, t, groups), right(m, t, groups).swapaxes(1, 2)
+        total = matrix.multiply_accumulate(*factors, c, sum_type, satfinite=saturates)
+        registers = _to_fragments(np.ascontiguousarray(total).view(np.uint32), pair)
+        for write, values in zip(results, registers.take(np.argsort(groups, axis=None), axis=1), strict=True):
+            write(m, t, values)
+        flight.issued[m.step][t.warps] = m.ordering.now
+
+    step = d.emit(run, gate=convergence.all_warps_of_group)
+    step.accumulators = tuple(step.writes)
+    step.borrowed = tuple(slot for slot in map(d.slot, a_registers) if slot is not None)
+    step.ignored_unless = adds
+
+
+def _aligned(d: Decoder, operands: int, run: Action) -> None:
+    d.ignore(("sync", "aligned"))
+    d.operands(operands)
+    d.emit(run, gate=convergence.all_lanes)
+
+
+def _fence(d: Decoder) -> None:
+    _aligned(d, 0, lambda m, t: m.unit(_InFlight).fenced.put(t.warps, True))
+
+
+def _commit(d: Decoder) -> None:
+    _aligned(d, 0, lambda m, t: m.unit(_InFlight).commit(t, m.ordering.now))
+
+
+def _wait(d: Decoder) -> None:
+    pending = d.integer(d.operands(1)[0])
+
+    def run(m: Machine, t: Threads) -> None:
+        flight = m.unit(_InFlight)
+        times = flight.wait(t, pending)
+        flight.finished[t.warps] = np.maximum(flight.finished[t.warps], times[::WARP])
+        m.ordering.learn(t, m.ordering.warpgroup_agent(t.ids), times)
+
+    _aligned(d, 1, run)
+
+
+def watch_accumulators(steps: list[Step]) -> None:
+    """Make each step that touches a `wgmma`'s registers check that the `wgmma` has been waited for."""
+    changing, reading = defaultdict(set), defaultdict(set)
+    for step in steps:
+        for slot in step.accumulators:
+            changing[slot].add(step)
+        for slot in step.borrowed:
+            reading[slot].add(step)
+    for step in steps if changing else ():
+        used = step.borrowed if step.accumulators else step.reads + step.writes
+        users = {user: slot for slot in used for user in changing.get(slot, ())}
+        users |= {user: slot for slot in step.writes for user in reading.get(slot, ())}
+        if users:
+            step.precede(functools.partial(_require_finished, users=users))
+
+
+def _require_finished(m: Machine, t: Threads, users: dict[Step, int]) -> None:
+    flight = m.unit(_InFlight)
+    for user, slot in users.items():
+        running = flight.issued[user] > flight.finished
+        if np.count_nonzero(running) and (late := running.take(t.warp)).any():
+            problem = (
+                f"this uses {m.program.registers.names[slot]} while the wgmma at {m.cite(user)} may still be "
+                "running. Commit it and wait with wgmma.wait_group first."
+            )
+            raise m.finding("async", problem, t.ids[late.argmax()])
+
+
+DECODERS = {
+    "wgmma.mma_async": _multiply,
+    "wgmma.fence": _fence,
+    "wgmma.commit_group": _commit,
+    "wgmma.wait_group": _wait,
+}

@@ -1,0 +1,270 @@
+"""Loads and stores in every state space, checked. Each call serves many threads, given by their ids."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.sim.findings import Finding, Kind
+from ptxgen.sim.heap import LOCAL_WINDOW, PARAMETER_WINDOW, SHARED_WINDOW, WINDOW_BITS, Buffer, fresh_bytes
+from ptxgen.sim.layout import RANK_SHIFT, round_up
+from ptxgen.sim.races import Shadow
+
+if TYPE_CHECKING:
+    from ptxgen.sim.machine import Machine
+
+_WINDOW_MASK = (1 << WINDOW_BITS) - 1
+_UNITS = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "V16", 32: "V32"}
+
+
+@dataclass(frozen=True)
+class Access:
+    space: str
+    """"global", "shared", "cluster" (the shared memory of any block in it), "local" or "generic"."""
+    reads: bool = False
+    writes: bool = False
+    strong: bool = False
+    """Atomic, volatile or with a memory order: two of these do not race."""
+    proxy: bool = False
+    """Made by the copy engine or `wgmma`, which see plain stores only after a proxy fence."""
+
+    @property
+    def noun(self) -> str:
+        return "write" if self.writes else "read"
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """Those of an instruction's accesses that fall in one array."""
+
+    pick: slice | Array
+    data: Array
+    offsets: Array
+
+    def units(self, size: int) -> tuple[Array, Array]:
+        """The array as elements of `size` bytes, and the index of each access in it."""
+        return self.data.view(_UNITS[size]), self.offsets >> (size.bit_length() - 1)
+
+
+def _extent(values: Array) -> tuple[int, int]:
+    return int(values[values.argmin()]), int(values[values.argmax()])
+
+
+class SharedMemory:
+    """That of all blocks, in one array. An *offset* into it tells the block too."""
+
+    def __init__(self, m: Machine) -> None:
+        self.m = m
+        layout, dynamic_bytes = m.program.layout, m.batch.launch.shared_bytes
+        sizes = [*(variable.nbytes for variable in layout.static), dynamic_bytes]
+        self.starts = layout.shared_starts
+        self.ends = [0, *(start + size for start, size in zip(self.starts, sizes, strict=True))]
+        """The first is the end of what lies before any variable."""
+        self.stride = round_up(self.ends[-1], 128)
+        self.data = fresh_bytes(self.stride * m.batch.blocks)
+        self.base = m.batch.block * self.stride
+        self.shadow = Shadow(m, len(self.data))
+
+    def finding(self, kind: Kind, problem: str, thread: int, offset: int) -> Finding:
+        name, byte = self.m.program.layout.shared_variable(offset % self.stride)
+        return self.m.finding(kind, f"{problem} (At byte {byte} of {name}.)", thread, name)
+
+    def offsets(self, ids: Array, addresses: Array, size: int, *, remote: bool) -> Array:
+        """Where shared addresses lie, once they are known to be aligned and within a variable."""
+        m, base = self.m, self.base.take(ids)
+        if m.batch.cluster_size > 1:
+            ranks, own = addresses >> RANK_SHIFT, m.batch.rank.take(ids)
+            allowed = (ranks >= 0) & (ranks < m.batch.cluster_size) if remote else ranks == own
+            if not allowed.all():
+                at = allowed.argmin()
+                where = "outside the cluster" if remote else "not in this block, as .shared::cta needs"
+                raise m.finding(
+                    "out-of-bounds", f"the shared address {addresses[at]:#x} is {where}.", ids[at]
+                )
+            addresses = addresses - (ranks << RANK_SHIFT)
+            base += (ranks - own) * self.stride
+            if remote:
+                self._require_running(ids, base // self.stride)
+        low, high = _extent(addresses)
+        if high + size > self.ends[bisect.bisect_right(self.starts, low)]:
+            self._require_inside(ids, addresses, size)
+        if size > 1 and np.bitwise_or.reduce(addresses) & (size - 1):
+            at = (addresses % size).argmax()
+            problem = f"this needs a shared address that is a multiple of {size}."
+            raise self.finding("misaligned", problem, ids[at], int(addresses[at]))
+        return np.asarray(base + addresses)
+
+    def _require_inside(self, ids: Array, addresses: Array, size: int) -> None:
+        outside = addresses > np.take(self.ends, np.searchsorted(self.starts, addresses, "right")) - size
+        outside |= addresses < 0
+        if outside.any():
+            at = outside.argmax()
+            name, byte = self.m.program.layout.shared_variable(int(addresses[at]))
+            index = self.starts.index(int(addresses[at]) - byte)
+            nbytes = self.ends[index + 1] - self.starts[index]
+            problem = (
+                f"this touches {size} bytes at byte {byte} of {name}, which has {nbytes} of shared memory."
+            )
+            raise self.m.finding("out-of-bounds", problem, ids[at], name)
+
+    def _require_running(self, ids: Array, blocks: Array) -> None:
+        running = np.zeros(self.m.batch.blocks, np.bool_)
+        running[self.m.live.blocks] = True
+        if not running[blocks].all():
+            problem = "this touches the shared memory of a block that has exited. End with a cluster barrier."
+            raise self.m.finding("out-of-bounds", problem, ids[running[blocks].argmin()])
+
+    def locate(self, ids: Array, addresses: Array, size: int, access: Access, agents: Array | None) -> Array:
+        m = self.m
+        offsets = self.offsets(ids, addresses, size, remote=access.space != "shared")
+        self.shadow.check(ids, offsets, size, access, agents)
+        if m.profile and not access.proxy:
+            m.profile.count_shared(m.step, ids, offsets, size)
+        return offsets
+
+
+class Memory:
+    def __init__(self, m: Machine, buffers: dict[int, Buffer], parameters: Buffer) -> None:
+        self.m = m
+        self.buffers = buffers
+        self.parameters = parameters
+        self.shared = SharedMemory(m)
+        self._frame_bytes = round_up(m.program.layout.local_bytes, 32)
+        self._local = fresh_bytes(self._frame_bytes * m.batch.size)
+        self._early = m.batch.launch.dependent
+        """Whether some warp may still be running beside the previous kernel."""
+
+    def load(
+        self, access: Access, ids: Array, addresses: Array, size: int, agents: Array | None = None
+    ) -> Array:
+        """An opaque element of `size` bytes for each address. `agents` are for asynchronous accesses."""
+        values = np.empty(len(ids), _UNITS[size])
+        for part in self._parts(access, ids, addresses, size, agents):
+            units, index = part.units(size)
+            if isinstance(part.pick, slice):
+                return units.take(index)
+            values[part.pick] = units.take(index)
+        return values
+
+    def store(
+        self, access: Access, ids: Array, addresses: Array, data: Array, agents: Array | None = None
+    ) -> None:
+        """`data` is contiguous, with an equal share of its bytes for each address."""
+        size = data.nbytes // len(ids)
+        values = data.reshape(-1).view(_UNITS[size])
+        self.m.changes += 1
+        for part in self._parts(access, ids, addresses, size, agents):
+            units, index = part.units(size)
+            mine = values[part.pick]
+            units.put(index, mine)
+            # Lanes that store one value to one place are common and harmless.
+            if part.data is self.shared.data and not access.strong:
+                kept = units.take(index)
+                if kept.tobytes() != mine.tobytes():
+                    at = (kept != mine).argmax()
+                    problem = "several threads write different values to the same shared memory here."
+                    raise self.shared.finding("race", problem, ids[part.pick][at], int(part.offsets[at]))
+
+    def update(
+        self, access: Access, ids: Array, addresses: Array, size: int, new: Callable[[Array, Array], Array]
+    ) -> Array:
+        """Atomically replace each element by `new(old, positions in ids)`, and return the old ones."""
+        olds = np.empty(len(ids), _UNITS[size])
+        for part in self._parts(access, ids, addresses, size, None):
+            units, index = part.units(size)
+            positions = np.arange(len(ids))[part.pick]
+            for turn in _turns(index):
+                old = olds[positions[turn]] = units.take(index[turn])
+                units[index[turn]] = result = new(old, positions[turn])
+                self.m.changes += old.tobytes() != result.tobytes()
+        return olds
+
+    def _parts(
+        self, access: Access, ids: Array, addresses: Array, size: int, agents: Array | None
+    ) -> Iterator[Part]:
+        everything = slice(None)
+        if access.space in ("shared", "cluster"):
+            yield Part(everything, self.shared.data, self.shared.locate(ids, addresses, size, access, agents))
+        elif access.space == "local":
+            yield Part(everything, self._local, self._locate_local(ids, addresses, size))
+        else:
+            low, high = _extent(addresses)
+            if low >> WINDOW_BITS == high >> WINDOW_BITS:
+                yield Part(everything, *self._locate(access, ids, addresses, size, low, high))
+                return
+            windows = addresses >> WINDOW_BITS
+            for window in np.unique(windows):
+                pick = np.flatnonzero(windows == window)
+                some = addresses[pick]
+                yield Part(pick, *self._locate(access, ids[pick], some, size, *_extent(some)))
+
+    def _locate(
+        self, access: Access, ids: Array, addresses: Array, size: int, low: int, high: int
+    ) -> tuple[Array, Array]:
+        """The array and the offsets in it for generic or global addresses within one window."""
+        m, window = self.m, low >> WINDOW_BITS
+        if access.space == "generic" and window == SHARED_WINDOW:
+            return self.shared.data, self.shared.locate(ids, addresses & _WINDOW_MASK, size, access, None)
+        if access.space == "generic" and window == LOCAL_WINDOW:
+            return self._local, self._locate_local(ids, addresses & _WINDOW_MASK, size)
+        buffer = self.parameters if window == PARAMETER_WINDOW else self.buffers.get(window)
+        if buffer is None:
+            raise m.finding("out-of-bounds", f"no buffer is near the address {addresses[0]:#x}.", ids[0])
+        offsets = addresses - buffer.address
+        if low < buffer.address or high + size > buffer.address + buffer.nbytes:
+            at = ((offsets < 0) | (offsets + size > buffer.nbytes)).argmax()
+            problem = (
+                f"this {access.noun}s {size} bytes at byte {offsets[at]} of {buffer.label}, "
+                f"which has {buffer.nbytes}."
+            )
+            raise m.finding("out-of-bounds", problem, ids[at], buffer.label)
+        self._require_aligned(ids, offsets, size, buffer.label)
+        if access.writes and not buffer.writable:
+            raise m.finding("invalid", f"{buffer.label} is read-only.", ids[0], buffer.label)
+        if self._early and (access.writes or not buffer.constant):
+            self._require_grid_wait(ids, access, buffer)
+        if m.profile and buffer.writable:
+            m.profile.count_global(m.step, ids, offsets, size)
+        return buffer.data, offsets
+
+    def _locate_local(self, ids: Array, addresses: Array, size: int) -> Array:
+        nbytes = self.m.program.layout.local_bytes
+        outside = (addresses < 0) | (addresses > nbytes - size)
+        if outside.any():
+            at = outside.argmax()
+            problem = (
+                f"this touches {size} bytes at byte {addresses[at]} of local memory, which has {nbytes}."
+            )
+            raise self.m.finding("out-of-bounds", problem, ids[at], "local memory")
+        self._require_aligned(ids, addresses, size, "local memory")
+        return np.asarray(ids * self._frame_bytes + addresses)
+
+    def _require_aligned(self, ids: Array, offsets: Array, size: int, label: str) -> None:
+        if size > 1 and np.bitwise_or.reduce(offsets) & (size - 1):
+            at = (offsets % size != 0).argmax()
+            problem = f"this touches {size} bytes at byte {offsets[at]} of {label}, not a multiple of {size}."
+            raise self.m.finding("misaligned", problem, ids[at], label)
+
+    def _require_grid_wait(self, ids: Array, access: Access, buffer: Buffer) -> None:
+        ordering = self.m.ordering
+        waited = ordering.known(ids, np.asarray(ordering.previous_grid))
+        if not waited.all():
+            problem = (
+                f"this {access.noun}s {buffer.label} before griddepcontrol.wait, while the previous kernel "
+                "may be running. Only a buffer declared constant may be read that early."
+            )
+            raise self.m.finding("grid-dependency", problem, ids[waited.argmin()], buffer.label)
+        self._early = not ordering.clocks[:, 0, ordering.previous_grid].all()
+
+
+def _turns(index: Array) -> list[Array]:
+    """Split positions into turns so that no index occurs twice within one."""
+    order = np.argsort(index, kind="stable")
+    ordered = index[order]
+    turn = np.arange(len(index)) - np.searchsorted(ordered, ordered)
+    return np.split(order[np.argsort(turn, kind="stable")], np.cumsum(np.bincount(turn))[:-1])

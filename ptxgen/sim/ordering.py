@@ -1,0 +1,127 @@
+"""Which accesses to shared memory are known to have happened before which, by vector clocks.
+
+An *agent* is whatever touches memory: a thread, a thread's asynchronous copies, the copies that signal
+one mbarrier, or a warpgroup's `wgmma`. Each access gets the next *time*. Each warp has a *clock*, which
+holds for every agent of its cluster the time up to which that agent's accesses happened before the
+warp's next instruction. Barriers pass clocks on. An access is safe if the warp's clock covers the earlier
+accesses that conflict with it, in whatever order the simulator happened to run the two.
+
+A clock has a second row for kernels that use the asynchronous proxy: the accesses that also
+have a `fence.proxy.async` between them and the warp.
+"""
+
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.sim.threads import WARP, Batch, Threads
+
+PLAIN, FENCED = 0, -1
+
+_MBARRIER_AGENTS = 64
+"""For each block. Any further mbarriers share these, which can hide a race but not invent one."""
+_WARPGROUP_AGENTS = 8
+_GROUPS_KEPT = 64
+
+
+class Ordering:
+    def __init__(self, batch: Batch, *, copies: bool, proxy: bool) -> None:
+        self.batch = batch
+        self.now = 0
+        self.thread_agents = batch.cluster_size * batch.block_warps * WARP
+        self.agent = batch.rank * batch.block_warps * WARP + batch.thread
+        """Each thread's own agent. That of its copies is `thread_agents` further on."""
+        self._copies = copies
+        self.first_mbarrier = self.thread_agents * (2 if copies else 1)
+        self.first_warpgroup = self.first_mbarrier + proxy * batch.cluster_size * _MBARRIER_AGENTS
+        self.previous_grid = self.first_warpgroup + proxy * batch.cluster_size * _WARPGROUP_AGENTS
+        self.clocks = np.zeros((batch.warps, 1 + proxy, self.previous_grid + 1), np.int32)
+        self.copied = np.zeros(batch.size, np.int32)
+        """The time up to which each thread has waited for its own copies."""
+        self._mbarriers: dict[int, int] = {}
+
+    def blank(self) -> Array:
+        return np.zeros(self.clocks.shape[1:], np.int32)
+
+    def copy_agent(self, ids: Array) -> Array:
+        return self.agent.take(ids) + self.thread_agents
+
+    def mbarrier_agent(self, rank: int, offset: int) -> int:
+        number = self._mbarriers.setdefault(offset, len(self._mbarriers)) % _MBARRIER_AGENTS
+        return self.first_mbarrier + rank * _MBARRIER_AGENTS + number
+
+    def warpgroup_agent(self, ids: Array) -> Array:
+        group = self.batch.rank.take(ids) * _WARPGROUP_AGENTS + self.batch.thread.take(ids) // (4 * WARP)
+        return group + self.first_warpgroup
+
+    def pass_on(self, ids: Array, into: Array) -> None:
+        """Add to a clock all that these threads, of one cluster, know of."""
+        first, last = ids[0] // WARP, ids[-1] // WARP
+        known = self.clocks[first] if first == last else self.clocks[np.unique(ids // WARP)].max(axis=0)
+        np.maximum(into, known, out=into)
+
+    def release(self, ids: Array, into: Array) -> None:
+        """Add to a clock all that these threads know of or have done."""
+        self.pass_on(ids, into)
+        own, plain = self.agent.take(ids), into[PLAIN]
+        plain[own] = self.now
+        if self._copies:
+            own += self.thread_agents
+            plain[own] = np.maximum(plain.take(own), self.copied.take(ids))
+
+    def acquire(self, warps: Array | list[int], clock: Array) -> None:
+        self.clocks[warps] = np.maximum(self.clocks[warps], clock)
+
+    def sync_warps(self, t: Threads, row: int = PLAIN) -> None:
+        """Let each warp know what its lanes in `t` have done."""
+        clocks, own = self.clocks[:, row], self.agent[t.index]
+        clocks[t.warp, own] = self.now
+        if self._copies:
+            own = own + self.thread_agents
+            clocks[t.warp, own] = np.maximum(clocks[t.warp, own], self.copied[t.index])
+
+    def sync_blocks(self, t: Threads) -> None:
+        """A barrier for all threads of the blocks in `t`."""
+        self.sync_warps(t)
+        by_block = self.clocks.reshape(self.batch.block_warps, self.batch.blocks, -1)
+        blocks = slice(None) if len(t.blocks) == self.batch.blocks else t.blocks
+        by_block[:, blocks] = by_block[:, blocks].max(axis=0)
+
+    def fence_proxy(self, t: Threads) -> None:
+        if self.clocks.shape[1] > 1:
+            self.clocks[t.warps, FENCED] = self.clocks[t.warps, PLAIN]
+            self.sync_warps(t, FENCED)
+
+    def learn(self, t: Threads, agents: Array | int, times: Array | int) -> None:
+        """Let the warps of `t` know that agents' accesses up to these times are done."""
+        clocks = self.clocks[:, PLAIN]
+        clocks[t.warp, agents] = np.maximum(clocks[t.warp, agents], times)
+
+    def known(self, ids: Array, agents: Array, row: int = PLAIN) -> Array:
+        """For each thread, the time in its warp's clock for the agent beside it."""
+        _, rows, width = self.clocks.shape
+        times: Array = self.clocks.take(ids // WARP * (rows * width) + row % rows * width + agents)
+        return times
+
+    def is_own(self, ids: Array, agents: Array, times: Array) -> Array:
+        """Whether each access is the thread's own, or that of a copy that it has waited for."""
+        own = agents == self.agent.take(ids)
+        if self._copies:
+            own |= (agents == self.copy_agent(ids)) & (times <= self.copied.take(ids))
+        return np.asarray(own)
+
+
+class Groups:
+    """The times at which each thread committed its groups of asynchronous operations."""
+
+    def __init__(self, threads: int) -> None:
+        self._times = np.zeros((_GROUPS_KEPT, threads), np.int32)
+        self._count = np.zeros(threads, np.int64)
+
+    def commit(self, t: Threads, now: int) -> None:
+        self._times[self._count[t.index] % _GROUPS_KEPT, t.ids] = now
+        self._count[t.index] += 1
+
+    def wait(self, t: Threads, pending: int) -> Array:
+        """The time up to which each thread's operations are done once only `pending` groups are left."""
+        last = self._count[t.index] - 1 - min(pending, _GROUPS_KEPT - 1)
+        return np.where(last >= 0, self._times[last % _GROUPS_KEPT, t.ids], 0)

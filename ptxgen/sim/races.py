@@ -1,0 +1,129 @@
+"""Checks each access to shared memory against the earlier accesses to the same bytes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.sim.findings import Finding, Kind
+from ptxgen.sim.ordering import FENCED, PLAIN
+from ptxgen.sim.threads import WARP
+
+if TYPE_CHECKING:
+    from ptxgen.sim.machine import Machine
+    from ptxgen.sim.memory import Access
+
+# A stamp is an access's time and agent in one integer.
+_AGENT_BITS = 20
+_AGENT_MASK = (1 << _AGENT_BITS) - 1
+_NEVER = 1 << 60
+_LARGEST_CELL = 16
+
+
+class Shadow:
+    """For each *cell* of shared memory, the stamps of its last write and of each warp's last read since.
+
+    A cell is as large as the smallest store so far, so two stores either share it or do not overlap.
+    """
+
+    def __init__(self, m: Machine, nbytes: int) -> None:
+        self.m = m
+        self.cell_bytes = _LARGEST_CELL
+        self.writes = np.full(nbytes // _LARGEST_CELL, _NEVER, np.int64)
+        self.reads = np.zeros((len(self.writes), m.batch.block_warps), np.int64)
+        self.slot = m.batch.thread // WARP
+
+    def check(self, ids: Array, offsets: Array, size: int, access: Access, agents: Array | None) -> None:
+        """Check and record that each thread, or the agent that it started, touches `size` bytes."""
+        m = self.m
+        if access.writes and size < self.cell_bytes:
+            self._refine(size)
+        stamps = (m.tick() << _AGENT_BITS) + (m.ordering.agent.take(ids) if agents is None else agents)
+        cells = offsets >> (self.cell_bytes.bit_length() - 1)
+        if size > self.cell_bytes:
+            each = size // self.cell_bytes
+            cells = (cells[:, None] + np.arange(each)).ravel()
+            ids, stamps = ids.repeat(each), stamps.repeat(each)
+
+        written = self.writes.take(cells)
+        if not access.reads:
+            written[written == _NEVER] = 0
+        self._require_order(ids, cells, written, access, "write")
+        if access.writes:
+            self._require_reads_done(ids, cells, access)
+            self.writes[cells] = stamps
+            return
+        if access.proxy:
+            self._require_fence(ids, cells, written)
+        self.reads.reshape(-1)[cells * self.reads.shape[1] + self.slot.take(ids)] = stamps
+
+    def _refine(self, cell_bytes: int) -> None:
+        parts = self.cell_bytes // cell_bytes
+        self.cell_bytes = cell_bytes
+        self.writes = self.writes.repeat(parts)
+        if self.reads.any():
+            self.reads = self.reads.repeat(parts, axis=0)
+        else:
+            self.reads = np.zeros((len(self.writes), self.reads.shape[1]), np.int64)
+
+    def _require_reads_done(self, ids: Array, cells: Array, access: Access) -> None:
+        reads = self.reads.take(cells, axis=0).ravel()
+        found = np.flatnonzero(reads != 0)
+        if found.size:
+            rows = found // self.reads.shape[1]
+            self._require_order(ids.take(rows), cells.take(rows), reads.take(found), access, "read")
+            self.reads[cells] = 0
+
+    def _require_order(self, ids: Array, cells: Array, stamps: Array, access: Access, earlier: str) -> None:
+        m = self.m
+        agents, times = stamps & _AGENT_MASK, stamps >> _AGENT_BITS
+        unordered = m.ordering.known(ids, agents, PLAIN) < times
+        if not np.count_nonzero(unordered):
+            return
+        unordered &= ~m.ordering.is_own(ids, agents, times) | (stamps == _NEVER)
+        if access.strong:
+            for time in np.unique(times[unordered & (stamps != _NEVER)]).tolist():
+                unordered &= (times != time) | (not m.history[time].strong)
+        if unordered.any():
+            at = unordered.argmax()
+            raise self._conflict(int(ids[at]), int(cells[at]), int(stamps[at]), access, earlier)
+
+    def _require_fence(self, ids: Array, cells: Array, stamps: Array) -> None:
+        ordering = self.m.ordering
+        agents = stamps & _AGENT_MASK
+        generic = agents < ordering.first_mbarrier
+        if not np.count_nonzero(generic):
+            return
+        unfenced = generic & (ordering.known(ids, agents, FENCED) < stamps >> _AGENT_BITS)
+        if unfenced.any():
+            at = unfenced.argmax()
+            problem = (
+                f"this reads by the asynchronous proxy after {self._describe(int(stamps[at]), 'write')} "
+                "with no fence.proxy.async between them. Put one after the write, before the barrier."
+            )
+            raise self._finding("proxy-fence", problem, int(ids[at]), int(cells[at]))
+
+    def _conflict(self, thread: int, cell: int, stamp: int, access: Access, earlier: str) -> Finding:
+        if stamp == _NEVER:
+            return self._finding(
+                "uninitialized", "this reads shared memory that nothing wrote.", thread, cell
+            )
+        start = f"this {access.noun} of shared memory is not ordered after {self._describe(stamp, earlier)}"
+        if stamp & _AGENT_MASK < self.m.ordering.thread_agents:
+            return self._finding("race", f"{start}. Put a barrier between them.", thread, cell)
+        cure = "Wait for it first; if another thread waits, put a barrier after that wait."
+        return self._finding("async", f"{start}, which is asynchronous. {cure}", thread, cell)
+
+    def _describe(self, stamp: int, noun: str) -> str:
+        m = self.m
+        text = f"the {noun} at {m.cite(m.history[stamp >> _AGENT_BITS])}"
+        agent = stamp & _AGENT_MASK
+        if agent >= m.ordering.first_mbarrier:
+            return text
+        rank, thread = divmod(agent % m.ordering.thread_agents, m.batch.block_warps * WARP)
+        return f"{text} by thread {thread}" + (f" of rank {rank}" if m.batch.cluster_size > 1 else "")
+
+    def _finding(self, kind: Kind, problem: str, thread: int, cell: int) -> Finding:
+        return self.m.memory.shared.finding(kind, problem, thread, cell * self.cell_bytes)

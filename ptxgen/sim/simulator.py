@@ -1,0 +1,211 @@
+"""The simulator as a `Device`."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from ptxgen.device import Device, Dim3, Launch, TensorMap
+from ptxgen.dtypes import Array
+from ptxgen.errors import SimulatorError
+from ptxgen.sim import tensor_maps
+from ptxgen.sim.decoder import constant_bits
+from ptxgen.sim.findings import Finding
+from ptxgen.sim.heap import PARAMETER_WINDOW, Buffer, Heap, fresh_bytes, window_middle
+from ptxgen.sim.layout import round_up
+from ptxgen.sim.machine import Machine
+from ptxgen.sim.parser import parse
+from ptxgen.sim.profile import Profile
+from ptxgen.sim.program import Program, Source
+from ptxgen.sim.scheduler import Scheduler
+from ptxgen.sim.syntax import Module, Number, Variable
+from ptxgen.sim.threads import WARP, Batch
+from ptxgen.targets import MAX_BLOCK_THREADS, TARGETS, Target
+
+_MAX_GRID = (2**31 - 1, 65535, 65535)
+_MAX_BLOCK = (1024, 1024, 64)
+_MAX_CLUSTER_BLOCKS = 16
+_MAX_RESIDENT_BLOCKS = 32
+
+# A batch is as large as these allow: large enough to pay for numpy's overhead, small enough for the cache.
+_BATCH_THREADS = 1 << 14
+_BATCH_REGISTER_BYTES = 1 << 27
+_BATCH_SHARED_BYTES = 1 << 20
+
+
+class Simulator(Device):
+    """Runs PTX text in numpy and raises a `Finding` at the first fault. A launch is over when it returns.
+
+    `step_limit` bounds the instructions that one batch of blocks may run. With `profile`,
+    the attribute of that name adds up what all launches did.
+    """
+
+    def __init__(
+        self,
+        multiprocessors: int = 3,
+        *,
+        capability: tuple[int, int] = (9, 0),
+        step_limit: int = 5_000_000,
+        profile: bool = False,
+    ) -> None:
+        if multiprocessors < 1:
+            raise SimulatorError(f"the simulator needs at least one multiprocessor, not {multiprocessors}.")
+        self.name = "simulator"
+        self.capability = capability
+        self.multiprocessors = multiprocessors
+        self.step_limit = step_limit
+        self.profile = Profile() if profile else None
+        self._heap = Heap()
+
+    def allocate(self, nbytes: int, label: str = "", *, constant: bool = False) -> int:
+        return self._heap.allocate(nbytes, label, constant=constant).address
+
+    def free(self, address: int) -> None:
+        self._heap.free(address)
+
+    def upload(self, address: int, data: Array, stream: int = 0) -> None:
+        self._heap.view(address, data.nbytes)[:] = data.reshape(-1).view(np.uint8)
+
+    def download(self, address: int, out: Array, stream: int = 0) -> None:
+        out.reshape(-1).view(np.uint8)[:] = self._heap.view(address, out.nbytes)
+
+    def encode(self, tensor_map: TensorMap) -> bytes:
+        return tensor_maps.encode(tensor_map)
+
+    def load(self, ptx: str, origins: Mapping[int, str] | None = None) -> Mapping[str, Program]:
+        source = Source(ptx.split("\n"), dict(origins or {}))
+        try:
+            module = parse(ptx)
+            source.origins = module.origins | source.origins
+            target, addresses = _limits(module.target), self._allocate_variables(module)
+            return {entry.name: Program(module, entry, source, target, addresses) for entry in module.entries}
+        except Finding as finding:
+            raise source.annotate(finding) from None
+
+    def _allocate_variables(self, module: Module) -> dict[Variable, int]:
+        addresses = {}
+        for variable in module.variables + [each for entry in module.entries for each in entry.variables]:
+            if variable.space in ("global", "const"):
+                initial = _initial_bytes(variable)
+                fixed = variable.space == "const"
+                buffer = self._heap.allocate(
+                    variable.nbytes, variable.name, constant=fixed, writable=not fixed
+                )
+                buffer.data[:] = 0
+                buffer.data[: len(initial)] = np.frombuffer(initial, np.uint8)
+                addresses[variable] = buffer.address
+        return addresses
+
+    def resident_clusters(self, function: Program, launch: Launch) -> int:
+        launch = _checked(
+            function, dataclasses.replace(launch, grid=_cluster_of(function, launch) or (1, 1, 1))
+        )
+        target, shared_bytes = function.target, function.layout.static_bytes + launch.shared_bytes
+        most = min(target.resident_threads // round_up(math.prod(launch.block), WARP), _MAX_RESIDENT_BLOCKS)
+        blocks = max(count for count in range(1, most + 1) if shared_bytes <= target.shared_bytes_each(count))
+        return max(1, blocks * self.multiprocessors // math.prod(launch.grid))
+
+    def launch(self, function: Program, launch: Launch, parameters: bytes, stream: int = 0) -> None:
+        launch = _checked(function, launch)
+        block = _parameter_block(function, parameters)
+        clusters = math.prod(launch.grid) // math.prod(launch.cluster or (1,))
+        resident = self.resident_clusters(function, launch)
+        if launch.cooperative and clusters > resident:
+            raise SimulatorError(
+                f"a cooperative launch of {function.name} fits {resident} at once, not {clusters}."
+            )
+        # Blocks can wait on each other only by polling, and then all that a GPU would hold must run together.
+        each = max(_batch_clusters(function, launch), resident if function.polls else 1)
+        if self.profile:
+            self.profile.start(function.source)
+        with np.errstate(all="ignore"):
+            for first in range(0, clusters, each):
+                batch = Batch(launch, range(first, min(first + each, clusters)))
+                machine = Machine(
+                    function, batch, self._heap.buffers, block, self.multiprocessors, self.profile
+                )
+                Scheduler(machine, self.step_limit).run()
+                machine.close()
+
+
+def _limits(name: str) -> Target:
+    """The known target that is nearest below a `.target`."""
+    sm = int(name.removeprefix("sm_").rstrip("af"))
+    return TARGETS.get(name) or [TARGETS["sm_75"], *(t for t in TARGETS.values() if t.sm <= sm)][-1]
+
+
+def _initial_bytes(variable: Variable) -> bytes:
+    try:
+        numbers = [value for value in variable.values if isinstance(value, Number)]
+        if len(numbers) < len(variable.values):
+            raise Finding("unsupported", f"the initial values of {variable.name} must be numbers.")
+        return b"".join(constant_bits(number, variable.type).tobytes() for number in numbers)
+    except Finding as finding:
+        finding.line = variable.line
+        raise
+
+
+def _attribute(program: Program, name: str) -> Dim3 | None:
+    x, y, z, *_ = *program.attributes.get(name, ()), 1, 1, 1
+    return (x, y, z) if name in program.attributes else None
+
+
+def _cluster_of(program: Program, launch: Launch) -> Dim3 | None:
+    return launch.cluster or _attribute(program, "reqnctapercluster")
+
+
+def _checked(program: Program, launch: Launch) -> Launch:
+    """The launch with the cluster shape that the entry asks for, if a driver would take it."""
+    cluster = _cluster_of(program, launch)
+    shape, threads = cluster or (1, 1, 1), math.prod(launch.block)
+    most_threads = min(math.prod(_attribute(program, "maxntid") or _MAX_BLOCK), MAX_BLOCK_THREADS)
+    shared_bytes, target = program.layout.static_bytes + launch.shared_bytes, program.target
+    rules = {
+        f"the grid {launch.grid} must be from (1, 1, 1) to {_MAX_GRID}": all(
+            0 < size <= most for size, most in zip(launch.grid, _MAX_GRID, strict=True)
+        ),
+        f"the block {launch.block} must have 1 to {most_threads} threads, within {_MAX_BLOCK}": (
+            threads <= most_threads
+            and all(0 < size <= most for size, most in zip(launch.block, _MAX_BLOCK, strict=True))
+        ),
+        f"the block {launch.block} must be as .reqntid says": (
+            _attribute(program, "reqntid") in (None, tuple(launch.block))
+        ),
+        f"{shared_bytes} bytes of shared memory must be within the {target.shared_bytes} of {target}": (
+            launch.shared_bytes >= 0 and shared_bytes <= target.shared_bytes
+        ),
+        f"the cluster {cluster} must be as .reqnctapercluster says": (
+            _attribute(program, "reqnctapercluster") in (None, tuple(shape))
+        ),
+        f"the cluster {cluster} must divide the grid and have at most {_MAX_CLUSTER_BLOCKS} blocks": (
+            math.prod(shape) <= _MAX_CLUSTER_BLOCKS
+            and all(each > 0 and size % each == 0 for size, each in zip(launch.grid, shape, strict=True))
+        ),
+    }
+    for rule, holds in rules.items():
+        if not holds:
+            raise SimulatorError(f"cannot launch {program.name}: {rule}.")
+    return dataclasses.replace(launch, cluster=cluster)
+
+
+def _parameter_block(program: Program, parameters: bytes) -> Buffer:
+    needed = program.layout.parameter_bytes
+    if not needed <= len(parameters) <= round_up(needed, 128):
+        raise SimulatorError(f"{program.name} takes {needed} bytes of parameters, not {len(parameters)}.")
+    data = fresh_bytes(needed)
+    data[:needed] = np.frombuffer(parameters, np.uint8)[:needed]
+    return Buffer(
+        window_middle(PARAMETER_WINDOW), needed, data, "the parameters", constant=True, writable=False
+    )
+
+
+def _batch_clusters(program: Program, launch: Launch) -> int:
+    layout, blocks = program.layout, math.prod(launch.cluster or (1,))
+    threads = round_up(math.prod(launch.block), WARP)
+    fitting = min(
+        _BATCH_THREADS // threads,
+        _BATCH_REGISTER_BYTES // (threads * (program.registers.thread_bytes + layout.local_bytes + 1)),
+        _BATCH_SHARED_BYTES // (layout.dynamic_start + launch.shared_bytes),
+    )
+    return max(1, fitting // blocks)
