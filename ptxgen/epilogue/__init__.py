@@ -1,0 +1,100 @@
+"""Fused tails, written as Python functions.
+
+    def fused(acc, bias: ep.PerColumn, skip: ep.Tensor):
+        return ep.gelu(acc + bias) + skip
+
+The function is traced once into a graph, which gives the PTX, the arguments and the numpy reference.
+"""
+
+from ptxgen.epilogue.epilogue import Epilogue, EpilogueLike, activation_option, option
+from ptxgen.epilogue.functions import (
+    ACTIVATIONS,
+    add_into,
+    amax,
+    amin,
+    backward,
+    cast,
+    clamp,
+    derivative,
+    even,
+    exp,
+    geglu,
+    gelu,
+    gelu_erf,
+    hardswish,
+    identity,
+    leaky_relu,
+    logsumexp,
+    maximum,
+    mean,
+    minimum,
+    odd,
+    relu,
+    rsqrt,
+    scaled,
+    select,
+    sigmoid,
+    silu,
+    sqrt,
+    squared_relu,
+    sum,
+    swiglu,
+    tanh,
+    variance,
+)
+from ptxgen.epilogue.patch import Patch, Run
+from ptxgen.epilogue.ready import READY_MADE
+from ptxgen.epilogue.reductions import Share
+from ptxgen.epilogue.tail import Tail
+from ptxgen.epilogue.terms import DeviceScalar, PerColumn, PerRow, Scalar, Tensor, Term
+
+__all__ = [
+    "ACTIVATIONS",
+    "READY_MADE",
+    "DeviceScalar",
+    "Epilogue",
+    "EpilogueLike",
+    "Patch",
+    "PerColumn",
+    "PerRow",
+    "Run",
+    "Scalar",
+    "Share",
+    "Tail",
+    "Tensor",
+    "Term",
+    "activation_option",
+    "add_into",
+    "amax",
+    "amin",
+    "backward",
+    "cast",
+    "clamp",
+    "derivative",
+    "even",
+    "exp",
+    "geglu",
+    "gelu",
+    "gelu_erf",
+    "hardswish",
+    "identity",
+    "leaky_relu",
+    "logsumexp",
+    "maximum",
+    "mean",
+    "minimum",
+    "odd",
+    "option",
+    "relu",
+    "rsqrt",
+    "scaled",
+    "select",
+    "sigmoid",
+    "silu",
+    "sqrt",
+    "squared_relu",
+    "sum",
+    "swiglu",
+    "tanh",
+    "variance",
+]

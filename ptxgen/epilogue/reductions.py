@@ -1,0 +1,147 @@
+"""Reductions over rows and columns. Threads leave partial results, which a second launch joins in order."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from ptxgen.blocks.reduce import Combine, tree_reduce
+from ptxgen.dtypes import f32
+from ptxgen.epilogue.arithmetic import extreme
+from ptxgen.epilogue.lowering import LOG2_E
+from ptxgen.expr import Size, at_least, ceil_div
+from ptxgen.ptx import Builder, Pointer, Value, exp2, fma, log2, maximum, reciprocal, select, shuffle_xor
+
+State: TypeAlias = Sequence[Value]
+
+_WARPS = 8
+
+
+class Share(NamedTuple):
+    """The rectangle of the accumulator that a group of lanes holds together, and reduces by shuffles.
+
+    The rectangles tile the matrix. Neighbouring lanes lie along a row, and the first holds the corner.
+    """
+
+    rows: int
+    columns: int
+    lanes_across: int = 1
+    lanes_down: int = 1
+
+
+@dataclass(frozen=True)
+class Reducer:
+    empty: tuple[float, ...]
+    """The state of no values."""
+    start: Callable[[Sequence[Value]], State]
+    join: Callable[[State, State], State]
+    result: Callable[[State], Value] = lambda state: state[0]
+
+    def of(self, values: Sequence[Value], where: Value | None) -> State:
+        state = self.start(values)
+        if where is None:
+            return state
+        return [select(where, part, nothing) for part, nothing in zip(state, self.empty, strict=True)]
+
+    def across_lanes(self, state: State, lanes: int, stride: int = 1) -> State:
+        for step in range(lanes.bit_length() - 1):
+            state = self.join(state, [shuffle_xor(part, stride << step) for part in state])
+        return state
+
+
+def _plain(combine: Combine, empty: float) -> Reducer:
+    return Reducer(
+        (empty,), lambda values: [tree_reduce(values, combine)], lambda a, b: [combine(a[0], b[0])]
+    )
+
+
+def _exp_below(x: Value, peak: Value) -> Value:
+    """exp(x - peak), which is 1 at the peak even if that is infinite."""
+    return select(x == peak, 1.0, exp2((x - peak) * LOG2_E))
+
+
+def _start_exponentials(values: Sequence[Value]) -> State:
+    peak = tree_reduce(values, maximum)
+    return peak, tree_reduce([_exp_below(x, peak) for x in values])
+
+
+def _join_exponentials(a: State, b: State) -> State:
+    peak = maximum(a[0], b[0])
+    return peak, fma(a[1], _exp_below(a[0], peak), b[1] * _exp_below(b[0], peak))
+
+
+def _start_moments(values: Sequence[Value]) -> State:
+    """The count, the mean, and the sum of squared distances from the mean."""
+    mean = tree_reduce(values) * (1 / len(values))
+    distances = [x - mean for x in values]
+    return mean.code.value(len(values), f32), mean, tree_reduce([d * d for d in distances])
+
+
+def _join_moments(a: State, b: State) -> State:
+    """Only differences of means are squared, so a large mean costs no accuracy."""
+    count = a[0] + b[0]
+    weight = select(b[0] == count, 1.0, b[0] * reciprocal(count))
+    gap = b[1] - a[1]
+    return count, fma(gap, weight, a[1]), fma(gap * (a[0] * weight), gap, a[2] + b[2])
+
+
+REDUCERS = {
+    "sum": _plain(operator.add, 0.0),
+    "mean": _plain(operator.add, 0.0),
+    "amax": _plain(lambda a, b: extreme(a.code, "max", a, b), -math.inf),
+    "amin": _plain(lambda a, b: extreme(a.code, "min", a, b), math.inf),
+    "logsumexp": Reducer(
+        (-math.inf, 0.0),
+        _start_exponentials,
+        _join_exponentials,
+        lambda state: fma(log2(state[1]), 1 / LOG2_E, state[0]),
+    ),
+    "variance": Reducer((0.0, 0.0, 0.0), _start_moments, _join_moments, lambda state: state[2] / state[0]),
+}
+
+
+class Reduction:
+    """One reduced output, and the workspace of its partial results."""
+
+    def __init__(
+        self, b: Builder, name: str, op: str, shape: Sequence[Size], extent: Size, parts: Size
+    ) -> None:
+        """Each element of `shape` reduces `extent` values, which arrive as `parts` partial results."""
+        self.b, self.op, self.extent, self.parts = b, op, extent, parts
+        self.reducer = REDUCERS[op]
+        self.output = b.output(name, f32, shape)
+        self.length: Size = shape[0] if len(shape) == 1 else shape[0] * shape[1]
+        self.partials = b.workspace(f"{name}_partials", f32, (*shape, parts, len(self.reducer.empty)))
+
+    def finish(self, element: Value) -> None:
+        """Join the partial results of one element. The whole warp takes part."""
+        b, reducer = self.b, self.reducer
+        partials = self.partials.cast(f32, (self.length, self.parts, len(reducer.empty)))[element]
+        state = [b.var(f32, nothing) for nothing in reducer.empty]
+        for part in b.range(b.lane, self.parts, 32, name="parts"):
+            joined = reducer.join(state, _load_state(partials[part], len(state)))
+            for variable, value in zip(state, joined, strict=True):
+                variable.set(value)
+        result = reducer.result(reducer.across_lanes(state, 32))
+        if self.op == "mean":
+            result /= b.value(self.extent).to(f32)
+        (self.output + element).store(result, b.lane == 0)
+
+
+def _load_state(pointer: Pointer, count: int) -> State:
+    return [pointer[i].load() for i in range(count)]
+
+
+def launch_finish(b: Builder, reductions: Sequence[Reduction]) -> None:
+    longest = reductions[0].length
+    for reduction in reductions[1:]:
+        longest = at_least(longest, reduction.length)
+    b.launch(ceil_div(longest, _WARPS), 32 * _WARPS, name="reduce")
+    b.release_next_kernel()
+    b.wait_for_previous_kernel()
+    element = fma(b.block.x, _WARPS, b.thread.x // 32)
+    for reduction in reductions:
+        b.comment(f"{reduction.output.name}: a warp joins the partial results of one {reduction.op}")
+        with b.when(element < reduction.length):
+            reduction.finish(element)
