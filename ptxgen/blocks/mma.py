@@ -1,0 +1,180 @@
+"""The matrix instructions as a table: shape and types give the opcode, registers and fragment layout.
+
+>>> atom = find_atom("m16n8k16", "bf16")
+>>> atom.opcode, atom.a_registers, atom.a_place(lane=5, register=1)
+('mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32', 4, (9, 2))
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from typing import Literal, NamedTuple, TypeVar
+
+from ptxgen.dtypes import DType, f16, f16x2, f32, s32
+from ptxgen.errors import UsageError
+from ptxgen.ptx import Builder, Value, Var, isa
+from ptxgen.ptx.origin import mistake
+from ptxgen.targets import Target, parse_target
+
+Lane = TypeVar("Lane", int, Value)
+
+WARPGROUP = 128
+"""The threads that issue one `wgmma`."""
+
+
+class _Row(NamedTuple):
+    operands: tuple[str, ...]
+    """`a` and `b` may each be any of these."""
+    bits: int
+    sums: tuple[DType, ...]
+    warp_shapes: tuple[tuple[int, int, int], ...]
+    warpgroup_widths: Sequence[int]
+
+
+_ANY_WIDTH = range(8, 257, 8)
+_TABLE = (
+    _Row(("f16",), 16, (f32, f16), ((16, 8, 8), (16, 8, 16)), _ANY_WIDTH),
+    _Row(("bf16",), 16, (f32,), ((16, 8, 8), (16, 8, 16)), _ANY_WIDTH),
+    _Row(("tf32",), 32, (f32,), ((16, 8, 4), (16, 8, 8)), _ANY_WIDTH),
+    _Row(("e4m3", "e5m2"), 8, (f32, f16), ((16, 8, 16), (16, 8, 32)), _ANY_WIDTH),
+    _Row(("s8", "u8"), 8, (s32,), ((8, 8, 16), (16, 8, 16), (16, 8, 32)), (8, 16, 24, *range(32, 257, 16))),
+    _Row(("s4", "u4"), 4, (s32,), ((8, 8, 32), (16, 8, 32), (16, 8, 64)), ()),
+)
+
+
+@dataclass(frozen=True)
+class Atom:
+    """sums[m, n] += a[m, k] · b[k, n], by one warp (`mma.sync`) or, where m is 64, by four (`wgmma`).
+
+    The `*_place` methods take a lane as a number or as a register. For `wgmma`, `lane` counts from 0 to 127.
+    """
+
+    m: int
+    n: int
+    k: int
+    a: str
+    b: str
+    sums: DType
+    bits: int
+    """Of one element of `a` or `b`."""
+
+    @property
+    def shape(self) -> str:
+        return f"m{self.m}n{self.n}k{self.k}"
+
+    @property
+    def threads(self) -> int:
+        return WARPGROUP if self.m == 64 else 32
+
+    @property
+    def opcode(self) -> str:
+        if self.threads == WARPGROUP:
+            return f"wgmma.mma_async.sync.aligned.{self.shape}.{self.sums}.{self.a}.{self.b}"
+        return f"mma.sync.aligned.{self.shape}.row.col.{self.sums}.{self.a}.{self.b}.{self.sums}"
+
+    def exists_on(self, target: str | Target) -> bool:
+        return isa.needs(self.opcode).unmet_by(parse_target(target)) is None
+
+    @property
+    def a_registers(self) -> int:
+        return self.m * self.k * self.bits // (32 * self.threads)
+
+    @property
+    def b_registers(self) -> int:
+        """None for `wgmma`, which reads `b` from shared memory."""
+        return 0 if self.threads == WARPGROUP else self.n * self.k * self.bits // (32 * 32)
+
+    @property
+    def sum_registers(self) -> int:
+        return self.m * self.n * self.sums.bits // (32 * self.threads)
+
+    @property
+    def sum_register_type(self) -> DType:
+        return f16x2 if self.sums == f16 else self.sums
+
+    def a_place(self, lane: Lane, register: int) -> tuple[Lane, Lane]:
+        """The row and the k of a register's lowest element. Its other elements follow along k."""
+        each, halves = 32 // self.bits, min(self.m // 8, 2)
+        return self._row(lane) + 8 * (register % halves), lane % 4 * each + 4 * each * (register // halves)
+
+    def b_place(self, lane: Lane, register: int) -> tuple[Lane, Lane]:
+        """The k and the column of a register's lowest element. Its other elements follow along k."""
+        each = 32 // self.bits
+        return lane % 4 * each + 4 * each * register, lane // 4
+
+    def sum_place(self, lane: Lane, element: int) -> tuple[Lane, Lane]:
+        """The row and the column of a thread's sum. With f16 sums, a register holds two elements."""
+        return self._row(lane) + 8 * (element // 2 % 2), lane % 4 * 2 + (element % 2 + 8 * (element // 4))
+
+    def _row(self, lane: Lane) -> Lane:
+        return lane // 32 * 16 + lane % 32 // 4 if self.threads == WARPGROUP else lane // 4
+
+    def zeros(self, b: Builder) -> list[Var]:
+        """Sums to accumulate into."""
+        return [b.var(self.sum_register_type, 0) for _ in range(self.sum_registers)]
+
+    def multiply(
+        self, a: Sequence[Value], b: Sequence[Value], addend: Sequence[Value] | Literal[0] = 0
+    ) -> list[Value]:
+        """a · b + addend, in fresh registers."""
+        code, kind = a[0].code, self.sum_register_type
+        before = [code.value(0, kind)] * self.sum_registers if isinstance(addend, int) else addend
+        return code.asm(self.opcode, *self._checked(a, b, before), returns=[kind] * self.sum_registers)
+
+    def accumulate(self, sums: Sequence[Var], a: Sequence[Value], b: Sequence[Value]) -> None:
+        """sums += a · b."""
+        a[0].code.asm(self.opcode, list(sums), *self._checked(a, b, sums))
+
+    def _checked(self, *fragments: Sequence[Value]) -> list[list[Value]]:
+        if self.threads == WARPGROUP:
+            raise mistake(f"{self.shape} is asynchronous; issue it with `ptxgen.blocks.wgmma.multiply`.")
+        given = tuple(len(fragment) for fragment in fragments)
+        wanted = (self.a_registers, self.b_registers, self.sum_registers)
+        if given != wanted:
+            raise mistake(f"`{self.opcode}` takes {wanted} registers of a, b and sums, not {given}.")
+        return [list(fragment) for fragment in fragments]
+
+
+@cache
+def atoms(target: str | Target | None = None) -> tuple[Atom, ...]:
+    """Every atom, or those that a target has."""
+    if target is not None:
+        return tuple(atom for atom in atoms() if atom.exists_on(target))
+    return tuple(
+        Atom(*shape, a, b, sums, row.bits)
+        for row in _TABLE
+        for shape in (*row.warp_shapes, *((64, n, 256 // row.bits) for n in row.warpgroup_widths))
+        for a, b, sums in product(row.operands, row.operands, row.sums)
+    )
+
+
+@cache
+def find_atom(shape: str, a: str | DType, b: str | DType | None = None, sums: DType | None = None) -> Atom:
+    """`b` is by default like `a`, and `sums` f32 or s32."""
+    typed = _of_types(a, b, sums)
+    for atom in typed:
+        if atom.shape == shape:
+            return atom
+    shapes = [atom.shape for atom in typed if atom.threads == 32]
+    shapes += [f"m64n8k{atom.k} to m64n256k{atom.k}" for atom in typed if atom.n == 256]
+    raise UsageError(f"no matrix instruction on {a} has the shape {shape}; there are {', '.join(shapes)}.")
+
+
+def largest_warp_atom(
+    target: str | Target, a: str | DType, b: str | DType | None = None, sums: DType | None = None
+) -> Atom:
+    """The largest `mma.sync` for these types on `target`; if it has none, one that emitting will refuse."""
+    typed = [atom for atom in _of_types(a, b, sums) if atom.threads == 32]
+    return ([atom for atom in typed if atom.exists_on(target)] or typed)[-1]
+
+
+def _of_types(a: str | DType, b: str | DType | None, sums: DType | None) -> list[Atom]:
+    names, wanted = (str(a), str(b or a)), (sums,) if sums else (f32, s32)
+    typed = [atom for atom in atoms() if (atom.a, atom.b) == names and atom.sums in wanted]
+    if not typed:
+        offered = "; ".join(f"{'/'.join(r.operands)} into {'/'.join(map(str, r.sums))}" for r in _TABLE)
+        raise UsageError(
+            f"no matrix instruction multiplies {names[0]} by {names[1]} into {wanted[0]}: {offered}."
+        )
+    return typed

@@ -1,0 +1,98 @@
+"""A ring of stages between producers and consumers, with a full and an empty barrier for each.
+
+ring = Ring.declare(b, "ring", stages=4, consumers=8)
+publish_barriers(b)
+# the producer                                 # a consumer
+slot = ring.slot()                             slot = ring.slot()
+for ...:                                       for ...:
+    slot.wait_empty()                              slot.wait_full()
+    slot.full.arrive_expecting(nbytes)             ...  # read tile.stage(slot.stage)
+    ...  # copy to tile.stage(slot.stage)          slot.empty.arrive(where=b.lane == 0)
+    slot.advance()                                 slot.advance()
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from ptxgen.blocks.mbarrier import MBarrier
+from ptxgen.dtypes import u32
+from ptxgen.ptx import Builder, Index, Value, Var
+
+
+@dataclass(frozen=True)
+class Ring:
+    b: Builder
+    stages: int
+    full: MBarrier
+    empty: MBarrier
+
+    @staticmethod
+    def declare(b: Builder, name: str, stages: int, *, consumers: int, producers: int = 1) -> Ring:
+        """`producers` arrivals fill a stage, and `consumers` arrivals free it."""
+        full = MBarrier.array(b, f"{name}_full", stages, producers)
+        return Ring(b, stages, full, MBarrier.array(b, f"{name}_empty", stages, consumers))
+
+    def slot(self) -> Slot:
+        """A new position, at the ring's start."""
+        return Slot(self, self.b.var(u32, 0), self.b.var(u32, 0))
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Where one party is in a ring."""
+
+    ring: Ring
+    stage: Var
+    lap: Var
+    """Its parity."""
+
+    @property
+    def full(self) -> MBarrier:
+        return self.ring.full[self.stage]
+
+    @property
+    def empty(self) -> MBarrier:
+        return self.ring.empty[self.stage]
+
+    def wait_full(self) -> None:
+        self.full.wait(self.lap)
+
+    def wait_empty(self) -> None:
+        """On the first lap, every stage is empty."""
+        self.empty.wait(self.lap ^ 1)
+
+    def advance(self) -> None:
+        self.stage.set(self.stage + 1)
+        wrapped = self.stage == self.ring.stages
+        self.stage.set(0, where=wrapped)
+        self.lap.set(self.lap ^ 1, where=wrapped)
+
+    def skip(self, stages: Index) -> None:
+        """Pass over stages that are another party's."""
+        position = self.stage + stages
+        self.lap.set(self.lap ^ (position // self.ring.stages & 1))
+        self.stage.set(position % self.ring.stages)
+
+
+def publish_barriers(b: Builder) -> None:
+    """Let every thread of the block, or of the cluster if there is one, see the barriers just declared."""
+    if b.supports("fence.mbarrier_init"):
+        b.asm("fence.mbarrier_init.release.cluster")
+    if b.entry.cluster is None:
+        b.barrier()
+    else:
+        sync_cluster(b)
+
+
+def sync_cluster(b: Builder) -> None:
+    """Meet every thread of the cluster that has not ended."""
+    b.asm("barrier.cluster.arrive")
+    b.asm("barrier.cluster.wait")
+
+
+def arrive_in_block(barrier: MBarrier, rank: Index, where: Value | None = None) -> None:
+    """Arrive at the same barrier of the cluster's block `rank`, which must not have ended."""
+    b = barrier.b
+    remote = b.asm("mapa.shared::cluster.u32", barrier.pointer.address, rank, returns=u32)
+    b.asm("mbarrier.arrive.shared::cluster.b64", "_", (remote,), where=where)

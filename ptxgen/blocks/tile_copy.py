@@ -1,0 +1,99 @@
+"""Filling a shared tile with the threads' own copies: `cp.async` where it can be had, else loads and stores."""
+
+from collections.abc import Sequence
+from functools import reduce
+from operator import and_
+
+from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile
+from ptxgen.blocks.vectors import load_words, store_words
+from ptxgen.dtypes import s32, u8, u16, u32
+from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select
+
+
+class TileCopy:
+    """One thread's share of copying tiles of one shape: a 16-byte chunk of every panel, in each of `rows`.
+
+    Make it before the loop. Whatever lies outside the source arrives as zeros and is never read.
+    """
+
+    def __init__(self, b: Builder, tile: SharedTile, thread: Value, threads: int) -> None:
+        across = tile.panel_bytes // CHUNK_BYTES
+        self.b = b
+        self.row, self.column = thread // across, thread % across * tile.chunk_columns
+        self.rows = range(0, tile.rows, threads // across)
+        """Counted from `row`."""
+        self._place = tile.place(self.row, self.column)
+        self._has_last = self.row < tile.rows - self.rows[-1] if tile.rows % self.rows.step else None
+
+    def start(
+        self, tile: SharedTile, source: Pointer, rows: Index | None = None, columns: Index | None = None
+    ) -> None:
+        """Copy from the matrix whose first element `source` is, and of which `rows` x `columns` exist.
+
+        Leave a count out if it is at least the tile's. Counts are signed: a negative one copies nothing.
+        """
+        mine = source[self.row] + self.column
+        starts = [mine + first * source.strides[0] for first in self.rows]
+        left = None if rows is None else (self.b.value(rows) - self.row).view(s32)
+        self.start_rows(
+            tile, starts, [None if left is None else left > first for first in self.rows], columns
+        )
+
+    def start_rows(
+        self,
+        tile: SharedTile,
+        starts: Sequence[Pointer],
+        exist: Sequence[Value | None],
+        columns: Index | None = None,
+    ) -> None:
+        """Copy rows that may lie anywhere. `starts` point to `column` in each of this thread's `rows`."""
+        left = None if columns is None else (self.b.value(columns) - self.column) * tile.dtype.bytes
+        for panel in range(0, tile.columns, tile.panel_columns):
+            nbytes = None if left is None else left - panel * tile.dtype.bytes
+            for first, start, exists in zip(self.rows, starts, exist, strict=True):
+                with self.b.when(self._has_last if first == self.rows[-1] else None):
+                    _copy_chunk(self.b, tile.at(self._place, first, panel), start + panel, exists, nbytes)
+
+
+def _copy_chunk(b: Builder, to: Pointer, source: Pointer, exists: Value | None, nbytes: Value | None) -> None:
+    """`nbytes` is how much of the source's row is left; it may be negative, or more than a chunk."""
+    to, source = to.cast(u8), source.cast(u8)
+    width = min(source.alignment, CHUNK_BYTES)
+    whole_pieces = nbytes is None or nbytes.residue.alignment >= width
+
+    def wanted(offset: int) -> Value | None:
+        conditions = [exists, None if nbytes is None else nbytes.view(s32) > offset]
+        known = [condition for condition in conditions if condition is not None]
+        return reduce(and_, known) if known else None
+
+    if width >= 4 and b.supports("cp.async"):
+        opcode = "cp.async.cg.shared.global.L2::128B" if width == 16 else "cp.async.ca.shared.global"
+        for offset in range(0, CHUNK_BYTES, width):
+            size: Value | int = width
+            if nbytes is not None and not whole_pieces:
+                size = minimum(maximum(nbytes.view(s32) - offset, 0), width).view(u32)
+            where = wanted(offset) if whole_pieces else exists
+            size = size if where is None else select(where, size, 0)
+            b.asm(opcode, to + offset, source + offset, width, *([size] if isinstance(size, Value) else []))
+        return
+    width = min(width, CHUNK_BYTES if nbytes is None else nbytes.residue.alignment)
+    words: list[Value] = []
+    for offset in range(0, CHUNK_BYTES, width):
+        if width >= 4:
+            words += load_words(source + offset, width // 4, wanted(offset))
+            continue
+        piece = (source + offset).cast(u16 if width == 2 else u8).load(wanted(offset))
+        words.append(words.pop() | piece << 8 * (offset % 4) if offset % 4 else piece)
+    store_words(to, words)
+
+
+def commit_copies(b: Builder) -> None:
+    """Close a group of this thread's copies."""
+    if b.supports("cp.async"):
+        b.asm("cp.async.commit_group")
+
+
+def wait_for_copies(b: Builder, pending: int = 0) -> None:
+    """Wait until at most `pending` of this thread's groups are under way. A barrier shows them to others."""
+    if b.supports("cp.async"):
+        b.asm("cp.async.wait_group", pending)

@@ -1,0 +1,94 @@
+"""Copying shared tiles to and from global memory with the tensor memory accelerator (sm_90 and later).
+
+One thread starts a copy. What lies outside the array reads as zero and is not written.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ptxgen.blocks.mbarrier import MBarrier
+from ptxgen.blocks.tiles import SharedTile
+from ptxgen.dtypes import u16, u64
+from ptxgen.ptx import Builder, Index, Pointer, Value
+
+EVICT_FIRST = 0x12F0000000000000
+EVICT_LAST = 0x14F0000000000000
+"""L2 policies, as `createpolicy.fractional` makes them for the whole of an access."""
+
+_SWIZZLES: dict[int, Literal[0, 32, 64, 128]] = {16: 0, 32: 32, 64: 64, 128: 128}
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A buffer's last two axes are a tile's rows and columns. Coordinates are in the buffer's own order."""
+
+    b: Builder
+    address: Value
+    box_rows: int
+
+    @staticmethod
+    def declare(b: Builder, name: str, buffer: Pointer, tile: SharedTile, box_rows: int = 0) -> TensorMap:
+        """For tiles with the panels of `tile`, whose rows are a multiple of `box_rows` (by default, its own)."""
+        box_rows = box_rows or tile.rows
+        strides = [stride * buffer.dtype.bytes for stride in buffer.strides[-2::-1]]
+        box = [tile.panel_columns, box_rows, *[1] * (len(buffer.shape) - 2)]
+        address = b.tensor_map(name, buffer, buffer.shape[::-1], strides, box, _SWIZZLES[tile.panel_bytes])
+        return TensorMap(b, address, box_rows)
+
+    def prefetch(self, where: Value | None = None) -> None:
+        """Fetch the map itself, so that the first copy need not wait for it."""
+        self.b.asm("prefetch.tensormap", (self.address,), where=where)
+
+    def load(
+        self,
+        tile: SharedTile,
+        corner: Sequence[Index],
+        full: MBarrier,
+        *,
+        multicast: Value | int | None = None,
+        policy: int | None = None,
+        where: Value | None = None,
+    ) -> None:
+        """Fill `tile` and count its bytes on `full`, in each block whose rank's bit is set in `multicast`."""
+        b = self.b
+        opcode = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        extras = []
+        if multicast is not None:
+            opcode += ".multicast::cluster"
+            extras.append(multicast.to(u16) if isinstance(multicast, Value) else b.value(multicast, u16))
+        if policy is not None:
+            opcode += ".L2::cache_hint"
+            extras.append(b.value(policy, u64))
+        for box, coordinates in self._boxes(tile, corner):
+            b.asm(opcode, box, (self.address, coordinates), full.pointer, *extras, where=where)
+
+    def store(self, tile: SharedTile, corner: Sequence[Index], where: Value | None = None) -> None:
+        """The threads that wrote `tile` must `publish_writes`, then meet this one. `commit_stores` follows."""
+        opcode = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
+        for box, coordinates in self._boxes(tile, corner):
+            self.b.asm(opcode, (self.address, coordinates), box, where=where)
+
+    def _boxes(self, tile: SharedTile, corner: Sequence[Index]) -> Iterator[tuple[Pointer, list[Value]]]:
+        *outer, row, column = (self.b.value(index) for index in corner)
+        for panel in range(tile.columns // tile.panel_columns):
+            for first in range(0, tile.rows, self.box_rows):
+                box = tile.panels(panel, tile.panel_columns).band(first, self.box_rows)
+                yield box.start, [column + panel * tile.panel_columns, row + first, *outer[::-1]]
+
+
+def publish_writes(b: Builder) -> None:
+    """Make this thread's writes to shared memory visible to TMA and `wgmma`. A barrier must follow."""
+    b.asm("fence.proxy.async.shared::cta")
+
+
+def commit_stores(b: Builder, where: Value | None = None) -> None:
+    """Close a group of this thread's stores."""
+    b.asm("cp.async.bulk.commit_group", where=where)
+
+
+def wait_for_stores(b: Builder, pending: int = 0, where: Value | None = None) -> None:
+    """Wait until at most `pending` groups still read their tiles. A block must, before it ends."""
+    b.asm("cp.async.bulk.wait_group.read", pending, where=where)
