@@ -1,0 +1,176 @@
+"""Running an op. The first call with some shapes chooses a kernel and checks it all; later ones only launch.
+
+def rms_norm(x, weight, eps, *, out=None, device="auto"):
+    return run(_choose, (eps,), device, x=x, weight=weight, out=out)
+
+def _choose(call, eps):
+    x = call.rows("x")
+    call.whole("weight", "gamma", shape=x.trailing)
+    call.result("out", "y", x.shape)
+    return "RmsNorm", {"hidden_size": x.columns, "epsilon": eps, "dtype": x.dtype}
+"""
+
+import functools
+from collections import namedtuple
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass, replace
+from operator import itemgetter
+from typing import Any, TypeAlias
+
+from ptxgen.blocks.vectors import VECTOR_BYTES
+from ptxgen.errors import UsageError
+from ptxgen.registry.catalog import build
+from ptxgen.registry.ops.call import Call
+from ptxgen.runtime.calls import Bound, Staged
+from ptxgen.runtime.devices import DeviceLike
+from ptxgen.runtime.frameworks import BY_TYPE, Framework, Signature, framework_of
+from ptxgen.runtime.layout import Layout, dense_strides
+from ptxgen.runtime.manifest import Manifest, parse_manifest
+from ptxgen.runtime.module import Module
+from ptxgen.runtime.plan import Plan, inspect
+from ptxgen.runtime.workspaces import Workspaces
+from ptxgen.targets import Target
+
+Choice: TypeAlias = tuple[str, Mapping[str, Hashable]]
+"""A variant's name and its parameters. Put size classes there, never a count of tokens."""
+
+_MOST_KERNELS = 256
+_MOST_SIGNATURES = 4096
+
+
+def run(
+    choose: Callable[..., Choice],
+    options: tuple[Hashable, ...],
+    device: DeviceLike,
+    scalars: Mapping[str, Any] | None = None,
+    /,
+    **arrays: Any,
+) -> Any:
+    """`choose(call, *options)` is asked once for each set of options, types, shapes, strides and alignments.
+
+    `scalars` are run-time arguments of the kernel, which may change from call to call for free.
+    """
+    key: list[Any] = [choose, options, device]
+    given, addresses = [], []
+    for name, array in arrays.items():
+        if array is not None:
+            framework = BY_TYPE.get(type(array)) or framework_of(array) or inspect(name, array)[0]
+            try:
+                signature, address = framework.peek(array)
+            except Exception:
+                inspect(name, array)  # says what is wrong with it
+                raise
+            key += name, signature, address % VECTOR_BYTES
+            given.append(array)
+            addresses.append(address)
+    try:
+        route = _routes.get(tuple(key))
+    except TypeError:
+        raise UsageError(
+            f"options must be plain numbers or names, not {(*options, device)!r:.120}."
+        ) from None
+    if route is None:
+        if len(_routes) >= _MOST_SIGNATURES:
+            _routes.clear()
+        present = {name: array for name, array in arrays.items() if array is not None}
+        route = _routes[tuple(key)] = _Route(choose, options, device, scalars or {}, present)
+    return route.launch(given, addresses, scalars)
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    module: Module
+    manifest: Manifest
+    workspaces: Workspaces
+    pick_result: Callable[[dict[str, Any]], Any]
+
+
+@functools.lru_cache(_MOST_KERNELS)
+def _load(name: str, parameters: tuple[tuple[str, Hashable], ...], target: Target) -> _Loaded:
+    kernel = build(name, target=target, **dict(parameters))
+    manifest = parse_manifest(kernel.manifest)
+    pick = itemgetter(*manifest.outputs)
+    several: Any = namedtuple("Outputs", manifest.outputs)  # type: ignore[misc]
+    picker = pick if len(manifest.outputs) == 1 else lambda arrays: several._make(pick(arrays))
+    return _Loaded(Module(kernel.ptx), manifest, Workspaces(), picker)
+
+
+class _Route:
+    """From one signature of an op to its launch. A view starts where its array does, so none is made."""
+
+    def __init__(
+        self,
+        choose: Callable[..., Choice],
+        options: tuple[Hashable, ...],
+        device: DeviceLike,
+        scalars: Mapping[str, Any],
+        arrays: Mapping[str, Any],
+    ) -> None:
+        call = Call(arrays, device)
+        name, parameters = choose(call, *options)
+        self._kernel = kernel = _load(name, tuple(parameters.items()), call.target)
+        self._buffers = [call.buffers[name] for name in arrays]
+        self._fixed = self._checked(call.scalars)
+        views = {
+            call.buffers[name]: _View(array, call.frameworks[name], call.views[name])
+            for name, array in arrays.items()
+        }
+        self._plan = _ViewPlan(kernel, device, views, self._fixed | self._checked(scalars), call.results)
+
+    def _checked(self, scalars: Mapping[str, Any]) -> dict[str, Any]:
+        declared = self._kernel.manifest.scalars
+        return {name: declared[name].check(value) for name, value in scalars.items()}
+
+    def launch(self, given: list[Any], addresses: list[int], scalars: Mapping[str, Any] | None) -> Any:
+        kernel, plan, buffers = self._kernel, self._plan, self._buffers
+        arrays, values = dict(zip(buffers, given)), dict(zip(buffers, addresses))  # noqa: B905 (it is slower)
+        values |= self._fixed
+        if scalars:
+            values |= self._checked(scalars)
+        bind = Staged if plan.on_host else Bound
+        return bind(plan, kernel.workspaces, arrays, values, None, kernel.pick_result)()
+
+
+_routes: dict[tuple[Any, ...], _Route] = {}
+
+
+@dataclass(frozen=True)
+class _View:
+    array: Any
+    framework: Framework
+    layout: Layout
+
+
+class _Views(Framework):
+    def peek(self, array: _View) -> tuple[Signature, int]:
+        return array.framework.peek(array.array)
+
+    def layout(self, array: _View) -> Layout:
+        return array.layout
+
+
+BY_TYPE[_View] = _Views()
+
+
+class _ViewPlan(Plan):
+    """Checks the views against the kernel, but follows the arrays' own streams and makes their own kind."""
+
+    def __init__(
+        self,
+        kernel: _Loaded,
+        device: DeviceLike,
+        views: Mapping[str, _View],
+        scalars: Mapping[str, Any],
+        results: Mapping[str, tuple[int, ...]],
+    ) -> None:
+        self._results = results
+        super().__init__(kernel.module, kernel.manifest, device, views, scalars)
+
+    def _plan_arrays(self, found: Mapping[str, tuple[Framework, Layout]], arrays: Mapping[str, Any]) -> None:
+        owners = {name: (arrays[name].framework, layout) for name, (_, layout) in found.items()}
+        super()._plan_arrays(owners, {name: view.array for name, view in arrays.items()})
+        for name, shape in self._results.items():
+            layout = self.on_host.get(name) or self.layouts[name]
+            assert layout.dense, f"the kernel would pad the rows of {name}"
+            shaped = replace(layout, shape=shape, strides=dense_strides(shape, layout.dtype.bytes))
+            self.makers[name] = owners[self.leader][0].maker(shaped, name)
