@@ -3,44 +3,83 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ptxgen.errors import DeviceError, EmitError, PtxgenError, SimulatorError, UsageError
+    from ptxgen.benchmarking import Measurement, measure, read_ceiling
+    from ptxgen.checking import Report, compare
+    from ptxgen.device import Device
+    from ptxgen.errors import (
+        DeviceError,
+        EmitError,
+        PtxgenError,
+        SimulatorError,
+        UnsupportedError,
+        UsageError,
+    )
+    from ptxgen.files import write_file
+    from ptxgen.formats import FORMATS
     from ptxgen.kernel import Kernel
+    from ptxgen.options import spell
     from ptxgen.ptx import Builder
-    from ptxgen.registry import KernelType, build, register, variants
-    from ptxgen.runtime import launch
+    from ptxgen.ptxas import assemble, find_ptxas
+    from ptxgen.registry import KernelType, build, find_variant, register, same_schedule, variants
+    from ptxgen.registry.export import Exported, export, read_export
+    from ptxgen.registry.request import Request, retarget
+    from ptxgen.registry.spec import read_spec, small_cases
+    from ptxgen.runtime import (
+        DeviceArray,
+        Event,
+        Gpu,
+        Graph,
+        Program,
+        Stream,
+        TensorMapOf,
+        capture,
+        empty,
+        launch,
+        native_target,
+        resolve_device,
+        to_device,
+    )
+    from ptxgen.sim import Simulator
+    from ptxgen.targets import TARGETS
     from ptxgen.variant import Family, Variant
 
 __all__ = [
-    "Builder",
-    "DeviceError",
-    "EmitError",
-    "Family",
-    "Kernel",
-    "KernelType",
-    "PtxgenError",
-    "SimulatorError",
-    "UsageError",
-    "Variant",
-    "build",
-    "launch",
-    "register",
-    "variants",
-]
+    "FORMATS", "TARGETS", "Builder", "Device", "DeviceArray", "DeviceError", "EmitError", "Event",
+    "Exported", "Family", "Gpu", "Graph", "Kernel", "KernelType", "Measurement", "Program", "PtxgenError",
+    "Report", "Request", "Simulator", "SimulatorError", "Stream", "TensorMapOf", "UnsupportedError",
+    "UsageError", "Variant", "assemble", "build", "capture", "compare", "empty", "export", "find_ptxas",
+    "find_variant", "launch", "measure", "native_target", "read_ceiling", "read_export", "read_spec",
+    "register", "resolve_device", "retarget", "same_schedule", "small_cases", "spell", "to_device",
+    "variants", "write_file",
+]  # fmt: skip
 
 # Names are imported on first use, so that `import ptxgen` costs nothing.
 _HOMES = {
-    "errors": ("DeviceError", "EmitError", "PtxgenError", "SimulatorError", "UsageError"),
-    "kernel": ("Kernel",),
-    "ptx": ("Builder",),
-    "registry": ("KernelType", "build", "ops", "register", "variants"),
-    "runtime": ("launch",),
-    "variant": ("Family", "Variant"),
+    "benchmarking": "Measurement measure read_ceiling",
+    "checking": "Report compare",
+    "device": "Device",
+    "errors": "DeviceError EmitError PtxgenError SimulatorError UnsupportedError UsageError",
+    "files": "write_file",
+    "formats": "FORMATS",
+    "kernel": "Kernel",
+    "options": "spell",
+    "ptx": "Builder",
+    "ptxas": "assemble find_ptxas",
+    "registry": "KernelType build find_variant ops register same_schedule variants",
+    "registry.export": "Exported export read_export",
+    "registry.request": "Request retarget",
+    "registry.spec": "read_spec small_cases",
+    "runtime": "DeviceArray Event Gpu Graph Program Stream TensorMapOf capture empty launch native_target "
+    "resolve_device to_device",
+    "sim": "Simulator",
+    "targets": "TARGETS",
+    "variant": "Family Variant",
 }
 
 
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
-        if name in names:
+        if name in names.split():
             globals()[name] = getattr(__import__(f"ptxgen.{home}", fromlist=[name]), name)
             return globals()[name]
     raise AttributeError(f"module 'ptxgen' has no attribute {name!r}")

@@ -73,7 +73,7 @@ class Measurement:
 
     @property
     def bytes_per_second(self) -> float | None:
-        return self.timing and self.nbytes / self.timing.seconds
+        return self.nbytes / self.timing.seconds if self.timing else None
 
     @property
     def flops_per_second(self) -> float | None:

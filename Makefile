@@ -1,0 +1,54 @@
+# Everything is installed into $(VENV); a fresh machine needs only Python 3.11 or later and make.
+PYTHON ?= $(shell command -v python3.11 || command -v python3)
+VENV ?= .venv
+BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo test test-full lint golden sanitize clean
+
+## Emit a kernel and verify it: on the GPU if there is one, else in the simulator.
+demo: $(VENV)/.installed
+	$(BIN)/ptxgen emit q4k-gemv --k 4096 --n 256 -o build/q4k_gemv.ptx
+	@head -n 24 build/q4k_gemv.ptx; echo "    ... the rest is in build/q4k_gemv.ptx"; echo
+	$(BIN)/ptxgen verify q4k-gemv --k 4096 --n 256
+
+## What CI runs. Tests that need a GPU are skipped without one.
+test: lint
+	$(PYTEST)
+
+## Also the sweeps: every variant on every target, and every way to install.
+test-full: lint
+	$(PYTEST) -m ''
+
+lint: $(VENV)/.installed-test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+## Refresh the snapshots in tests/golden/.
+golden: $(VENV)/.installed
+	$(BIN)/python -m tests.snapshots
+
+## Run every variant under NVIDIA's compute-sanitizer. It needs a GPU and the CUDA toolkit.
+SANITIZERS ?= memcheck synccheck racecheck
+sanitize: $(VENV)/.installed
+	for tool in $(SANITIZERS); do \
+		compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$(BIN)/python -m ptxgen.cli verify --all --device cuda --target sm_75,native || exit 1; \
+	done
+
+clean:
+	rm -rf build dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ptxgen needs Python 3.11 or later: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q --disable-pip-version-check -e .
+	@touch $@
+
+$(VENV)/.installed-test: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -q --disable-pip-version-check -e '.[test]'
+	@touch $@ $(VENV)/.installed

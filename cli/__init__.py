@@ -1,0 +1,89 @@
+"""The `ptxgen` command. Each subcommand parses, calls the public API and prints."""
+
+import difflib
+import os
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from ptxgen import PtxgenError
+
+FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
+
+# The module of each, which holds it as `command` and is imported only when it is asked for.
+_COMMANDS = {
+    "list": "listing",
+    "show": "show",
+    "emit": "emit",
+    "verify": "verify",
+    "bench": "bench",
+    "doctor": "doctor",
+}
+
+
+class _Refusal(click.ClickException):
+    exit_code = BAD_INPUT
+
+
+class _Main(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        command: click.Command = import_module(f"ptxgen.cli.{_COMMANDS[cmd_name]}").command
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name = args[0].lower()
+        near = difflib.get_close_matches(name, _COMMANDS, n=1)
+        if near and name not in near and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}. Did you mean {near[0]}?")
+        return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            try:
+                return super().invoke(ctx)
+            finally:
+                sys.stdout.flush()  # here, where a failure is still ours to report
+        except PtxgenError as error:
+            raise _Refusal(str(error)) from None
+        except MemoryError:
+            raise _Refusal("there is not enough memory for this. Use smaller sizes.") from None
+        except KeyboardInterrupt:
+            click.echo("Interrupted.", err=True)
+            ctx.exit(INTERRUPTED)
+        except BrokenPipeError:
+            _drop_output()
+            ctx.exit(PIPE_CLOSED)
+        except OSError as error:
+            _drop_output()
+            raise _Refusal(str(error)) from None
+
+
+def _drop_output() -> None:
+    """Or Python would try once more to write it as it exits, and print that failure."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+@click.group(
+    "ptxgen",
+    cls=_Main,
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda token: token.lower().replace("_", "-") if len(token) > 1 else token,
+        "max_content_width": 110,
+    },
+)
+@click.version_option(package_name="ptxgen", prog_name="ptxgen")
+def main() -> None:
+    """GPU kernels for LLM inference, as plain PTX text.
+
+    Exits with 0 for success, 1 for a failed check and 2 for bad input.
+    """

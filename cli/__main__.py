@@ -1,0 +1,3 @@
+from ptxgen.cli import main
+
+main(prog_name="ptxgen")

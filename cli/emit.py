@@ -1,0 +1,59 @@
+"""`ptxgen emit`"""
+
+import sys
+from collections import Counter
+
+import click
+
+import ptxgen
+from ptxgen import Request
+from ptxgen.cli import FAILED
+from ptxgen.cli.kernels import KernelCommand, choose, spec_option, target_option
+from ptxgen.cli.output import counted, progress, remark
+
+_MOST_DIFFS = 3
+
+
+@click.command("emit", cls=KernelCommand)
+@spec_option
+@target_option("sm_80, or the spec's")
+@click.option("-o", "--output", metavar="PATH", help="The file for KERNEL, or the folder for a spec.")
+@click.option(
+    "--check", is_flag=True, help="With --spec: write nothing, and list the files that are out of date."
+)
+def command(
+    request: Request | None, spec: str | None, targets: tuple[str, ...], output: str | None, check: bool
+) -> None:
+    """Print a kernel's PTX, or write a spec's to a folder."""
+    requests = choose(request, spec, targets, "sm_80", "cuda")
+    if request is None:
+        if not output or output == "-":
+            raise click.UsageError("--spec needs -o and a folder to write to.")
+        _emit_folder(requests, output, check)
+    elif check or len(requests) > 1:
+        raise click.UsageError("--check and several targets need --spec.")
+    elif output in (None, "-"):
+        sys.stdout.buffer.write(requests[0].build().ptx.encode())  # the same bytes on Windows too
+    else:
+        ptxgen.write_file(str(output), requests[0].build().ptx)
+
+
+def _emit_folder(requests: list[Request], folder: str, check: bool) -> None:
+    with progress(requests, "Emitting") as each:
+        changes = ptxgen.export(each, folder, check=check)
+    if not changes:
+        remark(f"{folder} is up to date, with {counted(len(requests), 'kernel')}.")
+    elif check:
+        for change in changes:
+            print(f"{change.kind}: {change.path}")
+        for change in [c for c in changes if c.kind == "changed" and c.path.suffix == ".ptx"][:_MOST_DIFFS]:
+            remark(change.diff())
+        remark(f"{folder} is out of date. The same command without --check mends it.")
+        sys.exit(FAILED)
+    else:
+        for change in changes:
+            if change.edited:
+                remark(f"{change.path} is no longer in the spec, but it was edited, so it stays.")
+        kinds = Counter(change.kind for change in changes if not change.edited)
+        summary = f"{kinds['missing']} new, {kinds['changed']} changed, {kinds['stale']} deleted"
+        remark(f"{folder} now holds {counted(len(requests), 'kernel')}. Files: {summary}.")

@@ -1,0 +1,170 @@
+"""A folder of PTX files and the `manifest.json` that lists them. Other files there are never touched."""
+
+import difflib
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from ptxgen.errors import UsageError
+from ptxgen.files import read_text, write_file
+from ptxgen.kernel import Kernel
+from ptxgen.registry.catalog import build
+from ptxgen.registry.request import Request, located
+
+if TYPE_CHECKING:
+    from ptxgen.runtime import Program
+
+VERSION = 1
+MANIFEST = "manifest.json"
+
+_GENERATOR = "ptxgen"
+_SIGNATURE = "\n// Emitted by ptxgen.\n"
+_MOST_BYTES = 1 << 28
+_FILE_NAME = re.compile(r"\w[\w.-]{,240}\.ptx", re.ASCII)
+_FIELDS = {"id": str, "file": str, "sha256": str, "kernel": str, "target": str, "parameters": dict}
+
+
+@dataclass(frozen=True)
+class Change:
+    path: Path
+    old: str | None
+    new: str | None
+    edited: bool = False
+    """Somebody changed a stale file after we wrote it, so it is theirs to delete."""
+
+    @property
+    def kind(self) -> Literal["missing", "stale", "changed"]:
+        return "missing" if self.old is None else "stale" if self.new is None else "changed"
+
+    def diff(self, most_lines: int = 40) -> str:
+        old, new = (self.old or "").splitlines(), (self.new or "").splitlines()
+        lines = list(difflib.unified_diff(old, new, str(self.path), "emitted now", n=2, lineterm=""))
+        rest = [f"... and {len(lines) - most_lines} more lines"] * (len(lines) > most_lines)
+        return "\n".join(lines[:most_lines] + rest)
+
+
+@dataclass(frozen=True)
+class Exported:
+    """One kernel of a folder's manifest."""
+
+    folder: Path
+    manifest: dict[str, Any]
+
+    @property
+    def path(self) -> Path:
+        return self.folder / str(self.manifest["file"])
+
+    @property
+    def ptx(self) -> str:
+        return read_text(self.path, _MOST_BYTES)
+
+    @property
+    def edited(self) -> bool:
+        return bool(_digest(self.ptx) != self.manifest["sha256"])
+
+    def load(self) -> "Program":
+        """The file itself, ready to be called. It needs nothing from the registry."""
+        from ptxgen.runtime import Program
+
+        text = self.ptx
+        with located(str(self.path)):
+            return Program(text, self.manifest)
+
+    def rebuild(self) -> Kernel:
+        """The same kernel as this release emits it, which knows the reference."""
+        given = {name: value for name, value in self.manifest["parameters"].items() if value is not None}
+        with located(f"{self.folder / MANIFEST}, {self.manifest['id']}"):
+            if "target" in given:
+                raise UsageError("the target is not a parameter.")
+            return build(self.manifest["kernel"], target=self.manifest["target"], **given)
+
+
+def export(requests: Iterable[Request], folder: str | Path, *, check: bool = False) -> list[Change]:
+    """Bring a folder up to date, and say what that took. With `check`, only say it.
+
+    Every kernel is emitted before the first file is written, so a bad request leaves the folder as it was.
+    """
+    folder = Path(folder)
+    if os.path.exists(folder) and not folder.is_dir():
+        raise UsageError(f"{folder} is a file. A spec is emitted into a folder.")
+    listed = {item.path: item for item in read_export(folder)} if os.path.lexists(folder / MANIFEST) else {}
+    wanted = {folder / name: text for name, text in _files(requests).items()}
+    changes = [
+        Change(path, item.ptx, None, item.edited)
+        for path, item in listed.items()
+        if path not in wanted and path.is_file()
+    ]
+    for path, text in wanted.items():
+        old = read_text(path, _MOST_BYTES) if os.path.lexists(path) else None
+        if old != text:
+            ours = old is None or path in listed or path.name == MANIFEST or _SIGNATURE in old
+            if path.is_symlink() or not ours:
+                raise UsageError(
+                    f"{path} is in the way, and ptxgen did not write it. Move it, or change the id."
+                )
+            changes.append(Change(path, old, text))
+    if not check:
+        _apply(changes)
+    return changes
+
+
+def read_export(path: str | Path) -> list[Exported]:
+    """The kernels that a folder's manifest lists. `path` is the folder or the manifest."""
+    file = Path(path, MANIFEST) if os.path.isdir(path) else Path(path)
+    text, cure = read_text(file, _MOST_BYTES), "Move it away, or use another folder."
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{file} is not JSON: {error}. {cure}") from None
+    if not isinstance(document, dict) or document.get("generator") != _GENERATOR:
+        raise UsageError(f"{file} was not written by ptxgen. {cure}")
+    if (version := document.get("version")) != VERSION:
+        raise UsageError(
+            f"{file} has format version {version!r:.20}; this ptxgen reads {VERSION}. Upgrade it."
+        )
+    kernels = document.get("kernels")
+    if not isinstance(kernels, list):
+        raise UsageError(f'{file} has no list of "kernels". {cure}')
+    for index, item in enumerate(kernels):
+        for key, kind in _FIELDS.items():
+            if not isinstance(item, dict) or not isinstance(item.get(key), kind):
+                raise UsageError(f'{file}: kernel {index} has no proper "{key}". {cure}')
+        if not _FILE_NAME.fullmatch(item["file"]):
+            raise UsageError(
+                f"{file}: {item['file']!r:.80} is not the name of a PTX file in its folder. {cure}"
+            )
+    return [Exported(file.parent, item) for item in kernels]
+
+
+def _files(requests: Iterable[Request]) -> dict[str, str]:
+    """The manifest comes last, so that it never lists a file that is not there yet."""
+    texts: dict[str, str] = {}
+    manifests = {}
+    for request in requests:
+        kernel, stem = request.build(), request.id or request.variant.slug
+        name = f"{stem}.{kernel.target}.ptx"
+        if not _FILE_NAME.fullmatch(name) or texts.setdefault(name, kernel.ptx) != kernel.ptx:
+            raise UsageError(f"{request} cannot be written as {name!r:.80}. Give it another id.")
+        manifests[name] = {"id": stem, "file": name, "sha256": _digest(kernel.ptx), **kernel.manifest}
+    document = {"generator": _GENERATOR, "version": VERSION, "kernels": list(manifests.values())}
+    return texts | {MANIFEST: json.dumps(document, indent=1) + "\n"}
+
+
+def _apply(changes: list[Change]) -> None:
+    for change in changes:
+        if change.new is not None:
+            write_file(change.path, change.new)
+        elif not change.edited:
+            try:
+                change.path.unlink()
+            except OSError as error:
+                raise UsageError(f"cannot delete {change.path}: {error.strerror}.") from None
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,51 @@
+"""A kernel that somebody asked for, in a spec or on the command line, before it is built."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ptxgen.errors import PtxgenError
+from ptxgen.kernel import Kernel
+from ptxgen.options import spell
+from ptxgen.registry.catalog import build
+from ptxgen.variant import Variant
+
+
+@dataclass(frozen=True)
+class Request:
+    variant: Variant
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Those that were given; the others take their defaults."""
+    target: str = "sm_80"
+    id: str = ""
+    """What its files are called."""
+    where: str = field(default="", compare=False)
+    """The file and line that asked for it."""
+
+    def build(self) -> Kernel:
+        with located(self.where):
+            return build(self.variant, target=self.target, **self.options)
+
+    def __str__(self) -> str:
+        options = (f"{name}={spell(value)}" for name, value in self.options.items())
+        return " ".join([self.variant.name, *options])
+
+
+def retarget(requests: Sequence[Request], targets: Sequence[str]) -> list[Request]:
+    """Each kernel once for each of `targets`, whatever its own were."""
+    kernels = {request.id: request for request in requests}
+    return [
+        replace(kernel, target=target) for kernel in kernels.values() for target in dict.fromkeys(targets)
+    ]
+
+
+@contextmanager
+def located(where: str) -> Iterator[None]:
+    """Start the message of any of our errors with the place that caused it."""
+    try:
+        yield
+    except PtxgenError as error:
+        if where:
+            error.args = (f"{where}: {error}",)
+        raise
