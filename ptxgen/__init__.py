@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ptxgen import epilogue
     from ptxgen.benchmarking import Measurement, measure, read_ceiling
     from ptxgen.checking import Report, compare
     from ptxgen.device import Device
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
     from ptxgen.options import spell
     from ptxgen.ptx import Builder
     from ptxgen.ptxas import assemble, find_ptxas
-    from ptxgen.registry import KernelType, build, find_variant, register, same_schedule, variants
+    from ptxgen.registry import KernelType, build, find_variant, ops, register, same_schedule, variants
     from ptxgen.registry.export import Exported, export, read_export
     from ptxgen.registry.request import Request, retarget
     from ptxgen.registry.spec import read_spec, small_cases
@@ -47,14 +48,15 @@ __all__ = [
     "FORMATS", "TARGETS", "Builder", "Device", "DeviceArray", "DeviceError", "EmitError", "Event",
     "Exported", "Family", "Gpu", "Graph", "Kernel", "KernelType", "Measurement", "Program", "PtxgenError",
     "Report", "Request", "Simulator", "SimulatorError", "Stream", "TensorMapOf", "UnsupportedError",
-    "UsageError", "Variant", "assemble", "build", "capture", "compare", "empty", "export", "find_ptxas",
-    "find_variant", "launch", "measure", "native_target", "read_ceiling", "read_export", "read_spec",
-    "register", "resolve_device", "retarget", "same_schedule", "small_cases", "spell", "to_device",
-    "variants", "write_file",
+    "UsageError", "Variant", "assemble", "build", "capture", "compare", "empty", "epilogue", "export",
+    "find_ptxas", "find_variant", "launch", "measure", "native_target", "ops", "read_ceiling",
+    "read_export", "read_spec", "register", "resolve_device", "retarget", "same_schedule", "small_cases",
+    "spell", "to_device", "variants", "write_file",
 ]  # fmt: skip
 
 # Names are imported on first use, so that `import ptxgen` costs nothing.
 _HOMES = {
+    "": "epilogue",
     "benchmarking": "Measurement measure read_ceiling",
     "checking": "Report compare",
     "device": "Device",
@@ -80,7 +82,8 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     for home, names in _HOMES.items():
         if name in names.split():
-            globals()[name] = getattr(__import__(f"ptxgen.{home}", fromlist=[name]), name)
+            module = __import__(f"ptxgen.{home or name}", fromlist=[name])
+            globals()[name] = getattr(module, name) if home else module
             return globals()[name]
     raise AttributeError(f"module 'ptxgen' has no attribute {name!r}")
 

@@ -1,0 +1,44 @@
+"""Every variant assembles for every target, with all its values in registers."""
+
+import zlib
+
+import pytest
+
+import ptxgen
+from tests.cases import CASES, built
+
+OTHER_TARGETS = [name for name in ptxgen.TARGETS if name != "sm_90a"]
+
+
+def sweep(case):
+    """By default, sm_90a and one other target, which the cases take in turns."""
+    usual = ("sm_90a", OTHER_TARGETS[zlib.crc32(case.encode()) % len(OTHER_TARGETS)])
+    return [
+        pytest.param(case, name, marks=() if name in usual else pytest.mark.slow) for name in ptxgen.TARGETS
+    ]
+
+
+def check(kernel):
+    assembly = ptxgen.assemble(kernel.ptx, kernel.target)
+    assert set(assembly.entries) == {launch["entry"] for launch in kernel.manifest["launches"]}
+    assert not any(used.spill_bytes or used.stack_bytes for used in assembly.entries.values()), (
+        assembly.entries
+    )
+    assert not assembly.warnings
+
+
+@pytest.mark.parametrize(("case", "target"), [pair for case in CASES for pair in sweep(case)])
+def test_a_small_case_assembles_without_spills(case, target):
+    check(built(case, target))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "case", ptxgen.retarget(ptxgen.read_spec("llama3-8b"), ptxgen.TARGETS), ids=lambda c: f"{c.id}-{c.target}"
+)
+def test_a_full_sized_case_assembles_without_spills(case):
+    try:
+        kernel = case.build()
+    except ptxgen.UnsupportedError as error:
+        pytest.skip(str(error))
+    check(kernel)
