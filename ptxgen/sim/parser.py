@@ -227,7 +227,7 @@ class _Parser:
             values = tuple(map(int, attribute[2].replace(",", " ").split()))
             if attribute[1] == "pragma":
                 self.expect(_REST, "';'")
-            elif attribute[1] in _ENTRY_ATTRIBUTES and len(values) <= 3:
+            elif attribute[1] in _ENTRY_ATTRIBUTES and len(values) <= 3 and all(values):
                 entry.attributes[attribute[1]] = values
             else:
                 raise Finding("unsupported", f"the simulator does not know the attribute {attribute[0]}.")

@@ -179,6 +179,8 @@ def explain_wait(m: Machine, t: Threads) -> tuple[int, str]:
         if m.step.gate is _released and (warps := set(barrier.waiting).intersection(t.warps.tolist())):
             counts = f"{len(barrier.arrived) * WARP} of the {barrier.expected * WARP} threads"
             return min(warps) * WARP, f"only {counts} that barrier {name} expects reach it."
+    if m.step.opcode.startswith("setmaxnreg"):
+        return t.ids[0], "the whole warpgroup must reach this, and other warps must give up enough registers."
     return t.ids[0], "not all threads that must run this instruction together reach it."
 
 

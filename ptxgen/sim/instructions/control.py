@@ -1,14 +1,17 @@
 """Branches, exits, fences, and instructions that only steer the hardware."""
 
+import math
+
 import numpy as np
 
 from ptxgen.sim.decoder import Decoder
 from ptxgen.sim.instructions import convergence
 from ptxgen.sim.machine import Machine
 from ptxgen.sim.syntax import Name
-from ptxgen.sim.threads import Threads
+from ptxgen.sim.threads import WARP, Threads
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
+_REGISTER_FILE = 1 << 16
 
 
 def _name(d: Decoder, count: int) -> str:
@@ -95,12 +98,37 @@ def _nanosleep(d: Decoder) -> None:
     d.emit(run)
 
 
+class _RegisterPool:
+    """A block starts with the most registers that its entry's attributes allow, and its warps trade them."""
+
+    def __init__(self, m: Machine) -> None:
+        self.m = m
+        attributes, batch = m.program.attributes, m.batch
+        threads = math.prod(attributes.get("maxntid") or (batch.block_warps * WARP,))
+        fitting = _REGISTER_FILE // (threads * math.prod(attributes.get("minnctapersm", ()))) // 8 * 8
+        self.held = np.full(batch.warps, min(fitting, 256, *attributes.get("maxnreg", ())))
+        self.spare = np.zeros(batch.blocks, np.int64)
+
+    def trade(self, t: Threads, count: int) -> Threads:
+        """Give `count` registers to each warpgroup for which there are enough, and return their threads."""
+        batch = self.m.batch
+        t = convergence.all_warps_of_group(self.m, t)
+        for warps in t.warps[np.argsort(t.warps % batch.blocks, kind="stable")].reshape(-1, 4):
+            block, more = warps[0] % batch.blocks, count - self.held[warps[0]]
+            if more <= self.spare[block]:
+                self.spare[block] -= more
+                self.held[warps] = count
+                self.m.changes += 1
+        return t.where(self.held.take(t.warp) == count)
+
+
 def _setmaxnreg(d: Decoder) -> None:
     d.need(("inc", "dec"))
     d.ignore(("sync", "aligned", "u32"))
-    if d.integer(d.operands(1)[0]) not in range(24, 257, 8):
+    count = d.integer(d.operands(1)[0])
+    if count not in range(24, 257, 8):
         d.malformed("the register count must be a multiple of 8 from 24 to 256.")
-    d.emit(gate=convergence.all_warps_of_group)
+    d.emit(gate=lambda m, t: m.unit(_RegisterPool).trade(t, count))
 
 
 def _createpolicy(d: Decoder) -> None:

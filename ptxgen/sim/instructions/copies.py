@@ -102,7 +102,7 @@ class _BulkGroups(Groups):
         if unfinished.any():
             thread = t.ids[unfinished.argmax()]
             problem = (
-                f"this thread exits while its copy at {m.cite(m.history[self.last_read[thread]])} may still be "
+                f"this thread exits while its copy at {m.cite(m.history[self.last_read[thread]])} may be "
                 "reading shared memory. Commit it and wait with cp.async.bulk.wait_group.read."
             )
             raise m.finding("async", problem, thread)

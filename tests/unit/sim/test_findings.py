@@ -1,0 +1,259 @@
+"""Each finding has a faulty kernel that raises it, and a twin that differs in one place and passes."""
+
+import re
+
+import numpy as np
+import pytest
+
+from ptxgen.runtime import TensorMapOf
+from ptxgen.sim import Finding, Simulator
+from tests.unit.sim.scaffold import (
+    BLOCK_SYNC,
+    BULK_WAIT,
+    CLUSTER_SYNC,
+    TO_SHARED,
+    expect,
+    fill,
+    initialize,
+    kernel,
+    run,
+    wait,
+)
+
+WRITE = "st.shared.b32 [%word], %t;"
+READ = "ld.shared.b32 %r0, [%word];"
+NEXT_WARP = "xor.b32 %r1, %word, 128;"
+NEXT_LANE = "xor.b32 %r1, %word, 4;"
+READ_OTHER = "ld.shared.b32 %r0, [%r1];"
+LOW_WARPS = "setp.lt.u32 %p0, %t, 64;"
+COPY = "cp.async.ca.shared.global [%word], [%xword], 4; cp.async.commit_group;"
+BULK_LOAD = f"@%first cp.async.bulk.{TO_SHARED} [%tile], [%x], 512, [%signal];"
+BULK_STORE = "@%first cp.async.bulk.global.shared::cta.bulk_group [%y], [%tile], 512;"
+READY = initialize(1) + BLOCK_SYNC
+PEER = "xor.b32 %r2, %block, 1; mapa.shared::cluster.u32 %r1, %word, %r2;"
+DESCRIPTOR = "bfe.u32 %r9, %tile, 4, 14; cvt.u64.u32 %d0, %r9; or.b64 %d0, %d0, 0x1000080000;"
+WGMMA = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%r0, %r1, %r2, %r3}, %d0, %d0, 0, 1, 1, 0, 0;"
+WGMMA_FENCE = "wgmma.fence.sync.aligned;"
+WGMMA_COMMIT = "wgmma.commit_group.sync.aligned;"
+WGMMA_WAIT = "wgmma.wait_group.sync.aligned 0;"
+PRODUCT = fill(2048) + DESCRIPTOR + WGMMA_FENCE
+WRITE_QUAD = "st.shared.v4.b32 [%quad], {%t, %t, %t, %t};"
+
+# In each body, «faulty¦mended» marks the difference, and ⚠ the instruction that the finding must point at.
+TWINS = {
+    "out-of-bounds": {
+        "past a buffer": "⚠ld.global.b32 %r0, [%xword+«3588¦3584»];",
+        "before a buffer": "⚠st.global.b32 [%yword+«-4¦0»], %t;",
+        "a null pointer": "mov.u64 %d0, «0¦%x»; ⚠ld.b32 %r0, [%d0];",
+        "a shared pointer used as global": f"{WRITE} cvt.u64.u32 %d0, %word; cvta.shared.u64 %d0, %d0; "
+        "⚠ld«.global¦».b32 %r0, [%d0];",
+        "past dynamic shared memory": "⚠st.shared.b32 [%word+«3588¦3584»], %t;",
+        "past a static shared array": "@%first st.shared.b32 [signals+28], 0; "
+        "⚠@%first st.shared.b32 [signals+«32¦28»], 0;",
+        "past a local array": ".local .align 4 .b8 frame[16]; ⚠st.local.b32 [frame+«16¦12»], %t;",
+        "past the parameters": "⚠ld.param.b32 %r0, [y+«8¦4»];",
+        "the source of cp.async": "⚠cp.async.cg.shared.global [%quad], [%xquad+2064], 16«¦, 0»;",
+        "the source of a bulk copy": READY
+        + expect(512)
+        + f"⚠@%first cp.async.bulk.{TO_SHARED} [%tile], [%x+«3600¦3584»], 512, [%signal];"
+        + wait(),
+    },
+    "misaligned": {
+        "a global vector": "⚠ld.global.v2.b32 {%r0, %r1}, [«%xword¦%xquad»];",
+        "a shared word": "⚠st.shared.b32 [%quad+«2¦4»], %t;",
+        "a row of ldmatrix": fill(4096) + "⚠ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [%quad+«8¦16»];",
+        "a bulk copy's size": fill(512) + "⚠" + BULK_STORE.replace("512", "«504¦496»") + BULK_WAIT,
+        "a box in shared memory": READY
+        + expect(512)
+        + f"⚠@%first cp.async.bulk.tensor.1d.{TO_SHARED} [%tile+«64¦128»], [%map, {{0}}], [%signal];"
+        + wait(),
+        "a box's corner": READY
+        + expect(512)
+        + f"⚠@%first cp.async.bulk.tensor.1d.{TO_SHARED} [%tile], [%map, {{«2¦4»}}], [%signal];"
+        + wait(),
+    },
+    "race": {
+        "read after write": f"{WRITE} «¦{BLOCK_SYNC}» {NEXT_WARP} ⚠{READ_OTHER}",
+        "write after read": f"{WRITE} {BLOCK_SYNC} {NEXT_WARP} {READ_OTHER} «¦{BLOCK_SYNC}» ⚠{WRITE}",
+        "write after write": f"{WRITE} «¦{BLOCK_SYNC}» {NEXT_WARP} ⚠st.shared.b32 [%r1], 0;",
+        "within one store": "⚠st.shared.b32 [%tile], «%t¦%block»;",
+        "between lanes": f"{WRITE} «¦bar.warp.sync -1;» {NEXT_LANE} ⚠{READ_OTHER}",
+        "a warp's barrier for a block's": f"{WRITE} «bar.warp.sync -1;¦{BLOCK_SYNC}» {NEXT_WARP} ⚠{READ_OTHER}",
+        "a barrier of other warps": f"{WRITE} shr.u32 %r2, %t, 6; bar.sync %r2, 64; "
+        f"xor.b32 %r1, %word, «256¦128»; ⚠{READ_OTHER}",
+        "arriving is not waiting": f"{WRITE} bar.«arrive¦sync» 1, 128; {NEXT_WARP} ⚠{READ_OTHER}",
+        "overlapping bytes": f"{WRITE} {BLOCK_SYNC} st.shared.b8 [%word+1], %t; {NEXT_WARP} "
+        "⚠ld.shared.«b16¦b8» %r0, [%r1];",
+        "a read after atomics": f"{WRITE} {BLOCK_SYNC} red.shared.add.u32 [%tile], 1; «¦{BLOCK_SYNC}» "
+        "⚠ld.shared.b32 %r0, [%tile];",
+        "one lane arrives for its warp": initialize(4)
+        + f"{BLOCK_SYNC} {WRITE} «¦bar.warp.sync -1;» elect.sync _|%p0, -1; "
+        + f"@%p0 mbarrier.arrive.shared.b64 _, [%signal]; {wait()} {NEXT_WARP} ⚠{READ_OTHER}",
+        "the wrong parity": initialize(128)
+        + f"{BLOCK_SYNC} {WRITE} @!%first mbarrier.arrive.shared.b64 _, [%signal]; "
+        + f"«¦@%first mbarrier.arrive.shared.b64 _, [%signal];» {wait('«1¦0»')} {NEXT_WARP} ⚠{READ_OTHER}",
+        "an mbarrier's init": initialize(128) + f"«¦{BLOCK_SYNC}» ⚠mbarrier.arrive.shared.b64 _, [%signal];",
+        "a flag without an order": f"{WRITE} {BLOCK_SYNC} @%first st.shared.b32 [%tile+4], 7; "
+        "@%first st.«relaxed¦release».cta.shared.b32 [%tile], 1; "
+        "SPIN: ld.acquire.cta.shared.b32 %r0, [%tile]; setp.eq.u32 %p0, %r0, 0; @%p0 bra SPIN; "
+        "⚠ld.shared.b32 %r0, [%tile+4];",
+    },
+    "uninitialized": {
+        "shared memory": f"{WRITE} {BLOCK_SYNC} ⚠ld.shared.b32 %r0, [%word+«4¦0»];",
+        "half a word": "st.shared.«b16¦b32» [%word], %t; ⚠" + READ,
+        "a register": "«¦mov.b32 %r0, 1;» ⚠add.u32 %r1, %r0, 1;",
+        "a register in some lanes": "«@%first¦» mov.b32 %r0, 1; ⚠st.global.b32 [%yword], %r0;",
+        "a guard": "«¦setp.eq.u32 %p0, %t, 1;» ⚠@%p0 bra END; END:",
+        "a register through a move": "@%first mov.b32 %r0, 1; selp.b32 %r1, %r0, 0, «!¦»%first; "
+        "mov.b32 %r2, %r1; ⚠st.global.b32 [%yword], %r2;",
+        "a register through a shuffle": "elect.sync _|%p0, -1; @%p0 mov.b32 %r0, 1; "
+        "shfl.sync.idx.b32 %r1, %r0, «1¦0», 31, -1; ⚠st.global.b32 [%yword], %r1;",
+        "an mbarrier": f"«¦{READY}» ⚠@%first mbarrier.arrive.shared.b64 _, [%signal];",
+        "wgmma's sums": PRODUCT + "⚠" + WGMMA.replace("%d0, 0,", "%d0, «1¦0»,") + WGMMA_COMMIT + WGMMA_WAIT,
+    },
+    "barrier": {
+        "some warps skip it": f"{LOW_WARPS} @%p0 bra END; ⚠bar.sync 1«¦, 64»; END:",
+        "some lanes have left": "«@%first ret;¦» ⚠bar.sync 0;",
+        "too high a count": "⚠bar.sync 1, «160¦128»;",
+        "unequal counts": f"{LOW_WARPS} selp.u32 %r0, 128, «96¦128», %p0; ⚠bar.sync 1, %r0;",
+        "two arrivals": f"{LOW_WARPS} @%p0 bar.arrive 1, 128; ⚠@«¦!»%p0 bar.arrive 1, 128;",
+        "a lane outside its mask": "⚠bar.warp.sync «0xffff¦0xffffffff»;",
+        "lanes at different barriers": "«@%first bra END;¦» ⚠bar.warp.sync -1; END: bar.sync 0;",
+        "ldmatrix with a lane missing": fill(2048)
+        + "⚠«@!%first¦» ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [%quad];",
+        "part of a warpgroup": f"{PRODUCT} {LOW_WARPS} ⚠«@%p0¦» {WGMMA} {WGMMA_COMMIT} {WGMMA_WAIT}",
+        "too many arrivals": READY + "⚠@%first mbarrier.arrive.shared.b64 _, [%signal], «2¦1»;",
+    },
+    "deadlock": {
+        "too few arrivals": initialize("«129¦128»")
+        + BLOCK_SYNC
+        + "mbarrier.arrive.shared.b64 _, [%signal];"
+        + wait().replace("mbarrier", "⚠mbarrier"),
+        "too few bytes": READY + expect("«528¦512»") + BULK_LOAD + wait().replace("mbarrier", "⚠mbarrier"),
+        "a flag that nobody sets": "«¦st.volatile.global.b32 [%y], 1;» "
+        "SPIN: ⚠ld.volatile.global.b32 %r0, [%y]; setp.eq.u32 %p0, %r0, 0; @%p0 bra SPIN;",
+    },
+    "async": {
+        "cp.async without its wait": f"{COPY} «¦cp.async.wait_group 0;» ⚠{READ}",
+        "a barrier is no wait": f"{COPY} «¦cp.async.wait_all;» {BLOCK_SYNC} {NEXT_WARP} ⚠{READ_OTHER}",
+        "a wait is no barrier": f"{COPY} cp.async.wait_all; «¦bar.warp.sync -1;» {NEXT_LANE} ⚠{READ_OTHER}",
+        "one group too few": f"{COPY} cp.async.commit_group; cp.async.wait_group «2¦1»; ⚠{READ}",
+        "a bulk load without its wait": f"{READY} {expect(512)} {BULK_LOAD} «{BLOCK_SYNC}¦{wait()}» ⚠{READ}",
+        "overwriting a bulk store's source": f"{fill(512)} {BULK_STORE} «¦{BULK_WAIT}» {BLOCK_SYNC} ⚠{WRITE}",
+        "leaving before a bulk store ends": f"{fill(512)} {BULK_STORE} «¦{BULK_WAIT}» ⚠ret;",
+        "wgmma's sums before the wait": f"{PRODUCT} {WGMMA} {WGMMA_COMMIT} «¦{WGMMA_WAIT}» "
+        "⚠st.global.b32 [%yword], %r2;",
+        "wgmma without a commit": f"{PRODUCT} {WGMMA} «¦{WGMMA_COMMIT}» {WGMMA_WAIT} ⚠mov.b32 %r2, 0;",
+        "overwriting wgmma's tile": f"{PRODUCT} {WGMMA} {WGMMA_COMMIT} «¦{WGMMA_WAIT}» {BLOCK_SYNC} ⚠{WRITE}",
+        "overwriting wgmma's registers": f"{PRODUCT} mov.b32 %r4, 0; "
+        + WGMMA.replace("%d0,", "{%r4, %r4, %r4, %r4},", 1).replace(", 0;", ";")
+        + f"{WGMMA_COMMIT} «¦{WGMMA_WAIT}» ⚠mov.b32 %r4, 1;",
+        "wgmma without its fence": f"{fill(2048)} {DESCRIPTOR} «¦{WGMMA_FENCE}» ⚠{WGMMA}",
+    },
+    "proxy-fence": {
+        "before a bulk store": f"{WRITE} «¦fence.proxy.async;» {BLOCK_SYNC} ⚠{BULK_STORE} {BULK_WAIT}",
+        "before the write": f"fence.proxy.async; {WRITE} {BLOCK_SYNC} «¦@%first fence.proxy.async;» "
+        f"⚠{BULK_STORE} {BULK_WAIT}",
+        "before wgmma": f"{WRITE_QUAD} «¦fence.proxy.async.shared::cta;» {BLOCK_SYNC} {DESCRIPTOR} "
+        f"{WGMMA_FENCE} ⚠{WGMMA}",
+    },
+    "grid-dependency": {
+        "a read": "«¦griddepcontrol.wait;» ⚠ld.global.b32 %r0, [%yword];",
+        "a write": "ld.global.b32 %r0, [%xword]; «¦griddepcontrol.wait;» ⚠st.global.b32 [%yword], %r0;",
+        "another warp's wait": f"@%first griddepcontrol.wait; «¦{BLOCK_SYNC}» ⚠st.global.b32 [%yword], 0;",
+    },
+    "invalid": {
+        "too large a source size": "⚠cp.async.ca.shared.global [%word], [%xword], 4, «8¦4»;",
+        "no tensor map": f"{READY} {expect(512)} mov.u64 %d0, «%x¦%map»; "
+        f"⚠@%first cp.async.bulk.tensor.1d.{TO_SHARED} [%tile], [%d0, {{0}}], [%signal]; {wait()}",
+    },
+    "trap": {"a failed assertion": "setp.eq.u32 %p0, %t, «127¦128»; ⚠@%p0 trap;"},
+    "step-limit": {
+        "a counter that misses its end": "mov.u32 %r0, 0; AGAIN: add.u32 %r0, %r0, 2; "
+        "setp.ne.u32 %p0, %r0, «9¦10»; ⚠@%p0 bra AGAIN;"
+    },
+}
+
+CLUSTER_TWINS = {
+    "race": {
+        "another block's write": f"{WRITE} «{BLOCK_SYNC}¦{CLUSTER_SYNC}» {PEER} "
+        f"⚠ld.shared::cluster.b32 %r0, [%r1]; {CLUSTER_SYNC}",
+        "a multicast over another block's reads": f"{initialize(1)} {WRITE} {CLUSTER_SYNC} {READ} "
+        f"«{BLOCK_SYNC}¦{CLUSTER_SYNC}» {expect(512)} setp.eq.and.u32 %p0, %block, 0, %first; mov.b16 %h0, 3; "
+        f"⚠@%p0 cp.async.bulk.{TO_SHARED}.multicast::cluster [%tile], [%x], 512, [%signal], %h0; {wait()}",
+    },
+    "out-of-bounds": {
+        "a block that has exited": "setp.eq.u32 %p0, %block, 0; «@%p0 ret;¦» "
+        f"{PEER} ⚠st.shared::cluster.b32 [%r1], 0; {CLUSTER_SYNC}",
+        "a rank outside the cluster": "mapa.shared::cluster.u32 %r1, %word, «2¦%block»; "
+        "⚠st.shared::cluster.b32 [%r1], 0;",
+    },
+    "barrier": {"a wait without an arrival": "«¦barrier.cluster.arrive;» ⚠barrier.cluster.wait;"},
+}
+
+
+def twin(body, which):
+    """The PTX of the faulty (1) or mended (2) kernel, and the number of the marked line."""
+    ptx = kernel(re.sub("«(.*?)¦(.*?)»", rf"\{which}", body, flags=re.DOTALL).replace(";", ";\n"))
+    return ptx.replace("⚠", ""), ptx[: ptx.index("⚠")].count("\n") + 1
+
+
+def launch_twin(ptx, **options):
+    x, y = np.zeros(1024, np.uint32), np.zeros(1024, np.uint32)
+    x.flags.writeable = False
+    views = [TensorMapOf(np.zeros(1024, np.uint32), (128,))] * ("map[" in ptx)
+    run(ptx, x, y, *views, device=Simulator(step_limit=2000), **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "options"),
+    [
+        pytest.param(kind, body, {"dependent": kind == "grid-dependency", **options}, id=f"{kind}: {name}")
+        for table, options in ((TWINS, {}), (CLUSTER_TWINS, {"grid": 2, "cluster": 2}))
+        for kind, bodies in table.items()
+        for name, body in bodies.items()
+    ],
+)
+def test_the_fault_is_found_and_its_twin_passes(kind, body, options):
+    faulty, line = twin(body, 1)
+    with pytest.raises(Finding) as raised:
+        launch_twin(faulty, **options)
+    assert (raised.value.kind, raised.value.line) == (kind, line), str(raised.value)
+    launch_twin(twin(body, 2)[0], **options)
+
+
+def test_warpgroups_cannot_take_more_registers_than_others_give_up():
+    body = """
+        setp.lt.u32 %p0, %t, 256;
+        @%p0 setmaxnreg.inc.sync.aligned.u32 «240¦232»;
+        @!%p0 setmaxnreg.dec.sync.aligned.u32 40;⚠
+        """
+    with pytest.raises(Finding, match="give up enough registers"):
+        launch_twin(twin(body, 1)[0], block=384)
+    launch_twin(twin(body, 2)[0], block=384)
+
+
+def test_a_finding_tells_where_it_is():
+    ptx, line = twin("⚠st.global.b32 [%yword+3108], %t;", 1)
+    with pytest.raises(Finding) as raised:
+        launch_twin(ptx, grid=2, origins={line: "mine.py:12"})
+    assert str(raised.value).splitlines() == [
+        "out-of-bounds: this writes 4 bytes at byte 4096 of y, which has 4096.",
+        f"  PTX line {line}: st.global.b32 [%yword+3108], %t;",
+        "  from mine.py:12",
+        "  block (1, 0, 0), thread (119, 0, 0)",
+        "  buffer y",
+    ]
+
+
+def test_a_race_names_the_other_access():
+    ptx, line = twin(f"⚠{WRITE} {NEXT_WARP} {READ_OTHER}", 1)
+    with pytest.raises(
+        Finding, match=rf"write at PTX line {line} \(mine.py:3\) by thread 32.*byte 128 of tile"
+    ):
+        launch_twin(ptx, origins={line: "mine.py:3"})
+
+
+def test_a_deadlock_tells_what_the_mbarrier_awaits():
+    with pytest.raises(Finding, match="signals is in phase 0, which awaits 0 of 1 arrivals and 16 bytes"):
+        launch_twin(kernel(READY + expect(528) + BULK_LOAD + wait()))
