@@ -106,7 +106,8 @@ class Kernel:
         if not isinstance(stated, Mapping):
             return dict.fromkeys(outputs, stated)
         return {
-            name: stated.get(name, limit_for(parse_dtype(output["type"]))) for name, output in outputs.items()
+            name: stated[name] if name in stated else limit_for(parse_dtype(output["type"]))
+            for name, output in outputs.items()
         }
 
     def _buffers(self, *directions: str) -> dict[str, dict[str, Any]]:

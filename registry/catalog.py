@@ -12,6 +12,10 @@ from ptxgen.variant import Variant
 
 # The subpackages, each of which lists its rows in `VARIANTS`.
 _FAMILIES: tuple[str, ...] = (
+    "norm",
+    "rope",
+    "elementwise",
+    "sampling",
     # "gemv",
 )
 

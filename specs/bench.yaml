@@ -7,6 +7,13 @@ kernels:
   - {kernel: [Q4KGemv, Q6KGemv], k: 14336, n: 4096, constant_weights: true}
 
   # Row kernels
+  - {kernel: BatchedVectorizedRmsNorm, hidden_size: 4096, batch_size: [1, 16384], dtype: bf16}
+  - {kernel: Softmax, dim: 4096, batch_size: 16384, dtype: bf16}
+  - {kernel: Softmax, dim: 128256, batch_size: 512, dtype: bf16}
+  - {kernel: BatchedArgMax, length: 128256, dtype: bf16}
+  - {kernel: Sample, vocab_size: 128256}
+  - {kernel: BatchedSwiglu, n: 14336, batch_size: 4096, dtype: bf16}
+  - {kernel: BatchedRope, num_heads: 32, head_dim: 128, batch_size: 4096, dtype: bf16}
 
   # Attention
 

@@ -102,6 +102,7 @@ kernels:
   - {kernel: Gelu, n: 14336}
   - {kernel: ElementwiseMul, n: 14336}
   - {kernel: FusedSwiglu, n: 14336}
+  - {kernel: Elementwise, n: 28672, dtype: bf16, epilogue: swiglu}
 
   # Fused projections
   - {kernel: FusedQKV, hidden_size: 4096, kv_dim: 1024}
@@ -117,4 +118,6 @@ kernels:
   - {kernel: PackedDp4aQ4KQ8, k: 4096, n: 4096}
   - {kernel: ArgMax, length: 128256}
   - {kernel: ArgMaxFinal, num_blocks: 126}
+  - {kernel: BatchedArgMax, length: 128256}
+  - {kernel: Sample, vocab_size: 128256, batch_size: 5}
   - {kernel: Q8Dequant, n: 4096}

@@ -64,6 +64,7 @@ kernels:
 
   # Softmax and LayerNorm
   - {kernel: Softmax, dim: 1000}
+  - {kernel: Softmax, id: softmax-long, dim: 5000, dtype: bf16, threads: 32}  # a cluster, or else a loop
   - {kernel: LayerNorm, hidden_size: 896, epsilon: 1e-5, affine: true}
 
   # Attention
@@ -103,6 +104,7 @@ kernels:
   - {kernel: Gelu, n: 1001}
   - {kernel: ElementwiseMul, n: 1001}
   - {kernel: FusedSwiglu, n: 1001}
+  - {kernel: Elementwise, n: 1002, dtype: bf16, epilogue: "h = geglu(acc + bias); dict(y=h, total=sum(h))"}
 
   # Fused projections
   - {kernel: FusedQKV, hidden_size: 896, kv_dim: 128}
@@ -118,4 +120,6 @@ kernels:
   - {kernel: PackedDp4aQ4KQ8, k: 768, n: 37}
   - {kernel: ArgMax, length: 5000}
   - {kernel: ArgMaxFinal, num_blocks: 300}
+  - {kernel: BatchedArgMax, length: 5000, batch_size: 3}
+  - {kernel: Sample, vocab_size: 1000, batch_size: 5}
   - {kernel: Q8Dequant, n: 992}

@@ -14,7 +14,7 @@ from ptxgen.epilogue.functions import ACTIVATIONS
 from ptxgen.epilogue.graph import Graph
 from ptxgen.epilogue.ready import READY_MADE
 from ptxgen.epilogue.tail import Frame, Tail
-from ptxgen.epilogue.terms import EpilogueError, Input, Scalar, Term, apply, element_type
+from ptxgen.epilogue.terms import ACCUMULATOR, EpilogueError, Input, Scalar, Tensor, Term, apply, element_type
 from ptxgen.epilogue.tracing import trace
 from ptxgen.names import look_up
 from ptxgen.options import parsed
@@ -55,6 +55,10 @@ class Epilogue:
         """With these element types for the inputs and outputs that state none."""
         return self._with({}, {name: element_type(dtype) for name, dtype in dtypes.items()})
 
+    def reading(self, name: str) -> Epilogue:
+        """With a tensor of this name in the accumulator's place."""
+        return self._with({}, {}, apply("input", detail=Input(name, Tensor)))
+
     def declare(self, b: Builder, **frame: Any) -> Tail:
         """Add the inputs and outputs to a kernel's arguments. The keywords are the fields of `Frame`."""
         return Tail(b, self.graph, Frame(**frame))
@@ -80,14 +84,17 @@ class Epilogue:
             name: max(at_least, _BYTE_LIMIT if t.bits == 8 else limit_for(t)) for name, t in types.items()
         }
 
-    def _with(self, names: Mapping[str, str], dtypes: Mapping[str, DType]) -> Epilogue:
+    def _with(
+        self, names: Mapping[str, str], dtypes: Mapping[str, DType], accumulator: Term = ACCUMULATOR
+    ) -> Epilogue:
         terms: dict[Term, Term] = {}
         for term in self.graph.terms:
             detail = term.detail
             if term.op == "input":
                 name, kind, dtype = detail
                 detail = Input(names.get(name, name), kind, dtype or dtypes.get(name))
-            terms[term] = apply(term.op, *(terms[operand] for operand in term.operands), detail=detail)
+            rebuilt = apply(term.op, *(terms[operand] for operand in term.operands), detail=detail)
+            terms[term] = accumulator if term is ACCUMULATOR else rebuilt
         results = {}
         for name, output in self.graph.outputs.items():
             result = terms[self.graph.results[name]]

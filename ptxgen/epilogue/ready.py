@@ -21,6 +21,6 @@ READY_MADE = {
     **{f"bias_{name}": f"{name}(acc + bias)" for name in _CURVED},
     **{f"linear_bias_{name}": f"{name}({_LINEAR} + bias)" for name in _CURVED},
     **{
-        f"{name}_backward": f"x: Tensor; h = {name}(x); dict(dx=acc * derivative(h), y=h)" for name in _CURVED
+        f"{name}_backward": f"z: Tensor; h = {name}(z); dict(dz=acc * derivative(h), y=h)" for name in _CURVED
     },
 }

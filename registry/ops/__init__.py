@@ -1,3 +1,5 @@
 """Functions on arrays that choose their own kernel. `docs/ops.md` describes them."""
 
-__all__: list[str] = []
+from ptxgen.registry.ops.pointwise import rope, swiglu
+
+__all__ = ["rope", "swiglu"]
