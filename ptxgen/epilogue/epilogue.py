@@ -134,7 +134,7 @@ def _graph_of(source: EpilogueLike | Graph) -> Graph:
 @lru_cache(maxsize=256)
 def _read(spelling: str) -> Graph:
     word = spelling.strip().removeprefix("\ufeff")
-    is_name = word.replace("-", "_").isidentifier() and word.split("-")[0] not in ("acc", "gate", "up")
+    is_name = all(part.isidentifier() and part not in ("acc", "gate", "up") for part in word.split("-"))
     return text.parse(look_up("epilogue", word, READY_MADE) if is_name else spelling)
 
 

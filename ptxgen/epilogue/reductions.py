@@ -72,18 +72,22 @@ def _join_exponentials(a: State, b: State) -> State:
 
 
 def _start_moments(values: Sequence[Value]) -> State:
-    """The count, the mean, and the sum of squared distances from the mean."""
-    mean = tree_reduce(values) * (1 / len(values))
-    distances = [x - mean for x in values]
-    return mean.code.value(len(values), f32), mean, tree_reduce([d * d for d in distances])
+    """The count; a shift; the mean less the shift; and the sum of squared distances from the mean.
+
+    The shift is one of the values. Differences from it are exact, so a large mean costs no accuracy.
+    """
+    shifted = [x - values[0] for x in values]
+    mean = tree_reduce(shifted) * (1 / len(values))
+    distances = [x - mean for x in shifted]
+    return mean.code.value(len(values), f32), values[0], mean, tree_reduce([d * d for d in distances])
 
 
 def _join_moments(a: State, b: State) -> State:
-    """Only differences of means are squared, so a large mean costs no accuracy."""
-    count = a[0] + b[0]
-    weight = select(b[0] == count, 1.0, b[0] * reciprocal(count))
-    gap = b[1] - a[1]
-    return count, fma(gap, weight, a[1]), fma(gap * (a[0] * weight), gap, a[2] + b[2])
+    (a_count, a_shift, a_mean, a_squares), (b_count, b_shift, b_mean, b_squares) = a, b
+    count, is_first = a_count + b_count, a_count == 0
+    shift, weight = select(is_first, b_shift, a_shift), select(is_first, 1.0, b_count * reciprocal(count))
+    gap = (b_shift - shift) + (b_mean - a_mean)
+    return count, shift, fma(gap, weight, a_mean), fma(gap * (a_count * weight), gap, a_squares + b_squares)
 
 
 REDUCERS = {
@@ -97,7 +101,7 @@ REDUCERS = {
         _join_exponentials,
         lambda state: fma(log2(state[1]), 1 / LOG2_E, state[0]),
     ),
-    "variance": Reducer((0.0, 0.0, 0.0), _start_moments, _join_moments, lambda state: state[2] / state[0]),
+    "variance": Reducer((0.0,) * 4, _start_moments, _join_moments, lambda state: state[3] / state[0]),
 }
 
 
