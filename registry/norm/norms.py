@@ -1,0 +1,114 @@
+"""RMSNorm and LayerNorm."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from ptxgen import options
+from ptxgen.blocks.row_tile import Rows, RowTile
+from ptxgen.blocks.team import State
+from ptxgen.dtypes import Array, DType
+from ptxgen.errors import UsageError
+from ptxgen.ptx import Builder, Value, fma, rsqrt, shuffle_xor, sqrt
+from ptxgen.registry.row_options import LONGEST_ROW, Appetite, Buffers, RowOptions
+from ptxgen.variant import Family
+
+_APPETITE = Appetite(few_rows=8, many_rows=16, at_most=32)
+_DTYPE = options.options_of(RowOptions)["dtype"]
+
+
+@dataclass(frozen=True)
+class Norm(RowOptions):
+    hidden_size: int = options.count(4096, "The elements in a row.", at_most=LONGEST_ROW)
+    epsilon: float = options.real(1e-5, "Added to the mean square, under the root.")
+    affine: bool = options.flag(True, "Multiply by gamma; LayerNorm also adds beta.")
+    bias: bool = options.flag(True, "Add beta, if affine.")
+    gamma_dtype: DType | None = options.parsed(
+        None, "The type of gamma and beta, if not dtype.", _DTYPE.parse, _DTYPE.choices
+    )
+    centred: bool = False
+    residual: bool = False
+    precise: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.affine and (self.gamma_dtype or not self.bias):
+            raise UsageError("gamma_dtype and bias have no effect without affine. Leave them out.")
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        return ("gamma", "beta")[: self.affine * (1 + (self.centred and self.bias))]
+
+
+def norm(b: Builder, p: Norm) -> None:
+    buffers = Buffers(b, p, p.hidden_size)
+    names = ("x", "residual") if p.residual else ("x",)
+    inputs = [buffers.input(name) for name in names]
+    weights = [buffers.per_column(name, p.gamma_dtype or p.dtype) for name in p.weights]
+    outputs = [buffers.output(name, may_alias=names) for name in ("y", "residual_out")[: len(names)]]
+    rows = Rows(b, p.schedule(b, p.hidden_size, _APPETITE), buffers.rows)
+
+    b.comment("Read the row")
+    x, *residual = (rows.load(matrix[rows.index]) for matrix in inputs)
+    factors = [rows.load(weight) for weight in weights]
+    y = total = x.map(lambda v, r: v + r, *residual) if residual else x
+    if p.centred:
+        b.comment("Take its mean away")
+        mean = y.sum() / p.hidden_size
+        y = y.map(lambda v: v - mean)
+
+    b.comment("Find its root mean square")
+    y = _divide_precisely(y, p) if p.precise else _divide(y, p)
+
+    b.comment("Scale and store")
+    if factors:
+        y = y.map(fma if len(factors) == 2 else lambda v, gamma: v * gamma, *factors)
+    rows.store(*((matrix[rows.index], tile) for matrix, tile in zip(outputs, (y, total), strict=False)))
+
+
+def _divide(x: RowTile, p: Norm) -> RowTile:
+    scale = rsqrt(fma(x.sum_of_squares(), 1 / p.hidden_size, p.epsilon))
+    return x.map(lambda v: v * scale)
+
+
+def _divide_precisely(x: RowTile, p: Norm) -> RowTile:
+    """A state is a sum and what rounding has taken from it."""
+
+    def square(v: Value) -> State:
+        rounded = v * v
+        return rounded, fma(v, v, -rounded)
+
+    total, lost = x.reduce(lambda values: _merge_sums([square(v) for v in values], 1), _merge_sums)
+    root = sqrt((total + lost) / p.hidden_size + p.epsilon)
+    return x.map(lambda v: v / root)
+
+
+def _merge_sums(states: Sequence[State], lanes: int) -> State:
+    state = reduce(_two_sum, states)
+    for step in range(lanes.bit_length() - 1):
+        state = _two_sum(state, [shuffle_xor(part, 1 << step) for part in state])
+    return state
+
+
+def _two_sum(first: State, second: State) -> State:
+    """Knuth's sum, whose rounding error comes out exactly, whichever operand is the larger."""
+    (a, lost_a), (b, lost_b) = first, second
+    total = a + b
+    b_in_total = total - a
+    error = (a - (total - b_in_total)) + (b - b_in_total)
+    return total, error + (lost_a + lost_b)
+
+
+def reference(
+    p: Norm, x: Array, gamma: Any = 1.0, beta: Any = 0.0, residual: Any = 0.0, **strides: int
+) -> dict[str, Array]:
+    total = x + residual
+    centred = total - total.mean(axis=1, keepdims=True) if p.centred else total
+    y = centred / np.sqrt(np.mean(centred**2, axis=1, keepdims=True) + p.epsilon) * gamma + beta
+    return {"y": y, "residual_out": total} if p.residual else {"y": y}
+
+
+NORM = Family(Norm, norm, reference, sample=lambda p, rng: {"rows": p.batch_size})

@@ -1,0 +1,112 @@
+"""Norms and softmax along the last axis."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from ptxgen.errors import UsageError
+from ptxgen.registry.ops.call import Call, Rows, size_class
+from ptxgen.registry.ops.dispatch import Choice, run
+from ptxgen.registry.row_options import BATCH_CLASSES
+from ptxgen.runtime.devices import DeviceLike
+
+
+def rms_norm(
+    x: Any,
+    weight: Any = None,
+    eps: float = 1e-5,
+    *,
+    residual: Any = None,
+    out: Any = None,
+    residual_out: Any = None,
+    device: DeviceLike = "auto",
+) -> Any:
+    """x * weight / sqrt(mean(x²) + eps).
+
+    With `residual`, it is the norm of x + residual, and the pair (y, residual_out) comes back: the norm and
+    the sum. `residual_out` may be `residual`.
+    """
+    if residual is None and residual_out is None:
+        return run(_rms_norm, (eps,), device, x=x, weight=weight, out=out)
+    return run(
+        _fused_rms_norm,
+        (eps,),
+        device,
+        x=x,
+        weight=weight,
+        out=out,
+        residual=residual,
+        residual_out=residual_out,
+    )
+
+
+def layer_norm(
+    x: Any,
+    weight: Any = None,
+    bias: Any = None,
+    eps: float = 1e-5,
+    *,
+    out: Any = None,
+    device: DeviceLike = "auto",
+) -> Any:
+    """(x - mean(x)) * weight / sqrt(variance(x) + eps) + bias, with the biased variance."""
+    return run(_layer_norm, (eps,), device, x=x, weight=weight, bias=bias, out=out)
+
+
+def softmax(x: Any, dim: int = -1, *, out: Any = None, device: DeviceLike = "auto") -> Any:
+    """exp(x) / sum(exp(x)). `dim` must be the last axis."""
+    return run(_softmax, (dim,), device, x=x, out=out)
+
+
+def last_axis(call: Call, name: str, dim: object = -1) -> Rows:
+    rows = call.rows(name)
+    call.dtype(name)
+    if dim not in (-1, len(rows.leading)):
+        raise UsageError(f"this op works along the last axis, not dim={dim!r:.40}. Move that axis last.")
+    if not rows.columns:
+        raise UsageError(f"{name} has shape {rows.shape}, but each row needs at least one element.")
+    return rows
+
+
+def row_layout(call: Call, x: Rows, *vectorised: str) -> dict[str, Hashable]:
+    """The parameters that every kernel over rows takes."""
+    return {
+        "batch_size": size_class(x.count, BATCH_CLASSES),
+        "dtype": x.dtype,
+        "strided": True,
+        "alignment": max(call.alignment(*vectorised), 2),
+    }
+
+
+def _norm(call: Call, eps: float) -> dict[str, Hashable]:
+    x = last_axis(call, "x")
+    call.result("out", "y", x.shape)
+    parameters: dict[str, Hashable] = {"hidden_size": x.columns, "epsilon": eps, "affine": "weight" in call}
+    if "weight" in call:
+        call.whole("weight", "gamma", x.trailing)
+        parameters["gamma_dtype"] = call.dtype("weight")
+    return parameters | row_layout(call, x, *call.buffers)
+
+
+def _rms_norm(call: Call, eps: float) -> Choice:
+    return "BatchedVectorizedRmsNorm", _norm(call, eps)
+
+
+def _fused_rms_norm(call: Call, eps: float) -> Choice:
+    call.rows("residual", shape=call["x"].shape)
+    call.result("residual_out", "residual_out", call["x"].shape)
+    return "BatchedFusedResidualRmsNorm", _norm(call, eps)
+
+
+def _layer_norm(call: Call, eps: float) -> Choice:
+    if "bias" in call:
+        if "weight" not in call:
+            raise UsageError("a bias needs a weight beside it. Pass ones.")
+        call.whole("bias", "beta", call["x"].shape[-1:])
+        call.dtype("bias", [call.dtype("weight")])
+    return "LayerNorm", _norm(call, eps) | {"bias": "bias" in call or "weight" not in call}
+
+
+def _softmax(call: Call, dim: int) -> Choice:
+    x = last_axis(call, "x", dim)
+    call.result("out", "y", x.shape)
+    return "Softmax", {"dim": x.columns, **row_layout(call, x, "x", "out")}

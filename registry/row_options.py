@@ -1,0 +1,101 @@
+"""The parameters that kernels over rows share, and the schedule that follows from them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ptxgen import options
+from ptxgen.blocks.row_tile import RowSchedule
+from ptxgen.blocks.vectors import VECTOR_BYTES
+from ptxgen.dtypes import DType, f32
+from ptxgen.errors import UsageError
+from ptxgen.expr import Size
+from ptxgen.ptx import Builder, Pointer
+
+LONGEST_ROW = 1 << 30
+LAYOUT = ("dtype", "strided", "alignment", "threads", "cluster")
+"""What every variant takes."""
+BATCH_CLASSES = (128, 4096)
+"""A batch size for each schedule: the shortest wait for a few rows, and the most bytes a second."""
+
+_MOST_CLUSTER_BLOCKS = 8
+_MOST_THREADS = 512
+_MOST_ACCESSES = 32
+
+
+@dataclass(frozen=True)
+class Appetite:
+    """How many of a row's elements a thread of some kernel holds."""
+
+    few_rows: int
+    many_rows: int
+    at_most: int
+    """Past this, registers would spill."""
+
+
+@dataclass(frozen=True)
+class RowOptions:
+    batch_size: int = options.count(1, "The count of rows that the schedule suits. Any count works.")
+    dtype: DType = options.element_type(f32, "The type of the rows' elements.")
+    strided: bool = options.flag(False, "Take each matrix's row stride at run time.")
+    alignment: int = options.choice(16, "The most bytes that addresses must be multiples of.", (2, 4, 8, 16))
+    threads: int = options.count(0, "A block's threads for one row, a power of two; 0 chooses.", 0, 512)
+    cluster: int = options.count(0, "Blocks for one row (sm_90), a power of two; 0 chooses.", 0, 8)
+
+    def __post_init__(self) -> None:
+        for name in ("threads", "cluster"):
+            if getattr(self, name).bit_count() > 1:
+                raise UsageError(f"{name} must be a power of two, or 0, not {getattr(self, name)}.")
+        if self.cluster > 1 and 0 < self.threads < 32:
+            raise UsageError(f"a cluster needs at least 32 threads in each block, not {self.threads}.")
+
+    def width(self, length: int) -> int:
+        """The elements of one access."""
+        return math.gcd(length, max(1, self.alignment // self.dtype.bytes))
+
+    def schedule(self, b: Builder, length: int, appetite: Appetite, fewest_threads: int = 1) -> RowSchedule:
+        width = self.width(length)
+        wanted = appetite.few_rows if self.batch_size <= BATCH_CLASSES[0] else appetite.many_rows
+        most = min(appetite.at_most // width, _MOST_ACCESSES)
+        team = _power_of_two(length / min(wanted, most * width))
+        threads = self.threads or min(max(team, fewest_threads, 32 * (self.cluster > 1)), _MOST_THREADS)
+        if threads < fewest_threads:
+            raise UsageError(f"this kernel needs at least {fewest_threads} threads, not {threads}.")
+        blocks = self.cluster or 1
+        if not self.cluster and threads >= 32 and length > threads * most * width and b.supports("mapa"):
+            blocks = min(max(team // threads, 2), _MOST_CLUSTER_BLOCKS)
+        pieces = -(-length // (width * threads * blocks))
+        return RowSchedule(length, width, threads, blocks, pieces if pieces <= most else max(1, most // 2))
+
+
+class Buffers:
+    """Declares the argument `rows`, and arrays that have the same columns."""
+
+    def __init__(self, b: Builder, p: RowOptions, length: int) -> None:
+        self.b, self.p, self.length = b, p, length
+        self.rows = b.size("rows")
+
+    def input(self, name: str) -> Pointer:
+        shape, dtype = (self.rows, self.length), self.p.dtype
+        return self.b.input(name, dtype, shape, strides=self._strides(name), align=self._align(dtype))
+
+    def output(self, name: str, may_alias: Sequence[str]) -> Pointer:
+        shape, dtype, strides = (self.rows, self.length), self.p.dtype, self._strides(name)
+        return self.b.output(
+            name, dtype, shape, strides=strides, align=self._align(dtype), may_alias=may_alias
+        )
+
+    def per_column(self, name: str, dtype: DType) -> Pointer:
+        return self.b.input(name, dtype, (self.length,), align=self._align(dtype))
+
+    def _align(self, dtype: DType) -> int:
+        return min(self.p.width(self.length) * dtype.bytes, self.p.alignment, VECTOR_BYTES)
+
+    def _strides(self, name: str) -> tuple[Size, int] | None:
+        if not self.p.strided:
+            return None
+        return self.b.size(f"{name}_stride", multiple_of=self.p.width(self.length)), 1
+
+
+def _power_of_two(at_least: float) -> int:
+    return 1 << (math.ceil(at_least) - 1).bit_length()

@@ -1,0 +1,47 @@
+"""Choosing the next token on the device: argmax, and sampling."""
+
+from dataclasses import replace
+from operator import itemgetter
+
+from ptxgen.options import options_of
+from ptxgen.registry.row_options import LAYOUT
+from ptxgen.registry.sampling import argmax, reference
+from ptxgen.registry.sampling.sample import Sample, sample
+from ptxgen.variant import Family, Variant
+
+_TEAM = "lanes, a block or a cluster hold a row in registers, in one launch; longer rows are read again"
+_NUM_BLOCKS = replace(
+    options_of(argmax.ArgMax)["length"], name="num_blocks", default=32, help="The results that ArgMax left."
+)
+
+VARIANTS = (
+    Variant(
+        "ArgMax",
+        argmax.RUNS,
+        ("length", "dtype", "alignment"),
+        f"values, indices = the largest of each {argmax.RUN} elements of x, and its place in x",
+        "a block for each run",
+    ),
+    Variant(
+        "ArgMaxFinal",
+        argmax.FINAL,
+        (_NUM_BLOCKS, "alignment"),
+        "index = indices[argmax(values)]",
+        _TEAM,
+        {"length": itemgetter("num_blocks")},
+    ),
+    Variant(
+        "BatchedArgMax",
+        argmax.WHOLE_ROWS,
+        ("length", "batch_size", "index_dtype", *LAYOUT),
+        "index = the place of each row's largest element",
+        _TEAM,
+    ),
+    Variant(
+        "Sample",
+        Family(Sample, sample, reference.reference, reference.sample_inputs),
+        ("vocab_size", "batch_size", "index_dtype", "scalars", *LAYOUT),
+        "token ~ softmax(logits / temperature), cut to top_k and then to top_p; counter += 1",
+        f"{_TEAM}; a bitwise search for top-k, an exponential race, rejection for top-p",
+    ),
+)

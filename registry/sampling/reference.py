@@ -1,0 +1,58 @@
+"""Sampling in numpy, by sorting, with the same random numbers as the kernel."""
+
+from typing import Any
+
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.registry.sampling.sample import SETTINGS, Sample
+
+
+def philox(counter: list[Any], key: int) -> Array:
+    """Philox 4x32-10: the four words of each counter, along the last axis."""
+    c0, c1, c2, c3 = np.broadcast_arrays(*(np.asarray(word, np.uint64) for word in counter))
+    k0, k1, low = key & 0xFFFFFFFF, key >> 32 & 0xFFFFFFFF, 0xFFFFFFFF
+    for _ in range(10):
+        p0, p1 = c0 * 0xD2511F53, c2 * 0xCD9E8D57
+        c0, c1, c2, c3 = p1 >> 32 ^ c1 ^ k0, p1 & low, p0 >> 32 ^ c3 ^ k1, p0 & low
+        k0, k1 = k0 + 0x9E3779B9 & low, k1 + 0xBB67AE85 & low
+    return np.stack([c0, c1, c2, c3], axis=-1)
+
+
+def probabilities(logits: Array, temperature: float, top_k: int, top_p: float) -> Array:
+    """The distribution that one row is drawn from."""
+    peak = logits.max()
+    if not (temperature > 0 and np.isfinite(peak)):
+        return np.where(np.arange(len(logits)) == logits.argmax(), 1.0, 0.0)
+    descending = np.sort(logits)[::-1]
+    larger = np.searchsorted(-descending, -logits)
+    weights = np.nan_to_num(np.exp((logits - peak) / temperature))
+    if top_k > 0:
+        weights[larger >= top_k] = 0
+    if top_p < 1:
+        above = np.concatenate([[0], np.cumsum(np.sort(weights)[::-1])])
+        weights[(above[larger] >= top_p * weights.sum()) & (larger > 0)] = 0
+    result: Array = weights / weights.sum()
+    return result
+
+
+def reference(p: Sample, logits: Array, **given: Any) -> dict[str, Array]:
+    columns = [np.broadcast_to(given[name], len(logits)).tolist() for name in SETTINGS]
+    tokens = np.empty(len(logits), np.int64)
+    for row, (temperature, top_k, top_p, seed, counter) in enumerate(zip(*columns, strict=True)):
+        stream = row if "seed" in p.scalars else 0
+        words = [np.arange(-(-p.vocab_size // 4)), stream, counter & 0xFFFFFFFF, counter >> 32 & 0xFFFFFFFF]
+        uniform = (philox(words, seed).reshape(-1)[: p.vocab_size] + 0.5) / 2**32
+        tokens[row] = np.argmax(probabilities(logits[row], temperature, top_k, top_p) / -np.log1p(-uniform))
+    return {"token": tokens} if "counter" in p.scalars else {"counter": given["counter"] + 1, "token": tokens}
+
+
+def sample_inputs(p: Sample, rng: "np.random.Generator") -> dict[str, Any]:
+    """The rows take turns at both filters, each alone, none, and the greedy choice."""
+    cases = [(0.8, 40, 0.9), (1.3, 0, 0.3), (0.7, 5, 1.0), (1.0, 0, 1.0), (0.0, 40, 0.9)]
+    filters = zip(*(cases[row % len(cases)] for row in range(p.batch_size)), strict=True)
+    columns = [*filters, *rng.integers(-(2**63), 2**63 - 1, (2, p.batch_size))]
+    arrays = {
+        name: np.array(values, SETTINGS[name].numpy) for name, values in zip(SETTINGS, columns, strict=True)
+    }
+    return {"rows": p.batch_size} | {n: a[0].item() if n in p.scalars else a for n, a in arrays.items()}

@@ -1,0 +1,168 @@
+"""Drawing a token from each row of logits, with temperature, top-k and top-p. Nothing is sorted.
+
+The tokens race: each one's time is an exponential variate divided by its weight, and the first home is an
+exact draw. Top-k is a floor under the logits, found bit by bit. Top-p needs no search: while the tokens above
+the winner weigh too much, the floor moves above it and those race again, which seldom happens twice.
+"""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ptxgen import options
+from ptxgen.blocks.argmax import argmax, from_key, merge_best, to_key
+from ptxgen.blocks.philox import Philox
+from ptxgen.blocks.reduce import tree_reduce
+from ptxgen.blocks.row_tile import Piece, Rows, RowTile
+from ptxgen.blocks.team import State, each
+from ptxgen.dtypes import DType, bf16, f16, f32, s32, s64, u32, u64
+from ptxgen.names import look_up
+from ptxgen.ptx import Builder, Value, exp2, fma, log2, maximum, minimum, select, unpack
+from ptxgen.registry.row_options import LONGEST_ROW, Appetite, Buffers, RowOptions
+
+SETTINGS = {"temperature": f32, "top_k": s32, "top_p": f32, "seed": s64, "counter": s64}
+
+_APPETITE = Appetite(few_rows=8, many_rows=32, at_most=64)
+_KEY_BITS = {f32: 32, f16: 19, bf16: 16}
+"""The leading bits of an f32 that tell one value of each type from another."""
+_LARGEST = 3.4e38
+_DRAWS = 4
+"""Tokens that share one call of the generator."""
+
+
+def _setting_names(given: object) -> tuple[str, ...]:
+    parts = given if isinstance(given, tuple | list) else str(given).split(",")
+    named = {look_up("setting", part, {n: n for n in SETTINGS}) for part in parts if str(part).strip()}
+    return tuple(name for name in SETTINGS if name in named)
+
+
+@dataclass(frozen=True)
+class Sample(RowOptions):
+    vocab_size: int = options.count(32000, "The logits in a row.", at_most=LONGEST_ROW)
+    index_dtype: DType = options.element_type(s32, "The type of the result.", (s32, s64))
+    scalars: tuple[str, ...] = options.parsed(
+        (), "Settings that are one number for all rows, not arrays, such as 'top_k,top_p'.", _setting_names
+    )
+
+
+def sample(b: Builder, p: Sample) -> None:
+    buffers = Buffers(b, p, p.vocab_size)
+    logits = buffers.input("logits")
+    declared: dict[str, Any] = {
+        name: b.scalar(name, dtype)
+        if name in p.scalars
+        else (b.inout if name == "counter" else b.input)(name, dtype, (buffers.rows,))
+        for name, dtype in SETTINGS.items()
+    }
+    token = b.output("token", p.index_dtype, (buffers.rows,))
+    rows = Rows(b, p.schedule(b, p.vocab_size, _APPETITE, fewest_threads=64), buffers.rows)
+
+    b.comment("Read the row and its settings, and find the greedy choice")
+    start = logits[rows.index]
+    row = rows.load(start)
+    temperature, top_k, top_p, seed, counter = (
+        setting if name in p.scalars else setting[rows.index].load() for name, setting in declared.items()
+    )
+    peak, greedy = argmax(row)
+    winner = b.var(u32, greedy)
+
+    with b.when((temperature > 0.0) & (abs(peak) < math.inf), "greedy"):
+        lowest = b.var(f32, -math.inf)
+        with b.when((top_k > 0) & (top_k < p.vocab_size), "no_top_k"):
+            b.comment("Top-k: find the k-th largest logit")
+            lowest.set(_kth_largest(row, top_k.view(u32), _KEY_BITS[p.dtype]))
+        stream = rows.index if "seed" in p.scalars else b.value(0)
+        race = _Race(row, peak, temperature, Philox(seed.view(u64)), [stream, *unpack(counter, u32)])
+        floor = b.var(f32, lowest)
+        with b.loop("draw") as leave:
+            b.comment("Race the tokens from the floor up")
+            winner.set(race.winner(floor))
+            leave(~(top_p < 1.0))
+            b.comment("Top-p: keep the winner if the tokens above it weigh less than that share")
+            floor.set(from_key(to_key(start[winner].load().to(f32)) + 1))
+            above, total = race.weights(floor, lowest)
+            leave((above < top_p * total) | (floor > peak))
+
+    b.comment("Store the token")
+    token[rows.index].store(winner.to(p.index_dtype), where=rows.leader)
+    if "counter" not in p.scalars:
+        rows.team.sync()
+        declared["counter"][rows.index].store(counter + 1, where=rows.leader)
+
+
+def _kth_largest(row: RowTile, k: Value, bits: int) -> Value:
+    """A floor that exactly the k largest values reach, with any that equal the last of them."""
+    b = row.rows.b
+    key, bit = b.var(u32, 0), b.var(u32, 1 << 31)
+    with b.loop("search") as leave:
+        trial = key | bit
+        floor = from_key(trial)
+        (count,) = row.reduce(
+            lambda values: [tree_reduce([(v >= floor).to(f32) for v in values]).to(u32)],
+            each(operator.add),
+            padding=math.nan,
+        )
+        key.set(trial, where=count >= k)
+        bit.set(bit >> 1)
+        leave((count == k) | (bit < 1 << 32 - bits))
+    return maximum(from_key(key), -math.inf)  # with fewer than k finite values, the key is a NaN's
+
+
+class _Race:
+    def __init__(
+        self, row: RowTile, peak: Value, temperature: Value, philox: Philox, counter: Sequence[Value]
+    ) -> None:
+        self.b, self.row, self.peak, self.philox, self.counter = row.rows.b, row, peak, philox, counter
+        self.scale = minimum(math.log2(math.e) / temperature, _LARGEST)
+
+    def log_weight(self, logit: Value) -> Value:
+        return (logit - self.peak) * self.scale
+
+    def weights(self, *floors: Value) -> State:
+        """The weight of the tokens from each floor up."""
+
+        def summarise(values: list[Value]) -> State:
+            weights = [maximum(exp2(self.log_weight(v)), 0.0) for v in values]
+            return [
+                tree_reduce([select(v >= floor, w, 0.0) for v, w in zip(values, weights, strict=True)])
+                for floor in floors
+            ]
+
+        return self.row.reduce(summarise, each(operator.add), padding=-math.inf)
+
+    def winner(self, floor: Value) -> Value:
+        return self.row.rows.reduce(lambda pieces: self._best(pieces, floor), merge_best)[1]
+
+    def _best(self, pieces: Sequence[Piece], floor: Value) -> State:
+        b = self.b
+        best, place = b.var(f32, -math.inf), b.var(u32, 0)
+        for piece in pieces:
+            values = piece.padded(self.row, math.nan)
+            for first in range(0, len(values), _DRAWS):
+                logits, offset = values[first : first + _DRAWS], piece.offset + first
+                with b.when(tree_reduce(logits, maximum) >= floor, "all_below"):
+                    draws = self._draws(piece.base + offset, len(logits))
+                    for i, (logit, bits) in enumerate(zip(logits, draws, strict=True)):
+                        score = self.log_weight(logit) - log2(_exponential(bits))
+                        better = (logit >= floor) & (score > best)
+                        best.set(score, where=better)
+                        place.set(offset + i, where=better)
+        return to_key(best), pieces[0].base + place
+
+    def _draws(self, column: Value, count: int) -> Sequence[Value]:
+        """A token's bits depend on its id, and not on how the row is spread over threads."""
+        words = self.philox([column // _DRAWS, *self.counter])
+        while len(words) > count:
+            half = len(words) // 2
+            upper = (column & half) != 0
+            words = [select(upper, high, low) for low, high in zip(words[:half], words[half:], strict=True)]
+        return words
+
+
+def _exponential(bits: Value) -> Value:
+    """-ln(1 - u) for a uniform u. The small ones win races, and a series keeps their precision."""
+    u = minimum(fma(bits.to(f32), 2.0**-32, 2.0**-33), 1 - 2.0**-24)
+    series = u * fma(u, fma(u, fma(u, 1 / 4, 1 / 3), 1 / 2), 1.0)
+    return select(u < 1 / 32, series, log2(1.0 - u) * -math.log(2))
