@@ -141,7 +141,7 @@ def launch_finish(b: Builder, reductions: Sequence[Reduction]) -> None:
     longest = reductions[0].length
     for reduction in reductions[1:]:
         longest = at_least(longest, reduction.length)
-    b.launch(ceil_div(longest, _WARPS), 32 * _WARPS, name="reduce")
+    b.launch(ceil_div(longest, _WARPS), 32 * _WARPS, name=f"reduce_{reductions[0].output.name}")
     b.release_next_kernel()
     b.wait_for_previous_kernel()
     element = fma(b.block.x, _WARPS, b.thread.x // 32)
