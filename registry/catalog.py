@@ -16,7 +16,7 @@ _FAMILIES: tuple[str, ...] = (
     "rope",
     "elementwise",
     "sampling",
-    # "gemv",
+    "gemv",
 )
 
 

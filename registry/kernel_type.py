@@ -10,7 +10,47 @@ class KernelType(StrEnum):
 
     # Dequantise
 
-    # GEMV
+    # GEMV and fused projections
+    QUANTIZED_GEMV = "QuantizedGemv"
+    QUANTIZED_QKV = "QuantizedQkv"
+    Q4_0_GEMV = "Q4_0Gemv"
+    Q4_1_GEMV = "Q4_1Gemv"
+    Q5_0_GEMV = "Q5_0Gemv"
+    Q8_0_GEMV = "Q8_0Gemv"
+    Q4K_GEMV = "Q4KGemv"
+    Q5K_GEMV = "Q5KGemv"
+    Q6K_GEMV = "Q6KGemv"
+    COALESCED_Q4K_GEMV = "CoalescedQ4KGemv"
+    VECTORIZED_Q4K_GEMV = "VectorizedQ4KGemv"
+    COALESCED_Q6K_GEMV = "CoalescedQ6KGemv"
+    WIDE_Q4K_GEMV = "WideQ4KGemv"
+    MWV_Q4K_GEMV = "MwvQ4KGemv"
+    MWV_Q6K_GEMV = "MwvQ6KGemv"
+    TILED_Q4K_GEMV = "TiledQ4KGemv"
+    CHUNKED_TILED_Q4K_GEMV = "ChunkedTiledQ4KGemv"
+    FP16_Q4K_GEMV = "Fp16Q4KGemv"
+    BATCHED_Q4K_GEMV = "BatchedQ4KGemv"
+    BATCHED_Q6K_GEMV = "BatchedQ6KGemv"
+    MULTI_WARP_BATCHED_Q4K_GEMV = "MultiWarpBatchedQ4KGemv"
+    FUSED_FP32_Q4K_GEMV = "FusedFp32Q4KGemv"
+    DP4A_Q4K_GEMV = "Dp4aQ4KGemv"
+    DP4A_SIMD_Q4K_GEMV = "Dp4aSIMDQ4KGemv"
+    TRUE_DP4A_Q4K_GEMV = "TrueDp4aQ4KGemv"
+    INLINE_Q8_DP4A_Q4K_GEMV = "InlineQ8Dp4aQ4KGemv"
+    Q4K_Q8_DOT = "Q4KQ8Dot"
+    PACKED_DP4A_Q4K_Q8 = "PackedDp4aQ4KQ8"
+    MWV_DP4A_Q4K_GEMV = "MwvDp4aQ4KGemv"
+    DP4A_Q6K_GEMV = "Dp4aQ6KGemv"
+    HW_DP4A_Q4K_GEMV = "HwDp4aQ4KGemv"
+    HW_DP4A_Q6K_GEMV = "HwDp4aQ6KGemv"
+    BATCHED_HW_DP4A_Q4K_GEMV = "BatchedHwDp4aQ4KGemv"
+    FUSED_Q4_Q8_DOT = "FusedQ4Q8Dot"
+    FUSED_RMS_NORM_Q4K_GEMV = "FusedRmsNormQ4KGemv"
+    FUSED_RMS_NORM_GATE_UP_SWIGLU_Q4K = "FusedRmsNormGateUpSwigluQ4K"
+    FUSED_GATE_UP_Q4K_GEMV = "FusedGateUpQ4KGemv"
+    FUSED_GATE_UP_SWIGLU_HW_DP4A_Q4K_GEMV = "FusedGateUpSwigluHwDp4aQ4KGemv"
+    FUSED_QKV = "FusedQKV"
+    FUSED_GATE_UP = "FusedGateUp"
 
     # Attention
 

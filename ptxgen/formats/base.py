@@ -1,6 +1,7 @@
 """What a weight format tells the kernels and their references."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -22,7 +23,7 @@ def parse_format(name: object) -> "WeightFormat":
 
 
 class Run(NamedTuple):
-    """Neighbouring weights in f32 registers, from `column` of their block."""
+    """Up to 16 neighbouring weights in f32 registers, from `column` of their block."""
 
     column: Value | int
     weights: list[Value]
@@ -70,8 +71,8 @@ class WeightFormat(ABC):
         """`n` stored rows of `k` weights, random in every bit that leaves them of an ordinary size."""
 
     @abstractmethod
-    def read_weights(self, block: Pointer, part: Value) -> list[Run]:
-        """Emit the decoding of one of a block's `parts`, exactly as `decode` rounds. `block` points to bytes."""
+    def read_weights(self, block: Pointer, part: Value) -> Iterator[Run]:
+        """Emit the decoding of one of a block's `parts`, a run at a time and exactly as `decode` rounds."""
 
     @property
     def parts(self) -> int:
@@ -152,15 +153,14 @@ class QuantizedFormat(WeightFormat):
             if self.layout[name] == np.float16:
                 blocks[name] = rng.uniform(0.5, 2, len(blocks)) * rng.choice([-1e-3, 1e-3], len(blocks))
 
-    def read_weights(self, block: Pointer, part: Value) -> list[Run]:
-        return [Run(group.column, self._weights(group)) for group in self.read_groups(block, part)]
+    def read_weights(self, block: Pointer, part: Value) -> Iterator[Run]:
+        for group in self.read_groups(block, part):
+            for i in range(0, len(group.codes), 4):
+                words = group.codes[i : i + 4]
+                yield Run(group.column + 4 * i, [self._weight(group, w, j) for w in words for j in range(4)])
 
-    def _weights(self, group: Group) -> list[Value]:
-        weights = []
-        for word in group.codes:
-            for byte in range(4):
-                # A byte under the exponent of 2^23 is the float 2^23 + code, which spares a slow conversion.
-                code = permute_bytes(word, 0x4B000000, 0x7440 + byte).view(f32) - (2**23 + self.zero)
-                weight = code * group.scale
-                weights.append(weight if group.offset is None else weight + group.offset)
-        return weights
+    def _weight(self, group: Group, word: Value, byte: int) -> Value:
+        # A byte under the exponent of 2^23 is the float 2^23 + code, which spares a slow conversion.
+        code = permute_bytes(word, 0x4B000000, 0x7440 + byte).view(f32) - (2**23 + self.zero)
+        weight = code * group.scale
+        return weight if group.offset is None else weight + group.offset

@@ -1,6 +1,7 @@
 """Rows of ordinary floats."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -33,8 +34,8 @@ class Plain(WeightFormat):
     def random(self, rng: "np.random.Generator", n: int, k: int) -> Array:
         return self.encode(rng.standard_normal((n, k), np.float32) / 32)
 
-    def read_weights(self, block: Pointer, part: Value) -> list[Run]:
-        return [Run(0, load_floats(block.cast(self.storage), self.block))]
+    def read_weights(self, block: Pointer, part: Value) -> Iterator[Run]:
+        yield Run(0, load_floats(block.cast(self.storage), self.block))
 
 
 class F32(Plain):

@@ -1,0 +1,89 @@
+"""Bringing x from global memory to an engine, through the norm if there is one."""
+
+import math
+
+from ptxgen.blocks import q8
+from ptxgen.blocks.reduce import tree_reduce, warp_reduce
+from ptxgen.blocks.vectors import VECTOR_BYTES, load_floats, load_words
+from ptxgen.dtypes import DType, f32, s8
+from ptxgen.expr import Expr
+from ptxgen.ptx import Builder, Index, Pointer, Value, fma
+from ptxgen.registry.gemv.engine import LANE_COLUMNS, PIECE_COLUMNS, Engine, Piece
+from ptxgen.registry.gemv.parameters import Gemv
+from ptxgen.registry.gemv.totals import Totals
+
+
+class Activations:
+    def __init__(self, b: Builder, p: Gemv, rows: Expr | None) -> None:
+        self.b, self.p, self.rows = b, p, rows
+        if p.takes_q8:
+            self.x = self._declare("xq", s8, p.k)
+            self.x_scale = self._declare("x_scale", f32, p.k // q8.BLOCK, align=4)
+        else:
+            self.x = self._declare("x", p.dtype, p.k)
+        self.gamma = b.input("gamma", p.gamma_dtype, (p.k,), align=VECTOR_BYTES) if p.norm else None
+
+    def _declare(self, name: str, dtype: DType, length: int, align: int = VECTOR_BYTES) -> Pointer:
+        if self.rows is None:
+            return self.b.input(name, dtype, (length,), align=align).cast(dtype, (1, length))
+        align = math.gcd(align, length * dtype.bytes)
+        stride = self.b.size(f"{name}_stride", multiple_of=align // dtype.bytes)
+        return self.b.input(name, dtype, (self.rows, length), strides=(stride, 1), align=align)
+
+    def stage(self, engine: Engine, totals: Totals, window: Index) -> None:
+        """The warps share out a window in runs. This is on the critical path, so a run's loads go out at once."""
+        b, shape = self.b, engine.window
+        run_columns = engine.run_pieces * PIECE_COLUMNS
+        runs = shape.columns // run_columns
+        for index in b.range(b.thread.x // 32, self.p.m * runs, shape.warps, name="convert_x"):
+            token, run = index // runs, index % runs
+            start = run * run_columns + b.lane * LANE_COLUMNS
+            columns = [start + i for i in range(0, run_columns, PIECE_COLUMNS)]
+            pieces = self._load(token, columns, start + window * shape.columns, shape.count * shape.columns)
+            if self.gamma is not None:
+                pieces = self._weigh(
+                    pieces, start + window * shape.columns, totals.squares[token, window * runs + run]
+                )
+            engine.store(token, pieces)
+
+    def _load(self, token: Value, columns: list[Value], start: Value, padded: int) -> list[Piece]:
+        exists = None if self.rows is None or self.p.m == 1 else token < self.rows
+        source, pieces = self.x[token, start], []
+        for i, column in enumerate(columns):
+            step = i * PIECE_COLUMNS
+            if not self.p.takes_q8:
+                pieces.append(Piece(column, self._floats(source, start, step, exists, padded)))
+                continue
+            where = self._inside(start, step, exists, padded)
+            scale = (self.x_scale[token, start // q8.BLOCK] + step // q8.BLOCK).load(where)
+            pieces.append(Piece(column, load_words(source + step, LANE_COLUMNS // 4, where), scale))
+        return pieces
+
+    def _weigh(self, pieces: list[Piece], start: Value, squares: Pointer) -> list[Piece]:
+        """Multiply by gamma. The norm's divisor can wait for the end, since the product is linear in x."""
+        assert self.gamma is not None
+        weighed, sums = [], []
+        for i, (column, values, _) in enumerate(pieces):
+            gamma = self._floats(self.gamma[start], start, i * PIECE_COLUMNS, None, None)
+            weighed.append(Piece(column, [x * g for x, g in zip(values, gamma, strict=True)]))
+            sums.append(
+                tree_reduce([fma(x, x, y * y) for x, y in zip(values[::2], values[1::2], strict=True)])
+            )
+        squares.store(warp_reduce(tree_reduce(sums)), where=self.b.lane == 0)
+        return weighed
+
+    def _floats(
+        self, source: Pointer, start: Value, step: int, exists: Value | None, padded: int | None
+    ) -> list[Value]:
+        each = math.gcd(self.p.k, LANE_COLUMNS)
+        return [
+            value
+            for i in range(step, step + LANE_COLUMNS, each)
+            for value in load_floats(source + i, each, self._inside(start, i, exists, padded))
+        ]
+
+    def _inside(self, start: Value, step: int, exists: Value | None, padded: int | None) -> Value | None:
+        if padded == self.p.k:
+            return exists
+        inside = start < max(self.p.k - step, 0)
+        return inside if exists is None else inside & exists

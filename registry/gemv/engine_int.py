@@ -1,0 +1,177 @@
+"""Integer engines: the weights' codes times int8 or int16 activations, scaled afterwards in f32.
+
+An int16 is kept as two planes of signed bytes, 256 * high + low, with a scale for each 32 columns. Beside
+them lies each group's sum, which turns a format's zero point or offset into one more multiply-add.
+"""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from ptxgen.blocks import q8
+from ptxgen.blocks.mma import find_atom
+from ptxgen.blocks.reduce import warp_reduce
+from ptxgen.blocks.vectors import load_words, store_words
+from ptxgen.dtypes import f32, s32, u8, u32
+from ptxgen.formats import Group, QuantizedFormat, WeightFormat
+from ptxgen.formats.fetch import every_byte
+from ptxgen.ptx import Builder, Pointer, Value, Var, fma, permute_bytes, reciprocal, select
+from ptxgen.registry.gemv.chunks import Slice
+from ptxgen.registry.gemv.engine import (
+    CELL_COLUMNS,
+    LANE_COLUMNS,
+    Engine,
+    Piece,
+    Window,
+    cell_of,
+    largest_magnitude,
+)
+from ptxgen.registry.gemv.parameters import Gemv
+
+_LARGEST_INT16 = 127 * 256
+_SMALLEST_SCALE = 2.0**-125
+"""Added to each scale, so that a block of zeros has a reciprocal."""
+_ROUNDER = 1.5 * 2**23 + 128
+"""Adding this leaves round(x) + 128 in a float's low bits."""
+
+
+def _group_sizes(p: Gemv) -> list[int]:
+    formats = [projection.format for projection in p.projections]
+    return sorted({format.group for format in formats if isinstance(format, QuantizedFormat)})
+
+
+def _dp4a(kinds: str, a: Value, b: Value | int, addend: Value | int) -> Value:
+    return a.code.asm(f"dp4a.{kinds}", a, b, addend, returns=s32)
+
+
+def _join_planes(planes: Sequence[Value]) -> Value:
+    return (fma(planes[0], 256, planes[1]) if len(planes) == 2 else planes[0]).to(f32)
+
+
+class Dp4aEngine(Engine):
+    """Q8 activations, by dp4a."""
+
+    planes: ClassVar[int] = 1
+
+    def __init__(self, b: Builder, p: Gemv, window: Window) -> None:
+        super().__init__(b, p, window)
+        self.cells = b.shared("x", u8, (p.m, window.columns // CELL_COLUMNS, self.planes, CELL_COLUMNS))
+        self.factors = {
+            size: b.shared(f"x_factors_{size}", f32, (p.m, window.columns // size, 2))
+            for size in _group_sizes(p)
+        }
+        """By the size of a group: its scale, and its sum."""
+
+    @classmethod
+    def shared_bytes(cls, p: Gemv, window: Window) -> int:
+        return p.m * sum(
+            [window.columns * cls.planes, *(window.columns // size * 8 for size in _group_sizes(p))]
+        )
+
+    def store(self, token: Value, pieces: Sequence[Piece]) -> None:
+        for piece in pieces:
+            planes, scale = (
+                ([piece.values], piece.scale) if piece.scale is not None else self.quantise(piece.values)
+            )
+            cell = cell_of(piece.column)[0]
+            own = self.cells[token, cell, 0, piece.column % CELL_COLUMNS]
+            sums = []
+            for i, words in enumerate(planes):
+                store_words(own + i * CELL_COLUMNS, words)
+                ones = every_byte(1)
+                sums.append(_dp4a("s32.s32", words[1], ones, _dp4a("s32.s32", words[0], ones, 0)))
+            own_sum = _join_planes(sums)
+            for size, factors in self.factors.items():
+                lanes = size // LANE_COLUMNS
+                total = warp_reduce(own_sum, lanes=lanes) * scale
+                factors[token, cell // (size // CELL_COLUMNS)].store([scale, total], self.b.lane % lanes == 0)
+
+    def quantise(self, values: list[Value]) -> tuple[list[list[Value]], Value]:
+        integers, scale = q8.quantise(values)
+        return [q8.pack_bytes(integers)], scale
+
+    def accumulate(self, sums: list[Var], format: WeightFormat, slices: list[Slice], first: Value) -> None:
+        assert isinstance(format, QuantizedFormat)
+        cells_each = format.group // CELL_COLUMNS
+        for blocks, part, column in slices:
+            for pair in zip(*(format.read_groups(block, part) for block in blocks), strict=True):
+                start = column + pair[0].column
+                cells = [cell_of(start + i * CELL_COLUMNS, first) for i in range(cells_each)]
+                for token in range(self.p.m):
+                    factors = self.factors[format.group][token, cells[0][0] // cells_each]
+                    x_scale, x_sum = (factors + cells[0][1] // cells_each * 2).load_vector(2)
+                    for half, planes in enumerate(self.dots(pair, token, cells)):
+                        dot, total, group = _join_planes(planes), sums[2 * token + half], pair[half]
+                        product = fma(dot, x_scale, x_sum * -format.zero) if format.zero else dot * x_scale
+                        total.set(fma(product, group.scale, total))
+                        if group.offset is not None:
+                            total.set(fma(x_sum, group.offset, total))
+
+    def dots(
+        self, pair: Sequence[Group], token: int, cells: list[tuple[Value, Value | int]]
+    ) -> list[list[Value]]:
+        """For each of the lane's two rows, the group's codes times each plane of x."""
+        places = [self.cells[token, own] + chunk * (self.planes * CELL_COLUMNS) for own, chunk in cells]
+        planes = [_words([place + i * CELL_COLUMNS for place in places]) for i in range(self.planes)]
+        return [[self._dot(group.codes, plane) for plane in planes] for group in pair]
+
+    def _dot(self, codes: list[Value], plane: list[Value]) -> Value:
+        total = self.b.value(0, s32)
+        for code, word in zip(codes, plane, strict=True):
+            total = _dp4a("u32.s32", code, word, total)
+        return total
+
+
+def _words(cells: list[Pointer]) -> list[Value]:
+    return [word for cell in cells for word in load_words(cell, 4)]
+
+
+class Int16Dp4aEngine(Dp4aEngine):
+    """int16 activations, by a dp4a for each plane. They err by under 1e-3 where int8 errs by 1 to 5%."""
+
+    planes = 2
+
+    def quantise(self, values: list[Value]) -> tuple[list[list[Value]], Value]:
+        largest = largest_magnitude(values, lanes=q8.BLOCK // LANE_COLUMNS)
+        scale = fma(largest, 1 / _LARGEST_INT16, _SMALLEST_SCALE)
+        inverse = reciprocal(scale)
+        biased = [fma(value, inverse, _ROUNDER).view(u32) for value in values]
+        pairs = [permute_bytes(a, b, 0x5140) for a, b in zip(biased[::2], biased[1::2], strict=True)]
+        fours = list(zip(pairs[::2], pairs[1::2], strict=True))
+        high = [permute_bytes(a, b, 0x7632) for a, b in fours]
+        low = [permute_bytes(a, b, 0x5410) ^ every_byte(0x80) for a, b in fours]
+        return [high, low], scale
+
+
+class Int16MmaEngine(Int16Dp4aEngine):
+    """The same sums, with one matrix instruction in place of eight dp4as.
+
+    The weights are the 16-row operand. Columns 2t and 2t + 1 of the other hold the two planes of x at the
+    places along k that lane t of a row supplies, and zeros elsewhere. So the four lanes are not mixed, and
+    each gets back the dot products of its own codes, to which it applies its own scales.
+    """
+
+    def __init__(self, b: Builder, p: Gemv, window: Window) -> None:
+        super().__init__(b, p, window)
+        self.blank = b.shared("blank", u32, (4,))
+        self.supplies_x = self.row // 2 == self.quarter
+
+    def store(self, token: Value, pieces: Sequence[Piece]) -> None:
+        super().store(token, pieces)
+        self.blank.store([0] * 4, where=(token == 0) & (pieces[0].column == 0))
+
+    def dots(
+        self, pair: Sequence[Group], token: int, cells: list[tuple[Value, Value | int]]
+    ) -> list[list[Value]]:
+        step = select(self.supplies_x, 2 * CELL_COLUMNS, 0)
+        x = _words(
+            [
+                self.blank.cast(u8).unless(self.supplies_x, self.cells[token, own, self.row % 2])
+                + step * chunk
+                for own, chunk in cells
+            ]
+        )
+        atom, (upper, lower) = find_atom("m16n8k32", "u8", "s8"), (group.codes for group in pair)
+        sums = [self.b.value(0, s32)] * 4
+        for i in range(0, len(x), 2):
+            sums = atom.multiply([upper[i], lower[i], upper[i + 1], lower[i + 1]], x[i : i + 2], sums)
+        return [sums[:2], sums[2:]]

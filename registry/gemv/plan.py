@@ -1,0 +1,97 @@
+"""Choosing a GEMV's arithmetic, and fitting its warps, its ring and its copy of x into shared memory."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from ptxgen.blocks.row_stream import RowStream
+from ptxgen.dtypes import bf16
+from ptxgen.errors import UnsupportedError
+from ptxgen.formats import QuantizedFormat
+from ptxgen.registry.gemv.chunks import Chunks
+from ptxgen.registry.gemv.engine import PIECE_COLUMNS, Engine, Window
+from ptxgen.registry.gemv.engine_f16 import DirectEngine, HalfEngine
+from ptxgen.registry.gemv.engine_f32 import FloatEngine
+from ptxgen.registry.gemv.engine_int import Dp4aEngine, Int16Dp4aEngine, Int16MmaEngine
+from ptxgen.registry.gemv.parameters import Gemv
+from ptxgen.registry.gemv.totals import Totals
+from ptxgen.targets import Target
+
+_MOST_INTEGER_ROWS = 2
+"""The integer engines repeat their work for each row of x. Beyond this, decoding to f16 once is cheaper."""
+
+_SMALL_ARRAYS = 512
+"""Bytes of shared memory for barriers and alignment."""
+
+_LARGEST_RING = 112 * 1024
+"""More hides no more latency."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    engine: type[Engine]
+    chunks: tuple[Chunks, ...]
+    """For each projection."""
+    window: Window
+    stages: int
+    resident_blocks: int
+    """Two where they fit, so that the next launch fills its ring while this one runs."""
+
+    @property
+    def pitch(self) -> int:
+        return max(chunks.pitch for chunks in self.chunks)
+
+
+def make_plan(p: Gemv, target: Target) -> Plan:
+    T = dict(p.tuning)
+    engine = T.get("engine") or _engine(p, target)
+    for fewest_stages in (T.get("fewest", 3), 2):
+        for plan in _candidates(p, engine, target):
+            if plan.stages >= fewest_stages:
+                return replace(plan, stages=min(plan.stages, T.get("stages", 99)))
+    raise UnsupportedError(
+        f"{p.m} rows of x with k = {p.k} and {p.num_warps} warps do not fit in the {target.shared_bytes} "
+        f"bytes of shared memory of {target}; use fewer warps, or QuantizedGemv, which takes x in chunks."
+    )
+
+
+def _engine(p: Gemv, target: Target) -> type[Engine]:
+    formats = [projection.format for projection in p.projections]
+    if p.arithmetic != "fastest":
+        return Dp4aEngine if p.arithmetic == "dp4a" else FloatEngine
+    if all(isinstance(format, QuantizedFormat) for format in formats):
+        if p.m > _MOST_INTEGER_ROWS:
+            return HalfEngine
+        return Int16MmaEngine if target.sm >= 80 else Int16Dp4aEngine
+    as_given = p.dtype.bits == 16 and all(format.storage == p.dtype for format in formats) and not p.norm
+    has_mma = p.dtype != bf16 or target.sm >= 80
+    return DirectEngine if as_given and has_mma and p.k % 16 == 0 else FloatEngine
+
+
+def _candidates(p: Gemv, engine: type[Engine], target: Target) -> Iterator[Plan]:
+    """The better ones first: more warps, then two blocks on a multiprocessor, then more of x at once."""
+    T = dict(p.tuning)
+    formats = [projection.format.for_rows_of(p.k) for projection in p.projections]
+    enough = -(-p.k // min(Chunks(format, p.k, 1, p.spread).columns for format in formats))
+    most = min(p.num_warps, enough)
+    for warps in [p.num_warps] if p.exact_warps else [most, *(n for n in (4, 2, 1) if n < most)]:
+        chunks = tuple(Chunks(format, p.k, warps, p.spread) for format in formats)
+        overlaps = target.sm >= 90 and target.shared_bytes > 2 * _LARGEST_RING and warps <= 8
+        for blocks in (T["resident"],) if "resident" in T else (2, 1) if overlaps else (1,):
+            for window in _windows(p, math.lcm(PIECE_COLUMNS, *(each.columns for each in chunks)), warps):
+                if window.columns > T.get("window", 1e9):
+                    continue
+                if blocks == 2 and window.count > 1 and engine.needs_registers and "resident" not in T:
+                    break
+                used = engine.shared_bytes(p, window) + Totals.shared_bytes(p, window) + _SMALL_ARRAYS
+                room = min(target.shared_bytes_each(blocks) - used, T.get("ring", _LARGEST_RING))
+                stages = room // (p.outputs_per_block * max(each.pitch for each in chunks))
+                yield Plan(engine, chunks, window, min(stages, RowStream.kind(target).most_stages), blocks)
+
+
+def _windows(p: Gemv, step: int, warps: int) -> Iterator[Window]:
+    """Ways to take x in equal parts of whole chunks, the largest first."""
+    steps = -(-p.k // step)
+    counts = {"any": range(1, steps + 1), "whole": [1], "chunks": [steps]}[p.x_in_shared]
+    for size in sorted({-(-steps // count) for count in counts}, reverse=True):
+        yield Window(size * step, -(-steps // size), warps)
