@@ -24,6 +24,7 @@ from ptxgen.registry.row_options import LONGEST_ROW, Appetite, Buffers, RowOptio
 
 SETTINGS = {"temperature": f32, "top_k": s32, "top_p": f32, "seed": s64, "counter": s64}
 
+_SCALAR_LIMITS = {"temperature": {"min": 0.0}, "top_p": {"min": 0.0, "max": 1.0}}
 _APPETITE = Appetite(few_rows=8, many_rows=32, at_most=64)
 _KEY_BITS = {f32: 32, f16: 19, bf16: 16}
 """The leading bits of an f32 that tell one value of each type from another."""
@@ -51,7 +52,7 @@ def sample(b: Builder, p: Sample) -> None:
     buffers = Buffers(b, p, p.vocab_size)
     logits = buffers.input("logits")
     declared: dict[str, Any] = {
-        name: b.scalar(name, dtype)
+        name: b.scalar(name, dtype, **_SCALAR_LIMITS.get(name, {}))
         if name in p.scalars
         else (b.inout if name == "counter" else b.input)(name, dtype, (buffers.rows,))
         for name, dtype in SETTINGS.items()

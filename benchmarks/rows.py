@@ -1,0 +1,89 @@
+"""The row kernels beside torch.compile. Name cases to run only those: `rows softmax argmax`."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+import ptxgen
+from benchmarks.harness import Contender, Table, to_torch, torch_peer
+from ptxgen.runtime.timing import Copies
+
+VOCABULARY = 128256
+_DISTINCT_ROWS = 61
+"""Large inputs repeat this many random rows, so that checking every row of the result takes no time."""
+
+
+def contender(name: str, rows: int, settings: dict[str, Any] | None = None, **parameters: Any) -> Contender:
+    kernel = ptxgen.build(name, target="native", batch_size=rows, dtype="bf16", **parameters)
+    distinct = min(rows, _DISTINCT_ROWS)
+    few = ptxgen.build(name, batch_size=distinct, dtype="bf16", **parameters).sample_inputs()
+    few |= {key: np.full_like(few[key], value) for key, value in (settings or {}).items()}
+    order = np.arange(rows) % distinct
+    inputs = {key: value if key == "gamma" else value[order] for key, value in few.items()}
+    _check(kernel, inputs, few, order)
+    copies = Copies(kernel.program, inputs)
+    return Contender(name, lambda: copies.time(kernel.program), copies.nbytes, inputs=inputs)
+
+
+def _check(kernel: ptxgen.Kernel, inputs: dict[str, Any], few: dict[str, Any], order: Any) -> None:
+    """The first rows against the reference, and the others against the rows that they repeat."""
+    got, expected = kernel(**{key: to_torch(value) for key, value in inputs.items()}), kernel.reference(**few)
+    if isinstance(got, tuple):
+        got, expected = got[-1], expected[-1]
+    first = got[: len(expected)]
+    comparison = ptxgen.compare(first.double().cpu().numpy(), expected, list(kernel.limits.values())[-1])
+    if not comparison or not torch.equal(got, first[torch.from_numpy(order).cuda()]):
+        raise ptxgen.PtxgenError(f"{kernel!r} is wrong, so it was not timed. First rows: {comparison}")
+
+
+def compiled(function: Callable[..., Any], us: Contender) -> Contender:
+    torch.compiler.reset()
+    return torch_peer("torch.compile", torch.compile(function, dynamic=False), **us.inputs)
+
+
+def rms_norm(table: Table) -> None:
+    for rows, aim in ((16384, 1.03), (1, 1.5)):
+        us = contender("BatchedVectorizedRmsNorm", rows, hidden_size=4096)
+        peer = compiled(lambda x, gamma: F.rms_norm(x, (4096,), gamma, 1e-5), us)
+        table.versus(f"RMSNorm {rows} × 4096", us, peer, must=1.0, aim=aim)
+
+
+def swiglu(table: Table) -> None:
+    us = contender("BatchedSwiglu", 4096, n=14336)
+    table.versus("SwiGLU 4096 × 14336", us, compiled(lambda gate, up: F.silu(gate) * up, us), 0.99, 1.02)
+
+
+def softmax(table: Table) -> None:
+    for rows, dim in ((16384, 4096), (512, VOCABULARY)):
+        us = contender("Softmax", rows, dim=dim)
+        table.versus(f"softmax {rows} × {dim}", us, compiled(lambda x: x.softmax(-1), us), must=1.5, aim=1.75)
+
+
+def argmax(table: Table) -> None:
+    us = contender("BatchedArgMax", 1, length=VOCABULARY)
+    table.versus(f"argmax of {VOCABULARY}", us, compiled(lambda x: x.argmax(-1), us), must=5, aim=8)
+
+
+def sample(table: Table) -> None:
+    def with_top_k(logits: Any) -> Any:
+        best, tokens = (logits.float() / 0.8).topk(40)
+        weights = best.softmax(-1)
+        kept = weights * (weights.cumsum(-1) - weights < 0.9)
+        return tokens.gather(-1, (kept / torch.empty_like(kept).exponential_()).argmax(-1, keepdim=True))
+
+    for rows in (1, 256):
+        us = contender("Sample", rows, {"temperature": 0.8, "top_k": 40, "top_p": 0.9}, vocab_size=VOCABULARY)
+        peer = torch_peer("torch", with_top_k, logits=us.inputs["logits"])
+        table.versus(f"top-k 40 and top-p 0.9, {rows} × {VOCABULARY}", us, peer)
+
+
+CASES = {case.__name__: case for case in (rms_norm, swiglu, softmax, argmax, sample)}
+
+if __name__ == "__main__":
+    table = Table("Row kernels, bf16")
+    for name in sys.argv[1:] or CASES:
+        CASES[name](table)
