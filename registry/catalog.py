@@ -17,6 +17,8 @@ _FAMILIES: tuple[str, ...] = (
     "elementwise",
     "sampling",
     "gemv",
+    "attention",
+    "gemm",
 )
 
 

@@ -7,6 +7,13 @@ class KernelType(StrEnum):
     """A member's value is its variant's name, and its own name is that of the PTX entry."""
 
     # Dense GEMM
+    GEMM = "Gemm"
+    GEMM_NAIVE = "GemmNaive"
+    GEMM_TILED = "GemmTiled"
+    GEMM_OPTIMIZED = "GemmOptimized"
+    GEMM_TENSOR_CORE = "GemmTensorCore"
+    GEMM_FP16_TENSOR_CORE = "GemmFp16TensorCore"
+    GEMM_BIAS_ACTIVATION = "GemmBiasActivation"
 
     # Dequantise
 
@@ -53,6 +60,14 @@ class KernelType(StrEnum):
     FUSED_GATE_UP = "FusedGateUp"
 
     # Attention
+    ATTENTION = "Attention"
+    MULTI_HEAD_ATTENTION = "MultiHeadAttention"
+    ATTENTION_TENSOR_CORE = "AttentionTensorCore"
+    FLASH_ATTENTION = "FlashAttention"
+    INCREMENTAL_ATTENTION = "IncrementalAttention"
+    MULTI_WARP_ATTENTION = "MultiWarpAttention"
+    DECODE_ATTENTION = "DecodeAttention"
+    CACHE_WRITE = "CacheWrite"
 
     # Norms and softmax
     SOFTMAX = "Softmax"

@@ -82,7 +82,8 @@ def publish_barriers(b: Builder) -> None:
     if b.entry.cluster is None:
         b.barrier()
     else:
-        sync_cluster(b)
+        b.asm("barrier.cluster.arrive.relaxed")  # releasing would cost a fence across the whole GPU
+        b.asm("barrier.cluster.wait")
 
 
 def sync_cluster(b: Builder) -> None:
@@ -91,8 +92,13 @@ def sync_cluster(b: Builder) -> None:
     b.asm("barrier.cluster.wait")
 
 
-def arrive_in_block(barrier: MBarrier, rank: Index, where: Value | None = None) -> None:
-    """Arrive at the same barrier of the cluster's block `rank`, which must not have ended."""
+def arrive_in_block(
+    barrier: MBarrier, rank: Index, where: Value | None = None, release: bool = False
+) -> None:
+    """Arrive at the same barrier of the cluster's block `rank`, which must not have ended.
+
+    `release` shows this thread's earlier writes to that block, at the cost of a fence.
+    """
     b = barrier.b
     remote = b.asm("mapa.shared::cluster.u32", barrier.pointer.address, rank, returns=u32)
-    b.asm("mbarrier.arrive.shared::cluster.b64", "_", (remote,), where=where)
+    b.asm(f"mbarrier.arrive{'.release.cluster' * release}.shared::cluster.b64", "_", (remote,), where=where)

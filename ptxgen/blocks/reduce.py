@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from ptxgen.ptx import Value, shuffle_xor
+from ptxgen.ptx import Value, select, shuffle, shuffle_xor
 
 Combine: TypeAlias = Callable[[Value, Value], Value]
 
@@ -24,4 +24,11 @@ def warp_reduce(value: Value, combine: Combine = operator.add, lanes: int = 32, 
     """
     for step in reversed(range(lanes.bit_length() - 1)):
         value = combine(value, shuffle_xor(value, stride << step))
+    return value
+
+
+def warp_scan(value: Value, lane: Value, combine: Combine = operator.add) -> Value:
+    """Over each lane and those below it. The whole warp must take part."""
+    for distance in (1, 2, 4, 8, 16):
+        value = select(lane >= distance, combine(shuffle(value, (lane - distance) & 31), value), value)
     return value

@@ -1,4 +1,4 @@
-"""Filling a shared tile with the threads' own copies: `cp.async` where it can be had, else loads and stores."""
+"""Filling a shared tile with the threads' own copies: `cp.async` where possible, else loads and stores."""
 
 from collections.abc import Sequence
 from functools import reduce
@@ -8,6 +8,9 @@ from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile
 from ptxgen.blocks.vectors import load_words, store_words
 from ptxgen.dtypes import s32, u8, u16, u32
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select
+
+_SKIPPING_COPIES = (7, 5)
+"""The PTX version in which a predicate can make `cp.async` write zeros."""
 
 
 class TileCopy:
@@ -22,7 +25,10 @@ class TileCopy:
         self.row, self.column = thread // across, thread % across * tile.chunk_columns
         self.rows = range(0, tile.rows, threads // across)
         """Counted from `row`."""
-        self._place = tile.place(self.row, self.column)
+        self._places = {
+            first: tile.place(self.row + first, self.column)
+            for first in sorted({row % 8 for row in self.rows})
+        }
         self._has_last = self.row < tile.rows - self.rows[-1] if tile.rows % self.rows.step else None
 
     def start(
@@ -34,10 +40,16 @@ class TileCopy:
         """
         mine = source[self.row] + self.column
         starts = [mine + first * source.strides[0] for first in self.rows]
-        left = None if rows is None else (self.b.value(rows) - self.row).view(s32)
-        self.start_rows(
-            tile, starts, [None if left is None else left > first for first in self.rows], columns
-        )
+        self.start_rows(tile, starts, self.rows_within(rows), columns)
+
+    def rows_within(self, count: Index | None) -> list[Value | None]:
+        """Whether each of this thread's rows is among the first `count`."""
+        left = None if count is None else (self.b.value(count) - self.row).view(s32)
+        return [None if left is None else left > first for first in self.rows]
+
+    def chunk(self, tile: SharedTile, row: int, column: int = 0) -> Pointer:
+        """This thread's chunk in one of its `rows`, in the panel that starts at `column`."""
+        return tile.at(self._places[row % 8], row - row % 8, column)
 
     def start_rows(
         self,
@@ -52,14 +64,13 @@ class TileCopy:
             nbytes = None if left is None else left - panel * tile.dtype.bytes
             for first, start, exists in zip(self.rows, starts, exist, strict=True):
                 with self.b.when(self._has_last if first == self.rows[-1] else None):
-                    _copy_chunk(self.b, tile.at(self._place, first, panel), start + panel, exists, nbytes)
+                    _copy_chunk(self.b, self.chunk(tile, first, panel), start + panel, exists, nbytes)
 
 
 def _copy_chunk(b: Builder, to: Pointer, source: Pointer, exists: Value | None, nbytes: Value | None) -> None:
     """`nbytes` is how much of the source's row is left; it may be negative, or more than a chunk."""
     to, source = to.cast(u8), source.cast(u8)
     width = min(source.alignment, CHUNK_BYTES)
-    whole_pieces = nbytes is None or nbytes.residue.alignment >= width
 
     def wanted(offset: int) -> Value | None:
         conditions = [exists, None if nbytes is None else nbytes.view(s32) > offset]
@@ -68,13 +79,15 @@ def _copy_chunk(b: Builder, to: Pointer, source: Pointer, exists: Value | None, 
 
     if width >= 4 and b.supports("cp.async"):
         opcode = "cp.async.cg.shared.global.L2::128B" if width == 16 else "cp.async.ca.shared.global"
+        b.ptx_version = max(b.ptx_version, _SKIPPING_COPIES)
         for offset in range(0, CHUNK_BYTES, width):
-            size: Value | int = width
-            if nbytes is not None and not whole_pieces:
+            if nbytes is None or nbytes.residue.alignment >= width:
+                where = wanted(offset)
+                rest = [] if where is None else [~where]
+            else:
                 size = minimum(maximum(nbytes.view(s32) - offset, 0), width).view(u32)
-            where = wanted(offset) if whole_pieces else exists
-            size = size if where is None else select(where, size, 0)
-            b.asm(opcode, to + offset, source + offset, width, *([size] if isinstance(size, Value) else []))
+                rest = [size if exists is None else select(exists, size, 0)]
+            b.asm(opcode, to + offset, source + offset, width, *rest)
         return
     width = min(width, CHUNK_BYTES if nbytes is None else nbytes.residue.alignment)
     words: list[Value] = []

@@ -11,7 +11,7 @@ from typing import Literal
 
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.tiles import SharedTile
-from ptxgen.dtypes import u16, u64
+from ptxgen.dtypes import pred, u16, u64
 from ptxgen.ptx import Builder, Index, Pointer, Value
 
 EVICT_FIRST = 0x12F0000000000000
@@ -31,7 +31,7 @@ class TensorMap:
 
     @staticmethod
     def declare(b: Builder, name: str, buffer: Pointer, tile: SharedTile, box_rows: int = 0) -> TensorMap:
-        """For tiles with the panels of `tile`, whose rows are a multiple of `box_rows` (by default, its own)."""
+        """For tiles with the panels of `tile`, and a multiple of `box_rows` rows (by default, its own)."""
         box_rows = box_rows or tile.rows
         strides = [stride * buffer.dtype.bytes for stride in buffer.strides[-2::-1]]
         box = [tile.panel_columns, box_rows, *[1] * (len(buffer.shape) - 2)]
@@ -66,7 +66,7 @@ class TensorMap:
             b.asm(opcode, box, (self.address, coordinates), full.pointer, *extras, where=where)
 
     def store(self, tile: SharedTile, corner: Sequence[Index], where: Value | None = None) -> None:
-        """The threads that wrote `tile` must `publish_writes`, then meet this one. `commit_stores` follows."""
+        """The threads that wrote `tile` must `publish_writes` and meet this one. `commit_stores` follows."""
         opcode = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
         for box, coordinates in self._boxes(tile, corner):
             self.b.asm(opcode, (self.address, coordinates), box, where=where)
@@ -77,6 +77,14 @@ class TensorMap:
             for first in range(0, tile.rows, self.box_rows):
                 box = tile.panels(panel, tile.panel_columns).band(first, self.box_rows)
                 yield box.start, [column + panel * tile.panel_columns, row + first, *outer[::-1]]
+
+
+def elect(b: Builder) -> Value:
+    """True in one lane of the whole warp, always the same. ptxas makes less of it than of `lane == 0`."""
+    b.require("elect.sync")
+    chosen = b.fresh(pred)
+    b.write(f"elect.sync _|{chosen.name}, 0xFFFFFFFF;")
+    return chosen
 
 
 def publish_writes(b: Builder) -> None:

@@ -1,0 +1,65 @@
+"""Rows that come in groups of unequal size, given by offsets on the device. No tile spans two groups."""
+
+from typing import NamedTuple
+
+from ptxgen.blocks.reduce import warp_scan
+from ptxgen.dtypes import s32, u32
+from ptxgen.expr import Size, ceil_div
+from ptxgen.ptx import Builder, Index, Value, maximum, minimum, select, shuffle
+
+
+class TileRow(NamedTuple):
+    """A row of tiles."""
+
+    matrix: Index
+    """Its place in the batch, or its group."""
+    row: Value
+    row_end: Index
+
+
+def table_bytes(groups: int) -> int:
+    return 8 * (groups + 1)
+
+
+class Groups:
+    """Offsets are clamped to the rows and to the offsets before them, so no value is unsafe."""
+
+    def __init__(self, b: Builder, count: int, rows: Size) -> None:
+        self.b, self.count, self.rows = b, count, rows
+        self._offsets = b.input("offsets", s32, (count + 1,))
+
+    def most_tile_rows(self, height: int) -> Size:
+        return ceil_div(self.rows, height) + (self.count - 1)
+
+    def tabulate(self, height: int) -> Value:
+        """Note each group's first row and first row of tiles, and count those rows. For the whole block."""
+        b = self.b
+        self._height, self._table = height, b.shared("groups", u32, (self.count + 1, 2), align=8)
+        b.comment("One warp works out where each group's tiles start")
+        with b.when(b.thread.x < 32):
+            last_row = b.value(self.rows).view(s32)
+            row, tiles = b.var(s32, 0), b.var(u32, 0)
+            for first in b.range(0, self.count + 1, 32, name="groups"):
+                group = first + b.lane
+                start = warp_scan(maximum(self._offset(group, last_row), row), b.lane, maximum)
+                end = maximum(self._offset(group + 1, last_row), start)
+                own = ((end - start).view(u32) + (height - 1)) // height
+                so_far = warp_scan(own, b.lane) + tiles
+                self._table[group].store([start.view(u32), so_far - own], group <= self.count)
+                row.set(shuffle(end, 31))
+                tiles.set(shuffle(so_far, 31))
+        b.barrier()
+        return self._table[self.count, 1].load()
+
+    def _offset(self, group: Value, last_row: Value) -> Value:
+        return minimum(self._offsets[group].load(group <= self.count), last_row)
+
+    def find(self, tile_row: Value) -> TileRow:
+        """By bisection: the last group whose tiles start at `tile_row` or before."""
+        group = self.b.value(0)
+        for bit in reversed(range((self.count - 1).bit_length())):
+            further = minimum(group + (1 << bit), self.count)
+            group = select(self._table[further, 1].load() <= tile_row, further, group)
+        entry = self._table[group]
+        start, first_tile = entry.load_vector(2)
+        return TileRow(group, start + (tile_row - first_tile) * self._height, (entry + 2).load())
