@@ -16,5 +16,7 @@ kernels:
   - {kernel: BatchedRope, num_heads: 32, head_dim: 128, batch_size: 4096, dtype: bf16}
 
   # Attention
+  - {kernel: FlashAttention, seq_len: [2048, 8192], causal: true, dtype: bf16}
+  - {kernel: DecodeAttention, max_seq_len: [1024, 8192, 32768], dtype: bf16}
 
   # GEMM

@@ -71,6 +71,9 @@ kernels:
   - {kernel: AttentionTensorCore, seq_len: 512, head_dim: 128, n_heads: 32, causal: true}
   - {kernel: IncrementalAttention, max_seq_len: 8192, head_dim: 128, n_heads: 32, n_kv_heads: 8, indirect: true}
   - {kernel: MultiWarpAttention, max_seq_len: 8192, head_dim: 128, n_heads: 32, n_kv_heads: 8, num_warps_per_head: 4, indirect: true}
+  - {kernel: FlashAttention, seq_len: 512, head_dim: 128, n_heads: 32, n_kv_heads: 8, causal: true}
+  - {kernel: DecodeAttention, max_seq_len: 8192, head_dim: 128, n_heads: 32, n_kv_heads: 8, append: true, rope: plain, theta: 500000}
+  - {kernel: CacheWrite, tokens: 512, head_dim: 128, n_heads: 32, n_kv_heads: 8, queries: true, rope: plain, theta: 500000}
 
   # RMSNorm
   - {kernel: RmsNorm, hidden_size: 4096, epsilon: 1e-5}

@@ -91,9 +91,10 @@ class Arguments(ControlFlow):
         *,
         strides: Sequence[Size] | None = None,
         align: int = 0,
+        read_early: bool = False,
     ) -> Pointer:
         """A buffer that the kernel changes in place."""
-        return self._buffer(name, "inout", dtype, shape, strides, align)
+        return self._buffer(name, "inout", dtype, shape, strides, align, read_early=read_early)
 
     def workspace(self, name: str, dtype: DType, shape: Sequence[Size], *, zeroed: bool = False) -> Pointer:
         """Scratch memory from the launcher. A `zeroed` one is zeroed once; the kernel must leave it so."""

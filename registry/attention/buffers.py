@@ -1,0 +1,117 @@
+"""Declaring the arrays that the attention kernels share: heads with run-time strides, and the caches."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ptxgen.blocks.vectors import load_words, narrow, widen
+from ptxgen.dtypes import DType, f32, s32, s64, u16, u32
+from ptxgen.expr import Size
+from ptxgen.ptx import Builder, Index, Operand, Pointer, Value, maximum, minimum, select, unpack
+from ptxgen.registry.attention.parameters import Heads, Scoring
+
+LONGEST = 2**29
+"""The most keys or queries, so that sums of two stay within an s32."""
+
+
+def run_time_strides(b: Builder, name: str, axes: Sequence[str], dtype: DType, align: int) -> list[Size]:
+    """A stride argument for each of `axes`, and then the 1 of a head's elements."""
+    multiple = max(1, align // dtype.bytes)
+    return [*(b.size(f"{name}_{axis}_stride", multiple_of=multiple) for axis in axes), 1]
+
+
+def declare_indices(b: Builder, p: Heads, name: str, shape: Sequence[Size], early: bool = False) -> Pointer:
+    return b.input(name, s64 if name in p.int64 else s32, shape, read_early=early)
+
+
+def load_index(pointer: Pointer, where: Value | None = None, otherwise: int = 0) -> Value:
+    """As an s32, saturated."""
+    index = pointer.load(where, otherwise)
+    return index if index.dtype == s32 else index.code.asm("cvt.sat.s32.s64", index, returns=s32)
+
+
+def clamped(count: Value, limit: Index) -> Value:
+    """An i32 from the caller as a u32 from 0 to `limit`."""
+    return minimum(maximum(count, 0).view(u32), limit)
+
+
+def cache_scales(b: Builder, p: Heads) -> tuple[Operand, Operand]:
+    """What turns the stored keys and values into the true ones."""
+    if not p.scaled_cache:
+        return 1.0, 1.0
+    k_scale, v_scale = (b.scalar(f"{name}_scale", f32, default=1.0, min=1e-20, max=1e20) for name in "kv")
+    return k_scale, v_scale
+
+
+@dataclass(frozen=True)
+class Caches:
+    """Keys and values as [pages, n_kv_heads, keys, head_dim]. A contiguous cache has a page a sequence."""
+
+    b: Builder
+    k: Pointer
+    v: Pointer
+    table: Pointer | None = None
+
+    @property
+    def page_size(self) -> Size:
+        return self.k.shape[2]
+
+    def capacity(self) -> Value:
+        """The most keys that a sequence can have."""
+        if self.table is None:
+            return self.b.value(self.page_size)
+        return select(
+            self.b.value(self.k.shape[0]) == 0, 0, self.b.value(self.table.shape[1]) * self.page_size
+        )
+
+    def listed_page(self, sequence: Index, key: Value, where: Value | None = None) -> Index:
+        """The page of a key below the capacity, as the caller's table has it."""
+        if self.table is None:
+            return sequence
+        return load_index(self.table[sequence, key // self.page_size], where).view(u32)
+
+    def within_pool(self, page: Index) -> Index:
+        """An id that is out of range reads the last page."""
+        return page if self.table is None else minimum(page, self.b.value(self.k.shape[0]) - 1)
+
+    def row(self, key: Value) -> Value:
+        """Where a key is in its page."""
+        return key if self.table is None else key % self.page_size
+
+
+def declare_caches(
+    b: Builder, p: Scoring, batch: Size, align: int, longest: int, written: bool = False, early: bool = False
+) -> Caches:
+    if p.plain:
+        shape: tuple[Size, ...] = (p.n_kv_heads, longest, p.head_dim)
+        strides = None
+    else:
+        pages = b.size("pages") if p.page_size else batch
+        shape = (pages, p.n_kv_heads, p.page_size or b.size("capacity", longest), p.head_dim)
+        strides = run_time_strides(b, "cache", ("page", "head", "key"), p.kv_dtype, align)
+    declare = b.inout if written else b.input
+    k, v = (
+        declare(name, p.kv_dtype, shape, strides=strides, align=align, read_early=early)
+        for name in ("k_cache", "v_cache")
+    )
+    if p.plain:
+        return Caches(b, *(cache.cast(p.kv_dtype, (1, *shape)) for cache in (k, v)))
+    if not p.page_size:
+        return Caches(b, k, v)
+    width = b.size("table_width", math.ceil(longest / p.page_size))
+    return Caches(b, k, v, declare_indices(b, p, "block_table", (batch, width), early))
+
+
+def load_operands(pointer: Pointer, dtype: DType, where: Value | None = None) -> list[Value]:
+    """Eight neighbouring elements of any float type, as four pairs of the 16-bit `dtype`."""
+    return as_operands(load_words(pointer, 2 * pointer.dtype.bytes, where), pointer.dtype, dtype)
+
+
+def as_operands(words: Sequence[Value], stored: DType, dtype: DType) -> list[Value]:
+    """Words of `stored` elements as pairs of the 16-bit `dtype`, which for FP8 is f16."""
+    if stored == dtype:
+        return list(words)
+    if stored.bits == 8:
+        pairs = [pair for word in words for pair in unpack(word, u16)]
+        return [pair.code.asm(f"cvt.rn.f16x2.{stored}x2", pair, returns=u32) for pair in pairs]
+    return narrow([value for word in words for value in widen(word, stored)], dtype)

@@ -1,0 +1,139 @@
+"""A new token's heads, a warp to a head: their norm, their rotation, and the kernel that caches them."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
+
+from ptxgen.blocks.reduce import tree_reduce, warp_reduce
+from ptxgen.blocks.rotary import Angles, Rotary, Turn
+from ptxgen.dtypes import DType, f32, s32, u32
+from ptxgen.epilogue import elements
+from ptxgen.expr import ceil_div
+from ptxgen.ptx import Builder, Operand, Pointer, Value, fma, rsqrt
+from ptxgen.registry.attention.buffers import cache_scales, declare_indices, load_index, run_time_strides
+from ptxgen.registry.attention.parameters import CacheWrite, NewTokens
+
+HeadFunction: TypeAlias = Callable[[Sequence[Value]], list[Value]]
+
+WARPS = 4
+
+
+def as_f32(head: Sequence[Value]) -> list[Value]:
+    return [element.to(f32) for element in head]
+
+
+class HeadInWarp:
+    """Lane i holds pairs i, i + 32 and so on, each pair's two elements one after the other."""
+
+    def __init__(self, b: Builder, p: NewTokens) -> None:
+        self.b, self.p = b, p
+        count = math.ceil(p.head_dim / 2)
+        self.pairs = [b.lane + first for first in range(0, count, 32)]
+        self.places: list[tuple[Value, Value | None]] = []
+        """Each element's column, and whether the head has it."""
+        for pair in self.pairs:
+            for column in (pair, pair + count) if p.rope == "neox" else (pair * 2, pair * 2 + 1):
+                exists = None if p.head_dim % 64 == 0 else (pair < count) & (column < p.head_dim)
+                self.places.append((column, exists))
+
+    def load(self, head: Pointer) -> list[Value]:
+        """In the head's own type, so that nothing waits for the loads yet."""
+        return [(head + column).load(exists) for column, exists in self.places]
+
+    def store(self, head: Pointer, values: Sequence[Value]) -> None:
+        for (column, exists), value in zip(self.places, values, strict=True):
+            elements.store(head + column, [value], exists)
+
+    def as_cached(self, values: Sequence[Value], scale: Operand) -> list[Value]:
+        """The values that the cache will hold."""
+        return [elements.rounded(x / scale if self.p.scaled_cache else x, self.p.kv_dtype) for x in values]
+
+
+class Transform(NamedTuple):
+    """The buffers of the norm and the rotation, where there are any."""
+
+    q_gamma: Pointer | None
+    k_gamma: Pointer | None
+    factors: Pointer | None
+
+    def at(self, lanes: HeadInWarp, position: Operand) -> tuple[HeadFunction, HeadFunction]:
+        """What to do to a query head and to a key head. This call makes all the loads that they need."""
+        p, turns = lanes.p, []
+        if p.rotates:
+            rotary = Rotary(p.head_dim, p.head_dim, p.theta, p.dtype)
+            for pair, (_, exists) in zip(lanes.pairs, lanes.places[::2], strict=True):
+                turns += Angles(rotary, pair).at(lanes.b.value(position, s32), self.factors, exists)
+
+        def function(gamma: Pointer | None) -> HeadFunction:
+            weights = lanes.load(gamma) if gamma else None
+            return lambda head: _rotated(_normalised(as_f32(head), weights, p), turns)
+
+        return function(self.q_gamma), function(self.k_gamma)
+
+
+def declare_transform(b: Builder, p: NewTokens, queries: bool, early: bool = False) -> Transform:
+    def weights(name: str, dtype: DType, count: int, wanted: bool) -> Pointer | None:
+        return b.input(name, dtype, (count,), read_early=early) if wanted else None
+
+    return Transform(
+        weights("q_gamma", p.gamma_dtype, p.head_dim, p.qk_norm and queries),
+        weights("k_gamma", p.gamma_dtype, p.head_dim, p.qk_norm),
+        weights("factors", f32, p.head_dim // 2, p.rope_factors),
+    )
+
+
+def _normalised(head: list[Value], gamma: Sequence[Value] | None, p: NewTokens) -> list[Value]:
+    if gamma is None:
+        return head
+    scale = rsqrt(fma(warp_reduce(tree_reduce([x * x for x in head])), 1 / p.head_dim, p.epsilon))
+    return [x * scale * weight for x, weight in zip(head, as_f32(gamma), strict=True)]
+
+
+def _rotated(head: list[Value], turns: Sequence[Turn]) -> list[Value]:
+    if not turns:
+        return head
+    pairs = zip(head[::2], head[1::2], turns, strict=True)
+    return [z for x, y, (cos, sin) in pairs for z in (fma(x, cos, -(y * sin)), fma(x, sin, y * cos))]
+
+
+def cache_write(b: Builder, p: CacheWrite) -> None:
+    """A warp takes one KV head of one token, and the query heads that share it."""
+    tokens = b.size("tokens", p.tokens)
+
+    def heads(name: str, count: int) -> Pointer:
+        strides = run_time_strides(b, name, ("token", "head"), p.dtype, 0)
+        return b.input(name, p.dtype, (tokens, count, p.head_dim), strides=strides)
+
+    k, v = heads("k", p.n_kv_heads), heads("v", p.n_kv_heads)
+    q = heads("q", p.n_heads) if p.queries else None
+    slots = declare_indices(b, p, "slots", (tokens,))
+    positions = declare_indices(b, p, "positions", (tokens,)) if p.rotates else None
+    transform, (k_scale, v_scale) = declare_transform(b, p, p.queries), cache_scales(b, p)
+    pages, page_size = b.size("pages"), b.size("page_size")
+    shape = (pages, p.n_kv_heads, page_size, p.head_dim)
+    strides = run_time_strides(b, "cache", ("page", "head", "key"), p.kv_dtype, 0)
+    k_cache, v_cache = (b.inout(name, p.kv_dtype, shape, strides=strides) for name in ("k_cache", "v_cache"))
+    q_out = b.output("q_out", p.q_out_dtype or p.dtype, q.shape) if q else None
+
+    b.launch(ceil_div(tokens * p.n_kv_heads, WARPS), 32 * WARPS)
+    b.release_next_kernel()
+    b.wait_for_previous_kernel()
+    unit, lanes = b.block.x * WARPS + b.thread.x // 32, HeadInWarp(b, p)
+    token, kv_head = unit // p.n_kv_heads, unit % p.n_kv_heads
+    b.exit(where=token >= tokens)
+    slot, key, value = load_index(slots[token]), lanes.load(k[token, kv_head]), lanes.load(v[token, kv_head])
+    for_queries, for_keys = transform.at(lanes, load_index(positions[token]) if positions else 0)
+
+    if q and q_out:
+        b.comment("The queries, a few heads at a time.")
+        together = math.gcd(p.group, 4)
+        for first in b.range(kv_head * p.group, (kv_head + 1) * p.group, together, name="heads"):
+            for i, head in enumerate([lanes.load(q[token, first + i]) for i in range(together)]):
+                lanes.store(q_out[token, first + i], for_queries(head))
+
+    b.comment("The key and the value. A slot outside the cache, such as -1, is padding.")
+    b.exit(where=(slot < 0) | (b.value(page_size) == 0))
+    page, row = slot.view(u32) // page_size, slot.view(u32) % page_size
+    b.exit(where=page >= pages)
+    lanes.store(k_cache[page, kv_head, row], lanes.as_cached(for_keys(key), k_scale))
+    lanes.store(v_cache[page, kv_head, row], lanes.as_cached(as_f32(value), v_scale))

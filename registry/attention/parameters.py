@@ -1,0 +1,199 @@
+"""What the attention kernels can be built for."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ptxgen.dtypes import DType, bf16, e4m3, e5m2, f16, f32
+from ptxgen.errors import UsageError
+from ptxgen.names import look_up
+from ptxgen.options import choice, count, element_type, flag, options_of, parsed, real
+
+LARGEST_HEAD = 256
+PAGE_MULTIPLE = 16
+"""No tile of a matrix instruction's 16 keys straddles two pages."""
+
+INDICES = ("seq_len", "block_table", "q_offsets", "kv_offsets", "slots", "positions")
+
+CACHE_TYPES = (f32, f16, bf16, e4m3, e5m2)
+
+
+def _indices(given: object) -> tuple[str, ...]:
+    names = given if isinstance(given, tuple | list) else str(given).replace(",", " ").split()
+    return tuple(
+        sorted({look_up("index buffer", name, {index: index for index in INDICES}) for name in names})
+    )
+
+
+def _optional(field: Any, absent: str) -> Any:
+    """The same option, which may also be None or the word `absent`, as it is by default."""
+    help, parse, choices = (field.metadata[key] for key in ("help", "parse", "choices"))
+
+    def parse_optional(given: object) -> Any:
+        return None if given is None or str(given).lower() in (absent, "none") else parse(given)
+
+    return parsed(None, help, parse_optional, (absent, *choices) if choices else ())
+
+
+@dataclass(frozen=True)
+class Heads:
+    head_dim: int = count(128, "Elements in a head.", at_most=LARGEST_HEAD)
+    n_heads: int = count(32, "Query heads.", at_most=4096)
+    n_kv_heads: int = count(8, "Key and value heads. Each serves n_heads / n_kv_heads query heads.")
+    dtype: DType = element_type(f16, "Type of the queries and the result.")
+    cache_dtype: DType | None = _optional(
+        element_type(f16, "Type of the caches; by default, dtype.", CACHE_TYPES), "same"
+    )
+    int64: tuple[str, ...] = parsed((), "The index buffers that are int64, as in slots,positions.", _indices)
+
+    def __post_init__(self) -> None:
+        if self.n_heads % self.n_kv_heads:
+            raise UsageError(
+                f"n_kv_heads must divide n_heads, but {self.n_kv_heads} does not divide {self.n_heads}."
+            )
+        if self.scaled_cache and self.head_dim % 8:
+            raise UsageError(f"an FP8 cache needs a head_dim that is a multiple of 8, not {self.head_dim}.")
+
+    @property
+    def group(self) -> int:
+        """How many query heads share a key and value head."""
+        return self.n_heads // self.n_kv_heads
+
+    @property
+    def kv_dtype(self) -> DType:
+        return self.cache_dtype or self.dtype
+
+    @property
+    def scaled_cache(self) -> bool:
+        """An FP8 cache holds k / k_scale and v / v_scale."""
+        return self.kv_dtype.bits == 8
+
+    @property
+    def operand_dtype(self) -> DType:
+        """What matrix instructions take the queries, keys, values and weights as."""
+        return bf16 if self.kv_dtype == bf16 else f16
+
+    def refuse_other_indices(self, **present: bool) -> None:
+        if absent := [name for name in self.int64 if not present.get(name)]:
+            raise UsageError(f"int64 names `{absent[0]}`, which this kernel does not take.")
+
+    def refuse_unless(self, condition: bool, needed: str, *names: str) -> None:
+        """Refuse any of these options that is set although it would have no effect."""
+        defaults = options_of(type(self))
+        for name in names:
+            if not condition and getattr(self, name) != defaults[name].default:
+                raise UsageError(f"{name} has no effect without {needed}.")
+
+
+@dataclass(frozen=True)
+class Scoring(Heads):
+    """What prefill and decode have in common."""
+
+    batch_size: int = count(1, "The most sequences in a call.")
+    scale: float | None = _optional(
+        real(1.0, "What multiplies q.k; by default 1 / sqrt(head_dim).", 1e-20, 1e20), "auto"
+    )
+    window: int = count(0, "A query sees only this many keys, its own the last; 0 for all.", at_least=0)
+    soft_cap: float = real(0.0, "Scores become soft_cap * tanh(score / soft_cap); 0 for no cap.", at_most=1e6)
+    lse: bool = flag(False, "Also give `lse`, each row's log of the sum of exp(score).")
+    page_size: int = count(0, "Keys in a page of a paged cache; 0 for a contiguous one.", 0, 1 << 16)
+    plain: bool = False
+    """Dense buffers with no batch axis and no run-time strides."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.page_size % PAGE_MULTIPLE:
+            raise UsageError(f"page_size must be a multiple of {PAGE_MULTIPLE}, not {self.page_size}.")
+        if 0 < self.soft_cap < 1e-6:
+            raise UsageError(f"soft_cap must be 0 or at least 1e-6, not {self.soft_cap:g}.")
+
+    @property
+    def score_scale(self) -> float:
+        return self.scale or 1 / math.sqrt(self.head_dim)
+
+
+@dataclass(frozen=True)
+class NewTokens(Heads):
+    """What is done to a new token's query and key heads, in this order, before the key is stored."""
+
+    qk_norm: bool = flag(False, "RMSNorm each query and key head, with `q_gamma` and `k_gamma`.")
+    gamma_dtype: DType = element_type(f32, "Type of the gammas.")
+    epsilon: float = real(1e-6, "Added to the mean square in qk_norm.")
+    rope: str = choice("none", "RoPE's pairs: (2i, 2i+1) or (i, i + head_dim/2).", ("none", "plain", "neox"))
+    theta: float = real(10000.0, "RoPE's base.", at_least=1.0)
+    rope_factors: bool = flag(False, "Divide each pair's frequency by its entry in `factors`.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse_unless(self.qk_norm, "qk_norm", "gamma_dtype", "epsilon")
+        self.refuse_unless(self.rotates, "rope", "theta", "rope_factors")
+        if self.rotates and self.head_dim % 2:
+            raise UsageError(f"RoPE turns pairs, so head_dim must be even, not {self.head_dim}.")
+
+    @property
+    def rotates(self) -> bool:
+        return self.rope != "none"
+
+
+@dataclass(frozen=True)
+class CacheWrite(NewTokens):
+    tokens: int = count(512, "The most tokens in a call.")
+    queries: bool = flag(False, "Also normalise and rotate `q`, into `q_out`.")
+    q_out_dtype: DType | None = _optional(element_type(f16, "Type of `q_out`; by default, dtype."), "same")
+
+    def __post_init__(self) -> None:
+        self.refuse_unless(self.queries, "queries", "n_heads", "q_out_dtype")
+        if not self.queries:
+            object.__setattr__(self, "n_heads", self.n_kv_heads)
+        super().__post_init__()
+        self.refuse_other_indices(slots=True, positions=self.rotates)
+
+
+@dataclass(frozen=True)
+class Decode(Scoring, NewTokens):
+    max_seq_len: int = count(4096, "The most keys in a sequence.")
+    indirect: bool = flag(True, "Read `seq_len` on the device, so that one CUDA graph serves every token.")
+    append: bool = flag(False, "Take the new token's `k` and `v`, and store them as key seq_len - 1.")
+    constant_cache: bool = flag(
+        False, "Promise that no kernel in flight writes the caches, `seq_len` or the block table."
+    )
+    warps: int = count(0, "Warps in a block, each with its own keys; 0 to choose.", 0, 16)
+    splits: int = count(0, "The most blocks that share a head's keys; 0 to fill the GPU.", 0, 64)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse_unless(self.append, "append", "qk_norm", "rope")
+        self.refuse_other_indices(seq_len=True, block_table=self.page_size > 0)
+
+
+@dataclass(frozen=True)
+class Prefill(Scoring):
+    seq_len: int = count(512, "The most queries in a sequence, or in all of a packed batch.")
+    causal: bool = flag(False, "A query sees no later key. The last query lines up with the last key.")
+    layout: str = choice(
+        "dense",
+        "dense: [batch, heads, seq, head_dim]. packed: [tokens, heads, head_dim] with offsets. "
+        "cache: packed queries, and keys from decode's caches.",
+        ("dense", "packed", "cache"),
+    )
+    tile_q: int = count(0, "Queries in a tile; 0 to choose.", 0, 256)
+    tile_k: int = count(0, "Keys in a tile; 0 to choose.", 0, 256)
+    tensor_cores: bool = flag(True, "Multiply on tensor cores, which narrows f32 to f16; else all is f32.")
+    single_head: bool = False
+    """Plain buffers that have no head axis either."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.refuse_unless(self.causal, "causal", "window")
+        self.refuse_unless(self.layout == "cache", "layout=cache", "cache_dtype", "page_size")
+        self.refuse_other_indices(
+            q_offsets=self.layout != "dense",
+            kv_offsets=self.layout == "packed",
+            seq_len=self.layout == "cache",
+            block_table=self.page_size > 0,
+        )
+        if self.tensor_cores and self.head_dim % 8:
+            raise UsageError(
+                f"on tensor cores head_dim must be a multiple of 8, not {self.head_dim}. "
+                "Set tensor_cores=false, or pad the heads with zeros."
+            )

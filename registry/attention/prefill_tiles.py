@@ -1,0 +1,272 @@
+"""What every prefill schedule shares: the arguments, the tiles of queries, the masks and the result."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+from ptxgen.blocks.online_softmax import Partial
+from ptxgen.blocks.vectors import narrow, store_floats, store_words
+from ptxgen.dtypes import f32, s32, u32
+from ptxgen.expr import Size, at_most, ceil_div
+from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select, shuffle_xor
+from ptxgen.registry.attention.buffers import (
+    LONGEST,
+    Caches,
+    cache_scales,
+    clamped,
+    declare_caches,
+    declare_indices,
+    load_index,
+    run_time_strides,
+)
+from ptxgen.registry.attention.parameters import Prefill
+
+Register = TypeVar("Register", bound=Value)
+
+KV_HEADS_TOGETHER = 8
+"""Tiles are ordered so that those running at one time share the keys of at most this many heads, in L2."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """One tile of one head's queries. Keys count from the start of their sequence."""
+
+    sequence: Index
+    head: Value
+    kv_head: Value
+    first_row: Value
+    """Along the token axis of `q` and `y`."""
+    rows: Value
+    """How many queries the sequence has from there on. Packed batches have some tiles with none."""
+    key_offset: Index
+    """Where the sequence starts along the token axis of packed keys."""
+    first_key: Index
+    end_key: Value
+    """Some query of the tile sees each key from `first_key` up to here."""
+    diagonal: Value
+    """As an s32, the last key that the tile's first query sees under a causal mask."""
+
+
+class Tiles:
+    """Making one declares the arguments. Whatever the layout, arrays appear as [outer, heads, tokens, dim]."""
+
+    def __init__(self, b: Builder, p: Prefill, tile_q: int, tile_k: int) -> None:
+        self.b, self.p, self.tile_q, self.tile_k = b, p, tile_q, tile_k
+        self.align = 16 if p.tensor_cores else 0
+        self.packed = p.layout != "dense"
+        if p.layout == "packed":
+            self._offset_count: Size = b.size("offset_count", min(p.batch_size, LONGEST) + 1)
+            self.batch = self._offset_count - 1
+        else:
+            self.batch = 1 if p.plain else b.size("batch", p.batch_size)
+            self._offset_count = self.batch + 1
+        self.tokens = b.size("tokens" if self.packed else "seq_len", min(p.seq_len, LONGEST))
+        self.q = self._declare_heads("q", p.n_heads, self.tokens)
+        self.q_offsets = declare_indices(b, p, "q_offsets", (self._offset_count,)) if self.packed else None
+        self._declare_keys()
+        self.k_scale, self.v_scale = cache_scales(b, p)
+        self.y = self._declare_heads("y", p.n_heads, self.tokens)
+        lse_shape = (self.tokens, p.n_heads) if self.packed else (self.batch, p.n_heads, self.tokens)
+        self.lse = b.output("lse", f32, lse_shape) if p.lse else None
+
+        if self.packed:
+            # Sequence i starts at slot offset // tile_q + i, which leaves each enough. The tokens after the
+            # last offset are one more sequence, with no keys.
+            self._slots = self.tokens // tile_q + self._offset_count
+            self.count = self._slots * p.n_heads * at_most(self._offset_count, 1)
+        else:
+            self._slots = ceil_div(self.tokens, tile_q)
+            self.count = self._slots * p.n_heads * self.batch
+
+    def _declare_heads(self, name: str, heads: int, tokens: Size) -> Pointer:
+        b, p = self.b, self.p
+        declare = b.output if name == "y" else b.input
+        if p.plain:
+            shape = (tokens, p.head_dim) if p.single_head else (heads, tokens, p.head_dim)
+            return declare(name, p.dtype, shape, align=self.align).cast(
+                p.dtype, (1, heads, tokens, p.head_dim)
+            )
+        if not self.packed:
+            strides = run_time_strides(b, name, ("batch", "head", "token"), p.dtype, self.align)
+            return declare(
+                name, p.dtype, (self.batch, heads, tokens, p.head_dim), strides=strides, align=self.align
+            )
+        token, head, _ = strides = run_time_strides(b, name, ("token", "head"), p.dtype, self.align)
+        array = declare(name, p.dtype, (tokens, heads, p.head_dim), strides=strides, align=self.align)
+        return replace(array, shape=(1, heads, tokens, p.head_dim), strides=(token, head, token, 1))
+
+    def _declare_keys(self) -> None:
+        b, p = self.b, self.p
+        if p.layout == "cache":
+            self.caches = declare_caches(b, p, self.batch, min(self.align, 8 * p.kv_dtype.bytes), LONGEST)
+            self.key_counts = declare_indices(b, p, "seq_len", (self.batch,))
+            return
+        keys = self.tokens if p.plain else b.size("kv_tokens" if self.packed else "kv_len", LONGEST)
+        self.caches = Caches(b, *(self._declare_heads(name, p.n_kv_heads, keys) for name in "kv"))
+        if self.packed:
+            self.key_counts = declare_indices(b, p, "kv_offsets", (self._offset_count,))
+
+    def work(self, index: Value) -> Work:
+        """Tile `index`, below `count`. Late queries come first, since under a causal mask they take longest."""
+        b, p = self.b, self.p
+        together = p.group * max(n for n in range(1, KV_HEADS_TOGETHER + 1) if p.n_kv_heads % n == 0)
+        slots, sections = b.value(self._slots), p.n_heads // together
+        section = index // together // slots
+        slot = slots - 1 - (index // together - section * slots)
+        head, sequence = section % sections * together + index % together, section // sections
+        start: Index = 0
+        queries, tile = b.value(self.tokens), slot
+        if self.q_offsets:
+            sequence = self._sequence_of(slot, self.q_offsets)
+            start, queries = self._span(self.q_offsets, sequence, self.tokens, after_last=LONGEST)
+            tile = minimum(slot - (start // self.tile_q + sequence), slots)
+        key_offset, keys = self._keys_of(sequence)
+
+        before = tile * self.tile_q
+        rows = maximum(queries, before) - before
+        diagonal = (keys - rows).view(s32)
+        end_key = clamped(diagonal + self.tile_q, keys) if p.causal else keys
+        first_key = clamped(diagonal - (min(p.window, LONGEST) - 1), keys) if p.window else 0
+        end_key = select(rows == 0, 0, end_key) if self.packed else end_key
+        return Work(
+            sequence, head, head // p.group, before + start, rows, key_offset, first_key, end_key, diagonal
+        )
+
+    def _sequence_of(self, slot: Value, offsets: Pointer) -> Value:
+        """The last that starts at or before `slot`."""
+        low, high = self.b.var(u32, 0), self.b.var(u32, self._offset_count)
+        with self.b.loop("search") as leave:
+            leave(high - low <= 1)
+            middle = (low + high) // 2
+            reached = clamped(load_index(offsets[middle]), self.tokens) // self.tile_q + middle <= slot
+            low.set(middle, where=reached)
+            high.set(middle, where=~reached)
+        return low
+
+    def _span(
+        self, offsets: Pointer, sequence: Value, tokens: Size, after_last: int = 0
+    ) -> tuple[Value, Value]:
+        """A sequence's start and length, within the array whatever the offsets hold."""
+        start = clamped(load_index(offsets[sequence]), tokens)
+        end = clamped(load_index(offsets[sequence] + 1, sequence < self.batch, after_last), tokens)
+        return start, maximum(start, end) - start
+
+    def _keys_of(self, sequence: Value) -> tuple[Index, Value]:
+        if self.p.layout == "cache":
+            return 0, clamped(
+                load_index(self.key_counts[sequence], sequence < self.batch), self.caches.capacity()
+            )
+        if self.p.layout == "packed":
+            return self._span(self.key_counts, sequence, self.caches.page_size)
+        return 0, self.b.value(self.caches.page_size)
+
+    def first_tile_key(self, work: Work) -> Index:
+        """The loop over keys runs from here to `work.end_key`, in steps of `tile_k`."""
+        return work.first_key // self.tile_k * self.tile_k
+
+    def outer(self, work: Work) -> Index:
+        """The first index of `q` and `y`."""
+        return 0 if self.packed or self.p.plain else work.sequence
+
+    def page(self, work: Work, key: Value, where: Value | None = None) -> Index:
+        """The first index of the keys and values."""
+        return (
+            self.caches.listed_page(work.sequence, key, where)
+            if self.p.layout == "cache"
+            else self.outer(work)
+        )
+
+    def key_row(self, cache: Pointer, work: Work, key: Value) -> tuple[Pointer, Value]:
+        """A key's row, and whether it may be read: one that no query of the tile sees may hold NaN."""
+        seen = key < work.end_key
+        if self.p.window:
+            seen = seen & (key >= work.first_key)
+        page = self.caches.within_pool(self.page(work, key, seen))
+        return cache[page, work.kv_head, self.caches.row(key) + work.key_offset], seen
+
+    def query_row(self, array: Pointer, work: Work, row: Value) -> tuple[Pointer, Value]:
+        """A row of the tile in `q` or `y`, and whether it exists."""
+        return array[self.outer(work), work.head, work.first_row + row], row < work.rows
+
+    def mask(
+        self,
+        work: Work,
+        key: Value,
+        rows: Sequence[Value],
+        scores: Sequence[Sequence[Value]],
+        columns: "Columns",
+    ) -> None:
+        """In place, give -inf to the scores that a query must not see, in the tile that starts at `key`."""
+        b, p, start = self.b, self.p, key.view(s32)
+        end, window = work.end_key.view(s32), min(p.window, LONGEST)
+        crosses = start + self.tile_k > (minimum(end, work.diagonal + 1) if p.causal else end)
+        if window:
+            crosses = crosses | (start < work.diagonal + self.tile_q - window)
+        with b.when(crosses, "unmasked"):
+            own = start + columns.first.view(s32)
+            for row, row_scores in zip(rows, scores, strict=True):
+                after = work.diagonal + row.view(s32) + 1
+                high, low = (minimum(end, after) if p.causal else end) - own, after - window - own
+                for offset, score in zip(columns.offsets, row_scores, strict=True):
+                    hidden = (high <= offset) | (low > offset) if window else high <= offset
+                    b.move(score, -math.inf, where=hidden)
+
+    def store_lse(self, work: Work, row: Value, result: Partial, where: Value) -> None:
+        if self.lse:
+            token = work.first_row + row
+            at = self.lse[token, work.head] if self.packed else self.lse[work.sequence, work.head, token]
+            at.store(result.log_sum_exp(), where=where & (row < work.rows))
+
+    def store_fragments(self, work: Work, row: Value, result: Partial) -> None:
+        """Write a row whose sums lie as a matrix instruction leaves them: two of every eight in each lane."""
+        p, in_quad = self.p, self.b.lane % 4
+        values = result.mean(self.v_scale)[: p.head_dim // 4]
+        y, exists = self.query_row(self.y, work, row)
+        self.store_lse(work, row, result, in_quad == 0)
+        if p.dtype == f32:
+            for i in range(0, len(values), 2):
+                store_floats(y + in_quad * 2 + 4 * i, values[i : i + 2], exists)
+            return
+        words, mine = narrow(values, p.dtype), y + in_quad * 8
+        for i in range(0, len(words), 4):
+            four = words[i : i + 4]
+            where = exists if len(four) == 4 else exists & (in_quad < len(four))
+            store_words(mine + 8 * i, _transposed_in_quad((four * 4)[:4], in_quad), where)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The keys of a tile that a thread has scores for: `first` plus each of `offsets`."""
+
+    first: Value
+    offsets: Sequence[int]
+
+    @staticmethod
+    def of_fragments(b: Builder, keys: int) -> "Columns":
+        return Columns(b.lane % 4 * 2, [eight + i for eight in range(0, keys, 8) for i in range(2)])
+
+
+def rows_of(sums: Sequence[Register]) -> list[list[Register]]:
+    """A 16-row fragment's registers, as the thread's upper row and its lower one."""
+    return [[x for i, x in enumerate(sums) if i // 2 % 2 == half] for half in range(2)]
+
+
+def as_left_operands(upper: Sequence[Value], lower: Sequence[Value], p: Prefill) -> list[list[Value]]:
+    """Two rows of weights as a fragment for each 16 keys."""
+    rows = narrow(upper, p.operand_dtype), narrow(lower, p.operand_dtype)
+    return [[row[i + j] for j in range(2) for row in rows] for i in range(0, len(rows[0]), 2)]
+
+
+def _transposed_in_quad(words: Sequence[Value], in_quad: Value) -> list[Value]:
+    """Lane t of four gets word t of each, which makes 16 neighbouring bytes."""
+    result = list(words)
+    for bit in (1, 2):
+        odd = (in_quad & bit) != 0
+        for low in (i for i in range(4) if not i & bit):
+            got = shuffle_xor(select(odd, result[low], result[low | bit]), bit)
+            result[low], result[low | bit] = (
+                select(odd, got, result[low]),
+                select(odd, result[low | bit], got),
+            )
+    return result

@@ -1,0 +1,81 @@
+"""Lengths, offsets and block tables for `verify`. The other inputs are drawn from the manifest."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.registry.attention.parameters import (
+    INDICES,
+    CacheWrite,
+    Decode,
+    Heads,
+    NewTokens,
+    Prefill,
+    Scoring,
+)
+
+_ANY = 1 << 20
+"""A limit above this stands for "any", and is no size to try."""
+
+
+def _size(limit: int, otherwise: int) -> int:
+    return limit if limit <= _ANY else otherwise
+
+
+def _typed(p: Heads, inputs: dict[str, Any]) -> dict[str, Any]:
+    """With each array of indices in the type that the kernel takes."""
+    indices = [name for name in INDICES if isinstance(inputs.get(name), np.ndarray)]
+    return inputs | {name: inputs[name].astype(np.int64 if name in p.int64 else np.int32) for name in indices}
+
+
+def _offsets(lengths: Array) -> Array:
+    return np.concatenate([[0], np.cumsum(lengths)])
+
+
+def _scales(p: Heads) -> dict[str, Any]:
+    return {"k_scale": 0.75, "v_scale": 1.5} if p.scaled_cache else {}
+
+
+def _factors(p: NewTokens, rng: "np.random.Generator") -> dict[str, Any]:
+    return {"factors": rng.uniform(1, 8, p.head_dim // 2).astype(np.float32)} if p.rope_factors else {}
+
+
+def _caches(p: Scoring, rng: "np.random.Generator", batch: int, capacity: int) -> dict[str, Any]:
+    if not p.page_size:
+        return {"capacity": capacity, **_scales(p)}
+    width = math.ceil(capacity / p.page_size)
+    table = rng.permutation(batch * width).reshape(batch, width)
+    return {"block_table": table, "pages": table.size, **_scales(p)}
+
+
+def prefill(p: Prefill, rng: "np.random.Generator") -> dict[str, Any]:
+    tokens, batch = _size(p.seq_len, 200), _size(p.batch_size, 3)
+    if p.layout == "dense":
+        return {"seq_len": tokens} | ({} if p.plain else {"batch": batch, "kv_len": tokens})
+    queries = rng.multinomial(tokens, rng.dirichlet(np.ones(batch)))
+    keys = queries + rng.integers(0, 100, batch)
+    packed = {"tokens": tokens, "q_offsets": _offsets(queries)}
+    if p.layout == "packed":
+        return _typed(p, packed | {"kv_tokens": int(keys.sum()), "kv_offsets": _offsets(keys)})
+    return _typed(p, packed | {"seq_len": keys} | _caches(p, rng, batch, int(keys.max()) + 5))
+
+
+def decode(p: Decode, rng: "np.random.Generator") -> dict[str, Any]:
+    """The first sequence all but fills its cache, and the others have any length."""
+    batch, capacity = _size(p.batch_size, 3), _size(p.max_seq_len, 300)
+    lengths = np.array([max(capacity - 3, 1), *rng.integers(1, capacity + 1, batch - 1)])
+    seq_len = {"seq_len": lengths if p.indirect else int(lengths[0])}
+    layout = _scales(p) if p.plain else {"batch": batch} | _caches(p, rng, batch, capacity)
+    return _typed(p, seq_len | layout | _factors(p, rng))
+
+
+def cache_write(p: CacheWrite, rng: "np.random.Generator") -> dict[str, Any]:
+    """The last of several tokens is padding."""
+    tokens, page_size = _size(p.tokens, 5), 16
+    pages = tokens // page_size + 2
+    slots = rng.permutation(pages * page_size)[:tokens]
+    slots[max(tokens - 1, 1) :] = -1
+    drawn = {"slots": slots, "pages": pages, "page_size": page_size, **_scales(p), **_factors(p, rng)}
+    return _typed(p, drawn | ({"positions": rng.integers(0, 1 << 20, tokens)} if p.rotates else {}))
