@@ -51,7 +51,8 @@ class RowStream(ABC):
     def __init__(self, b: Builder, stages: int, rows: int, row_pitch: int, consumer_warps: int) -> None:
         self.b, self.rows, self.consumer_warps = b, rows, consumer_warps
         self.stages = b.shared("ring", u8, (stages, rows, row_pitch), align=128)
-        self.lanes = 1 if self.producer_warps == 1 else 32 * self.producer_warps // ROWS
+        self.stage_bytes = rows * row_pitch
+        self.lanes = 1 if isinstance(self, BulkStream) else 32 * self.producer_warps // ROWS
         """The producer threads that share a row."""
         self.ring = self._declare_ring(stages)
 
@@ -91,10 +92,10 @@ class RowStream(ABC):
         return self.ring.slot()
 
     @contextmanager
-    def stage(self, slot: Slot) -> Iterator[Pointer]:
-        """Wait for the next stage, give its rows, and hand it back."""
+    def stage(self, slot: Slot) -> Iterator[Value]:
+        """Wait for the next stage, give its distance in bytes from the first, and hand it back."""
         slot.wait_full()
-        yield self.stages[slot.stage]
+        yield slot.stage * self.stage_bytes
         self.b.sync_warp()
         slot.empty.arrive(where=self.b.lane == 0)
         slot.advance()
@@ -136,6 +137,10 @@ class RowStream(ABC):
 
 class BulkStream(RowStream):
     producer_warps = 1
+
+    def row(self) -> Value:
+        """A warp issues its lanes' copies one after another, so the rows are dealt over the warps."""
+        return self.b.lane * self.producer_warps + (self.b.thread.x // 32 - self.consumer_warps)
 
     def _copy(self, slot: Slot, to: Pointer, units: _Units) -> None:
         b = self.b
@@ -203,9 +208,9 @@ class PlainStream(RowStream):
         return self.ring.slot()
 
     @contextmanager
-    def stage(self, slot: Slot) -> Iterator[Pointer]:
+    def stage(self, slot: Slot) -> Iterator[Value]:
         self.b.barrier(2 + 2 * slot.stage, self.b.threads)
-        yield self.stages[slot.stage]
+        yield slot.stage * self.stage_bytes
         self.b.barrier(3 + 2 * slot.stage, wait=False)
         slot.advance()
 

@@ -10,7 +10,7 @@ from ptxgen.errors import UnsupportedError
 from ptxgen.expr import Size
 from ptxgen.ptx.arguments import Arguments
 from ptxgen.ptx.code import Body
-from ptxgen.ptx.functions import WHOLE_WARP
+from ptxgen.ptx.functions import WHOLE_WARP, shuffle
 from ptxgen.ptx.operands import identifier
 from ptxgen.ptx.origin import mistake
 from ptxgen.ptx.pointers import Index, Pointer
@@ -142,6 +142,10 @@ class Builder(Arguments):
             self.asm("bar.sync", number)
         else:
             self.asm("bar.sync" if wait else "bar.arrive", number, threads or self.threads)
+
+    def warp_index(self) -> Value:
+        """This warp's, in a one-dimensional block. The shuffle shows ptxas that branches on it never diverge."""
+        return shuffle(self.thread.x // 32, 0)
 
     def sync_warp(self) -> None:
         self.asm("bar.warp.sync", WHOLE_WARP)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, overload
 
@@ -32,6 +33,8 @@ from ptxgen.targets import Target
 
 REGISTER_CLASSES = {"p": "pred", "h": "b16", "r": "b32", "f": "b32", "rd": "b64"}
 
+_PURE = re.compile("add|sub|mul|mad|div|rem|min|max|and|or|xor|not|shl|shr|setp|selp|cvt")
+
 _EXPR_OPERATIONS: dict[str, Any] = {
     "add": lambda a, b: a + b,
     "sub": lambda a, b: a - b,
@@ -57,6 +60,24 @@ class Body:
     named: dict[str, Value] = field(default_factory=dict)
     """The registers that are loaded on entry (arguments, thread indices), in order of first use."""
     labels: Counter[str] = field(default_factory=Counter)
+    variables: set[str] = field(default_factory=set)
+
+
+@dataclass
+class Hoist:
+    """The place to which `hoisting` moves instructions, and the results that are there already."""
+
+    scopes: list[Scope]
+    position: int
+    registers: set[str]
+    """Those that hold their final value at `position`."""
+    results: dict[tuple[Any, ...], Value] = field(default_factory=dict)
+
+    def takes(self, opcode: str, operands: Sequence[Any]) -> bool:
+        return _PURE.fullmatch(opcode.split(".")[0]) is not None and all(
+            x.scope is None or x.name in self.registers if isinstance(x, Value) else isinstance(x, int | float)
+            for x in operands
+        )
 
 
 class Code:
@@ -65,6 +86,7 @@ class Code:
         self.ptx_version = target.ptx_version
         self.body = Body()
         self.scopes = [Scope("kernel")]
+        self._hoist: Hoist | None = None
         self.integers: dict[str, Value] = {}
         """The registers of the run-time sizes and integer scalars, which an `Expr` refers to by name."""
 
@@ -101,6 +123,8 @@ class Code:
         if not re.fullmatch(r"[\w.:]+", opcode, re.ASCII) or opcode.split(".")[0] not in isa.MNEMONICS:
             raise mistake(f"{opcode!r} is not a PTX instruction.")
         self.require(opcode)
+        if self._hoist and isinstance(returns, DType) and self._hoist.takes(opcode, operands):
+            return self._hoisted(self._hoist, opcode, operands, returns)
         if returns is not None and where is not None:
             raise mistake("a guarded instruction may leave a fresh register unset; write to a `Var` instead.")
         results: Value | list[Value] | None = None
@@ -113,6 +137,18 @@ class Code:
         self.write(f"{text};  // {decimals}" if decimals else f"{text};")
         return results
 
+    @contextmanager
+    def hoisting(self) -> Iterator[None]:
+        """Move the block's arithmetic that depends on nothing inside it to its start, and emit each once.
+
+        ptxas leaves a lane's address arithmetic inside a loop. This takes it out, at the cost of registers.
+        """
+        made = {f"%{prefix}{i + 1}" for prefix, count in self.body.registers.items() for i in range(count)}
+        outer = self._hoist
+        self._hoist = Hoist(list(self.scopes), len(self.body.lines), made - self.body.variables)
+        yield
+        self._hoist = outer
+
     def comment(self, text: str) -> None:
         """Head the next phase of the kernel."""
         self.body.lines.append(Line(""))
@@ -121,6 +157,7 @@ class Code:
     def var(self, dtype: DType, initial: Operand) -> Var:
         """A register that can be assigned again, to carry a value around a loop or out of a branch."""
         variable = Var(self, dtype, self.fresh(dtype).name, self.scopes[-1])
+        self.body.variables.add(variable.name)
         variable.set(initial)
         return variable
 
@@ -173,6 +210,17 @@ class Code:
 
     def write(self, text: str) -> None:
         self.body.lines.append(Line("    " * len(self.scopes) + text, caller()))
+
+    def _hoisted(self, hoist: Hoist, opcode: str, operands: Sequence[Any], dtype: DType) -> Value:
+        key = (opcode, dtype, *(x.name if isinstance(x, Value) else repr(x) for x in operands))
+        if key not in hoist.results:
+            scopes, self.scopes, self._hoist = self.scopes, hoist.scopes, None
+            hoist.results[key] = result = self.asm(opcode, *operands, returns=dtype)
+            self.scopes, self._hoist = scopes, hoist
+            hoist.registers.add(result.name)
+            self.body.lines.insert(hoist.position, self.body.lines.pop())
+            hoist.position += 1
+        return hoist.results[key]
 
     def _evaluate(self, size: Expr, dtype: DType) -> Value:
         if size.op == "device":

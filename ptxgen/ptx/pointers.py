@@ -102,8 +102,9 @@ class Pointer:
         if self.space == "shared":
             base = fma(count.to(u32), step, self.base)
         elif count.dtype.bits == 32 and isinstance(step, int) and step <= _LARGEST_IMMEDIATE:
-            base = code.asm(f"mad.wide.{count.dtype}", count, step, self.base, returns=u64)
-            base = base.known(count.residue * Residue.of(step) + self.base.residue)
+            # ptxas makes one instruction of this pair, but three of a `mad.wide` by a power of two.
+            distance = code.asm(f"mul.wide.{count.dtype}", count, step, returns=u64)
+            base = self.base + distance.known(count.residue * Residue.of(step))
         else:
             base = fma(count.to(s64 if count.dtype.kind == "signed" else u64).view(u64), step, self.base)
         return replace(self, base=base, extent=None)

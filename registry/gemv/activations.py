@@ -35,8 +35,10 @@ class Activations:
         b, shape = self.b, engine.window
         run_columns = engine.run_pieces * PIECE_COLUMNS
         runs = shape.columns // run_columns
-        for index in b.range(b.thread.x // 32, self.p.m * runs, shape.warps, name="convert_x"):
-            token, run = index // runs, index % runs
+        total = self.p.m * runs
+        once = total == shape.warps
+        for index in [engine.warp] if once else b.range(engine.warp, total, shape.warps, name="convert_x"):
+            token, run = (index // runs, index % runs) if self.p.m > 1 else (0, index)
             start = run * run_columns + b.lane * LANE_COLUMNS
             columns = [start + i for i in range(0, run_columns, PIECE_COLUMNS)]
             pieces = self._load(token, columns, start + window * shape.columns, shape.count * shape.columns)
@@ -46,8 +48,8 @@ class Activations:
                 )
             engine.store(token, pieces)
 
-    def _load(self, token: Value, columns: list[Value], start: Value, padded: int) -> list[Piece]:
-        exists = None if self.rows is None or self.p.m == 1 else token < self.rows
+    def _load(self, token: Index, columns: list[Value], start: Value, padded: int) -> list[Piece]:
+        exists = None if self.rows is None or self.p.m == 1 else self.b.value(token) < self.rows
         source, pieces = self.x[token, start], []
         for i, column in enumerate(columns):
             step = i * PIECE_COLUMNS

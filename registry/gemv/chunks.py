@@ -67,7 +67,7 @@ class Chunks:
             return self.nbytes
         return minimum(self.row_bytes - chunk * self.nbytes, self.nbytes)
 
-    def slices(self, b: Builder, rows: list[Pointer], chunk: Value) -> list[Slice]:
+    def slices(self, b: Builder, rows: list[Pointer], chunk: Value, stage: Value) -> list[Slice]:
         """This lane's. Past the row's end it reads the last block again, which meets zeros in x."""
         format, index = self.format, self._lane_index(b)
         each = max(1, self.lane_columns // format.block)
@@ -81,7 +81,7 @@ class Chunks:
             elif in_row % in_chunk:
                 read = minimum(block, in_row - 1 - chunk * in_chunk)
             slices.append(
-                Slice([row + read * format.block_bytes for row in rows], part, block * format.block)
+                Slice([row + read * format.block_bytes + stage for row in rows], part, block * format.block)
             )
         return slices
 

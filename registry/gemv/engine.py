@@ -12,7 +12,7 @@ from typing import ClassVar, NamedTuple
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
 from ptxgen.dtypes import f32, u32
 from ptxgen.formats import WeightFormat
-from ptxgen.ptx import Builder, Pointer, Value, Var, maximum
+from ptxgen.ptx import Builder, Index, Pointer, Value, Var, maximum
 from ptxgen.registry.gemv.chunks import Slice
 from ptxgen.registry.gemv.parameters import Gemv
 
@@ -47,8 +47,8 @@ class Engine(ABC):
     needs_registers: ClassVar[bool] = False
     """Whether it would rather have a multiprocessor to itself than take x in parts."""
 
-    def __init__(self, b: Builder, p: Gemv, window: Window) -> None:
-        self.b, self.p, self.window = b, p, window
+    def __init__(self, b: Builder, p: Gemv, window: Window, warp: Value) -> None:
+        self.b, self.p, self.window, self.warp = b, p, window, warp
         self.row, self.quarter = b.lane // 4, b.lane % 4
 
     @classmethod
@@ -56,7 +56,7 @@ class Engine(ABC):
     def shared_bytes(cls, p: Gemv, window: Window) -> int: ...
 
     @abstractmethod
-    def store(self, token: Value, pieces: Sequence[Piece]) -> None:
+    def store(self, token: Index, pieces: Sequence[Piece]) -> None:
         """Convert and keep one run of a row of x. The whole warp takes part."""
 
     @abstractmethod

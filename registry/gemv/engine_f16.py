@@ -8,7 +8,7 @@ from ptxgen.blocks.vectors import load_words, narrow, store_words
 from ptxgen.dtypes import DType, f16, f16x2, f32, u8, u32
 from ptxgen.formats import Group, QuantizedFormat, WeightFormat
 from ptxgen.formats.fetch import fetch_words
-from ptxgen.ptx import Builder, Pointer, Value, Var, fma, maximum, minimum, permute_bytes
+from ptxgen.ptx import Builder, Index, Pointer, Value, Var, fma, maximum, minimum, permute_bytes
 from ptxgen.registry.gemv.chunks import Slice, team_size
 from ptxgen.registry.gemv.engine import (
     CELL_COLUMNS,
@@ -33,8 +33,8 @@ class DirectEngine(Engine):
 
     needs_registers = True
 
-    def __init__(self, b: Builder, p: Gemv, window: Window) -> None:
-        super().__init__(b, p, window)
+    def __init__(self, b: Builder, p: Gemv, window: Window, warp: Value) -> None:
+        super().__init__(b, p, window, warp)
         self.x = b.shared("x", u8, (p.m, self._row_bytes(window)))
         self.atom = largest_warp_atom(b.target, self.operands)
         self.eights = range(0, p.m, 8)
@@ -52,7 +52,7 @@ class DirectEngine(Engine):
         """Half a cell more puts neighbouring rows in different banks."""
         return 2 * window.columns + _CELL_BYTES // 2
 
-    def store(self, token: Value, pieces: Sequence[Piece]) -> None:
+    def store(self, token: Index, pieces: Sequence[Piece]) -> None:
         for column, values, _ in pieces:
             place = self.x[token, cell_of(column)[0] * _CELL_BYTES + column % CELL_COLUMNS * 2]
             store_words(place, narrow(values, self.operands))
@@ -94,8 +94,8 @@ class HalfEngine(DirectEngine):
     shares, the weights by one for each row of a warp's stage, and the stage's f32 sums are scaled back.
     """
 
-    def __init__(self, b: Builder, p: Gemv, window: Window) -> None:
-        super().__init__(b, p, window)
+    def __init__(self, b: Builder, p: Gemv, window: Window, warp: Value) -> None:
+        super().__init__(b, p, window, warp)
         self.run_columns = self.run_pieces * PIECE_COLUMNS
         self.x_scales = b.shared("x_scales", f32, (window.columns // self.run_columns, p.m))
 
@@ -111,7 +111,7 @@ class HalfEngine(DirectEngine):
     def shared_bytes(cls, p: Gemv, window: Window) -> int:
         return super().shared_bytes(p, window) + 4 * p.m * window.columns // PIECE_COLUMNS
 
-    def store(self, token: Value, pieces: Sequence[Piece]) -> None:
+    def store(self, token: Index, pieces: Sequence[Piece]) -> None:
         up, down = _powers_of_two(largest_magnitude([x for piece in pieces for x in piece.values], lanes=32))
         super().store(token, [Piece(column, [x * up for x in values]) for column, values, _ in pieces])
         self.x_scales[pieces[0].column // self.run_columns, token].store(down, where=self.b.lane == 0)

@@ -5,22 +5,22 @@ from collections.abc import Sequence
 from ptxgen.blocks.vectors import load_floats, store_floats
 from ptxgen.dtypes import f32
 from ptxgen.formats import WeightFormat
-from ptxgen.ptx import Builder, Value, Var, fma
+from ptxgen.ptx import Builder, Index, Value, Var, fma
 from ptxgen.registry.gemv.chunks import Slice
 from ptxgen.registry.gemv.engine import CELL_COLUMNS, Engine, Piece, Window, cell_of
 from ptxgen.registry.gemv.parameters import Gemv
 
 
 class FloatEngine(Engine):
-    def __init__(self, b: Builder, p: Gemv, window: Window) -> None:
-        super().__init__(b, p, window)
+    def __init__(self, b: Builder, p: Gemv, window: Window, warp: Value) -> None:
+        super().__init__(b, p, window, warp)
         self.cells = b.shared("x", f32, (p.m, window.columns // CELL_COLUMNS, CELL_COLUMNS))
 
     @classmethod
     def shared_bytes(cls, p: Gemv, window: Window) -> int:
         return 4 * p.m * window.columns
 
-    def store(self, token: Value, pieces: Sequence[Piece]) -> None:
+    def store(self, token: Index, pieces: Sequence[Piece]) -> None:
         for column, values, _ in pieces:
             store_floats(self.cells[token, cell_of(column)[0], column % CELL_COLUMNS], values)
 

@@ -14,7 +14,7 @@ from ptxgen.blocks.vectors import load_words, store_words
 from ptxgen.dtypes import f32, s32, u8, u32
 from ptxgen.formats import Group, QuantizedFormat, WeightFormat
 from ptxgen.formats.fetch import every_byte
-from ptxgen.ptx import Builder, Pointer, Value, Var, fma, permute_bytes, reciprocal, select
+from ptxgen.ptx import Builder, Index, Pointer, Value, Var, fma, permute_bytes, reciprocal, select
 from ptxgen.registry.gemv.chunks import Slice
 from ptxgen.registry.gemv.engine import (
     CELL_COLUMNS,
@@ -52,8 +52,8 @@ class Dp4aEngine(Engine):
 
     planes: ClassVar[int] = 1
 
-    def __init__(self, b: Builder, p: Gemv, window: Window) -> None:
-        super().__init__(b, p, window)
+    def __init__(self, b: Builder, p: Gemv, window: Window, warp: Value) -> None:
+        super().__init__(b, p, window, warp)
         self.cells = b.shared("x", u8, (p.m, window.columns // CELL_COLUMNS, self.planes, CELL_COLUMNS))
         self.factors = {
             size: b.shared(f"x_factors_{size}", f32, (p.m, window.columns // size, 2))
@@ -67,7 +67,7 @@ class Dp4aEngine(Engine):
             [window.columns * cls.planes, *(window.columns // size * 8 for size in _group_sizes(p))]
         )
 
-    def store(self, token: Value, pieces: Sequence[Piece]) -> None:
+    def store(self, token: Index, pieces: Sequence[Piece]) -> None:
         for piece in pieces:
             planes, scale = (
                 ([piece.values], piece.scale) if piece.scale is not None else self.quantise(piece.values)
@@ -150,14 +150,11 @@ class Int16MmaEngine(Int16Dp4aEngine):
     each gets back the dot products of its own codes, to which it applies its own scales.
     """
 
-    def __init__(self, b: Builder, p: Gemv, window: Window) -> None:
-        super().__init__(b, p, window)
+    def __init__(self, b: Builder, p: Gemv, window: Window, warp: Value) -> None:
+        super().__init__(b, p, window, warp)
         self.blank = b.shared("blank", u32, (4,))
+        self.blank.store([0] * 4, where=b.thread.x == 0)
         self.supplies_x = self.row // 2 == self.quarter
-
-    def store(self, token: Value, pieces: Sequence[Piece]) -> None:
-        super().store(token, pieces)
-        self.blank.store([0] * 4, where=(token == 0) & (pieces[0].column == 0))
 
     def dots(
         self, pair: Sequence[Group], token: int, cells: list[tuple[Value, Value | int]]

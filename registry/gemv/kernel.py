@@ -53,6 +53,8 @@ def gemv(b: Builder, p: Gemv) -> None:
     matrices = [_declare(b, p, *pair, rows) for pair in zip(p.projections, plan.chunks, strict=True)]
 
     transport, warps = RowStream.kind(b.target), plan.window.warps
+    if 'pw' in T:
+        transport = type('X', (T.get('transport', transport),), {'producer_warps': T['pw']})
     tiles = sum(matrix.tiles for matrix in matrices)
     b.launch(
         grid=at_most(
@@ -65,16 +67,17 @@ def gemv(b: Builder, p: Gemv) -> None:
         b.release_next_kernel()
     stream = transport(b, plan.stages, p.outputs_per_block, plan.pitch, warps)
     stream.evict = T.get("evict")
-    with b.when(b.thread.x >= 32 * warps, "consumer"):
+    warp = b.warp_index()
+    with b.when(warp >= warps, "consumer"):
         b.comment("Producers: stream the weights")
         if not p.constant_weights:
             b.wait_for_previous_kernel()
         _produce(b, plan, matrices, stream)
         if T.get("late"):
             b.release_next_kernel()
-    with b.otherwise():
+    with b.otherwise(), b.hoisting():
         b.comment("Consumers")
-        _consume(b, p, plan, matrices, stream, x)
+        _consume(b, p, plan, matrices, stream, x, warp)
     for matrix in matrices:
         matrix.tail.finish_reductions()
 
@@ -105,14 +108,16 @@ def _produce(b: Builder, plan: Plan, matrices: list[Matrix], stream: RowStream) 
 
 
 def _consume(
-    b: Builder, p: Gemv, plan: Plan, matrices: list[Matrix], stream: RowStream, x: Activations
+    b: Builder, p: Gemv, plan: Plan, matrices: list[Matrix], stream: RowStream, x: Activations, warp: Value
 ) -> None:
     T = dict(p.tuning)
-    engine = plan.engine(b, p, plan.window)
+    engine = plan.engine(b, p, plan.window, warp)
     totals = Totals(b, p, engine)
     places = [engine.row + half for half in (0, 8)]
+    homes = [stream.stages[0, engine.row] + half * plan.pitch for half in (0, 8)]
     if stream.rows < ROWS:
         places = [minimum(place, stream.rows - 1) for place in places]
+        homes = [stream.stages[0, place] for place in places]
     slot = stream.start_consuming()
     b.wait_for_previous_kernel()
 
@@ -134,12 +139,11 @@ def _consume(
                     b.asm("griddepcontrol.launch_dependents", where=left <= T["late"])
                 b.comment(f"Multiply a stage of {chunks.format} weights")
                 with stream.stage(slot) as stage:
-                    offsets = [start + chunk * chunks.nbytes for start in starts]
                     rows = [
-                        skewed(stage[place], offset) for place, offset in zip(places, offsets, strict=True)
+                        skewed(row, start + chunk * chunks.nbytes) for row, start in zip(homes, starts, strict=True)
                     ]
                     if not T.get("nomath"):
-                        engine.accumulate(sums, chunks.format, chunks.slices(b, rows, chunk), first)
+                        engine.accumulate(sums, chunks.format, chunks.slices(b, rows, chunk, stage), first)
 
 
 def _turns(
