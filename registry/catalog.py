@@ -12,20 +12,24 @@ from ptxgen.variant import Variant
 
 # The subpackages, each of which lists its rows in `VARIANTS`.
 _FAMILIES: tuple[str, ...] = (
+    "gemv",
     "norm",
     "rope",
     "elementwise",
     "sampling",
-    "gemv",
     "attention",
     "gemm",
 )
 
 
 @cache
+def _family(name: str) -> dict[str, Variant]:
+    return {fold(variant.name): variant for variant in import_module(f"ptxgen.registry.{name}").VARIANTS}
+
+
+@cache
 def _catalog() -> dict[str, Variant]:
-    families = [import_module(f"ptxgen.registry.{family}") for family in _FAMILIES]
-    return {variant.name: variant for family in families for variant in family.VARIANTS}
+    return {variant.name: variant for family in _FAMILIES for variant in _family(family).values()}
 
 
 def variants() -> list[Variant]:
@@ -34,7 +38,12 @@ def variants() -> list[Variant]:
 
 
 def find_variant(name: str | Variant) -> Variant:
-    return name if isinstance(name, Variant) else look_up("kernel", name, _catalog())
+    if isinstance(name, Variant):
+        return name
+    for family in _FAMILIES:  # one by one, since importing them takes longer than emitting
+        if variant := _family(family).get(fold(str(name))):
+            return variant
+    return look_up("kernel", name, _catalog())
 
 
 def register(variant: Variant) -> Variant:

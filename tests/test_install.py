@@ -1,0 +1,78 @@
+"""Installing as users do, and running outside the checkout. The network is not used."""
+
+import os
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+CLEAN = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "GIT_"))}
+
+
+def run(*command, cwd):
+    done = subprocess.run(command, cwd=cwd, env=CLEAN, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture
+def checkout(tmp_path):
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "tests", "venv")
+    return shutil.copytree(ROOT, tmp_path / "checkout", symlinks=True, ignore=ignored)
+
+
+def built(checkout, kind):
+    run(sys.executable, "-m", "hatchling", "build", "--target", kind, cwd=checkout)
+    return str(next((checkout / "dist").iterdir()))
+
+
+def git_url(checkout):
+    identity = ["-c", "user.name=Test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
+    for step in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Everything"]):
+        run("git", *step, cwd=checkout)
+    return f"git+{checkout.as_uri()}"
+
+
+def without_links(checkout):
+    """As git leaves a checkout on Windows: each link is a file that holds its target."""
+    for link in filter(Path.is_symlink, list((checkout / "ptxgen").iterdir())):
+        target = str(link.readlink())
+        link.unlink()
+        link.write_text(target)
+    return str(checkout)
+
+
+SOURCES = [
+    pytest.param(lambda checkout: built(checkout, "wheel"), id="wheel"),
+    pytest.param(lambda checkout: built(checkout, "sdist"), id="sdist", marks=pytest.mark.slow),
+    pytest.param(git_url, id="git", marks=pytest.mark.slow),
+    pytest.param(without_links, id="no links", marks=pytest.mark.slow),
+]
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_an_installed_ptxgen_verifies_a_kernel(source, checkout, tmp_path):
+    home = tmp_path / "venv"
+    venv.create(home, symlinks=True)
+    python, command = home / "bin" / "python", home / "bin" / "ptxgen"
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
+    # The dependencies, pip and hatchling are borrowed from the environment that runs the tests.
+    (packages / "borrowed.pth").write_text("\n".join([*site.getsitepackages(), site.getusersitepackages()]))
+    offline = ["--no-index", "--no-deps", "--no-build-isolation", "--ignore-installed", "--no-compile"]
+    run(python, "-m", "pip", "install", *offline, source(checkout), cwd=tmp_path)
+    shutil.rmtree(checkout)
+
+    installed = {path.name.split("-")[0] for path in packages.iterdir()}
+    assert installed == {"ptxgen", "borrowed.pth"}
+    assert (packages / "ptxgen" / "py.typed").is_file()
+    assert run(python, "-c", "import ptxgen.cli; print(ptxgen.cli.__file__)", cwd=home).startswith(
+        str(packages)
+    )
+    assert (packages / "ptxgen" / "specs" / "variants.yaml").is_file()
+    assert run(command, "verify", "q4k-gemv", "--k", "512", "--n", "40", cwd=home).startswith("ok ")
