@@ -1,5 +1,6 @@
 """`ptxgen show`"""
 
+import textwrap
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,8 @@ from ptxgen import Kernel, Request
 from ptxgen.cli.kernels import KernelCommand, for_targets, spelling
 from ptxgen.cli.listing import describe
 from ptxgen.cli.output import json_option, print_columns, print_json
+
+_WIDTH = 100
 
 
 @click.command("show", cls=KernelCommand)
@@ -37,6 +40,7 @@ def _builds(request: Request) -> bool:
 def _print_page(kernel: Kernel, targets: list[str]) -> None:
     variant, manifest = kernel.variant, kernel.manifest
     shared = ptxgen.same_schedule(variant)
+    sharers = f". Shared with {', '.join(shared)}." if shared else ""
     sections: dict[str, list[Any]] = {
         "Parameters": [
             (
@@ -47,12 +51,12 @@ def _print_page(kernel: Kernel, targets: list[str]) -> None:
             for name, option in variant.options.items()
         ],
         "Buffers and scalars": [(a["name"], *_argument(a)) for a in manifest["arguments"]],
-        "Schedule": [[variant.schedule]] + [[f"Shared with {', '.join(shared)}."]] * bool(shared),
+        "Schedule": [[line] for line in textwrap.wrap(variant.schedule + sharers, _WIDTH)],
         f"Launches on {kernel.target}": [
             (launch["entry"], _launch(launch)) for launch in manifest["launches"]
         ],
         "Error allowed by verify": [
-            (name, f"{limit:g}" if limit else "none") for name, limit in kernel.limits.items()
+            (name, f"{limit:g}" if limit else "exact") for name, limit in kernel.limits.items()
         ],
         "Targets": [[", ".join(targets)]],
     }

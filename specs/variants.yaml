@@ -30,6 +30,8 @@ kernels:
   - {kernel: Q6KDequant, k: 768, n: 37}
 
   # GEMV
+  - {kernel: QuantizedGemv, k: 768, n: 37, m: 5, format: q3_k, epilogue: bias_residual}
+  - {kernel: QuantizedQkv, k: 768, n: 37, kv_dim: 19, v_format: q6_k, norm: true}
   - {kernel: Gemv, k: 768, n: 37}
   - {kernel: CoalescedGemv, k: 768, n: 37}
   - {kernel: Q5KGemv, k: 768, n: 37}

@@ -32,3 +32,8 @@ def built(case, target, device="sim"):
     if device != "sim" and not ptxgen.TARGETS[target].runs_on(ptxgen.resolve_device(device).capability):
         pytest.skip(f"this GPU cannot run {target}")
     return kernel_for(case, target) or pytest.skip(f"refused for {target}")
+
+
+def expected_outputs(kernel, inputs):
+    reference, names = kernel.reference(**inputs), kernel.program.declared.outputs
+    return dict(zip(names, reference if len(names) > 1 else [reference], strict=True))

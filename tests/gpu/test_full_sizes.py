@@ -1,5 +1,6 @@
 """Every variant at the sizes of a real model, which only a GPU gets through."""
 
+import contextlib
 import json
 
 import pytest
@@ -7,21 +8,27 @@ from click.testing import CliRunner
 
 import ptxgen
 from ptxgen.benchmarking import STREAM
+from ptxgen.checking import check
 from ptxgen.cli import main
+from tests.cases import expected_outputs
 
-CASES = ptxgen.retarget(ptxgen.read_spec("llama3-8b"), ["sm_75", "sm_80", "sm_90a"])
+CASES = {case.id: case for case in ptxgen.read_spec("llama3-8b")}
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.id}-{case.target}")
+@pytest.mark.parametrize("case", CASES)
 def test_verify_at_llama_sizes(case):
-    if not ptxgen.TARGETS[case.target].runs_on(ptxgen.resolve_device("cuda").capability):
-        pytest.skip(f"this GPU cannot run {case.target}")
-    try:
-        kernel = case.build()
-    except ptxgen.UnsupportedError as error:
-        pytest.skip(str(error))
-    report = kernel.verify("cuda")
-    assert report, str(report)
+    """The reference takes far longer than the kernels, so the targets share one."""
+    gpu, kernels = ptxgen.resolve_device("cuda"), []
+    for request in ptxgen.retarget([CASES[case]], [ptxgen.native_target(gpu).name, "sm_80", "sm_75"]):
+        if ptxgen.TARGETS[request.target].runs_on(gpu.capability):
+            with contextlib.suppress(ptxgen.UnsupportedError):
+                kernels.append(request.build())
+    if not kernels:
+        pytest.skip("it needs a later GPU")
+    inputs = kernels[0].sample_inputs()
+    expected = expected_outputs(kernels[0], inputs)
+    reports = [check(kernel.program, inputs, expected, kernel.limits, gpu) for kernel in kernels]
+    assert all(reports), "\n".join(map(str, reports))
 
 
 def test_the_ceiling_kernel_reads_every_byte():

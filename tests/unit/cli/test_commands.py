@@ -26,7 +26,7 @@ def test_list_and_show_say_who_shares_a_schedule(run):
     first = next(variant for variant in ptxgen.variants() if ptxgen.same_schedule(variant))
     second = ptxgen.same_schedule(first)[0]
     assert re.search(rf"(?m)^{second} .*the schedule of {first.name}\]$", run("list").stdout)
-    assert f"Shared with {second}" in run(f"show {first.name}").stdout
+    assert f"Shared with {second}" in " ".join(run(f"show {first.name}").stdout.split())
 
 
 def test_show_describes_the_kernel_that_was_asked_for(run):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ptxgen
-from tests.cases import USUAL_TARGETS, built, every_case, every_target
+from tests.cases import USUAL_TARGETS, built, every_case, every_target, expected_outputs
 
 
 @every_case
@@ -52,7 +52,7 @@ def with_fewer(kernel, size, shrink):
 @every_target(usual=["sm_90a"])
 def test_fewer_rows_than_built_for(case, target, device):
     kernel = built(case, target, device)
-    for size in row_counts(kernel):
+    for size in row_counts(kernel) or pytest.skip("all its sizes are compiled in"):
         for shrink in (lambda rows: 0, lambda rows: (rows + 1) // 2):
             report = kernel.verify(device, **with_fewer(kernel, size, shrink))
             assert report, f"with fewer {size}: {report}"
@@ -66,10 +66,7 @@ def on_device(array, device, offset, constant):
 def right_when_moved(kernel, device, moved):
     """Run with these buffers one element past an aligned address."""
     inputs, declared = kernel.sample_inputs(), kernel.program.declared
-    reference = kernel.reference(**inputs)
-    expected = dict(
-        zip(declared.outputs, reference if len(declared.outputs) > 1 else [reference], strict=True)
-    )
+    expected = expected_outputs(kernel, inputs)
     arguments = dict(inputs)
     for name, buffer in declared.buffers.items():
         array = inputs[name] if name in inputs else np.full(np.shape(expected[name]), 77, buffer.dtype.numpy)
