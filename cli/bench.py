@@ -44,8 +44,9 @@ def command(
     """Check kernels on the GPU and time them, beside its read ceiling."""
     if plot is not None:
         _check_plot(plot)
-    requests = choose(request, spec, targets, "native", device)
-    ceiling, gpu = ptxgen.read_ceiling(device), ptxgen.resolve_device(device)
+    gpu = _find_gpu(device)
+    requests = choose(request, spec, targets, "native", gpu)
+    ceiling = ptxgen.read_ceiling(gpu)
     results = []
     with progress(requests, "Timing") as each:
         for case in each:
@@ -65,6 +66,14 @@ def command(
         draw(results, title, plot)
     if not all(result["ok"] for result in results):
         sys.exit(FAILED)
+
+
+def _find_gpu(device: str) -> ptxgen.Device:
+    try:
+        return ptxgen.resolve_device(device)
+    except ptxgen.DeviceError as error:  # its cure, the simulator, is none here
+        cause = str(error).split(". ")[0].rstrip(".")
+        raise ptxgen.DeviceError(f"timing needs a GPU, but {cause}. `ptxgen doctor` says more.") from None
 
 
 def figures(measured: Measurement, ceiling: float) -> dict[str, Any]:

@@ -85,6 +85,7 @@ class KernelCommand(click.Group):
                 options[name] = False
             elif _PARAMETER + name in typed:
                 options[name] = option.read(typed.pop(_PARAMETER + name))
+        variant.parameters(variant.read_options({}) | options)  # refused before any device is looked for
         before = ctx.parent.params if ctx.parent else {}
         self._run(Request(variant, options, id=variant.slug), **(before | typed))
 

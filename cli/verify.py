@@ -34,14 +34,15 @@ from ptxgen.cli.output import json_option, print_json, progress, remark
 @json_option
 def command(request: Request | None, device: str, profile: bool, as_json: bool, **options: Any) -> None:
     """Run kernels, and compare them with a float64 reference."""
-    automatic = device.strip().lower() == "auto"
-    place = ptxgen.resolve_device("sim" if profile and automatic else device)
-    if profile and isinstance(place, Gpu):
-        raise click.UsageError("--profile counts in the simulator. Leave out --device.")
+    device = device.strip().lower()
+    if profile:
+        if device not in ("auto", "sim"):
+            raise click.UsageError("--profile counts in the simulator. Leave out --device.")
+        device = "sim"
     results = []
-    with progress(_cases(request, place, **options), "Verifying") as cases:
+    with progress(_cases(request, device, **options), "Verifying") as cases:
         for case in cases:
-            result, text = _check(case, place, automatic, options["seed"], profile)
+            result, text = _check(case, device, options["seed"], profile)
             results.append({"case": case.name, **result})
             if not as_json:
                 print(text, flush=True)
@@ -58,7 +59,7 @@ def command(request: Request | None, device: str, profile: bool, as_json: bool, 
 
 def _cases(
     request: Request | None,
-    device: Device,
+    device: str,
     everything: bool,
     spec: str | None,
     gguf: str | None,
@@ -72,7 +73,7 @@ def _cases(
         return [from_export(exported) for exported in ptxgen.read_export(manifest)]
     if gguf is not None:
         gemvs = choose(Request(ptxgen.find_variant("QuantizedGemv")), None, targets, "native", device)
-        return from_gguf(gguf, [gemv.target for gemv in gemvs], device, seed)
+        return from_gguf(gguf, [gemv.target for gemv in gemvs], ptxgen.resolve_device(device), seed)
     if everything:
         requests = for_targets(ptxgen.small_cases(), targets or ["native"], device)
     else:
@@ -80,16 +81,14 @@ def _cases(
     return [from_request(each, optional=everything) for each in requests]
 
 
-def _check(
-    case: Case, device: Device, automatic: bool, seed: int, profile: bool
-) -> tuple[dict[str, Any], str]:
+def _check(case: Case, device_name: str, seed: int, profile: bool) -> tuple[dict[str, Any], str]:
     """The result, as JSON and as text."""
     try:
         subject = case.prepare()
     except Skipped as reason:
         return {"ok": None, "skipped": str(reason)}, f"skipped  {case}: {reason}"
     kernel = subject.kernel
-    device = Simulator(profile=True) if profile else _able_device(kernel, device, automatic)
+    device = Simulator(profile=True) if profile else _able_device(kernel, device_name)
     report = _run(subject, device, seed)
     result = report.to_json() | {"parameters": kernel.parameters}
     details = "; ".join([*(f"{name} {output}" for name, output in report.outputs.items()), *report.faults])
@@ -101,10 +100,11 @@ def _check(
     return result, text
 
 
-def _able_device(kernel: Kernel, device: Device, automatic: bool) -> Device:
+def _able_device(kernel: Kernel, name: str) -> Device:
+    device = ptxgen.resolve_device(name)
     if not isinstance(device, Gpu) or ptxgen.TARGETS[kernel.target].runs_on(device.capability):
         return device
-    if not automatic:
+    if name != "auto":
         raise ptxgen.UsageError(
             f"the {device.name} cannot run {kernel.target}. Use --target native or --device sim."
         )

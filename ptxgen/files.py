@@ -28,6 +28,8 @@ def read_text(path: str | Path, most_bytes: int) -> str:
 
 def write_file(path: str | Path, content: str | bytes) -> None:
     """Replace the file in one step, making its folder if need be. After a failure the old file is intact."""
+    if not os.path.basename(path):
+        raise UsageError(f"cannot write {str(path)!r}: give the name of a file.")
     data = content.encode() if isinstance(content, str) else content
     try:
         mode = os.stat(path).st_mode if os.path.exists(path) else None

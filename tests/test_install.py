@@ -75,4 +75,4 @@ def test_an_installed_ptxgen_verifies_a_kernel(source, checkout, tmp_path):
         str(packages)
     )
     assert (packages / "ptxgen" / "specs" / "variants.yaml").is_file()
-    assert run(command, "verify", "q4k-gemv", "--k", "512", "--n", "40", cwd=home).startswith("ok ")
+    assert run(command, "verify", "q4k-gemv", cwd=home).startswith("ok ")

@@ -75,6 +75,7 @@ def test_emit_writes_a_file(run):
         ("emit layer-norm --affine --no-affine", "do not go together"),
         ("emit silu --check", "need --spec"),
         ("emit silu -o .", "cannot write"),
+        ("emit silu -o folder/", "name of a file"),
         ("emit --spec variants", "needs -o"),
         ("emit --spec variants silu", "do not go together"),
         ("verify --json", "Give one of KERNEL, --all, --spec, --gguf, --manifest"),
