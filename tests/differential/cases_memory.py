@@ -25,15 +25,17 @@ from tests.unit.sim.scaffold import (
 
 TILE_BYTES = 1 << 16
 NUMPY = {
-
-        "f16": np.float16,
-        "bf16": ml_dtypes.bfloat16,
-        "tf32": np.float32,
-        "f32": np.float32,
-        "f64": np.float64
-    ,
-    "f16x2": np.float16, "bf16x2": ml_dtypes.bfloat16, "s8": np.int8, "u8": np.uint8,
-    "e4m3": ml_dtypes.float8_e4m3fn, "e5m2": ml_dtypes.float8_e5m2,
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "tf32": np.float32,
+    "f32": np.float32,
+    "f64": np.float64,
+    "f16x2": np.float16,
+    "bf16x2": ml_dtypes.bfloat16,
+    "s8": np.int8,
+    "u8": np.uint8,
+    "e4m3": ml_dtypes.float8_e4m3fn,
+    "e5m2": ml_dtypes.float8_e5m2,
 }
 
 
@@ -322,7 +324,7 @@ def product(
     types, n=24, swizzle=128, *, transposed=(0, 0), from_registers=False, start=0, first_line=0, signs="1, 1"
 ):
     """Two warpgroups each run one product that ignores the sums, and one that adds to them."""
-    sums, a, b = types.split(".")
+    sums, a, _ = types.split(".")
     k, count = 32 // np.dtype(NUMPY[a]).itemsize, n // 4 if sums == "f16" else n // 2
     options = f", {signs}" * (sums != "s32")
     options += "".join(f", {each}" for each in transposed[from_registers:]) * (k == 16)

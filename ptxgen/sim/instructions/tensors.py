@@ -1,5 +1,6 @@
 """Copies of a box of a tensor between global and shared memory, as a tensor map describes it."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from ptxgen.sim.instructions.copies import (
     write_out,
 )
 from ptxgen.sim.instructions.loads import ATOMIC_OPERATIONS, SPACES, without_hints
+from ptxgen.sim.layout import RANK_SHIFT
 from ptxgen.sim.machine import Machine
 from ptxgen.sim.memory import Access
 from ptxgen.sim.syntax import Address, Operand
@@ -30,86 +32,93 @@ _READ_MAP = Access("global", reads=True, proxy=True)
 
 
 @dataclass(frozen=True)
-class _Box:
-    """One thread's box, as chunks."""
+class _Boxes:
+    """The boxes of the threads that use one tensor map, as chunks."""
 
     view: TensorMap
-    corner: list[int]
+    positions: Array
+    """Of those threads, among the ones that run the instruction."""
+    corners: Array
+    owners: Array
+    """For each chunk, its box. The arrays below are by chunk too."""
     ids: Array
-    """The thread's id, once for each chunk."""
     addresses: Array
     """In global memory."""
     lengths: Array
-    """How many of each chunk's bytes are inside the tensor."""
+    """How many of the chunk's bytes are inside the tensor."""
 
     @classmethod
-    def at(cls, view: TensorMap, corner: list[int], thread: int) -> "_Box":
-        element = view.dtype.bytes
-        starts = corner[0] * element + np.arange(0, view.box[0] * element, CHUNK)
-        lengths = np.clip(view.dims[0] * element - starts, 0, CHUNK) * (starts >= 0)
+    def at(cls, view: TensorMap, positions: Array, corners: Array, ids: Array) -> "_Boxes":
+        element, count = view.dtype.bytes, len(corners)
+        starts = corners[:, :1] * element + np.arange(0, view.box[0] * element, CHUNK)
+        lengths = np.minimum(view.dims[0] * element - starts, CHUNK)
+        lengths *= (starts >= 0) & (lengths > 0)
         addresses = starts + view.address
-        for first, count, size, stride in zip(
-            corner[1:], view.box[1:], view.dims[1:], view.strides, strict=True
-        ):
-            indices = np.arange(first, first + count)[:, None]
-            addresses = (indices * stride + addresses).ravel()
-            lengths = (((indices >= 0) & (indices < size)) * lengths).ravel()
-        return cls(view, corner, np.full(len(addresses), thread), addresses, lengths)
+        for axis, stride in enumerate(view.strides, start=1):
+            indices = corners[:, axis, None, None] + np.arange(view.box[axis])[:, None]
+            addresses = (indices * stride + addresses[:, None]).reshape(count, -1)
+            lengths = (((indices >= 0) & (indices < view.dims[axis])) * lengths[:, None]).reshape(count, -1)
+        owners = np.arange(count).repeat(addresses.shape[1])
+        return cls(view, positions, corners, owners, ids.take(owners), addresses.ravel(), lengths.ravel())
 
-    def in_shared(self, m: Machine, start: int) -> Array:
-        if start % _BOX_ALIGNMENT:
+    def in_shared(self, m: Machine, starts: Array) -> Array:
+        """Each chunk's shared address, from that of each thread's box."""
+        starts = starts.take(self.positions)
+        if np.count_nonzero(starts % _BOX_ALIGNMENT):
+            at = (starts % _BOX_ALIGNMENT).argmax()
             problem = f"a box in shared memory must start at a multiple of {_BOX_ALIGNMENT}."
-            raise m.memory.shared.finding("misaligned", problem, self.ids[0], start & 0xFFFFFF)
-        row_bytes = self.view.box[0] * self.view.dtype.bytes
-        row, chunk = np.divmod(np.arange(len(self.ids)), row_bytes // CHUNK)
+            thread, offset = self.ids[self.owners == at][0], int(starts[at]) % (1 << RANK_SHIFT)
+            raise m.memory.shared.finding("misaligned", problem, thread, offset)
+        row_bytes, span = self.view.box[0] * self.view.dtype.bytes, self.view.swizzle
         # A swizzled row takes up the swizzle's whole span, even if it is shorter.
+        rows = np.arange(math.prod(self.view.box[1:]))[:, None] * (span or row_bytes)
         return tensor_maps.swizzled(
-            start + row * (self.view.swizzle or row_bytes) + chunk * CHUNK, self.view.swizzle
-        )
+            starts[:, None, None] + (rows + np.arange(0, row_bytes, CHUNK)), span
+        ).ravel()
 
 
-def _boxes(d: Decoder, operand: Operand) -> Callable[[Machine, Threads], Iterator[_Box]]:
+def _read_map(m: Machine, ids: Array, address: int, axes: int) -> TensorMap:
+    if address % _MAP_ALIGNMENT:
+        raise m.finding("misaligned", f"a tensor map must lie at a multiple of {_MAP_ALIGNMENT}.", ids[0])
+    parts = np.arange(address, address + TENSOR_MAP_BYTES, CHUNK)
+    view = tensor_maps.decode(m.memory.load(_READ_MAP, ids[:1].repeat(len(parts)), parts, CHUNK).tobytes())
+    if view is None or len(view.dims) != axes:
+        raise m.finding("invalid", f"this address holds no tensor map of {axes} axes.", ids[0])
+    return view
+
+
+def _boxes(d: Decoder, operand: Operand) -> Callable[[Machine, Threads], Iterator[_Boxes]]:
     d.flag("tile")
     axes, address = int(d.need(_RANKS)[0]), d.address(operand, "generic")
     if not isinstance(operand, Address) or len(operand.coordinates) != axes:
         d.malformed(f"{d.opcode} takes a tensor map and {axes} coordinates in brackets.")
     coordinates = [d.numbers(each, "s32") for each in operand.coordinates]
 
-    def boxes(m: Machine, t: Threads) -> Iterator[_Box]:
-        places, corners = address(m, t), np.transpose([read(m, t) for read in coordinates])
-        problem = f"a tensor map must lie at a multiple of {_MAP_ALIGNMENT}."
-        m.require(places % _MAP_ALIGNMENT == 0, t.ids, "misaligned", problem)
-        words = np.arange(0, TENSOR_MAP_BYTES, CHUNK)
-        for thread, place, corner in zip(t.ids, places, corners.tolist(), strict=True):
-            view = tensor_maps.decode(
-                m.memory.load(_READ_MAP, np.full(len(words), thread), place + words, CHUNK).tobytes()
-            )
-            if view is None or len(view.dims) != axes:
-                raise m.finding("invalid", f"this address holds no tensor map of {axes} axes.", thread)
-            if corner[0] * view.dtype.bytes % CHUNK:
-                problem = (
-                    f"the innermost coordinate, {corner[0]}, must stand for a multiple of {CHUNK} bytes."
-                )
-                raise m.finding("misaligned", problem, thread)
-            yield _Box.at(view, corner, thread)
+    def by_map(m: Machine, t: Threads) -> Iterator[_Boxes]:
+        places, all_corners = address(m, t), np.array([read(m, t) for read in coordinates]).T
+        for place in sorted(set(places.tolist())):
+            positions = np.flatnonzero(places == place)
+            ids, corners = t.ids.take(positions), all_corners[positions]
+            view = _read_map(m, ids, place, axes)
+            problem = f"the innermost coordinate must stand for a multiple of {CHUNK} bytes."
+            m.require(corners[:, 0] * view.dtype.bytes % CHUNK == 0, ids, "misaligned", problem)
+            yield _Boxes.at(view, positions, corners, ids)
 
-    return boxes
+    return by_map
 
 
 def _load(d: Decoder) -> None:
     d.need((COMPLETE_TX,))
     to, origin, signal, *mask = without_hints(d, 3 + d.flag("multicast::cluster"))
-    target, boxes, barrier = d.address(to, "shared"), _boxes(d, origin), d.address(signal, "shared")
-    multicast = d.numbers(mask[0], "u16") if mask else None
+    target, by_map, barrier = d.address(to, "shared"), _boxes(d, origin), d.address(signal, "shared")
+    masks = d.numbers(mask[0], "u16") if mask else None
 
     def run(m: Machine, t: Threads) -> None:
-        starts, barriers, masks = target(m, t), barrier(m, t), multicast(m, t) if multicast else None
-        for position, box in enumerate(boxes(m, t)):
-            one = slice(position, position + 1)
-            data = load_prefixes(m, box.ids, box.addresses, CHUNK, box.lengths)
-            addresses = box.in_shared(m, int(starts[position]))
-            delivery = Delivery(t.ids[one], barriers[one], np.zeros_like(box.ids), addresses, data)
-            delivery.send(m, None if masks is None else masks[one])
+        for boxes in by_map(m, t):
+            data = load_prefixes(m, boxes.ids, boxes.addresses, CHUNK, boxes.lengths)
+            addresses, pick = boxes.in_shared(m, target(m, t)), boxes.positions
+            delivery = Delivery(t.ids[pick], barrier(m, t)[pick], boxes.owners, addresses, data)
+            delivery.send(m, masks(m, t)[pick] if masks else None)
 
     d.emit(run)
 
@@ -118,21 +127,21 @@ def _store(d: Decoder) -> None:
     d.need(("bulk_group",))
     operation = d.need(ATOMIC_OPERATIONS) if "reduce" in d.opcode else None
     to, origin = without_hints(d, 2)
-    boxes, source = _boxes(d, to), d.address(origin, "shared")
+    by_map, source = _boxes(d, to), d.address(origin, "shared")
 
     def run(m: Machine, t: Threads) -> None:
-        for box, start in zip(boxes(m, t), source(m, t).tolist(), strict=True):
-            if min(box.corner) < 0:
-                raise m.finding("out-of-bounds", f"a stored box cannot start at {box.corner}.", box.ids[0])
-            dtype, shared = box.view.dtype, box.in_shared(m, start)
+        for boxes in by_map(m, t):
+            problem = "a box that is stored cannot start at a negative coordinate."
+            m.require(boxes.corners.min(axis=1) >= 0, t.ids[boxes.positions], "out-of-bounds", problem)
+            dtype, shared = boxes.view.dtype, boxes.in_shared(m, source(m, t))
             kind = f"b{dtype.bits}" if operation in ("and", "or", "xor") else dtype.name
             reduction = (operation, kind) if operation else None
-            whole = np.flatnonzero(box.lengths == CHUNK)
-            cut, byte = np.nonzero(np.arange(0, CHUNK, dtype.bytes) < (box.lengths % CHUNK)[:, None])
-            for chunks, offsets, size in ((whole, 0, CHUNK), (cut, byte * dtype.bytes, dtype.bytes)):
+            whole = np.flatnonzero(boxes.lengths == CHUNK)
+            cut, element = np.nonzero(np.arange(0, CHUNK, dtype.bytes) < (boxes.lengths % CHUNK)[:, None])
+            for chunks, offsets, size in ((whole, 0, CHUNK), (cut, element * dtype.bytes, dtype.bytes)):
                 if chunks.size:
-                    data = read_for_group(m, box.ids[chunks], shared[chunks] + offsets, size)
-                    write_out(m, box.ids[chunks], box.addresses[chunks] + offsets, data, reduction)
+                    data = read_for_group(m, boxes.ids[chunks], shared[chunks] + offsets, size)
+                    write_out(m, boxes.ids[chunks], boxes.addresses[chunks] + offsets, data, reduction)
 
     d.emit(run)
 
@@ -149,10 +158,10 @@ def _copy(d: Decoder) -> None:
 
 def _prefetch(d: Decoder) -> None:
     d.ignore(("L2", "global"))
-    boxes = _boxes(d, without_hints(d, 1)[0])
+    by_map = _boxes(d, without_hints(d, 1)[0])
 
     def check(m: Machine, t: Threads) -> None:
-        list(boxes(m, t))
+        list(by_map(m, t))
 
     d.emit(check)
 

@@ -78,7 +78,7 @@ TWINS = {
         "write after write": f"{WRITE} «¦{BLOCK_SYNC}» {NEXT_WARP} ⚠st.shared.b32 [%r1], 0;",
         "within one store": "⚠st.shared.b32 [%tile], «%t¦%block»;",
         "between lanes": f"{WRITE} «¦bar.warp.sync -1;» {NEXT_LANE} ⚠{READ_OTHER}",
-        "a warp's barrier for a block's": f"{WRITE} «bar.warp.sync -1;¦{BLOCK_SYNC}» {NEXT_WARP} ⚠{READ_OTHER}",
+        "too narrow a barrier": f"{WRITE} «bar.warp.sync -1;¦{BLOCK_SYNC}» {NEXT_WARP} ⚠{READ_OTHER}",
         "a barrier of other warps": f"{WRITE} shr.u32 %r2, %t, 6; bar.sync %r2, 64; "
         f"xor.b32 %r1, %word, «256¦128»; ⚠{READ_OTHER}",
         "arriving is not waiting": f"{WRITE} bar.«arrive¦sync» 1, 128; {NEXT_WARP} ⚠{READ_OTHER}",
@@ -144,7 +144,7 @@ TWINS = {
         "wgmma's sums before the wait": f"{PRODUCT} {WGMMA} {WGMMA_COMMIT} «¦{WGMMA_WAIT}» "
         "⚠st.global.b32 [%yword], %r2;",
         "wgmma without a commit": f"{PRODUCT} {WGMMA} «¦{WGMMA_COMMIT}» {WGMMA_WAIT} ⚠mov.b32 %r2, 0;",
-        "overwriting wgmma's tile": f"{PRODUCT} {WGMMA} {WGMMA_COMMIT} «¦{WGMMA_WAIT}» {BLOCK_SYNC} ⚠{WRITE}",
+        "overwriting wgmma's B": f"{PRODUCT} {WGMMA} {WGMMA_COMMIT} «¦{WGMMA_WAIT}» {BLOCK_SYNC} ⚠{WRITE}",
         "overwriting wgmma's registers": f"{PRODUCT} mov.b32 %r4, 0; "
         + WGMMA.replace("%d0,", "{%r4, %r4, %r4, %r4},", 1).replace(", 0;", ";")
         + f"{WGMMA_COMMIT} «¦{WGMMA_WAIT}» ⚠mov.b32 %r4, 1;",
