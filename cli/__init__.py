@@ -19,6 +19,7 @@ _COMMANDS = {
     "emit": "emit",
     "verify": "verify",
     "bench": "bench",
+    "tune": "tune",
     "doctor": "doctor",
 }
 

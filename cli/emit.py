@@ -21,11 +21,21 @@ _MOST_DIFFS = 3
 @click.option(
     "--check", is_flag=True, help="With --spec: write nothing, and list the files that are out of date."
 )
+@click.option(
+    "--tuning", metavar="FILE", help="Take configurations from this file of `ptxgen tune`, or h100."
+)
 def command(
-    request: Request | None, spec: str | None, targets: tuple[str, ...], output: str | None, check: bool
+    request: Request | None,
+    spec: str | None,
+    targets: tuple[str, ...],
+    output: str | None,
+    check: bool,
+    tuning: str | None,
 ) -> None:
     """Print a kernel's PTX, or write a spec's to a folder."""
     requests = choose(request, spec, targets, "sm_80", "cuda")
+    if tuning is not None:
+        requests = _tuned(requests, tuning)
     if request is None:
         if not output or output == "-":
             raise click.UsageError("--spec needs -o and a folder to write to.")
@@ -36,6 +46,13 @@ def command(
         sys.stdout.buffer.write(requests[0].build().ptx.encode())  # the same bytes on Windows too
     else:
         ptxgen.write_file(str(output), requests[0].build().ptx)
+
+
+def _tuned(requests: list[Request], path: str) -> list[Request]:
+    tuned = list(map(ptxgen.Tuning.read(path).apply, requests))
+    found = sum(after is not before for before, after in zip(requests, tuned, strict=True))
+    remark(f"{path} has a configuration for {found} of {counted(len(requests), 'kernel')}.")
+    return tuned
 
 
 def _emit_folder(requests: list[Request], folder: str, check: bool) -> None:

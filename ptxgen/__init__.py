@@ -23,8 +23,11 @@ if TYPE_CHECKING:
     from ptxgen.ptxas import assemble, find_ptxas
     from ptxgen.registry import KernelType, build, find_variant, ops, register, same_schedule, variants
     from ptxgen.registry.export import Exported, export, read_export
+    from ptxgen.registry.gemm.config import GemmConfig
     from ptxgen.registry.request import Request, retarget
     from ptxgen.registry.spec import read_spec, small_cases
+    from ptxgen.registry.tuner import Tuner
+    from ptxgen.registry.tuning import Tuning
     from ptxgen.runtime import (
         DeviceArray,
         Event,
@@ -46,12 +49,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "FORMATS", "TARGETS", "Builder", "Device", "DeviceArray", "DeviceError", "EmitError", "Event",
-    "Exported", "Family", "Gpu", "Graph", "Kernel", "KernelType", "Measurement", "Program", "PtxgenError",
-    "Report", "Request", "Simulator", "SimulatorError", "Stream", "TensorMapOf", "UnsupportedError",
-    "UsageError", "Variant", "assemble", "build", "capture", "compare", "empty", "epilogue", "export",
-    "find_ptxas", "find_variant", "launch", "measure", "native_target", "ops", "read_ceiling",
-    "read_export", "read_spec", "register", "resolve_device", "retarget", "same_schedule", "small_cases",
-    "spell", "to_device", "variants", "write_file",
+    "Exported", "Family", "GemmConfig", "Gpu", "Graph", "Kernel", "KernelType", "Measurement", "Program",
+    "PtxgenError", "Report", "Request", "Simulator", "SimulatorError", "Stream", "TensorMapOf", "Tuner",
+    "Tuning", "UnsupportedError", "UsageError", "Variant", "assemble", "build", "capture", "compare",
+    "empty", "epilogue", "export", "find_ptxas", "find_variant", "launch", "measure", "native_target",
+    "ops", "read_ceiling", "read_export", "read_spec", "register", "resolve_device", "retarget",
+    "same_schedule", "small_cases", "spell", "to_device", "variants", "write_file",
 ]  # fmt: skip
 
 # Names are imported on first use, so that `import ptxgen` costs nothing.
@@ -69,8 +72,11 @@ _HOMES = {
     "ptxas": "assemble find_ptxas",
     "registry": "KernelType build find_variant ops register same_schedule variants",
     "registry.export": "Exported export read_export",
+    "registry.gemm.config": "GemmConfig",
     "registry.request": "Request retarget",
     "registry.spec": "read_spec small_cases",
+    "registry.tuner": "Tuner",
+    "registry.tuning": "Tuning",
     "runtime": "DeviceArray Event Gpu Graph Program Stream TensorMapOf capture empty launch native_target "
     "resolve_device to_device",
     "sim": "Simulator",

@@ -13,6 +13,7 @@ from ptxgen.errors import UsageError
 from ptxgen.names import look_up
 from ptxgen.options import Option, options_of
 from ptxgen.ptx import Builder
+from ptxgen.targets import Target
 
 P = TypeVar("P")
 
@@ -31,6 +32,8 @@ class Family(Generic[P]):
     """The error that `verify` allows, for all outputs or by name. By default it follows the output's type."""
     flops: Callable[[P], int] | None = None
     """For `bench`, where arithmetic rather than memory sets the speed."""
+    configurations: Callable[[P, Target], Sequence[Any]] | None = None
+    """For `tune`: the values that its `config` parameter may take, the most promising first."""
 
 
 @dataclass(frozen=True)

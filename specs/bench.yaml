@@ -20,3 +20,6 @@ kernels:
   - {kernel: DecodeAttention, max_seq_len: [1024, 8192, 32768], dtype: bf16}
 
   # GEMM
+  - {kernel: Gemm, m: [16, 128, 4096], n: 14336, k: 4096, dtype: bf16, transpose_b: true}
+  - {kernel: Gemm, m: 4096, n: 4096, k: 4096, dtype: [bf16, e4m3], transpose_b: true}
+  - {kernel: GemmOptimized, m: 4096, n: 4096, k: 4096}

@@ -3,6 +3,7 @@ version: 1
 targets: [sm_80, sm_90a]
 kernels:
   # Dense GEMM
+  - {kernel: Gemm, m: 512, n: 4096, k: 4096, dtype: bf16, transpose_b: true}
   - {kernel: GemmNaive, m: 128, n: 4096, k: 4096}
   - {kernel: GemmTiled, m: 128, n: 4096, k: 4096, tile_size: 32}
   - {kernel: GemmOptimized, m: 128, n: 4096, k: 4096, tile_size: 32, reg_block: 4}

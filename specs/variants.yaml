@@ -4,6 +4,7 @@ version: 1
 targets: [sm_80, sm_90a]
 kernels:
   # Dense GEMM
+  - {kernel: Gemm, m: 70, n: 72, k: 104}
   - {kernel: GemmNaive, m: 70, n: 72, k: 104}
   - {kernel: GemmTiled, m: 70, n: 72, k: 104, tile_size: 32}
   - {kernel: GemmOptimized, m: 70, n: 72, k: 104, tile_size: 32, reg_block: 4}
@@ -25,11 +26,15 @@ kernels:
   - {kernel: Dp4aQ4KGemm, m: 19, n: 37, k: 768}
 
   # Dequantise
+  - {kernel: Dequant, k: 608, n: 37, format: q5_0, dtype: bf16}
+  - {kernel: Embedding, k: 768, n: 37, format: q6_k}
   - {kernel: Q4KDequant, k: 768, n: 37}
   - {kernel: Q4KDequantFp16, k: 768, n: 37}
   - {kernel: Q6KDequant, k: 768, n: 37}
 
   # GEMV
+  - {kernel: QuantizedGemv, k: 608, n: 37, m: 3, format: iq4_nl, dtype: bf16, epilogue: bias_residual}
+  - {kernel: QuantizedQkv, k: 768, n: 37, kv_dim: 20, v_format: q6_k, norm: true, constant_weights: true}
   - {kernel: QuantizedGemv, k: 768, n: 37, m: 5, format: q3_k, epilogue: bias_residual}
   - {kernel: QuantizedQkv, k: 768, n: 37, kv_dim: 19, v_format: q6_k, norm: true}
   - {kernel: Gemv, k: 768, n: 37}

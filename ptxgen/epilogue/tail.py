@@ -30,7 +30,7 @@ class Frame:
     width: int = 0
     """How many neighbouring columns a thread takes at a time: a power of two, by default the fewest."""
     align: int = 0
-    """In bytes, for tensors, if the kernel moves them in wider pieces than `width`."""
+    """In bytes, for tensors, if it is not that of a run of `width` columns."""
     batch: Size | None = None
     """Gives every buffer a leading axis. Each input's stride along it is a run-time size, which may be 0."""
     groups: Size | None = None
@@ -164,7 +164,8 @@ class Tail:
     def _alignment(self, axes: str, shape: Sequence[Size], span: int, dtype: DType) -> int:
         if "n" not in axes:
             return dtype.bytes
-        wanted = max(min(self.width // span * dtype.bytes, VECTOR_BYTES), self.frame.align * (axes == "mn"))
+        stated = self.frame.align * (axes == "mn")
+        wanted = max(stated or min(self.width // span * dtype.bytes, VECTOR_BYTES), dtype.bytes)
         is_one_row = len(shape) == 1 and self.frame.batch is None
         assert isinstance(shape[-1], int)
         return wanted if is_one_row else math.gcd(wanted, shape[-1] * dtype.bytes)

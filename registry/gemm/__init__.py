@@ -10,11 +10,12 @@ from ptxgen.options import Option, count, element_type, options_of
 from ptxgen.registry.gemm import cuda_cores
 from ptxgen.registry.gemm.build import gemm
 from ptxgen.registry.gemm.config import GemmConfig
+from ptxgen.registry.gemm.cost import ranked
 from ptxgen.registry.gemm.problem import Gemm
 from ptxgen.registry.gemm.reference import limit, reference, sample
 from ptxgen.variant import Family, Variant
 
-_FAMILY = Family(Gemm, gemm, reference, sample, limit, lambda p: p.flops)
+_FAMILY = Family(Gemm, gemm, reference, sample, limit, lambda p: p.flops, ranked)
 _SIZES = ("m", "n", "k")
 _PRODUCT = "c = a b"
 _TENSOR_CORES = "tensor cores: TMA and wgmma on sm_90a, cp.async and mma elsewhere"

@@ -16,8 +16,8 @@ _LARGEST_NUMBER = 4096
 _LONGEST_TEXT = 300
 _NUMBERS = {
     "tile": ("tile_m", "tile_n", "tile_k"),
-    "part": ("part_m", "part_n"),
     "stages": ("stages",),
+    "part": ("part_m", "part_n"),
     "cluster": ("cluster_m", "cluster_n"),
     "band": ("band",),
     "split_k": ("split_k",),

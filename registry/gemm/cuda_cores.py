@@ -8,7 +8,6 @@ from ptxgen import epilogue as ep
 from ptxgen.blocks.vectors import load_floats, store_floats
 from ptxgen.dtypes import f32, s32, u32, u64
 from ptxgen.epilogue.elements import Fetched, fetch
-from ptxgen.expr import ceil_div
 from ptxgen.ptx import Builder, Index, Value, Var, fma, minimum
 from ptxgen.registry.gemm.config import GemmConfig
 from ptxgen.registry.gemm.operands import Operand
@@ -27,7 +26,7 @@ def naive(b: Builder, p: Gemm) -> None:
     left, right = b.input("a", p.dtype, (m, p.k)), b.input("b", p.dtype, (p.k, p.n))
     c = b.output("c", p.result, (m, p.n))
     blocks_across = -(-p.n // _NAIVE_THREADS)
-    b.launch(m * blocks_across, min(_NAIVE_THREADS, 32 * ceil_div(p.n, 32)))
+    b.launch(m * blocks_across, min(_NAIVE_THREADS, p.n + -p.n % 32))
     b.release_next_kernel()
     b.wait_for_previous_kernel()
     row, column = b.block.x // blocks_across, fma(b.block.x % blocks_across, _NAIVE_THREADS, b.thread.x)

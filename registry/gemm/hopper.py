@@ -13,7 +13,7 @@ from ptxgen.blocks.mma import WARPGROUP, Atom, find_atom
 from ptxgen.blocks.pipeline import Ring, Slot, arrive_in_block, publish_barriers, sync_cluster
 from ptxgen.blocks.tiles import SharedTile
 from ptxgen.dtypes import pred, u8, u32
-from ptxgen.ptx import Builder, Index, Value, shuffle
+from ptxgen.ptx import Builder, Index, Value
 from ptxgen.registry.gemm.config import GemmConfig
 from ptxgen.registry.gemm.operands import Operand
 from ptxgen.registry.gemm.output import STAGING_BYTES, Output, Sums, transposed
@@ -67,7 +67,7 @@ class WarpSpecialised:
 
     def emit(self) -> None:
         b, c = self.b, self.config
-        warp = shuffle(b.thread.x // 32, 0)  # which tells ptxas that the lanes agree
+        warp = b.warp_index()
         producer = 4 * c.consumers
         with b.when(warp == producer), b.when(tma.elect(b)):
             self.loop.prefetch()

@@ -180,7 +180,8 @@ class DenseSource:
         tile, lane, operand = self.tiles, self.b.lane, self.operand
         if self._by_ldmatrix:
             down = operand.is_a == operand.along_k
-            return [tile.matrix_place(lane, "down" if down else "across", *operand.stored(first, 0))]
+            corner: tuple[Value | int, Value | int] = operand.stored(first, 0)
+            return [tile.matrix_place(lane, "down" if down else "across", *corner)]
         rows = [lane % 4, lane % 4 + 4] if tile.dtype == f32 else [lane % 4 * 4 + i for i in range(4)]
         return [tile.place(row, first + lane // 4) for row in rows]
 

@@ -112,6 +112,9 @@ class Call:
         else:
             self.results[buffer] = shape
 
+    def address(self, name: str) -> int:
+        return self._addresses[name]
+
     def alignment(self, *names: str) -> int:
         """The bytes, up to 16, that divide the length and the address of every row of these arrays."""
         multiples = [VECTOR_BYTES]

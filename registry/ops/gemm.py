@@ -1,0 +1,145 @@
+"""Dense matrix products."""
+
+import math
+from contextlib import suppress
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+from ptxgen.blocks.vectors import VECTOR_BYTES
+from ptxgen.dtypes import parse_dtype, s32
+from ptxgen.errors import UsageError
+from ptxgen.registry.catalog import find_variant
+from ptxgen.registry.ops.call import Call
+from ptxgen.registry.ops.dispatch import Choice, run
+from ptxgen.runtime.devices import DeviceLike
+from ptxgen.targets import Target
+
+_ROW_LIMITS = (1 << 12, 1 << 16, 1 << 20, 1 << 24, (1 << 31) - 1)
+"""A kernel is built for the first of these that holds the rows, so that it serves many counts."""
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    *,
+    out: Any = None,
+    out_dtype: Any = None,
+    offsets: Any = None,
+    indices: Any = None,
+    tf32: bool = False,
+    batch_invariant: bool = False,
+    config: Any = None,
+    device: DeviceLike = "auto",
+) -> Any:
+    """`a[..., m, k] @ b[k, n]`, or with the same leading axes on both. Either may be a transposed view.
+
+    With int32 `offsets[groups + 1]`, rows `offsets[g]` to `offsets[g + 1]` are multiplied by `b[g]`.
+    With int32 `indices[m]`, row i of the result is made from `a[indices[i]]`.
+    """
+    options = (out_dtype, tf32, batch_invariant, config)
+    return run(_choose, options, device, a=a, b=b, out=out, offsets=offsets, indices=indices)
+
+
+def _choose(call: Call, out_dtype: Any, tf32: bool, batch_invariant: bool, config: Any) -> Choice:
+    from ptxgen.registry.gemm.problem import OPERAND_TYPES, Gemm
+
+    dtype = call.dtype("a", OPERAND_TYPES)
+    call.dtype("b", (dtype,))
+    sizes, shape = _sizes(call)
+    usual = Gemm(dtype=dtype).result
+    result = (
+        parse_dtype(out_dtype) if out_dtype is not None else call["out"].dtype if "out" in call else usual
+    )
+    call.result("out", "c", shape, axes=2 if sizes["batch"] else 1)
+    problem = {
+        **sizes,
+        "dtype": dtype,
+        "out_dtype": None if result == usual else result,
+        "transpose_a": "indices" not in call and _take_transposed(call, "a"),
+        "transpose_b": _take_transposed(call, "b"),
+        "tf32": tf32,
+        "batch_invariant": batch_invariant,
+    }
+    problem |= _layout(call, problem["transpose_a"], sizes["n"] * result.bytes)
+    return "Gemm", with_config(call, problem, config)
+
+
+def with_config(call: Call, problem: dict[str, Any], config: Any) -> dict[str, Any]:
+    """A Gemm's parameters with the given, the tuned or the estimated configuration, for many row counts."""
+    from ptxgen.registry.tuning import row_class
+
+    typical = problem | {"m": min(row_class(problem["m"]), _ROW_LIMITS[-1])}
+    gpu = getattr(call.device, "name", "")
+    config = _best_config(tuple(typical.items()), call.target, gpu) if config is None else config
+    most_rows = next((limit for limit in _ROW_LIMITS if problem["m"] <= limit), problem["m"])
+    if problem["batch"]:  # the count of tiles must stay in range
+        most_rows = typical["m"]
+    return problem | {"m": most_rows, "config": config}
+
+
+@lru_cache(maxsize=1024)
+def _best_config(parameters: tuple[tuple[str, Any], ...], target: Target, gpu: str) -> Any:
+    from ptxgen.registry.gemm import cost, space
+    from ptxgen.registry.gemm.config import GemmConfig
+    from ptxgen.registry.tuning import usual_tuning
+
+    variant = find_variant("Gemm")
+    p = variant.parameters(variant.read_options(dict(parameters)))
+    if tuned := usual_tuning().config(variant, dict(parameters), target.name, gpu):
+        with suppress(UsageError):
+            space.check(p, config := GemmConfig.parse(tuned), target)
+            return config
+    return cost.pick(p, target)
+
+
+def _sizes(call: Call) -> tuple[dict[str, Any], tuple[int, ...]]:
+    """The problem's sizes, and the result's shape."""
+    a, b = call["a"].shape, call["b"].shape
+    if not a or len(b) < 2 or a[-1] != b[-2]:
+        raise UsageError(f"a {a} and b {b} cannot be multiplied: they must be [..., m, k] and [..., k, n].")
+    k, n = b[-2:]
+    groups = batch = 0
+    if "offsets" in call:
+        if len(b) != 3 or not b[0]:
+            raise UsageError(f"with offsets, b must be [groups, k, n], not {b}.")
+        groups = b[0]
+        call.dtype("offsets", (s32,))
+        call.whole("offsets", shape=(groups + 1,))
+    if len(b) > 2 and not groups:
+        if len(a) != len(b) or a[:-2] != b[:-2]:
+            raise UsageError(f"a {a} and b {b} must have the same leading axes, unless b has none.")
+        call.rows("b", axes=2)
+        batch = 1 << max(call.rows("a", axes=2).count - 1, 0).bit_length()
+        leading, m = a[:-1], a[-2]
+    else:
+        leading, m = a[:-1], call.rows("a").count
+    if "indices" in call:
+        call.dtype("indices", (s32,))
+        indices = call.rows("indices", axes=0)
+        leading, m = indices.leading, indices.count
+    sizes = {"m": max(m, 1), "n": n, "k": k, "batch": batch, "groups": groups, "gather": "indices" in call}
+    return sizes, (*leading, n)
+
+
+def _take_transposed(call: Call, name: str) -> bool:
+    """If the array's columns are contiguous and its rows are not, pass it as it is stored."""
+    view = call.views[name]
+    (rows, columns), (down, across) = view.shape[-2:], view.strides[-2:]
+    if min(rows, columns) <= 1 and not (name == "b" and rows > 1):
+        return False
+    if down != view.dtype.bytes or (across == view.dtype.bytes and columns > 1):
+        return False
+    shape, strides = (*view.shape[:-2], columns, rows), (*view.strides[:-2], across, down)
+    call.views[name] = replace(view, shape=shape, strides=strides)
+    return True
+
+
+def _layout(call: Call, transposes_a: bool, result_row_bytes: int) -> dict[str, Any]:
+    """Dense arrays keep their strides out of the arguments, and each its own alignment."""
+    views = [view for name, view in call.views.items() if name in ("a", "b", "out")]
+    strided = transposes_a or any(view.device and not view.dense for view in views)
+    if strided:
+        return {"strided": True, "align": math.gcd(call.alignment("a", "b", "out"), result_row_bytes)}
+    addresses = (call.address(name) for name in ("a", "b", "out") if name in call and call[name].device)
+    return {"strided": False, "align": math.gcd(VECTOR_BYTES, *addresses)}

@@ -1,0 +1,151 @@
+"""The file of tuned configurations: JSON Lines, one winner a line, the later overriding the earlier.
+
+Writers only ever append a whole line in one write, so they need no lock, and a file that was cut short
+loses nothing but its last line.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from ptxgen import specs
+from ptxgen.errors import PtxgenError, UsageError
+from ptxgen.files import read_text
+from ptxgen.options import spell
+from ptxgen.registry.catalog import find_variant
+from ptxgen.registry.request import Request
+from ptxgen.targets import parse_target
+from ptxgen.variant import Variant
+
+VERSION = 1
+SHIPPED = Path(specs.__file__).with_name("h100.jsonl")
+
+_MOST_BYTES = 1 << 24
+_OPENING = '{"version"'
+_FEW_ROWS = (8, 16, 32, 48, 64, 96)
+_NO_MATTER = ("config", "strided")
+"""The parameters that a winner holds for, whatever their values."""
+
+
+def row_class(rows: int) -> int:
+    """The count that stands for `rows` when a configuration is chosen. It is never smaller."""
+    step = max(128, 1 << max(rows.bit_length() - 5, 0))
+    return next((few for few in _FEW_ROWS if rows <= few), rows + -rows % step)
+
+
+@dataclass(frozen=True)
+class Winner:
+    gpu: str
+    target: str
+    kernel: str
+    parameters: Mapping[str, Any]
+    config: str
+    microseconds: float
+
+    def append_to(self, path: str | Path) -> None:
+        line = json.dumps({"version": VERSION, **asdict(self)}) + "\n"
+        Tuning.prepare(path)
+        try:
+            with open(path, "ab+", buffering=0) as file:
+                file.seek(max(file.seek(0, os.SEEK_END) - 1, 0))
+                was_cut = file.read(1) not in (b"", b"\n")
+                file.write(b"\n" * was_cut + line.encode())
+        except OSError as error:
+            raise UsageError(f"cannot write {path}: {error.strerror}.") from None
+
+
+class Tuning:
+    """Winners to look up."""
+
+    def __init__(self, winners: Iterable[Winner] = ()) -> None:
+        self._configs: dict[tuple[Any, ...], str] = {}
+        for winner in winners:
+            with suppress(PtxgenError):  # a kernel or a parameter of some other release
+                key = _key(find_variant(winner.kernel), winner.parameters, winner.target)
+                self._configs[*key, winner.gpu] = self._configs[*key, None] = winner.config
+
+    @staticmethod
+    def read(path: str | Path) -> Tuning:
+        """A file, or "h100" for the winners that come with ptxgen."""
+        is_shipped = str(path).lower() == SHIPPED.stem and not os.path.exists(path)
+        return Tuning(_read(SHIPPED if is_shipped else path))
+
+    @staticmethod
+    def own_file() -> Path:
+        """Where `ptxgen tune` writes unless told otherwise, and where `ops` look."""
+        return Path(
+            os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "ptxgen", "tuning.jsonl"
+        )
+
+    @staticmethod
+    def prepare(path: str | Path) -> None:
+        """Make the file if need be. Refuse one that cannot be written, or that holds something else."""
+        try:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            Path(path).open("ab").close()
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot write {path}: {getattr(error, 'strerror', error)}.") from None
+        _lines(path)
+
+    def config(
+        self, variant: Variant, options: Mapping[str, Any], target: str, gpu: str | None = None
+    ) -> str | None:
+        """The winner on that model of GPU, or without one on the GPU that was tuned last."""
+        return self._configs.get((*_key(variant, options, target), gpu))
+
+    def apply(self, request: Request) -> Request:
+        """The request with its tuned configuration, if there is one and it names none itself."""
+        variant, options = request.variant, request.options
+        if "config" not in variant.options or variant.read_options(options)["config"] is not None:
+            return request
+        config = self.config(variant, options, request.target)
+        return replace(request, options={**options, "config": config}) if config else request
+
+
+@functools.cache
+def usual_tuning() -> Tuning:
+    """The shipped winners, overridden by the user's own. A damaged file must not stop a model."""
+    winners = _read(SHIPPED)
+    with suppress(UsageError):
+        winners += _read(Tuning.own_file())
+    return Tuning(winners)
+
+
+def _key(variant: Variant, options: Mapping[str, Any], target: str) -> tuple[Any, ...]:
+    values = variant.read_options(options)
+    if "m" in values:
+        values["m"] = row_class(values["m"])
+    kept = (spell(value) for name, value in values.items() if name not in _NO_MATTER)
+    return variant.name, parse_target(target).name, *kept
+
+
+def _lines(path: str | Path) -> list[str]:
+    lines = [line.strip() for line in read_text(path, _MOST_BYTES).split("\n") if line.strip()]
+    if lines and not any(line.startswith(_OPENING) for line in lines) and not _OPENING.startswith(lines[0]):
+        raise UsageError(f"{path} is not a tuning file. `ptxgen tune` makes those.")
+    return lines
+
+
+def _read(path: str | Path) -> list[Winner]:
+    winners, other_versions = [], []
+    for line in _lines(path):
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            continue  # cut short
+        match record:
+            case {"version": version} if version != VERSION:
+                other_versions.append(version)
+            case {"gpu": str(gpu), "target": str(target), "kernel": str(kernel), "parameters": dict(given)}:
+                if isinstance(config := record.get("config"), str):
+                    winners.append(Winner(gpu, target, kernel, given, config, record.get("microseconds", 0)))
+    if other_versions and not winners:
+        raise UsageError(f"{path} has version {other_versions[0]!r:.20}, not {VERSION}. Tune again.")
+    return winners

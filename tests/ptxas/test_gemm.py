@@ -1,0 +1,40 @@
+import pytest
+
+import ptxgen
+from ptxgen.dtypes import bf16, e4m3, f32, s8
+from ptxgen.registry.gemm.problem import Gemm
+from ptxgen.registry.gemm.space import configurations
+from tests.unit.gemm.cases import build, each_config, each_problem, portable_target
+
+
+def assembles_cleanly(kernel):
+    assembly = ptxgen.assemble(kernel.ptx, kernel.target)
+    assert not assembly.warnings, kernel
+    assert not any(entry.spill_bytes or entry.stack_bytes for entry in assembly.entries.values()), kernel
+
+
+@each_config
+def test_no_configuration_spills(options):
+    assembles_cleanly(build(options))
+
+
+@pytest.mark.slow
+@each_problem
+def test_no_problem_spills(options):
+    for target in ("sm_90a", portable_target(options), "sm_100", "sm_120"):
+        assembles_cleanly(build(options | {"m": 4096}, target))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_89", "sm_90", "sm_90a", "sm_100", "sm_120"])
+@pytest.mark.parametrize("dtype", [bf16, e4m3, s8, f32], ids=str)
+def test_the_hungriest_of_the_space_do_not_spill(dtype, target):
+    options = {"m": 4000, "n": 4000, "k": 4000, "dtype": dtype, "transpose_b": True}
+    try:
+        listed = configurations(Gemm(**options), ptxgen.TARGETS[target])
+    except ptxgen.UnsupportedError as error:
+        pytest.skip(str(error))
+    most = max(config.sums_per_thread for config in listed)
+    hungriest = {(c.scheduler, c.splits, c.pingpong): c for c in listed if c.sums_per_thread == most}
+    for config in hungriest.values():
+        assembles_cleanly(ptxgen.build("Gemm", target=target, config=config, **options))
