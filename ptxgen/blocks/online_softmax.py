@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
-from ptxgen.dtypes import f32
-from ptxgen.ptx import Builder, Operand, Value, exp2, fma, log2, maximum, reciprocal, select
+from ptxgen.dtypes import f32, pred
+from ptxgen.ptx import Builder, Operand, Value, Var, exp2, fma, log2, maximum, minimum, reciprocal, select
+from ptxgen.ptx.functions import WHOLE_WARP
 
 NO_PEAK = -3e38
 """The peak before any score. It is finite, so that a tile of nothing but -inf makes no NaN."""
+SLACK = 8.0
+"""A lazy softmax's weights reach 2^8, which f16 holds easily."""
 
 
 class Partial(NamedTuple):
@@ -52,33 +55,51 @@ def merge(parts: Sequence[Partial]) -> Partial:
 class OnlineSoftmax:
     """The running state of the `rows` rows that a thread has a share in.
 
-    A row is spread over `lanes` lanes that are `stride` apart. With `slack`, a row's peak stays where it is
-    until a score passes it by that much, so that weights reach 2^slack and most corrections are exactly 1.
+    For each tile: `raise_peak`, multiply the row's sums by the correction, and add what `weigh` weighs.
+    A row is spread over `lanes` lanes that are `stride` apart. `scale` is positive.
+
+    With `lazy`, a peak stays where it is until a score passes it by `SLACK`. Most corrections are then
+    exactly 1, and `needs_correcting` tells when to skip them.
     """
 
-    def __init__(self, b: Builder, rows: int, lanes: int = 1, stride: int = 1, slack: float = 0.0) -> None:
-        self.lanes, self.stride, self.slack = lanes, stride, slack
+    def __init__(
+        self, b: Builder, rows: int, scale: Operand = 1.0, lanes: int = 1, stride: int = 1, lazy: bool = False
+    ) -> None:
+        self.scale, self.lanes, self.stride, self.lazy = scale, lanes, stride, lazy
         self.peaks = [b.var(f32, NO_PEAK) for _ in range(rows)]
         self.totals = [b.var(f32, 0.0) for _ in range(rows)]
         """Each thread's own share, which is added up only at the end."""
 
-    def update(self, row: int, scores: Sequence[Value], scale: Operand = 1.0) -> tuple[list[Value], Value]:
-        """The weights of these scores, and the correction that the row's sums so far must be multiplied by.
+    def raise_peak(self, row: int, scores: Sequence[Value]) -> Value:
+        """Gives the correction of the row's sums. The whole warp must take part."""
+        peak = self.peaks[row]
+        highest = warp_reduce(tree_reduce(scores, maximum), maximum, self.lanes, self.stride) * self.scale
+        raised = select(highest > peak + SLACK, highest, peak) if self.lazy else maximum(highest, peak)
+        correction = exp2(peak - raised)
+        peak.set(raised)
+        self.totals[row] *= correction
+        return correction
 
-        `scale` is positive. A score of -inf gets the weight 0.
-        """
-        peak, total = self.peaks[row], self.totals[row]
-        highest = warp_reduce(tree_reduce(scores, maximum), maximum, self.lanes, self.stride) * scale
-        new_peak = (
-            select(highest > peak + self.slack, highest, peak) if self.slack else maximum(highest, peak)
-        )
-        correction, below = exp2(peak - new_peak), -new_peak
-        weights = [exp2(fma(score, scale, below)) for score in scores]
-        total.set(fma(total, correction, tree_reduce(weights)))
-        peak.set(new_peak)
-        return weights, correction
+    def weigh(self, row: int, scores: Sequence[Value]) -> list[Value]:
+        """The weights of the scores that `raise_peak` just saw. That of -inf is 0."""
+        below = -self.peaks[row]
+        weights = [exp2(fma(score, self.scale, below)) for score in scores]
+        self.totals[row] += tree_reduce(weights)
+        return weights
 
     def partial(self, row: int, sums: Sequence[Value]) -> Partial:
         """The row's result so far. The whole warp must take part."""
         total = warp_reduce(self.totals[row], lanes=self.lanes, stride=self.stride)
         return Partial(self.peaks[row], total, sums)
+
+
+def needs_correcting(corrections: Sequence[Value]) -> Value:
+    """Whether any thread of the warp has a correction other than 1."""
+    mine = tree_reduce(corrections, minimum) < 1.0
+    return mine.code.asm("vote.sync.any.pred", mine, WHOLE_WARP, returns=pred)
+
+
+def correct(rows: Sequence[Sequence[Var]], corrections: Sequence[Value]) -> None:
+    for sums, correction in zip(rows, corrections, strict=True):
+        for register in sums:
+            register *= correction

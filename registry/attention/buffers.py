@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ptxgen.blocks.vectors import load_words, narrow, widen
 from ptxgen.dtypes import DType, f32, s32, s64, u16, u32
 from ptxgen.expr import Size
-from ptxgen.ptx import Builder, Index, Operand, Pointer, Value, maximum, minimum, select, unpack
+from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select, unpack
 from ptxgen.registry.attention.parameters import Heads, Scoring
 
 LONGEST = 2**29
@@ -35,7 +35,7 @@ def clamped(count: Value, limit: Index) -> Value:
     return minimum(maximum(count, 0).view(u32), limit)
 
 
-def cache_scales(b: Builder, p: Heads) -> tuple[Operand, Operand]:
+def cache_scales(b: Builder, p: Heads) -> tuple[Value | float, Value | float]:
     """What turns the stored keys and values into the true ones."""
     if not p.scaled_cache:
         return 1.0, 1.0

@@ -14,7 +14,7 @@ from ptxgen.blocks.reduce import warp_reduce
 from ptxgen.blocks.vectors import load_floats, store_floats
 from ptxgen.dtypes import f32, pred, s32, u32
 from ptxgen.expr import MULTIPROCESSORS, Size, at_least, at_most
-from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select, shuffle
+from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select
 from ptxgen.registry.attention.buffers import (
     LONGEST,
     cache_scales,
@@ -30,7 +30,8 @@ from ptxgen.registry.attention.parameters import Decode
 from ptxgen.registry.attention.scores import Scores, dot
 
 MOST_SPLITS = 64
-RESIDENT = 16
+RESIDENT = 8
+AHEAD = 0
 UNSPLIT_TURNS = 2
 """Up to this many tiles a warp, one block is done sooner than several could merge."""
 MERGED_AT_ONCE = 16
@@ -88,7 +89,7 @@ class DecodeKernel:
 
     def emit(self) -> None:
         b, p, warp = self.b, self.p, self.warp
-        unit, self.warp_index = b.block.x, shuffle(b.thread.x // 32, 0)
+        unit, self.warp_index = b.block.x, b.warp_index()
         self.sequence = 0 if p.plain else unit // (p.n_kv_heads * self.blocks_per_head)
         self.kv_head = unit // self.blocks_per_head % p.n_kv_heads
         self.first_in_group = unit % self.blocks_per_head * self.heads
@@ -110,6 +111,8 @@ class DecodeKernel:
         with b.when(first_key < keys.end):
             warp.load_keys(self._rows(self.caches.k, page, first_key, keys))
             warp.load_values(self._rows(self.caches.v, page, first_key, keys))
+        for i in range(AHEAD):
+            self._prefetch(first_key + step * (i + 1), keys)
         next_page = b.var(u32, self._page(first_key + step, keys))
         position = maximum(given, 1) - 1
         for_queries, for_keys = self.transform.at(self.head_in_warp, position)
@@ -138,9 +141,20 @@ class DecodeKernel:
             with b.when(next_key < keys.end):
                 warp.load_values(self._rows(self.caches.v, page, next_key, keys))
                 next_page.set(self._page(next_key + step, keys))
+                if AHEAD:
+                    self._prefetch(next_key + step * AHEAD, keys)
         warp.store(HeadSlots(self.sums[self.warp_index], self.stats[self.warp_index]))
         b.barrier()
         self._merge(active)
+
+    def _prefetch(self, key: Value, keys: Keys) -> None:
+        b = self.b
+        with b.when(key + 16 <= keys.end):
+            for cache in (self.caches.k, self.caches.v):
+                b.asm(
+                    "prefetch.global.L2",
+                    cache[self.sequence, self.kv_head, key + b.lane // 2] + b.lane % 2 * 64,
+                )
 
     def _fetch_token(self) -> list[list[Value]]:
         """This warp's query heads, and then the new key and value, if any."""

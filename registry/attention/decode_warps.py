@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
 from ptxgen.blocks.mma import largest_warp_atom
-from ptxgen.blocks.online_softmax import OnlineSoftmax
+from ptxgen.blocks.online_softmax import OnlineSoftmax, correct
 from ptxgen.blocks.reduce import warp_reduce
 from ptxgen.blocks.vectors import load_floats, load_words, narrow, store_floats
 from ptxgen.dtypes import f32, u32
@@ -22,6 +22,7 @@ Rows: TypeAlias = Callable[[Index], Pointer]
 """From a key's place in its tile to that key's row of the cache."""
 Exponent: TypeAlias = Callable[[Value, Index], Value]
 """From q.k and the key's place in its tile to the exponent of its weight."""
+HINT = "L1::no_allocate"
 
 
 class HeadSlots(NamedTuple):
@@ -70,7 +71,7 @@ class Warp(ABC):
     def store(self, slots: HeadSlots) -> None: ...
 
     def _runs(self, lane: Value, lanes: int, run: int) -> Iterator[tuple[Value, Index, Value | None]]:
-        """A lane's runs of a head as (base, offset, whether it exists). A run past the end repeats the last."""
+        """A lane's runs of a head: (base, offset, whether it exists). One past the end repeats the last."""
         own, last = (lane * run).multiple_of(run), self.p.head_dim - run
         for first in range(0, self.p.head_dim, lanes * run):
             if first + lanes * run <= self.p.head_dim:
@@ -127,7 +128,7 @@ class TensorCoreWarp(Warp):
     ) -> None:
         for row, row_registers in zip(rows, registers, strict=True):
             for (base, offset, _), words in zip(runs, row_registers, strict=True):
-                _assign(words, load_words(row + base + offset, len(words), hint="L1::no_allocate"))
+                _assign(words, load_words(row + base + offset, len(words), hint=HINT))
 
     def _operands(self, rows: Sequence[Sequence[Sequence[Var]]]) -> list[list[Value]]:
         """Each row as pairs of 16-bit elements."""
@@ -170,17 +171,21 @@ class TensorCoreWarp(Warp):
         ]
         for eight, sums in enumerate(self.sums):
             heads = (2 * eight, 2 * eight + 1)
-            weights, corrections = zip(*(self.softmax.update(h, exponents[h]) for h in heads), strict=True)
+            correct(
+                [self._sums_of(h) for h in heads], [self.softmax.raise_peak(h, exponents[h]) for h in heads]
+            )
+            weights = [self.softmax.weigh(head, exponents[head]) for head in heads]
             by_key = [narrow(pair, self.p.operand_dtype)[0] for pair in zip(*weights, strict=True)]
             by_head = [self.b.asm("movmatrix.sync.aligned.m8n8.trans.b16", m, returns=u32) for m in by_key]
             for fragment, four in zip(fragments, sums, strict=True):
-                for i, register in enumerate(four):
-                    register *= corrections[i % 2]
                 accumulate(self.atom, four, fragment, by_head)
+
+    def _sums_of(self, head: int) -> list[Var]:
+        return [register for four in self.sums[head // 2] for register in four[head % 2 :: 2]]
 
     def store(self, slots: HeadSlots) -> None:
         for row in range(2 * len(self.sums)):
-            mine = [register for four in self.sums[row // 2] for register in four[row % 2 :: 2]]
+            mine = self._sums_of(row)
             partial, head = self.softmax.partial(row, mine), self.in_quad * 2 + (row // 2 * 8 + row % 2)
             with self.b.when(head < self.heads):
                 slots.stats[head].store([partial.peak, partial.total], where=self.quad == 0)
@@ -229,7 +234,8 @@ class CudaCoreWarp(Warp):
 
     def add_values(self, exponents: Sequence[Sequence[Value]]) -> None:
         for head, sums in enumerate(self.sums):
-            weights, correction = self.softmax.update(head, exponents[head])
+            correction = self.softmax.raise_peak(head, exponents[head])
+            weights = self.softmax.weigh(head, exponents[head])
             for register, *column in zip(sums, *self.values, strict=True):
                 register.set(dot(weights, column, register * correction))
 

@@ -6,7 +6,7 @@ Eight lanes share a few rows. Each has every eighth key of the scores, and every
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ptxgen.blocks.online_softmax import OnlineSoftmax
+from ptxgen.blocks.online_softmax import OnlineSoftmax, correct
 from ptxgen.blocks.vectors import load_floats
 from ptxgen.dtypes import f32
 from ptxgen.epilogue import elements
@@ -57,13 +57,10 @@ class F32Prefill:
             stage(tiles.caches.k, key)
             exponents = [[scores.exponent(product) for product in row] for row in self._multiply_keys()]
             tiles.mask(work, key, rows, exponents, self.columns)
-            updates = [softmax.update(index, row) for index, row in enumerate(exponents)]
-            for row_sums, (_, correction) in zip(sums, updates, strict=True):
-                for register in row_sums:
-                    register *= correction
+            correct(sums, [softmax.raise_peak(*row) for row in enumerate(exponents)])
             b.comment("The weighted values.")
             stage(tiles.caches.v, key)
-            self._multiply_values(sums, [weights for weights, _ in updates])
+            self._multiply_values(sums, [softmax.weigh(*row) for row in enumerate(exponents)])
 
         b.comment("The result.")
         for index, row in enumerate(rows):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ptxgen.blocks.mma import largest_warp_atom
-from ptxgen.blocks.online_softmax import OnlineSoftmax
+from ptxgen.blocks.online_softmax import OnlineSoftmax, correct, needs_correcting
 from ptxgen.blocks.tile_copy import TileCopy, commit_copies, wait_for_copies
 from ptxgen.blocks.tiles import SharedTile, load_matrices
 from ptxgen.blocks.vectors import store_words
@@ -55,7 +55,8 @@ class MmaPrefill:
         self.q_place = self.q_tile.matrix_place(b.lane, "down", first_row)
         self.k_place = self.k_tile.matrix_place(b.lane, "across")
         self.v_place = self.v_tile.matrix_place(b.lane, "down")
-        scores, softmax = Scores(p, tiles.k_scale), OnlineSoftmax(b, len(rows), lanes=4)
+        scores = Scores(p, tiles.k_scale)
+        softmax = OnlineSoftmax(b, len(rows), scores.scale, lanes=4, lazy=True)
         sums = [self._zeros(self.width) for _ in self.bands]
         sums_by_row = [row for band in sums for row in rows_of(band)]
 
@@ -77,14 +78,12 @@ class MmaPrefill:
             b.comment("Softmax, and the weighted values.")
             self._wait_for_tiles()
             fill_from_cache(self.k_tile, tiles.caches.k, key + tiles.tile_k)
-            weights = []
-            for row, (row_products, row_sums) in enumerate(zip(products, sums_by_row, strict=True)):
-                row_weights, correction = softmax.update(row, row_products, scores.scale)
-                weights.append(row_weights)
-                for register in row_sums:
-                    register *= correction
+            corrections = [softmax.raise_peak(*row) for row in enumerate(products)]
+            with b.when(needs_correcting(corrections), "unchanged"):
+                correct(sums_by_row, corrections)
+            weights = [softmax.weigh(*row) for row in enumerate(products)]
             self._multiply_values(
-                sums, [as_left_operands(*weights[i : i + 2], p) for i in range(0, len(rows), 2)]
+                sums, [as_left_operands(weights[i : i + 2], p) for i in range(0, len(rows), 2)]
             )
 
         b.comment("The result.")

@@ -49,7 +49,7 @@ class Work:
 
 
 class Tiles:
-    """Making one declares the arguments. Whatever the layout, arrays appear as [outer, heads, tokens, dim]."""
+    """Making one declares the arguments. In every layout, arrays appear as [outer, heads, tokens, dim]."""
 
     def __init__(self, b: Builder, p: Prefill, tile_q: int, tile_k: int) -> None:
         self.b, self.p, self.tile_q, self.tile_k = b, p, tile_q, tile_k
@@ -108,7 +108,7 @@ class Tiles:
             self.key_counts = declare_indices(b, p, "kv_offsets", (self._offset_count,))
 
     def work(self, index: Value) -> Work:
-        """Tile `index`, below `count`. Late queries come first, since under a causal mask they take longest."""
+        """Tile `index`, below `count`. Late queries come first: under a causal mask they take longest."""
         b, p = self.b, self.p
         together = p.group * max(n for n in range(1, KV_HEADS_TOGETHER + 1) if p.n_kv_heads % n == 0)
         slots, sections = b.value(self._slots), p.n_heads // together
@@ -252,9 +252,9 @@ def rows_of(sums: Sequence[Register]) -> list[list[Register]]:
     return [[x for i, x in enumerate(sums) if i // 2 % 2 == half] for half in range(2)]
 
 
-def as_left_operands(upper: Sequence[Value], lower: Sequence[Value], p: Prefill) -> list[list[Value]]:
+def as_left_operands(weights: Sequence[Sequence[Value]], p: Prefill) -> list[list[Value]]:
     """Two rows of weights as a fragment for each 16 keys."""
-    rows = narrow(upper, p.operand_dtype), narrow(lower, p.operand_dtype)
+    rows = [narrow(row, p.operand_dtype) for row in weights]
     return [[row[i + j] for j in range(2) for row in rows] for i in range(0, len(rows[0]), 2)]
 
 

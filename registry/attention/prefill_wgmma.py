@@ -7,31 +7,28 @@ take turns at issuing, so that one's softmax falls in another's products.
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import reduce
-from operator import or_
 
 from ptxgen.blocks import wgmma
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.mma import WARPGROUP, find_atom
-from ptxgen.blocks.online_softmax import OnlineSoftmax
-from ptxgen.blocks.pipeline import Ring, Slot, publish_barriers
+from ptxgen.blocks.online_softmax import OnlineSoftmax, correct, needs_correcting
+from ptxgen.blocks.pipeline import Ring, Slot, arrive_in_block, publish_barriers, sync_cluster
 from ptxgen.blocks.tiles import SharedTile, load_matrices
-from ptxgen.blocks.tma import TensorMap, publish_writes
+from ptxgen.blocks.tma import TensorMap, elect, publish_writes
 from ptxgen.blocks.wgmma import Descriptor
-from ptxgen.dtypes import f32, pred, u32
+from ptxgen.dtypes import f32, u32
 from ptxgen.errors import UsageError
-from ptxgen.expr import MULTIPROCESSORS, at_most
+from ptxgen.expr import MULTIPROCESSORS, RESIDENT_CLUSTERS, at_most
 from ptxgen.ptx import Builder, Value, Var, select
-from ptxgen.ptx.functions import WHOLE_WARP
 from ptxgen.registry.attention.parameters import Prefill
 from ptxgen.registry.attention.prefill_tiles import Columns, Tiles, Work, as_left_operands, rows_of
 from ptxgen.registry.attention.scores import Scores
 
 STAGES = 2
-SLACK = 8.0
-"""Weights may reach 2^8, which f16 holds easily; in return the sums seldom need correcting."""
+LAZY = True
 Q_IN_REGISTERS = True
 TURNS = True
+PAIRS = False
 REGISTERS = {2: (40, 232), 3: (32, 160)}
 """Of a producer's thread and of a consumer's, by the number of consumer warpgroups."""
 
@@ -57,19 +54,24 @@ class WgmmaPrefill:
             Q_IN_REGISTERS and registers + self.depth // 4 <= REGISTERS[self.consumers][1] - 40
         )
         self.tiles = tiles = Tiles(b, p, tile_q, tile_k)
-        b.launch(at_most(tiles.count, MULTIPROCESSORS), WARPGROUP * (1 + self.consumers), resident_blocks=1)
+        self.paired = PAIRS and not tiles.packed and p.group % 2 == 0
+        """Neighbouring tiles are two heads with the same keys, so two blocks each fetch half for both."""
+        blocks, cluster = (2 * RESIDENT_CLUSTERS, 2) if self.paired else (MULTIPROCESSORS, None)
+        threads = WARPGROUP * (1 + self.consumers)
+        b.launch(at_most(tiles.count, blocks), threads, cluster=cluster, resident_blocks=1)
 
         self.q_tile = SharedTile.declare(b, "queries", p.dtype, tile_q, width)
         self.k_tile, self.v_tile = (
             SharedTile.declare(b, name, p.dtype, tile_k, width, STAGES) for name in ("keys", "values")
         )
-        self.box_rows = math.gcd(p.page_size, tile_k)
+        self.box_rows = tile_k // 2 if self.paired else math.gcd(p.page_size, tile_k)
         self.q_map = TensorMap.declare(b, "q_map", tiles.q, self.q_tile)
         self.k_map = TensorMap.declare(b, "k_map", tiles.caches.k, self.k_tile, self.box_rows)
         self.v_map = TensorMap.declare(b, "v_map", tiles.caches.v, self.v_tile, self.box_rows)
+        warps = 4 * self.consumers
         self.rings = [
-            Ring.declare(b, name, stages, consumers=4 * self.consumers)
-            for name, stages in (("q", 1), ("k", STAGES), ("v", STAGES))
+            Ring.declare(b, "q", 1, consumers=warps),
+            *(Ring.declare(b, name, STAGES, consumers=warps * (cluster or 1)) for name in "kv"),
         ]
         self.landed = MBarrier.array(b, "landed", 1, 1) if tiles.packed else None
 
@@ -91,6 +93,8 @@ class WgmmaPrefill:
             b.comment("The consumers.")
             wgmma.set_registers(b, many, more=True)
             Consumer(self, group - 1).emit()
+        if self.paired:
+            sync_cluster(b)
 
     def each_work(self) -> Iterator[Work]:
         """The tiles get shorter, so they are dealt to the blocks forwards and backwards in turn."""
@@ -127,11 +131,13 @@ class WgmmaPrefill:
         """A lane to each box, which lies within one page."""
         b, tiles, boxes = self.b, self.tiles, tile.rows // self.box_rows
         full.arrive_expecting(tile.nbytes, where=b.lane == 0)
-        row = b.lane * self.box_rows if boxes > 1 else 0
-        with b.when(b.lane < boxes):
-            page = tiles.page(work, key + row, where=key + row < work.end_key)
-            corner = (page, work.kv_head, tiles.caches.row(key + row) + work.key_offset, 0)
-            tensor_map.load(tile.band(row, self.box_rows), corner, full)
+        box = b.special("cluster_ctarank") if self.paired else b.lane if boxes > 1 else 0
+        with b.when(b.lane < boxes if box is b.lane else elect(b)):
+            first = key + box * self.box_rows
+            page = tiles.page(work, first, where=first < work.end_key)
+            corner = (page, work.kv_head, tiles.caches.row(first) + work.key_offset, 0)
+            part = tile.band(box * self.box_rows, self.box_rows)
+            tensor_map.load(part, corner, full, multicast=0b11 if self.paired else None)
         b.sync_warp()
 
     def _load_keys(self, slot: Slot, work: Work, key: Value) -> None:
@@ -186,7 +192,10 @@ class Consumer:
         with b.when(self.index == self.kernel.consumers - 1):
             self._pass_turn()
         for work in self.kernel.each_work():
-            self.softmax, self.sums = OnlineSoftmax(b, 2, lanes=4, slack=SLACK), self.value_atom.zeros(b)
+            self.softmax, self.sums = (
+                OnlineSoftmax(b, 2, self.scores.scale, lanes=4, lazy=LAZY),
+                self.value_atom.zeros(b),
+            )
             first = b.value(tiles.first_tile_key(work))
             with b.when(first < work.end_key):
                 self._attend(work, first)
@@ -208,7 +217,7 @@ class Consumer:
             b.sync_warp()
             self._release(self.q_slot)
         rows, _ = self._softmax(work, first, products)
-        weights = [[b.var(u32, word) for word in four] for four in as_left_operands(*rows, self.p)]
+        weights = [[b.var(u32, word) for word in four] for four in as_left_operands(rows, self.p)]
 
         b.comment("This tile's scores, and the values of the one before.")
         for key in b.range(first + step, work.end_key, step, name="keys"):
@@ -220,10 +229,13 @@ class Consumer:
             wgmma.wait(b, pending=1)
             self._release(self.k_slot)
             rows, corrections = self._softmax(work, key, products)
-            self._correct_sums(corrections)
+            # This branch also keeps ptxas from moving the wait that follows it above the softmax.
+            with b.when(needs_correcting(corrections), "unchanged"):
+                wgmma.wait(b)
+                correct(rows_of(self.sums), corrections)
             wgmma.wait(b)
             self._release(self.v_slot)
-            for registers, four in zip(weights, as_left_operands(*rows, self.p), strict=True):
+            for registers, four in zip(weights, as_left_operands(rows, self.p), strict=True):
                 for register, word in zip(registers, four, strict=True):
                     register.set(word)
 
@@ -267,20 +279,14 @@ class Consumer:
         """The weights of the thread's two rows, and their corrections."""
         rows = rows_of([self.scores.capped(product) for product in products])
         self.tiles.mask(work, key, self.rows, rows, Columns.of_fragments(self.b, self.tiles.tile_k))
-        updates = [self.softmax.update(index, row, self.scores.scale) for index, row in enumerate(rows)]
-        return [weights for weights, _ in updates], [correction for _, correction in updates]
-
-    def _correct_sums(self, corrections: Sequence[Value]) -> None:
-        """The branch also keeps ptxas from moving the wait that follows it above the softmax."""
-        b, needed = self.b, reduce(or_, [correction != 1.0 for correction in corrections])
-        with b.when(b.asm("vote.sync.any.pred", needed, WHOLE_WARP, returns=pred), "unchanged"):
-            wgmma.wait(b)
-            for sums, correction in zip(rows_of(self.sums), corrections, strict=True):
-                for register in sums:
-                    register *= correction
+        corrections = [self.softmax.raise_peak(*row) for row in enumerate(rows)]
+        return [self.softmax.weigh(*row) for row in enumerate(rows)], corrections
 
     def _release(self, slot: Slot) -> None:
-        slot.empty.arrive(where=self.b.lane == 0)
+        if self.kernel.paired and slot is not self.q_slot:
+            arrive_in_block(slot.empty, self.b.lane % 2, where=self.b.lane < 2)
+        else:
+            slot.empty.arrive(where=self.b.lane == 0)
         slot.advance()
 
     def _wait_for_turn(self) -> None:

@@ -52,8 +52,8 @@ def _keys_and_values(given: dict[str, Any], sequence: int, length: int) -> list[
 
 def prefill(p: Prefill, q: Array, **given: Any) -> dict[str, Array]:
     if p.plain:
-        arrays = (x[None] if p.single_head else x for x in (q, given["k"], given["v"]))
-        return {"y": attend(p, *arrays, p.causal)[0].reshape(q.shape)}
+        queries, k, v = (x[None] if p.single_head else x for x in (q, given["k"], given["v"]))
+        return {"y": attend(p, queries, k, v, p.causal)[0].reshape(q.shape)}
     y, lse = np.zeros(q.shape), np.full(q.shape[:-1], -np.inf)
     if p.layout == "dense":
         for i in range(len(q)):
@@ -104,5 +104,6 @@ def decode(p: Decode, q: Array, seq_len: Array | int, **given: Any) -> dict[str,
             key = _transformed(p, "k", given["k"][i], position, given)
             _store(p, given, page, position % page_size, key, given["v"][i])
         query = _transformed(p, "q", q[i], position, given)[:, None]
-        y[i], lse[i] = (x[:, 0] for x in attend(p, query, *_keys_and_values(given, i, length), causal=True))
+        k, v = _keys_and_values(given, i, length)
+        y[i], lse[i] = (x[:, 0] for x in attend(p, query, k, v, causal=True))
     return given | {"y": y[0] if p.plain else y, "lse": lse}

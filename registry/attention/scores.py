@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ptxgen.blocks.mma import Atom
-from ptxgen.ptx import Operand, Value, Var, exp2, fma, reciprocal
+from ptxgen.ptx import Value, Var, exp2, fma, reciprocal
 from ptxgen.registry.attention.parameters import Scoring
 
 LOG2_E = math.log2(math.e)
@@ -13,7 +13,7 @@ LOG2_E = math.log2(math.e)
 class Scores:
     """A product's exponent is `capped(product) * scale`. The softmax folds that factor into its own work."""
 
-    def __init__(self, p: Scoring, k_scale: Operand = 1.0) -> None:
+    def __init__(self, p: Scoring, k_scale: Value | float = 1.0) -> None:
         self._inside_cap = k_scale * (2 * LOG2_E * p.score_scale / p.soft_cap) if p.soft_cap else None
         self.scale = p.soft_cap * LOG2_E if p.soft_cap else k_scale * (p.score_scale * LOG2_E)
 

@@ -62,6 +62,7 @@ def decode_attention(
     lse: bool = False,
     k_scale: float | None = None,
     v_scale: float | None = None,
+    splits: int = 0,
     k: Any = None,
     v: Any = None,
     rope: str = "none",
@@ -73,12 +74,14 @@ def decode_attention(
     out: Any = None,
     device: DeviceLike = "auto",
 ) -> Any:
-    """`q[batch, heads, head_dim]` over the first `seq_len[batch]` keys of `[batch, kv_heads, keys, head_dim]`.
+    """`q[batch, heads, head_dim]` over `seq_len[batch]` keys of caches `[batch, kv_heads, keys, head_dim]`.
 
     With `block_table[batch, width]` the caches are `[pages, kv_heads, page_size, head_dim]`. With `k` and `v`
-    the launch first does for token `seq_len - 1` what `cache_write` does. With `lse` the result is `(y, lse)`.
+    the launch first does for token `seq_len - 1` what `cache_write` does. With `lse` the result is
+    `(y, lse)`. `splits` is the most blocks that may share a head's keys; 0 fills the GPU.
     """
-    options, scales = (scale, window, soft_cap, lse, rope, theta, eps), _scales(k_cache, k_scale, v_scale)
+    options = (scale, window, soft_cap, lse, splits, rope, theta, eps)
+    scales = _scales(k_cache, k_scale, v_scale)
     caches = {"k_cache": k_cache, "v_cache": v_cache, "seq_len": seq_len, "block_table": block_table}
     token = {"k": k, "v": v, "factors": factors, "q_gamma": q_gamma, "k_gamma": k_gamma}
     result = run(_choose_decode, options, device, scales, q=q, out=out, **caches, **token)
@@ -217,6 +220,7 @@ def _choose_decode(
     window: int,
     soft_cap: float,
     lse: bool,
+    splits: int,
     rope: str,
     theta: float,
     eps: float,
@@ -233,6 +237,7 @@ def _choose_decode(
         "batch_size": LARGEST_COUNT,
         "max_seq_len": LARGEST_COUNT,
         "int64": _int64(call),
+        "splits": splits,
         "append": "k" in call,
         "scale": scale,
         "window": window,
