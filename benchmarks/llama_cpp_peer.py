@@ -74,7 +74,9 @@ def llama_cpp_peer(format: str, x: np.ndarray, w: np.ndarray, y: np.ndarray) -> 
     (m, k), n, copies = x.shape, len(w), copies_needed(w.nbytes + x.nbytes)
     context = ggml.init(_InitParams(1 << 22, None, True))
     graph = ggml.new_graph(context)
-    weights = [ggml.new_tensor_2d(context, gguf.GGMLQuantizationType[format.upper()], k, n) for _ in range(copies)]
+    weights = [
+        ggml.new_tensor_2d(context, gguf.GGMLQuantizationType[format.upper()], k, n) for _ in range(copies)
+    ]
     products = copies * max(1, _PRODUCTS // copies if w.nbytes < 1e8 else 8)
     rows = [ggml.new_tensor_2d(context, gguf.GGMLQuantizationType.F32, k, m) for _ in range(products)]
     results = [ggml.mul_mat(context, weights[i % copies], row) for i, row in enumerate(rows)]

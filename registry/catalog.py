@@ -13,6 +13,7 @@ from ptxgen.variant import Variant
 # The subpackages, each of which lists its rows in `VARIANTS`.
 _FAMILIES: tuple[str, ...] = (
     "gemv",
+    "dequant",
     "norm",
     "rope",
     "elementwise",

@@ -16,8 +16,15 @@ class KernelType(StrEnum):
     GEMM_BIAS_ACTIVATION = "GemmBiasActivation"
 
     # Dequantise
+    DEQUANT = "Dequant"
+    Q4K_DEQUANT = "Q4KDequant"
+    Q4K_DEQUANT_FP16 = "Q4KDequantFp16"
+    Q6K_DEQUANT = "Q6KDequant"
+    EMBEDDING = "Embedding"
 
     # GEMV and fused projections
+    GEMV = "Gemv"
+    COALESCED_GEMV = "CoalescedGemv"
     QUANTIZED_GEMV = "QuantizedGemv"
     QUANTIZED_QKV = "QuantizedQkv"
     Q4_0_GEMV = "Q4_0Gemv"

@@ -10,6 +10,7 @@ import numpy as np
 from ptxgen.dtypes import Array, DType, f32, u8
 from ptxgen.errors import UsageError
 from ptxgen.names import look_up
+from ptxgen.options import parsed
 from ptxgen.ptx import Pointer, Value, permute_bytes
 
 FORMATS: dict[str, "WeightFormat"] = {}
@@ -20,6 +21,11 @@ SLICE_COLUMNS = 64
 
 def parse_format(name: object) -> "WeightFormat":
     return name if isinstance(name, WeightFormat) else look_up("format", name, FORMATS)
+
+
+def format_option(default: str, help: str = "how the weights are stored") -> "WeightFormat":
+    """A dataclass field for a kernel's weight format."""
+    return parsed(FORMATS[default], help, parse_format, list(FORMATS))
 
 
 class Run(NamedTuple):

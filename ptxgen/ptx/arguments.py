@@ -204,4 +204,4 @@ class Arguments(ControlFlow):
 
 
 def _stored(dtype: DType) -> str:
-    return f"b{dtype.bits}" if dtype.is_float and dtype.numpy.itemsize < 4 else dtype.name
+    return f"b{dtype.bits}" if dtype.is_float and dtype.lane_bits < 32 else dtype.name

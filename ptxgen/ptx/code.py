@@ -75,7 +75,9 @@ class Hoist:
 
     def takes(self, opcode: str, operands: Sequence[Any]) -> bool:
         return _PURE.fullmatch(opcode.split(".")[0]) is not None and all(
-            x.scope is None or x.name in self.registers if isinstance(x, Value) else isinstance(x, int | float)
+            x.scope is None or x.name in self.registers
+            if isinstance(x, Value)
+            else isinstance(x, int | float)
             for x in operands
         )
 
@@ -177,11 +179,7 @@ class Code:
 
     def operand(self, operand: Operand, dtype: DType) -> Value | int | float:
         """`operand` as an instruction of type `dtype` takes it: an immediate where PTX allows one."""
-        if (
-            isinstance(operand, Value | Expr)
-            or dtype.bits == 1
-            or (dtype.numpy.itemsize < 4 and dtype.is_float)
-        ):
+        if isinstance(operand, Value | Expr) or dtype.bits == 1 or (dtype.lane_bits < 32 and dtype.is_float):
             return self.value(operand, dtype)
         return _number(operand, dtype)
 
@@ -189,7 +187,7 @@ class Code:
         dtype = destination.dtype
         if isinstance(source, Value | Expr):
             source = self.value(source, dtype)
-        elif dtype.is_float and dtype.numpy.itemsize == 2:
+        elif dtype.is_float and dtype.lane_bits == 16:
             lanes = np.full(dtype.lanes, _number(source, dtype), dtype.numpy)
             source = int.from_bytes(lanes.tobytes(), "little")
         else:

@@ -7,7 +7,7 @@ from ptxgen.dtypes import DType
 from ptxgen.ptx.origin import mistake
 
 _TYPE_SUFFIX = re.compile(r"\.(pred|[bsuf](?:8|16|32|64)|bf16|b?f16x2)$")
-_ACCESS = re.compile(r"^(?:ld|ldu|st|atom|red)\.(?:.*\.)??(?:v([248])\.)?(?:[bsuf]|bf)(\d+)(x2)?$")
+_ACCESS = re.compile(r"^(?:ld|ldu|st|atom|red)\.(?:.*?\.)??(?:v([248])\.)?(?:[bsuf]|bf)(\d+)(x2)?$")
 
 # Every register operand of these has the instruction's own type, predicates apart.
 _ONE_TYPE = re.compile(

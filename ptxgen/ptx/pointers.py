@@ -145,7 +145,7 @@ class Pointer:
             raise mistake(
                 f"one access moves 1, 2 or 4 elements and at most 16 bytes, not {count} of {self.dtype}."
             )
-        is_bits = self.dtype.is_float and self.dtype.numpy.itemsize < 4
+        is_bits = self.dtype.is_float and self.dtype.lane_bits < 32
         orders = hint.startswith(("volatile", "relaxed", "acquire", "release"))
         qualifiers = (hint, self.space) if orders else (self.space, hint)
         parts = (

@@ -14,8 +14,8 @@ from ptxgen.registry.gemv.totals import Totals
 
 
 class Activations:
-    def __init__(self, b: Builder, p: Gemv, rows: Expr | None) -> None:
-        self.b, self.p, self.rows = b, p, rows
+    def __init__(self, b: Builder, p: Gemv, rows: Expr | None, in_passes: bool) -> None:
+        self.b, self.p, self.rows, self.in_passes = b, p, rows, in_passes
         if p.takes_q8:
             self.x = self._declare("xq", s8, p.k)
             self.x_scale = self._declare("x_scale", f32, p.k // q8.BLOCK, align=4)
@@ -30,6 +30,10 @@ class Activations:
         stride = self.b.size(f"{name}_stride", multiple_of=align // dtype.bytes)
         return self.b.input(name, dtype, (self.rows, length), strides=(stride, 1), align=align)
 
+    def first_row(self) -> Value | int:
+        """Of the rows of x that this block serves."""
+        return self.b.block.y * self.p.m if self.in_passes else 0
+
     def stage(self, engine: Engine, totals: Totals, window: Index) -> None:
         """The warps share out a window in runs. This is on the critical path, so a run's loads go out at once."""
         b, shape = self.b, engine.window
@@ -41,7 +45,9 @@ class Activations:
             token, run = (index // runs, index % runs) if self.p.m > 1 else (0, index)
             start = run * run_columns + b.lane * LANE_COLUMNS
             columns = [start + i for i in range(0, run_columns, PIECE_COLUMNS)]
-            pieces = self._load(token, columns, start + window * shape.columns, shape.count * shape.columns)
+            pieces = self._load(
+                self.first_row() + token, columns, start + window * shape.columns, shape.count * shape.columns
+            )
             if self.gamma is not None:
                 pieces = self._weigh(
                     pieces, start + window * shape.columns, totals.squares[token, window * runs + run]

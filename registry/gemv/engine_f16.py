@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from ptxgen.blocks.mma import largest_warp_atom
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
 from ptxgen.blocks.vectors import load_words, narrow, store_words
-from ptxgen.dtypes import DType, f16, f16x2, f32, u8, u32
+from ptxgen.dtypes import DType, f16, f16x2, f32, s32, u8, u32
 from ptxgen.formats import Group, QuantizedFormat, WeightFormat
 from ptxgen.formats.fetch import fetch_words
-from ptxgen.ptx import Builder, Index, Pointer, Value, Var, fma, maximum, minimum, permute_bytes
+from ptxgen.ptx import Builder, Index, Pointer, Value, Var, fma, maximum, minimum, permute_bytes, reciprocal
 from ptxgen.registry.gemv.chunks import Slice, team_size
 from ptxgen.registry.gemv.engine import (
     CELL_COLUMNS,
@@ -147,17 +147,21 @@ def _powers_of_two(largest: Value) -> tuple[Value, Value]:
 
 
 def _decode(group: Group, zero: int, up: Value) -> list[Value]:
-    """The weights times `up` times `_CODE_UNIT`, in pairs, at one multiply-add a pair."""
+    """The weights times `up` times `_CODE_UNIT`, in pairs."""
 
     def both(value: Value) -> Value:
         return narrow([value, value], f16)[0].view(f16x2)
 
-    scale = both(group.scale * up)
-    offset = scale * (-zero * _CODE_UNIT)
-    if group.offset is not None:
-        given = both(group.offset * (up * _CODE_UNIT))
-        offset = offset + given if zero else given
     pairs = [
-        permute_bytes(word, 0, selector).view(f16x2) for word in group.codes for selector in (0x4140, 0x4342)
+        permute_bytes(word, 0, select).view(f16x2) for word in group.codes for select in (0x4140, 0x4342)
     ]
-    return [fma(pair, scale, offset) for pair in pairs]
+    scale = both(group.scale * up)
+    if group.offset is None:
+        offset = scale * (-zero * _CODE_UNIT)  # exact, as zero points are powers of two
+        return [fma(pair, scale, offset) for pair in pairs]
+    # Rounding a whole offset to f16 would swamp the weights near zero, which outliers of x then magnify.
+    # So the code nearest to zero is subtracted first, exactly, and only the rest of the offset is rounded.
+    steps = minimum(maximum(-group.offset * reciprocal(group.scale), -zero), 255 - zero).to(s32)
+    rest = both(fma(steps.to(f32), group.scale, group.offset) * (up * _CODE_UNIT))
+    centre = ((steps + zero) * 0x00010001).view(f16x2)
+    return [fma(pair - centre, scale, rest) for pair in pairs]

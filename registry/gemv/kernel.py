@@ -6,17 +6,17 @@ x into shared memory; then they split each stage's columns, and add up their sum
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ptxgen.blocks.row_stream import ROWS, UNIT, RowStream, skewed
 from ptxgen.dtypes import u8, u32, u64
 from ptxgen.epilogue import Tail
-from ptxgen.expr import MULTIPROCESSORS, Expr, at_most
+from ptxgen.expr import MULTIPROCESSORS, Expr, at_most, ceil_div
 from ptxgen.ptx import Builder, Index, Pointer, Value, minimum
 from ptxgen.registry.gemv.activations import Activations
 from ptxgen.registry.gemv.chunks import Chunks
 from ptxgen.registry.gemv.engine import Window
-from ptxgen.registry.gemv.parameters import Gemv, Projection
+from ptxgen.registry.gemv.parameters import PASS_ROWS, Gemv, Projection
 from ptxgen.registry.gemv.plan import Plan, make_plan
 from ptxgen.registry.gemv.totals import PANEL_TILES, Totals, Turn
 
@@ -47,18 +47,20 @@ class Matrix:
 
 def gemv(b: Builder, p: Gemv) -> None:
     T = dict(p.tuning)
-    plan = make_plan(p, b.target)
     rows = b.size("rows", at_most=p.m) if p.has_row_axis else None
-    x = Activations(b, p, rows)
+    in_passes, p = p.m > PASS_ROWS, replace(p, m=min(p.m, PASS_ROWS))
+    plan = make_plan(p, b.target)
+    x = Activations(b, p, rows, in_passes)
     matrices = [_declare(b, p, *pair, rows) for pair in zip(p.projections, plan.chunks, strict=True)]
 
     transport, warps = RowStream.kind(b.target), plan.window.warps
-    if 'pw' in T:
-        transport = type('X', (T.get('transport', transport),), {'producer_warps': T['pw']})
+    if "pw" in T:
+        transport = type("X", (T.get("transport", transport),), {"producer_warps": T["pw"]})
     tiles = sum(matrix.tiles for matrix in matrices)
     b.launch(
-        grid=at_most(
-            tiles if rows is None else at_most(rows, 1) * tiles, MULTIPROCESSORS * T.get("blocks", 1)
+        grid=(
+            at_most(tiles, MULTIPROCESSORS * T.get("blocks", 1)),
+            1 if rows is None else ceil_div(rows, p.m),
         ),
         block=32 * (warps + transport.producer_warps),
         resident_blocks=plan.resident_blocks,
@@ -112,7 +114,7 @@ def _consume(
 ) -> None:
     T = dict(p.tuning)
     engine = plan.engine(b, p, plan.window, warp)
-    totals = Totals(b, p, engine)
+    totals = Totals(b, p, engine, x.first_row())
     places = [engine.row + half for half in (0, 8)]
     homes = [stream.stages[0, engine.row] + half * plan.pitch for half in (0, 8)]
     if stream.rows < ROWS:
@@ -140,7 +142,8 @@ def _consume(
                 b.comment(f"Multiply a stage of {chunks.format} weights")
                 with stream.stage(slot) as stage:
                     rows = [
-                        skewed(row, start + chunk * chunks.nbytes) for row, start in zip(homes, starts, strict=True)
+                        skewed(row, start + chunk * chunks.nbytes)
+                        for row, start in zip(homes, starts, strict=True)
                     ]
                     if not T.get("nomath"):
                         engine.accumulate(sums, chunks.format, chunks.slices(b, rows, chunk, stage), first)

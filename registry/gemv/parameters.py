@@ -6,14 +6,12 @@ from typing import Literal
 from ptxgen import epilogue as ep
 from ptxgen.dtypes import DType, f32
 from ptxgen.errors import UsageError
-from ptxgen.formats import FORMATS, WeightFormat, parse_format
-from ptxgen.options import count, element_type, flag, parsed, real
+from ptxgen.formats import WeightFormat, format_option
+from ptxgen.options import count, element_type, flag, real
 
-MOST_ROWS = 16
-
-
-def format_option(default: str, help: str = "how the weights are stored") -> WeightFormat:
-    return parsed(FORMATS[default], help, parse_format, list(FORMATS))
+PASS_ROWS = 16
+"""The rows of x that one pass over the weights serves."""
+MOST_ROWS = 65535 * PASS_ROWS
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Projection:
 class Gemv:
     k: int = count(4096, "the length of x, and of each row of weights", at_most=2**24)
     n: int = count(4096, "the rows of weights, and the length of y", at_most=2**29)
-    m: int = count(1, "the most rows of x", at_most=MOST_ROWS)
+    m: int = count(1, "the most rows of x; the weights are read once for each 16", at_most=MOST_ROWS)
     format: WeightFormat = format_option("q4_k")
     dtype: DType = element_type(f32, "of x and y")
     epilogue: ep.Epilogue = ep.option()

@@ -32,7 +32,8 @@ class Turn(NamedTuple):
 
 
 class Totals:
-    def __init__(self, b: Builder, p: Gemv, engine: Engine) -> None:
+    def __init__(self, b: Builder, p: Gemv, engine: Engine, first_row: Value | int) -> None:
+        self.first_row = first_row
         self.b, self.p, self.engine, self.window = b, p, engine, engine.window
         self.by_warp = b.shared("warp_sums", f32, (2, self.window.warps, p.m, _PITCH))
         self.side = b.var(u32, 0)
@@ -62,7 +63,9 @@ class Totals:
             index = b.thread.x + first
             token, row, exists = index // outputs, index % outputs, index < self.p.m * outputs
             column = (turn.tile * outputs + row) * span
-            run = tail.run(token, column, where=exists if is_last is None else exists & is_last)
+            run = tail.run(
+                token + self.first_row, column, where=exists if is_last is None else exists & is_last
+            )
             shares.append((token, row, exists, run))
         sums = self.engine.zeros()
         yield sums

@@ -11,6 +11,7 @@ from ptxgen.options import Option, options_of
 from ptxgen.registry.gemv.kernel import gemv
 from ptxgen.registry.gemv.parameters import Gemv
 from ptxgen.registry.gemv.reference import limit, reference, sample
+from ptxgen.registry.gemv.transposed import COALESCED, SIMPLE
 from ptxgen.variant import Family, Variant
 
 GEMV = Family(Gemv, gemv, reference, sample, limit)
@@ -54,11 +55,16 @@ def _renamed(variant: Variant, *options: str | Option, **preset: Any) -> Variant
 
 _FUSED = "m epilogue norm epsilon gamma_dtype"
 _HIDDEN = _own("hidden_size", "k")
-_WARPS = _own("warps", "m", default=2, help="x has up to 8 rows for each", parse=options_of(Gemv)["m"].parse)
+_WARPS = _own("warps", "num_warps", default=2, help="x has up to 8 rows for each")
 _SWIGLU_MATHS = "y = silu({x} @ w_gate.T) * ({x} @ w_up.T)"
+_TRANSPOSED_MATHS = "y = x @ w, with f32 weights [k, n]"
 _QKV_MATHS = "q, k, v = x @ w_q.T, x @ w_k.T, x @ w_v.T"
 
 VARIANTS = (
+    Variant("Gemv", SIMPLE, ["k", "n", "dtype"], _TRANSPOSED_MATHS, "a thread for each output"),
+    Variant(
+        "CoalescedGemv", COALESCED, ["k", "n", "dtype"], _TRANSPOSED_MATHS, "a block for each 32 outputs"
+    ),
     _row("QuantizedGemv", "", f"format {_FUSED}", maths="y = epilogue(x @ w.T), after RMSNorm if asked", m=1),
     _row(
         "QuantizedQkv", "", f"kv_dim format k_format v_format {_FUSED}", maths=_QKV_MATHS, m=1, outputs="qkv"
