@@ -32,7 +32,6 @@ kernels:
   # GEMV
   - {kernel: QuantizedGemv, k: 14336, n: 4096, format: q6_k, epilogue: residual}
   - {kernel: QuantizedQkv, k: 4096, n: 4096, kv_dim: 1024, v_format: q6_k, norm: true}
-  - {kernel: QuantizedQkv, k: 4096, n: 4096, kv_dim: 1024, v_format: q6_k, norm: true}
   - {kernel: Gemv, k: 4096, n: 4096}
   - {kernel: CoalescedGemv, k: 4096, n: 4096}
   - {kernel: Q5KGemv, k: 4096, n: 4096}
