@@ -9,7 +9,7 @@ from ptxgen.blocks.rotary import Angles, Rotary, Turn
 from ptxgen.dtypes import DType, f32, s32, u32
 from ptxgen.epilogue import elements
 from ptxgen.expr import ceil_div
-from ptxgen.ptx import Builder, Operand, Pointer, Value, fma, rsqrt
+from ptxgen.ptx import Builder, Operand, Pointer, Value, fma, minimum, rsqrt
 from ptxgen.registry.attention.buffers import cache_scales, declare_indices, load_index, run_time_strides
 from ptxgen.registry.attention.parameters import CacheWrite, NewTokens
 
@@ -61,8 +61,9 @@ class Transform(NamedTuple):
         p, turns = lanes.p, []
         if p.rotates:
             rotary = Rotary(p.head_dim, p.head_dim, p.theta, p.dtype)
-            for pair, (_, exists) in zip(lanes.pairs, lanes.places[::2], strict=True):
-                turns += Angles(rotary, pair).at(lanes.b.value(position, s32), self.factors, exists)
+            for pair in lanes.pairs:
+                angles = Angles(rotary, minimum(pair, p.head_dim // 2 - 1))
+                turns += angles.at(lanes.b.value(position, s32), self.factors)
 
         def function(gamma: Pointer | None) -> HeadFunction:
             weights = lanes.load(gamma) if gamma else None
