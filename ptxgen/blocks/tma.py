@@ -65,6 +65,12 @@ class TensorMap:
         for box, coordinates in self._boxes(tile, corner):
             b.asm(opcode, box, (self.address, coordinates), full.pointer, *extras, where=where)
 
+    def bring_near(self, tile: SharedTile, corner: Sequence[Index]) -> None:
+        """Fetch into L2 what a later `load` will copy."""
+        opcode = f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global"
+        for _, coordinates in self._boxes(tile, corner):
+            self.b.asm(opcode, (self.address, coordinates))
+
     def store(self, tile: SharedTile, corner: Sequence[Index], where: Value | None = None) -> None:
         """The threads that wrote `tile` must `publish_writes` and meet this one. `commit_stores` follows."""
         opcode = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"

@@ -61,6 +61,21 @@ class Patch:
         """Issue the loads of the run at this offset, but for the inputs that `compute` will be given."""
         return Run(self, down, across, given)
 
+    def fetch_vectors(self, offsets: Sequence[tuple[int, int]], registers: int) -> None:
+        """Issue now, for the runs at these offsets, the loads of whichever vectors fit in `registers`."""
+        tail = self.tail
+        rows, runs = (len(set(axis)) for axis in zip(*offsets, strict=True))
+        for name in tail.graph.inputs:
+            if name in tail.buffers and name not in tail.tensors:
+                span = tail.spans.get(name, 1)
+                piece_bytes = self.piece // span * tail.buffers[name].dtype.bytes
+                each_run = self.width // self.piece * (piece_bytes // 4 or self.piece // span)
+                needed = {"": 1, "m": rows, "n": runs * each_run}[tail.axes[name]]
+                if needed <= registers:
+                    registers -= needed
+                    for down, across in offsets:
+                        self.fetch(name, down, across)
+
     def reduce(self) -> None:
         """After the last run, leave the partial results of any reductions. The whole warp must take part."""
         share, lane = self.tail.share, self.b.lane
@@ -107,8 +122,7 @@ class Patch:
         row = down if "m" in axes else None
 
         def load(start: int | None, count: int) -> Fetched:
-            switch = self.tail.graph.switch_of(name)
-            where = _both(self.inside(row, start), self.tail.scalars[switch] != 0 if switch else None)
+            where = _both(self.inside(row, start), self.tail.is_read(name))
             return fetch(self.pointer(name, down, start or 0), count, where)
 
         if "n" not in axes:

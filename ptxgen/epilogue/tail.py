@@ -78,6 +78,11 @@ class Tail:
         read = [step.detail.name for step in self.steps if step.op == "input" and step.detail.kind is Tensor]
         return {name: self.buffers[name] for name in read}
 
+    def is_read(self, name: str) -> Value | None:
+        """Whether this launch reads the input at all. None means that it surely does."""
+        switch = self.graph.switch_of(name)
+        return self.scalars[switch] != 0 if switch else None
+
     def patch(self, row: Index, column: Index, **options: Any) -> Patch:
         """The part of the accumulator that this thread holds, by its first row and column."""
         return Patch(self, row, column, **options)

@@ -9,7 +9,7 @@ from ptxgen.registry.gemm import cuda_cores, hopper, multistage
 from ptxgen.registry.gemm.cost import pick
 from ptxgen.registry.gemm.groups import Groups
 from ptxgen.registry.gemm.operands import Operand, declare_operands
-from ptxgen.registry.gemm.output import STAGING_BYTES, Output
+from ptxgen.registry.gemm.output import Output
 from ptxgen.registry.gemm.problem import Gemm
 from ptxgen.registry.gemm.scheduler import Schedule
 from ptxgen.registry.gemm.space import check
@@ -54,8 +54,7 @@ def _mma(b: Builder, p: Gemm, schedule: Schedule, operands: Sequence[Operand], f
     b.comment(f"Configuration: {c}")
     left, right = (multistage.DenseSource(b, c, operand, p.k) for operand in operands)
     roomier = max(left.tiles, right.tiles, key=lambda tiles: tiles.nbytes)
-    if output.can_stage and c.stages * roomier.nbytes >= b.threads // 32 * STAGING_BYTES:
-        output.stage_in(roomier.start, STAGING_BYTES, by_tma=False)
+    output.stage_in(roomier.start, c.stages * roomier.nbytes)
     multistage.emit(b, schedule, largest_warp_atom(b.target, p.operand_name), left, right, output)
     output.tail.finish_reductions()
 

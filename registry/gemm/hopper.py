@@ -5,6 +5,8 @@ holds and how it is multiplied is a `MainLoop`; `DenseLoop` is the one for plain
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
 from typing import Protocol
 
 from ptxgen.blocks import tma, wgmma
@@ -12,13 +14,15 @@ from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.mma import WARPGROUP, Atom, find_atom
 from ptxgen.blocks.pipeline import Ring, Slot, arrive_in_block, publish_barriers, sync_cluster
 from ptxgen.blocks.tiles import SharedTile
-from ptxgen.dtypes import pred, u8, u32
+from ptxgen.dtypes import pred, u32
 from ptxgen.ptx import Builder, Index, Value
 from ptxgen.registry.gemm.config import GemmConfig
+from ptxgen.registry.gemm.groups import table_bytes
 from ptxgen.registry.gemm.operands import Operand
-from ptxgen.registry.gemm.output import STAGING_BYTES, Output, Sums, transposed
+from ptxgen.registry.gemm.output import Output, Sums, transposed
 from ptxgen.registry.gemm.partials import Partials
 from ptxgen.registry.gemm.scheduler import Schedule, Work
+from ptxgen.registry.gemm.space import BARRIER_BYTES
 from ptxgen.registry.gemm.tickets import Tickets
 
 _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 40, 232
@@ -58,8 +62,8 @@ class WarpSpecialised:
         self.b, self.schedule, self.loop, self.output = b, schedule, loop, output
         c = self.config = schedule.config
         warps = 4 * c.consumers
-        if output.can_stage:
-            output.stage_in(b.shared("c", u8, (warps * STAGING_BYTES,), 1024), STAGING_BYTES, by_tma=True)
+        table = table_bytes(schedule.groups.count) + 8 if schedule.groups else 0
+        output.stage_by_tma(warps, b.target.shared_bytes - b.entry.shared_bytes - BARRIER_BYTES - table)
         self.partials = Partials(b, schedule)
         self.ring = Ring.declare(b, "ring", c.stages, consumers=c.summing_threads // 32 * c.cluster)
         self.turns = MBarrier.array(b, "turns", 2, 4) if c.pingpong else None
@@ -116,16 +120,16 @@ class WarpSpecialised:
         first_row = consumer * (c.sides[0] // 2) if c.summing_threads > WARPGROUP else 0
         if self.turns is None:
             for work in self._works(whole_warp=True):
-                self._write(work, warp, first_row, self.loop.multiply(work, slot, first_row, self._release))
+                with self._tile(work, warp, first_row) as sums:
+                    sums += chain(*self.loop.multiply(work, slot, first_row, self._release))
         else:
             is_mine, parity = b.var(pred, consumer == 0), b.var(u32, consumer ^ 1)
             for work in self._works(whole_warp=True):
-                with b.when(is_mine):
+                with b.when(is_mine), self._tile(work, warp, first_row) as sums:
                     self.turns[consumer].wait(parity)
                     parity ^= 1
-                    sums = self.loop.multiply(work, slot, first_row, self._release)
+                    sums += chain(*self.loop.multiply(work, slot, first_row, self._release))
                     self.turns[consumer ^ 1].arrive(b.lane == 0)
-                    self._write(work, warp, first_row, sums)
                 with b.otherwise():
                     slot.skip(work.end_step - work.first_step)
                 is_mine.set(~is_mine)
@@ -139,20 +143,25 @@ class WarpSpecialised:
         else:
             self.ring.empty[stage].arrive(lane == 0)
 
-    def _write(self, work: Work, warp: Value, first_row: Index, sums: list[list[Value]]) -> None:
-        c = self.config
-        with self.partials.joined(work, warp % (c.summing_threads // 32), [x for atom in sums for x in atom]):
-            blocks = {
-                (64 * index + 8 * (i // 2 % 2), 8 * (i // 4)): atom[i : i + 2]
-                for index, atom in enumerate(sums)
-                for i in range(0, len(atom), 2)
-            }
-            own = warp % 4 * 16 + first_row
-            if c.swap:
-                mirrored = {(across, down): transposed(block) for (down, across), block in blocks.items()}
-                self.output.write(work, warp, Sums(work.row, work.column + own, mirrored))
-            else:
-                self.output.write(work, warp, Sums(work.row + own, work.column, blocks))
+    @contextmanager
+    def _tile(self, work: Work, warp: Value, first_row: Index) -> Iterator[list[Value]]:
+        """Gives a list for the block to put its sums in. The epilogue's inputs set out before it runs."""
+        c, own = self.config, warp % 4 * 16 + first_row
+        atoms = range(0, c.sums_per_thread * WARPGROUP // c.sides[1], 64)
+        offsets = [
+            (top + down, across) for top in atoms for across in range(0, c.sides[1], 8) for down in (0, 8)
+        ]
+        if c.swap:
+            row, column, offsets = work.row, work.column + own, [(across, down) for down, across in offsets]
+        else:
+            row, column = work.row + own, work.column
+        self.output.begin(work, warp, row, column, offsets)
+        sums: list[Value] = []
+        yield sums
+        with self.partials.joined(work, warp % (c.summing_threads // 32), sums):
+            pairs = [sums[i : i + 2] for i in range(0, len(sums), 2)]
+            blocks = dict(zip(offsets, map(transposed, pairs) if c.swap else pairs, strict=True))
+            self.output.write(work, warp, Sums(row, column, blocks))
 
 
 class TmaOperand:

@@ -1,23 +1,21 @@
 """The last stage of a GEMM on tensor cores: from a warp's sums, through the epilogue, to memory."""
 
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ptxgen import epilogue as ep
 from ptxgen.blocks import tma
-from ptxgen.blocks.tile_copy import TileCopy
-from ptxgen.blocks.tiles import SharedTile, store_matrices
-from ptxgen.blocks.vectors import narrow, store_words
-from ptxgen.dtypes import f32, s32, u32
+from ptxgen.blocks.vectors import store_words
+from ptxgen.dtypes import f32, s32, u8, u32
 from ptxgen.ptx import Builder, Pointer, Value, permute_bytes
 from ptxgen.registry.gemm.scheduler import Schedule, Work
+from ptxgen.registry.gemm.staging import STAGING_BYTES, Offset, Place, Staging, plan
 
-STAGING_BYTES = 4096
-"""The least shared memory that a warp needs to stage its results: two pieces."""
-
-_PIECE_BYTES = STAGING_BYTES // 2
+_UNSTAGED_PIECE = (16, 32)
+"""How many rows and columns have their loads in flight together."""
+_HELD_REGISTERS = 192
+"""What a thread's sums and the vectors loaded before the main loop may take together."""
 
 
 @dataclass(frozen=True)
@@ -44,57 +42,88 @@ def transposed(block: Sequence[Value]) -> list[Value]:
 
 class Output:
     def __init__(
-        self, b: Builder, schedule: Schedule, epilogue: ep.Epilogue, rectangle: tuple[int, int], **frame: Any
+        self, b: Builder, schedule: Schedule, epilogue: ep.Epilogue, rectangle: Offset, **frame: Any
     ) -> None:
         """Each warp holds whole `rectangle`s (rows, columns) of sums. `frame` is for `Epilogue.declare`."""
         self.b, self.schedule, self.rectangle = b, schedule, rectangle
         share = ep.Share(*rectangle, lanes_across=4, lanes_down=8)
         self.tail = epilogue.declare(b, width=2, quick=True, share=share, **frame)
-        self._staging: _Staging | None = None
+        self._staging: Staging | None = None
+        self._begun: tuple[Place, ep.Patch] | None = None
 
-    @property
-    def can_stage(self) -> bool:
-        """Whether there is one result, and it can go through shared memory and leave in whole lines."""
-        if len(self.tail.outputs) != 1 or any(side % 16 for side in self.rectangle):
-            return False
-        ((name, result),) = self.tail.outputs.items()
-        row_bytes = self.tail.frame.columns * result.dtype.bytes
-        fits = result.alignment >= 16 and row_bytes % 16 == 0 and result.dtype.bits >= 16
-        return fits and result.dtype.is_float and self.tail.spans[name] == 1
+    def stage_in(self, memory: Pointer, nbytes: int) -> None:
+        """Let the block's warps stage results in `memory`, aligned to 1024 bytes, if that is enough."""
+        warps = self.b.threads // 32
+        room = min(nbytes // warps, STAGING_BYTES)
+        if chosen := plan(self.tail, self.rectangle, 1, room, fetches=False):
+            self._staging = Staging(self.tail, self.schedule, chosen, memory, warps, by_tma=False)
 
-    def stage_in(self, memory: Pointer, bytes_each: int, *, by_tma: bool) -> None:
-        """Give each warp `bytes_each` of `memory`, which is aligned to 1024 bytes, if `can_stage`."""
-        ((name, result),) = self.tail.outputs.items()
-        rows, columns = self.rectangle
-        row_bytes = math.gcd(columns * result.dtype.bytes, 128)
-        piece_rows = math.gcd(rows, _PIECE_BYTES // row_bytes)
-        piece = SharedTile.over(memory, result.dtype, piece_rows, row_bytes // result.dtype.bytes)
-        # TMA stops at the array's last row, not at a group's.
-        uses_map = by_tma and not self.schedule.groups
-        tensor_map = tma.TensorMap.declare(self.b, f"{name}_map", result, piece) if uses_map else None
-        self._staging = _Staging(self.b, name, piece, bytes_each // piece.nbytes, tensor_map)
+    def stage_by_tma(self, warps: int, most_bytes: int) -> None:
+        """Declare shared memory for inputs and results. Each `write` then needs a `begin`."""
+        b, schedule, (rows, columns) = self.b, self.schedule, self.rectangle
+        # TMA stops at the array's last row, not at a group's; and any block may come to write a split tile.
+        by_tma = not schedule.groups
+        fetches = by_tma and not schedule.config.splits
+        rectangles = 32 * schedule.config.sums_per_thread // (rows * columns)
+        if chosen := plan(self.tail, self.rectangle, rectangles, most_bytes // warps, fetches):
+            memory = b.shared("staging", u8, (warps * chosen.tile_bytes,), 1024)
+            self._staging = Staging(self.tail, schedule, chosen, memory, warps, by_tma)
+
+    def begin(self, work: Work, warp: Value, row: Value, column: Value, blocks: Sequence[Offset]) -> None:
+        """Before the main loop, start on the inputs of the sums that `write` will be given."""
+        place, patch = self._begun = self._locate(work, warp, row, column, blocks)
+        for incoming in self._staging.inputs if self._staging else ():
+            incoming.start(place)
+        patch.fetch_vectors(blocks, _HELD_REGISTERS - 2 * len(blocks))
 
     def write(self, work: Work, warp: Value, sums: Sums) -> None:
         """The whole warp takes part. `warp` numbers it among those that share the staging memory."""
-        b = self.b
-        b.comment("Epilogue")
-        patch = self.tail.patch(
-            sums.row + b.lane // 4, sums.column + b.lane % 4 * 2, **self.schedule.bounds(work)
-        )
+        self.b.comment("Epilogue")
+        place, patch = self._begun or self._locate(work, warp, sums.row, sums.column, sums.blocks)
+        self._begun = None
         if self.tail.frame.dtype == s32:
             self._write_integers(patch, sums)
-        elif self._staging:
-            self._write_staged(self._staging, work, warp, patch, sums)
-        else:
-            for places in _in_pieces(sums, 16, 32).values():
-                for place, run in [(place, patch.run(*place)) for place in places]:
-                    run.finish([value.to(f32) for value in sums.blocks[place]])
+            return
+        for index, blocks in enumerate(self._in_pieces(sums.blocks).values()):
+            self._write_piece(place, patch, index, {offset: sums.blocks[offset] for offset in blocks})
         patch.reduce()
 
     def finish(self) -> None:
         """Each warp that wrote calls this before it ends."""
-        if self._staging and self._staging.tensor_map:
+        if self._staging and self._staging.by_tma:
             tma.wait_for_stores(self.b)
+
+    def _locate(
+        self, work: Work, warp: Value, row: Value, column: Value, blocks: Iterable[Offset]
+    ) -> tuple[Place, ep.Patch]:
+        lane = self.b.lane
+        patch = self.tail.patch(row + lane // 4, column + lane % 4 * 2, **self.schedule.bounds(work))
+        return Place(work, warp, row, column, list(self._in_pieces(blocks))), patch
+
+    def _in_pieces(self, blocks: Iterable[Offset]) -> dict[Offset, list[Offset]]:
+        """The offsets of the blocks, by the corner of the piece that they are in."""
+        staging = self._staging
+        rows, columns = (staging.plan.rows, staging.plan.columns) if staging else _UNSTAGED_PIECE
+        pieces: dict[Offset, list[Offset]] = {}
+        for down, across in sorted(blocks):
+            pieces.setdefault((down - down % rows, across - across % columns), []).append((down, across))
+        return pieces
+
+    def _write_piece(
+        self, place: Place, patch: ep.Patch, index: int, blocks: Mapping[Offset, Sequence[Value]]
+    ) -> None:
+        staging, (top, left) = self._staging, place.pieces[index]
+        inputs, staged = (staging.inputs, staging.plan.outputs) if staging else ([], ())
+        given = [incoming.name for incoming in inputs]
+        runs = {(down - top, across - left): patch.run(down, across, given) for down, across in blocks}
+        taken = {incoming.name: incoming.take(place, index, list(runs)) for incoming in inputs}
+        results = {}
+        for offset, run in runs.items():
+            acc = [value.to(f32) for value in blocks[run.down, run.across]]
+            results[offset] = run.compute(acc, {name: taken[name][offset].floats() for name in given})
+            run.store({name: values for name, values in results[offset].items() if name not in staged})
+        if staging:
+            staging.send(place, index, results)
 
     def _write_integers(self, patch: ep.Patch, sums: Sums) -> None:
         """Exact sums, which the epilogue's f32 would round."""
@@ -103,79 +132,3 @@ class Output:
             for i in range(0, 2, patch.piece):
                 pointer, inside = patch.pointer(name, down, across + i), patch.inside(down, across + i)
                 store_words(pointer, pair[i : i + patch.piece], inside)
-
-    def _write_staged(
-        self, staging: "_Staging", work: Work, warp: Value, patch: ep.Patch, sums: Sums
-    ) -> None:
-        b, shape = self.b, staging.piece
-        first = shape.stage(warp * staging.count)
-        for index, ((top, left), places) in enumerate(_in_pieces(sums, shape.rows, shape.columns).items()):
-            runs = {place: patch.run(*place) for place in places}
-            results = {
-                (down - top, across - left): narrow(
-                    run.compute([value.to(f32) for value in sums.blocks[down, across]])[staging.name],
-                    shape.dtype,
-                )
-                for (down, across), run in runs.items()
-            }
-            piece = first.stage(index % staging.count)
-            staging.wait_until_free(index)
-            staging.fill(piece, results)
-            row, column = sums.row + top, sums.column + left
-            if staging.tensor_map:
-                tma.publish_writes(b)
-                b.sync_warp()
-                with b.when(tma.elect(b)):
-                    batch = [] if self.schedule.batch is None else [work.matrix]
-                    staging.tensor_map.store(piece, [*batch, row, column])
-                    tma.commit_stores(b)
-            else:
-                b.sync_warp()
-                self._copy_out(staging.name, piece, work, row, column)
-
-    def _copy_out(self, name: str, piece: SharedTile, work: Work, row: Value, column: Value) -> None:
-        lanes = TileCopy(self.b, piece, self.b.lane, 32)
-        corner = row + lanes.row, column + lanes.column
-        patch = self.tail.patch(*corner, width=piece.chunk_columns, **self.schedule.bounds(work))
-        for down in lanes.rows:
-            chunk = lanes.chunk(piece, down).cast(u32).load_vector(4)
-            store_words(patch.pointer(name, down, 0), chunk, patch.inside(down, 0))
-
-
-@dataclass(frozen=True)
-class _Staging:
-    """Each warp has `count` pieces of shared memory, which it fills and sends off in turn."""
-
-    b: Builder
-    name: str
-    piece: SharedTile
-    count: int
-    tensor_map: tma.TensorMap | None
-
-    def wait_until_free(self, index: int) -> None:
-        """For the tile's `index`th piece. The first waits for all of the tile before, which are long gone."""
-        if index == 0 or index >= self.count:
-            if self.tensor_map:
-                tma.wait_for_stores(self.b, self.count - 1 if index else 0)
-            self.b.sync_warp()
-
-    def fill(self, piece: SharedTile, blocks: Mapping[tuple[int, int], list[Value]]) -> None:
-        lane = self.b.lane
-        if piece.dtype.bits == 16 and self.b.supports("stmatrix"):
-            place = piece.matrix_place(lane, "down")
-            for down, across in blocks:
-                if down % 16 == across % 16 == 0:
-                    square = [blocks[down + i, across + j][0] for j in (0, 8) for i in (0, 8)]
-                    store_matrices(piece.at(place, down, across), square)
-        else:
-            place = piece.place(lane // 4, lane % 4 * 2)
-            for offset, words in blocks.items():
-                store_words(piece.at(place, *offset), words)
-
-
-def _in_pieces(sums: Sums, rows: int, columns: int) -> dict[tuple[int, int], list[tuple[int, int]]]:
-    """The offsets of the blocks, by the corner of the piece that they are in."""
-    pieces: dict[tuple[int, int], list[tuple[int, int]]] = {}
-    for down, across in sorted(sums.blocks):
-        pieces.setdefault((down - down % rows, across - across % columns), []).append((down, across))
-    return pieces

@@ -10,8 +10,8 @@ from ptxgen.errors import UnsupportedError, UsageError
 from ptxgen.registry.gemm.config import GemmConfig
 from ptxgen.registry.gemm.cuda_cores import PADDING
 from ptxgen.registry.gemm.groups import table_bytes
-from ptxgen.registry.gemm.output import STAGING_BYTES
 from ptxgen.registry.gemm.problem import Gemm
+from ptxgen.registry.gemm.staging import STAGING_BYTES
 from ptxgen.targets import MAX_BLOCK_THREADS, Target
 
 Rules = Iterator[tuple[object, str]]
@@ -20,7 +20,7 @@ Rules = Iterator[tuple[object, str]]
 _MOST_STAGES = 16
 _MOST_ITEMS = 2**27
 """With the steps of a tile, what the scheduler's 32-bit arithmetic can count."""
-_BARRIER_BYTES = 1024
+BARRIER_BYTES = 1024
 """The barriers, and what aligning the tiles may waste."""
 
 
@@ -42,7 +42,7 @@ def shared_bytes(p: Gemm, c: GemmConfig) -> int:
     table = table_bytes(p.groups) + 8 if p.groups else 0
     if c.engine == "fma":
         return 2 * c.tile_k * (c.tile_m + c.tile_n + 2 * PADDING) * f32.bytes + 16 + table
-    ring = c.stages * (c.tile_m + c.tile_n) * c.tile_k * p.dtype.bytes + _BARRIER_BYTES + table
+    ring = c.stages * (c.tile_m + c.tile_n) * c.tile_k * p.dtype.bytes + BARRIER_BYTES + table
     return ring + (4 * c.consumers * STAGING_BYTES if c.engine == "wgmma" else 0)
 
 
@@ -71,7 +71,7 @@ def _engine_rules(p: Gemm, engine: str, target: Target) -> Rules:
 
 
 def _rules(p: Gemm, c: GemmConfig, target: Target) -> Rules:
-    yield from {"wgmma": _wgmma_rules, "mma": _mma_rules, "fma": _fma_rules}[c.engine](p, c)
+    yield from {"wgmma": _wgmma_rules, "mma": _mma_rules, "fma": _fma_rules}[c.engine](p, c, target)
     if c.engine != "wgmma":
         hopper_only = c.pingpong or c.swap or c.cluster > 1 or c.scheduler == "dynamic"
         yield not hopper_only, "pingpong, swap, cluster and dynamic are for wgmma"
@@ -92,12 +92,13 @@ def _rules(p: Gemm, c: GemmConfig, target: Target) -> Rules:
         yield steps <= 2**19, "k has too many steps to split"
         whole = c.summing_threads % 32 == 0 and c.sums_per_thread % 4 == 0
         yield whole, "splitting k needs whole warps, and sums in fours"
+        yield c.sums_per_thread <= 128, "splitting k leaves a thread registers for 128 sums"
     columns = -(-p.n // c.tile_n)
     items = (-(-p.m // c.tile_m) * max(p.batch, 1) + p.groups) * columns * c.split_k
     yield max(items, c.band * columns) <= _MOST_ITEMS, f"there are at most {_MOST_ITEMS} tiles"
 
 
-def _wgmma_rules(p: Gemm, c: GemmConfig) -> Rules:
+def _wgmma_rules(p: Gemm, c: GemmConfig, target: Target) -> Rules:
     (side, width), (first, second) = c.sides, ("tile_n", "tile_m") if c.swap else ("tile_m", "tile_n")
     yield c.part_m == c.part_n == 0, "part is for mma and fma"
     yield side in (64, 128, 256), f"{first} is 64, 128 or 256"
@@ -120,15 +121,26 @@ def _wgmma_rules(p: Gemm, c: GemmConfig) -> Rules:
         )
 
 
-def _mma_rules(p: Gemm, c: GemmConfig) -> Rules:
+def _mma_rules(p: Gemm, c: GemmConfig, target: Target) -> Rules:
     for axis, tile, part in (("m", c.tile_m, c.part_m), ("n", c.tile_n, c.part_n)):
         yield tile in (16, 32, 64, 128, 256), f"tile_{axis} is a power of two from 16 to 256"
         yield part in (16, 32, 64) and part <= tile, f"part_{axis} is 16, 32 or 64, and within the tile"
     yield c.summing_threads <= 256, "a block has at most 8 warps"
     yield c.tile_k * p.dtype.bytes in (64, 128), "tile_k spans 64 or 128 bytes"
+    by_ldmatrix = p.dtype.bits == 16 or (p.transpose_b and not p.transpose_a)
+    is_lean = by_ldmatrix and min(p.a_alignment, p.b_alignment) == 16 and not p.gather
+    yield (
+        is_lean or c.sums_per_thread <= 64,
+        "moving single elements or rows leaves registers for a part of 64x32",
+    )
+    widens = p.dtype.is_float and p.dtype.bits == 8 and target.sm in (90, 100)
+    yield (
+        not widens or c.sums_per_thread <= 32,
+        f"{target} widens FP8 for mma, which leaves registers for 32x32",
+    )
 
 
-def _fma_rules(p: Gemm, c: GemmConfig) -> Rules:
+def _fma_rules(p: Gemm, c: GemmConfig, target: Target) -> Rules:
     for axis, tile, part in (("m", c.tile_m, c.part_m), ("n", c.tile_n, c.part_n)):
         yield 1 <= part <= 16 and tile % part == 0, f"part_{axis} is 1 to 16, and divides tile_{axis}"
     threads = c.summing_threads
@@ -183,10 +195,7 @@ def _wgmma_shapes(p: Gemm) -> Iterator[GemmConfig]:
 
 def _mma_shapes(p: Gemm) -> Iterator[GemmConfig]:
     shapes = [(16, 64, 16, 16), (32, 64, 32, 16), (64, 64, 32, 32), (64, 128, 32, 32), (128, 128, 64, 32)]
-    # Copying or loading an element at a time takes the registers that 64 x 64 sums would need.
-    by_ldmatrix = p.dtype.bits == 16 or (p.transpose_b and not p.transpose_a)
-    if by_ldmatrix and min(p.a_alignment, p.b_alignment) == 16 and not p.gather:
-        shapes += [(128, 128, 64, 64), (128, 256, 64, 64), (256, 128, 64, 64)]
+    shapes += [(128, 128, 64, 64), (128, 256, 64, 64), (256, 128, 64, 64)]
     for (m, n, part_m, part_n), (nbytes, stages) in product(shapes, ((64, 4), (128, 3))):
         yield GemmConfig("mma", m, n, nbytes // p.dtype.bytes, stages, part_m, part_n)
 
