@@ -71,8 +71,9 @@ def multiply_tile(
         copy_next(stage)
     sums = {
         (down, across): [b.var(atom.sums, 0), b.var(atom.sums, 0)]
-        for down in range(0, c.part_m, 8)
+        for top in range(0, c.part_m, 16)
         for across in range(0, c.part_n, 8)
+        for down in (top, top + 8)  # an atom's four sums stay neighbours, as its registers must be
     }
     reading, writing = b.var(u32, 0), b.var(u32, c.stages - 1)
     wait_for_copies(b, c.stages - 2)

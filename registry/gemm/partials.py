@@ -40,34 +40,33 @@ class Partials:
     def _join(self, split: Split, warp: Value, sums: Sequence[Value]) -> Value:
         b, rank, leads = self.b, self.schedule.rank, self.b.lane == 0
         counter, others = self._counters[split.counter, rank, warp], split.parts - 1
+        vectors = {32 * i: sums[i : i + _VECTOR] for i in range(0, len(sums), _VECTOR)}
 
         def slot(part: Value | int) -> Pointer:
             return (self._slots[split.first_slot + part, rank, warp] + b.lane * _VECTOR).cast(sums[0].dtype)
 
         # The first part's sums need not leave their registers if it finds the others done.
         arrived = shuffle(counter.load(leads & (split.part == 0), hint="acquire.gpu"), 0)
-        is_last = b.var(pred, arrived == others)
+        is_last, next_part = b.var(pred, arrived == others), b.var(u32, 1)
         with b.when(~is_last):
             own = slot(split.part)
-            for i in range(0, len(sums), _VECTOR):
-                (own + 32 * i).store(sums[i : i + _VECTOR], hint="cg")
+            for start, vector in vectors.items():
+                (own + start).store(vector, hint="cg")
             b.sync_warp()
             before = b.var(u32, 0)
             b.asm("atom.acq_rel.gpu.global.add.u32", before, counter, 1, where=leads)
             is_last.set(shuffle(before, 0) == others)
-            b.sync_warp()
-            with b.when(is_last):
-                for total, value in zip(sums, _load(slot(0), len(sums)), strict=True):
-                    b.move(total, value)
+            next_part.set(0)
+            for total in sums:
+                b.move(total, 0)
         b.sync_warp()
         with b.when(is_last):
             counter.store(0, leads)
-            for part in b.range(1, split.parts, name="parts"):
-                for total, value in zip(sums, _load(slot(part), len(sums)), strict=True):
-                    b.move(total, total + value)
+            for part in b.range(next_part, split.parts, name="parts"):
+                theirs = slot(part)
+                for start, vector in vectors.items():
+                    for total, value in zip(
+                        vector, (theirs + start).load_vector(_VECTOR, hint="cg"), strict=True
+                    ):
+                        b.move(total, total + value)
         return is_last
-
-
-def _load(slot: Pointer, count: int) -> Iterator[Value]:
-    for i in range(0, count, _VECTOR):
-        yield from (slot + 32 * i).load_vector(_VECTOR, hint="cg")

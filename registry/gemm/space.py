@@ -128,10 +128,10 @@ def _mma_rules(p: Gemm, c: GemmConfig, target: Target) -> Rules:
     yield c.summing_threads <= 256, "a block has at most 8 warps"
     yield c.tile_k * p.dtype.bytes in (64, 128), "tile_k spans 64 or 128 bytes"
     by_ldmatrix = p.dtype.bits == 16 or (p.transpose_b and not p.transpose_a)
-    is_lean = by_ldmatrix and min(p.a_alignment, p.b_alignment) == 16 and not p.gather
+    is_lean = by_ldmatrix and min(p.a_alignment, p.b_alignment) == 16 and not p.gather and target.sm >= 80
     yield (
         is_lean or c.sums_per_thread <= 64,
-        "moving single elements or rows leaves registers for a part of 64x32",
+        "these copies leave registers for a part of 64x32",
     )
     widens = p.dtype.is_float and p.dtype.bits == 8 and target.sm in (90, 100)
     yield (

@@ -9,8 +9,10 @@ from tests.unit.gemm.cases import build, each_config, each_problem, portable_tar
 
 def assembles_cleanly(kernel):
     assembly = ptxgen.assemble(kernel.ptx, kernel.target)
-    assert not assembly.warnings, kernel
-    assert not any(entry.spill_bytes or entry.stack_bytes for entry in assembly.entries.values()), kernel
+    assert not assembly.warnings, kernel.parameters
+    assert not any(entry.spill_bytes or entry.stack_bytes for entry in assembly.entries.values()), (
+        kernel.parameters
+    )
 
 
 @each_config

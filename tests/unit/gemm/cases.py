@@ -1,4 +1,4 @@
-"""One case for each kind of configuration and of problem, shared by the simulator's, ptxas's and GPU tests."""
+"""One case for each kind of configuration and of problem, for the simulator, ptxas and the GPU."""
 
 import pytest
 
