@@ -112,7 +112,7 @@ class Staged(Bound):
             sharers.setdefault(name if 0 in layout.shape else identity, []).append(name)
         for names in sharers.values():
             buffers = [plan.manifest.buffers[name] for name in names]
-            constant = any(b.read_early for b in buffers) and not any(b.written for b in buffers)
+            constant = any(b.read_early for b in buffers) and all(b.read_early for b in buffers if b.written)
             nbytes = plan.layouts[names[0]].bounds[1] + 2 * self._guard
             memory = Memory(plan.device, nbytes, names[0], constant=constant)
             for name in names:
