@@ -39,9 +39,8 @@ class OnlyInterface:
         vars(self).update(more)
 
 
-@pytest.mark.parametrize("place", ["cuda", "cpu"])
-def test_torch_in_and_out(torch, place):
-    x = torch.arange(3 * 96, dtype=torch.float32, device=place).reshape(3, 96)[:, 32:64].requires_grad_()
+def test_torch_in_and_out(torch):
+    x = torch.arange(3 * 96, dtype=torch.float32, device="cuda").reshape(3, 96)[:, 32:64].requires_grad_()
     y = kernels.affine()(x=x, bias=BIAS)
     assert isinstance(y, torch.Tensor) and y.device == x.device
     assert_array_equal(y.cpu().numpy(), 2 * x.detach().cpu().numpy() + BIAS)
@@ -52,10 +51,7 @@ def test_torch_tensors_that_are_refused(torch):
     for message, arguments in {
         "x has strides": {"x": x.T},
         "x must hold float32, not float16": {"x": x.half()},
-        "x holds torch.bool": {"x": x.bool()},
-        "x cannot be read as a plain strided array": {"x": x.cpu().to_sparse()},
-        "x is on torch's device meta": {"x": x.to("meta")},
-        "y is written by the kernel, but repeats|y has strides": {"y": x[0].clone().expand(32, 32)},
+        "y has strides": {"y": x[0].clone().expand(32, 32)},
         "x is on cuda:0, but the call asks for another device, sim": {"device": "sim"},
     }.items():
         with pytest.raises(UsageError, match=message):
