@@ -49,13 +49,17 @@ class RowOptions:
         if self.cluster > 1 and 0 < self.threads < 32:
             raise UsageError(f"a cluster needs at least 32 threads in each block, not {self.threads}.")
 
+    @property
+    def few_rows(self) -> bool:
+        return self.batch_size <= BATCH_CLASSES[0]
+
     def width(self, length: int) -> int:
         """The elements of one access."""
         return math.gcd(length, max(1, self.alignment // self.dtype.bytes))
 
     def schedule(self, b: Builder, length: int, appetite: Appetite, fewest_threads: int = 1) -> RowSchedule:
         width = self.width(length)
-        wanted = appetite.few_rows if self.batch_size <= BATCH_CLASSES[0] else appetite.many_rows
+        wanted = appetite.few_rows if self.few_rows else appetite.many_rows
         most = min(appetite.at_most // width, _MOST_ACCESSES)
         team = _power_of_two(length / min(wanted, most * width))
         threads = self.threads or min(max(team, fewest_threads, 32 * (self.cluster > 1)), _MOST_THREADS)

@@ -80,6 +80,7 @@ class Rows:
     """Launches a team for each of `count` rows. `index` is this thread's row.
 
     With `length_of`, a row may be shorter than the schedule says, by whole accesses; it must fit the span.
+    `resident_blocks` goes to `b.launch`.
     """
 
     def __init__(
@@ -88,10 +89,12 @@ class Rows:
         schedule: RowSchedule,
         count: Size,
         length_of: Callable[[Value], Value] | None = None,
+        resident_blocks: int | None = None,
     ) -> None:
         threads, blocks = schedule.threads, schedule.blocks
         teams = _SHARED_BLOCK_THREADS // threads if threads <= WARP and blocks == 1 else 1
-        b.launch(ceil_div(count, teams) * blocks, threads * teams, cluster=blocks if blocks > 1 else None)
+        grid, cluster = ceil_div(count, teams) * blocks, blocks if blocks > 1 else None
+        b.launch(grid, threads * teams, cluster=cluster, resident_blocks=resident_blocks)
         b.release_next_kernel()
         self.b, self.schedule, self.team = b, schedule, Team(b, threads)
         self.index = b.block.x * teams + b.thread.x // threads if teams > 1 else b.block.x // blocks
@@ -109,16 +112,20 @@ class Rows:
         first = self.team.member == 0
         return first if self._exists is None else first & self._exists
 
-    def load(self, row: Pointer) -> "RowTile":
-        """A row of f32, f16 or bf16, as f32."""
-        width = self.schedule.width
+    def load(self, row: Pointer, in_order: bool = False) -> "RowTile":
+        """A row of f32, f16 or bf16, as f32.
+
+        ptxas puts a load off until shortly before its use, and so may wait for memory twice. It leaves those
+        that are `in_order` as they were written.
+        """
+        width, hint = self.schedule.width, "relaxed.cta" * (in_order and self._held is not None)
         nbytes = width * row.dtype.bytes
         if self._held is None or access_width(row, nbytes) < 4:
-            tile = RowTile(self, lambda piece: load_floats(piece.of(row), width, piece.inside))
+            tile = RowTile(self, lambda piece: load_floats(piece.of(row), width, piece.inside, hint))
             for piece in self._held or ():
                 piece.values(tile)
             return tile
-        words = {piece: load_words(piece.of(row), nbytes // 4, piece.inside) for piece in self._held}
+        words = {piece: load_words(piece.of(row), nbytes // 4, piece.inside, hint) for piece in self._held}
         return RowTile(self, lambda piece: [v for word in words[piece] for v in widen(word, row.dtype)])
 
     def store(self, *results: tuple[Pointer, "RowTile"]) -> None:

@@ -52,8 +52,8 @@ def norm(b: Builder, p: Norm) -> None:
     rows = Rows(b, p.schedule(b, p.hidden_size, _APPETITE), buffers.rows)
 
     b.comment("Read the row")
-    x, *residual = (rows.load(matrix[rows.index]) for matrix in inputs)
-    factors = [rows.load(weight) for weight in weights]
+    factors = [rows.load(weight, in_order=p.few_rows) for weight in weights]
+    x, *residual = (rows.load(matrix[rows.index], in_order=p.few_rows) for matrix in inputs)
     y = total = x.map(lambda v, r: v + r, *residual) if residual else x
     if p.centred:
         b.comment("Take its mean away")

@@ -39,7 +39,7 @@ def sample(
         "temperature": temperature,
         "top_k": 0 if top_k is None else top_k,
         "top_p": 1.0 if top_p is None else top_p,
-        "seed": secrets.randbits(63) if seed is None else seed,
+        "random_seed": secrets.randbits(63) if seed is None else seed,
         "counter": counter,
     }
     numbers = {name: value for name, value in settings.items() if isinstance(value, _NUMBERS)}

@@ -40,7 +40,7 @@ def reference(p: Sample, logits: Array, **given: Any) -> dict[str, Array]:
     columns = [np.broadcast_to(given[name], len(logits)).tolist() for name in SETTINGS]
     tokens = np.empty(len(logits), np.int64)
     for row, (temperature, top_k, top_p, seed, counter) in enumerate(zip(*columns, strict=True)):
-        stream = row if "seed" in p.scalars else 0
+        stream = row if "random_seed" in p.scalars else 0
         words = [np.arange(-(-p.vocab_size // 4)), stream, counter & 0xFFFFFFFF, counter >> 32 & 0xFFFFFFFF]
         uniform = (philox(words, seed).reshape(-1)[: p.vocab_size] + 0.5) / 2**32
         tokens[row] = np.argmax(probabilities(logits[row], temperature, top_k, top_p) / -np.log1p(-uniform))

@@ -22,10 +22,10 @@ from ptxgen.names import look_up
 from ptxgen.ptx import Builder, Value, exp2, fma, log2, maximum, minimum, select, unpack
 from ptxgen.registry.row_options import LONGEST_ROW, Appetite, Buffers, RowOptions
 
-SETTINGS = {"temperature": f32, "top_k": s32, "top_p": f32, "seed": s64, "counter": s64}
+SETTINGS = {"temperature": f32, "top_k": s32, "top_p": f32, "random_seed": s64, "counter": s64}
 
 _SCALAR_LIMITS = {"temperature": {"min": 0.0}, "top_p": {"min": 0.0, "max": 1.0}}
-_APPETITE = Appetite(few_rows=8, many_rows=32, at_most=64)
+_APPETITE = Appetite(few_rows=8, many_rows=32, at_most=40)
 _KEY_BITS = {f32: 32, f16: 19, bf16: 16}
 """The leading bits of an f32 that tell one value of each type from another."""
 _LARGEST = 3.4e38
@@ -58,7 +58,7 @@ def sample(b: Builder, p: Sample) -> None:
         for name, dtype in SETTINGS.items()
     }
     token = b.output("token", p.index_dtype, (buffers.rows,))
-    rows = Rows(b, p.schedule(b, p.vocab_size, _APPETITE, fewest_threads=64), buffers.rows)
+    rows = Rows(b, p.schedule(b, p.vocab_size, _APPETITE, fewest_threads=64), buffers.rows, resident_blocks=1)
 
     b.comment("Read the row and its settings, and find the greedy choice")
     start = logits[rows.index]
@@ -74,11 +74,13 @@ def sample(b: Builder, p: Sample) -> None:
         with b.when((top_k > 0) & (top_k < p.vocab_size), "no_top_k"):
             b.comment("Top-k: find the k-th largest logit")
             lowest.set(_kth_largest(row, top_k.view(u32), _KEY_BITS[p.dtype]))
-        stream = rows.index if "seed" in p.scalars else b.value(0)
-        race = _Race(row, peak, temperature, Philox(seed.view(u64)), [stream, *unpack(counter, u32)])
+        stream = rows.index if "random_seed" in p.scalars else b.value(0)
+        philox, scale = Philox(seed.view(u64)), minimum(math.log2(math.e) / temperature, _LARGEST)
         floor = b.var(f32, lowest)
         with b.loop("draw") as leave:
             b.comment("Race the tokens from the floor up")
+            top = maximum(peak, floor)  # just the peak, which ptxas would hoist with every weight, and spill
+            race = _Race(row, top, scale, philox, [stream, *unpack(counter, u32)])
             winner.set(race.winner(floor))
             leave(~(top_p < 1.0))
             b.comment("Top-p: keep the winner if the tokens above it weigh less than that share")
@@ -111,12 +113,13 @@ def _kth_largest(row: RowTile, k: Value, bits: int) -> Value:
     return maximum(from_key(key), -math.inf)  # with fewer than k finite values, the key is a NaN's
 
 
+@dataclass(frozen=True)
 class _Race:
-    def __init__(
-        self, row: RowTile, peak: Value, temperature: Value, philox: Philox, counter: Sequence[Value]
-    ) -> None:
-        self.b, self.row, self.peak, self.philox, self.counter = row.rows.b, row, peak, philox, counter
-        self.scale = minimum(math.log2(math.e) / temperature, _LARGEST)
+    row: RowTile
+    peak: Value
+    scale: Value
+    philox: Philox
+    counter: Sequence[Value]
 
     def log_weight(self, logit: Value) -> Value:
         return (logit - self.peak) * self.scale
@@ -137,7 +140,7 @@ class _Race:
         return self.row.rows.reduce(lambda pieces: self._best(pieces, floor), merge_best)[1]
 
     def _best(self, pieces: Sequence[Piece], floor: Value) -> State:
-        b = self.b
+        b = self.row.rows.b
         best, place = b.var(f32, -math.inf), b.var(u32, 0)
         for piece in pieces:
             values = piece.padded(self.row, math.nan)

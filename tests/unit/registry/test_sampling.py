@@ -91,7 +91,7 @@ def test_every_schedule_draws_the_token_of_the_reference(schedule, device):
 @given(
     vocab_size=st.integers(1, 20) | st.integers(1, 700),
     dtype=st.sampled_from(["f32", "f16", "bf16"]),
-    scalars=st.sampled_from(["", "seed,counter", "temperature,top_k,top_p"]),
+    scalars=st.sampled_from(["", "random_seed,counter", "temperature,top_k,top_p"]),
     target=st.sampled_from(["sm_75", "sm_90"]),
 )
 def test_sampling_from_any_vocabulary(**parameters):
@@ -105,7 +105,7 @@ def draw(logits, count, device, temperature=1.0, top_k=0, top_p=1.0):
     seed, counter = np.full(count, 7), np.arange(count)
     filters = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     tokens = kernel(
-        logits=np.tile(logits, (count, 1)), seed=seed, counter=counter, device=device, **filters
+        logits=np.tile(logits, (count, 1)), random_seed=seed, counter=counter, device=device, **filters
     ).token
     np.testing.assert_array_equal(counter, np.arange(count) + 1)
     return np.bincount(tokens, minlength=len(logits)) / count

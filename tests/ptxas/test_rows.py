@@ -1,0 +1,28 @@
+"""The row kernels do not spill when a thread holds the most that it may, nor just past that."""
+
+import pytest
+
+import ptxgen
+
+FULLEST = {
+    "LayerNorm": ("hidden_size", 32),
+    "FusedResidualRmsNorm": ("hidden_size", 32),
+    "Softmax": ("dim", 64),
+    "BatchedArgMax": ("length", 64),
+    "Sample": ("vocab_size", 40),
+}
+
+
+@pytest.mark.parametrize("name", FULLEST)
+@pytest.mark.parametrize("dtype", ["bf16", pytest.param("f32", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param(name, marks=() if name == "sm_90" else pytest.mark.slow) for name in ptxgen.TARGETS],
+)
+def test_the_fullest_rows_do_not_spill(name, dtype, target):
+    size, values = FULLEST[name]
+    threads = 512 * (8 if ptxgen.TARGETS[target].sm >= 90 else 1)
+    for length in (threads * values - 8, threads * values + 8, threads * 32 - 1):
+        kernel = ptxgen.build(name, target=target, dtype=dtype, strided=True, **{size: length})
+        (entry,) = ptxgen.assemble(kernel.ptx, target).entries.values()
+        assert not entry.spill_bytes, f"{kernel!r} spills"
