@@ -139,9 +139,9 @@ TWINS = {
         "a wait is no barrier": f"{COPY} cp.async.wait_all; «¦bar.warp.sync -1;» {NEXT_LANE} ⚠{READ_OTHER}",
         "one group too few": f"{COPY} cp.async.commit_group; cp.async.wait_group «2¦1»; ⚠{READ}",
         "a bulk load without its wait": f"{READY} {expect(512)} {BULK_LOAD} «{BLOCK_SYNC}¦{wait()}» ⚠{READ}",
-        "overwriting a bulk store's source": f"{fill(512)} {BULK_STORE} «¦{BULK_WAIT}» {BLOCK_SYNC} ⚠{WRITE}",
+        "changing a bulk store's source": f"{fill(512)} {BULK_STORE} «¦{BULK_WAIT}» {BLOCK_SYNC} ⚠{WRITE}",
         "leaving before a bulk store ends": f"{fill(512)} {BULK_STORE} «¦{BULK_WAIT}» ⚠ret;",
-        "wgmma's sums before the wait": f"{PRODUCT} {WGMMA} {WGMMA_COMMIT} «¦{WGMMA_WAIT}» "
+        "wgmma's sums too early": f"{PRODUCT} {WGMMA} {WGMMA_COMMIT} «¦{WGMMA_WAIT}» "
         "⚠st.global.b32 [%yword], %r2;",
         "wgmma without a commit": f"{PRODUCT} {WGMMA} «¦{WGMMA_COMMIT}» {WGMMA_WAIT} ⚠mov.b32 %r2, 0;",
         "overwriting wgmma's B": f"{PRODUCT} {WGMMA} {WGMMA_COMMIT} «¦{WGMMA_WAIT}» {BLOCK_SYNC} ⚠{WRITE}",
@@ -179,7 +179,8 @@ CLUSTER_TWINS = {
         "another block's write": f"{WRITE} «{BLOCK_SYNC}¦{CLUSTER_SYNC}» {PEER} "
         f"⚠ld.shared::cluster.b32 %r0, [%r1]; {CLUSTER_SYNC}",
         "a multicast over another block's reads": f"{initialize(1)} {WRITE} {CLUSTER_SYNC} {READ} "
-        f"«{BLOCK_SYNC}¦{CLUSTER_SYNC}» {expect(512)} setp.eq.and.u32 %p0, %block, 0, %first; mov.b16 %h0, 3; "
+        f"«{BLOCK_SYNC}¦{CLUSTER_SYNC}» {expect(512)} setp.eq.and.u32 %p0, %block, 0, %first; "
+        "mov.b16 %h0, 3; "
         f"⚠@%p0 cp.async.bulk.{TO_SHARED}.multicast::cluster [%tile], [%x], 512, [%signal], %h0; {wait()}",
     },
     "out-of-bounds": {
