@@ -58,7 +58,8 @@ def stream_handle(stream: Any, device: Device) -> int:
 def order(gpu: Gpu, first: int, then: int) -> None:
     """Make the later work of stream `then` wait for the work so far of stream `first`."""
     if first != then:
-        gpu.call("cuStreamWaitEvent", then, Event(gpu).record(first).handle, 0)
+        event = Event(gpu).record(first)  # its handle is good only while we hold it
+        gpu.call("cuStreamWaitEvent", then, event.handle, 0)
 
 
 class Stream:

@@ -30,7 +30,7 @@ class FakeDriver:
         self.thread, self.handles, self.busy = threading.local(), itertools.count(100), threading.RLock()
         self.calls, self.launches, self.function_attributes = [], [], {}
         self.memory, self.modules, self.functions, self.graphs, self.capturing = set(), {}, {}, {}, {}
-        self.fault = None
+        self.events, self.fault = set(), None
 
     def __getattr__(self, name):
         if not name.startswith("cu") or name.startswith("cuuint"):
@@ -164,7 +164,16 @@ class FakeDriver:
     def do_StreamCreate(self, flags):
         return next(self.handles)
 
-    do_EventCreate = do_StreamCreate
+    def do_EventCreate(self, flags):
+        self.events.add(event := next(self.handles))
+        return event
+
+    def do_EventDestroy(self, event):
+        self.events.remove(event)
+
+    def do_StreamWaitEvent(self, stream, event, flags):
+        if event not in self.events:
+            raise Refusal("INVALID_HANDLE")
 
     def do_StreamIsCapturing(self, stream):
         return int(stream in self.capturing)

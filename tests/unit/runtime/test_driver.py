@@ -240,6 +240,12 @@ def test_arrays_known_only_by_a_protocol(install):
         widen(x=SimpleNamespace(**interface))
 
 
+def test_sharing_an_array_orders_the_takers_stream(install):
+    fake, array = install(), to_device(BIAS)
+    array.__dlpack__(stream=Stream().handle)
+    assert "cuStreamWaitEvent" in fake.calls and not fake.events
+
+
 @pytest.mark.parametrize("offset", [-4, 4])
 def test_guard_bytes_catch_a_write_beside_an_output(install, offset):
     install()
