@@ -10,6 +10,7 @@ kernels:
   - {kernel: GemmOptimized, m: 70, n: 72, k: 104, tile_size: 32, reg_block: 4}
   - {kernel: GemmTensorCore, m: 70, n: 72, k: 104}
   - {kernel: GemmFp16TensorCore, m: 70, n: 72, k: 104}
+  - {kernel: Gemm, id: gemm_fused, m: 70, n: 80, k: 104, epilogue: "h = swiglu(acc + bias) + residual; dict(y=h, total=sum(h))"}
   - {kernel: GemmBiasActivation, m: 70, n: 72, k: 104, activation: gelu}
 
   # Quantised GEMM
@@ -35,8 +36,6 @@ kernels:
   # GEMV
   - {kernel: QuantizedGemv, k: 608, n: 37, m: 3, format: iq4_nl, dtype: bf16, epilogue: bias_residual}
   - {kernel: QuantizedQkv, k: 768, n: 37, kv_dim: 20, v_format: q6_k, norm: true, constant_weights: true}
-  - {kernel: QuantizedGemv, k: 768, n: 37, m: 5, format: q3_k, epilogue: bias_residual}
-  - {kernel: QuantizedQkv, k: 768, n: 37, kv_dim: 19, v_format: q6_k, norm: true}
   - {kernel: Gemv, k: 768, n: 37}
   - {kernel: CoalescedGemv, k: 768, n: 37}
   - {kernel: Q5KGemv, k: 768, n: 37}

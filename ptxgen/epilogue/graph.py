@@ -25,7 +25,7 @@ DEEPEST = 64
 MOST_BUFFERS = 16
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,39}")
-_RESERVED = ("acc", "inf", "device", "stream")
+_RESERVED = ("acc", "inf", "out", "device", "stream")
 
 
 class Output(NamedTuple):

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from ptxgen.dtypes import f32
 from ptxgen.epilogue.arithmetic import compute
 from ptxgen.epilogue.elements import Fetched, fetch, store
-from ptxgen.epilogue.reductions import State
+from ptxgen.epilogue.reductions import Running
 from ptxgen.epilogue.terms import Term
 from ptxgen.ptx import Index, Pointer, Value
 from ptxgen.ptx.arguments import LARGEST_SIZE
@@ -55,7 +55,7 @@ class Patch:
         self.piece = math.gcd(self.width, frame.columns if check_columns else 0, frame.period)
         """How many columns of a run are sure to be inside or outside together."""
         self._remembered: dict[Any, tuple[Any, Any]] = {}
-        self._states: dict[tuple[str, int, int], State] = {}
+        self._running: dict[tuple[str, int, int], Running] = {}
 
     def run(self, down: int = 0, across: int = 0, given: Sequence[str] = ()) -> Run:
         """Issue the loads of the run at this offset, but for the inputs that `compute` will be given."""
@@ -79,7 +79,7 @@ class Patch:
     def reduce(self) -> None:
         """After the last run, leave the partial results of any reductions. The whole warp must take part."""
         share, lane = self.tail.share, self.b.lane
-        for (name, down, across), own in self._states.items():
+        for (name, down, across), running in self._running.items():
             reduction, output = self.tail.reductions[name], self.tail.graph.outputs[name]
             row, column = self.b.value(self.row) + down, self.column + across
             if output.axis:
@@ -87,14 +87,14 @@ class Patch:
             else:
                 lanes, stride = share.lanes_down, share.lanes_across
                 element, part = column // output.span, row // share.rows
-            state = reduction.reducer.across_lanes(own, lanes, stride)
+            state = reduction.reducer.across_lanes(running.state, lanes, stride)
             leads = (lane & (lanes - 1) * stride) == 0 if lanes > 1 else None
             writes = _both(self.inside(down, across - across % self.piece), leads)
             partials = reduction.partials if self.tail.frame.batch is None else reduction.partials[self.batch]
             slot = partials[element, part]
             for i, value in enumerate(state):
                 slot[i].store(value, writes)
-        self._states.clear()
+        self._running.clear()
 
     def inside(self, down: int | None, across: int | None) -> Value | None:
         """Whether this row and this column exist. None means that they surely do."""
@@ -133,14 +133,16 @@ class Patch:
     def gather(self, name: str, down: int, across: int, values: Sequence[Value]) -> None:
         """Join one piece's values to this thread's partial results."""
         output, share = self.tail.graph.outputs[name], self.tail.share
-        reducer, where = self.tail.reductions[name].reducer, self.inside(down, across)
+        reducer = self.tail.reductions[name].reducer
+        # Only the edge that the reduction crosses matters here. Results beyond the other are never stored.
+        where = self.inside(None, across) if output.axis else self.inside(down, None)
         if output.axis:
             parts = {(down, across - across % share.columns): values}
         else:
             parts = {(down - down % share.rows, across + i * output.span): [x] for i, x in enumerate(values)}
         for place, part in parts.items():
-            state, before = reducer.of(part, where), self._states.get((name, *place))
-            self._states[name, *place] = reducer.join(before, state) if before else state
+            running = self._running.setdefault((name, *place), Running(reducer))
+            running.add(across if output.axis else down, part, where)
 
     def _corner(self, name: str) -> Pointer:
         """The patch's first element, as the start of an array of rows."""

@@ -4,14 +4,28 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple, TypeAlias
 
-from ptxgen.blocks.reduce import Combine, tree_reduce
+from ptxgen.blocks.reduce import Combine
 from ptxgen.dtypes import f32
 from ptxgen.epilogue.arithmetic import extreme
 from ptxgen.epilogue.lowering import LOG2_E
 from ptxgen.expr import Size, at_least, ceil_div
-from ptxgen.ptx import Builder, Pointer, Value, exp2, fma, log2, maximum, reciprocal, select, shuffle_xor
+from ptxgen.ptx import (
+    Builder,
+    Operand,
+    Pointer,
+    Value,
+    exp2,
+    fma,
+    log2,
+    maximum,
+    reciprocal,
+    select,
+    shuffle_xor,
+)
+from ptxgen.ptx.origin import mistake
 
 State: TypeAlias = Sequence[Value]
 
@@ -34,15 +48,12 @@ class Share(NamedTuple):
 class Reducer:
     empty: tuple[float, ...]
     """The state of no values."""
-    start: Callable[[Sequence[Value]], State]
+    single: Callable[[Value], Sequence[Operand]]
+    """The state of one."""
     join: Callable[[State, State], State]
     result: Callable[[State], Value] = lambda state: state[0]
-
-    def of(self, values: Sequence[Value], where: Value | None) -> State:
-        state = self.start(values)
-        if where is None:
-            return state
-        return [select(where, part, nothing) for part, nothing in zip(state, self.empty, strict=True)]
+    counts: bool = False
+    """Whether the state starts with the number of values."""
 
     def across_lanes(self, state: State, lanes: int, stride: int = 1) -> State:
         for step in range(lanes.bit_length() - 1):
@@ -50,10 +61,33 @@ class Reducer:
         return state
 
 
+class Running:
+    """One thread's partial result along one row or column, whose values it meets in rising order.
+
+    So whenever a value is inside the matrix, all before it were. Their count is then a constant, and ptxas
+    works out each join's weights.
+    """
+
+    def __init__(self, reducer: Reducer) -> None:
+        self.reducer, self._position = reducer, -1
+        self._joins_to: State = []
+        self.state: State = []
+
+    def add(self, position: int, values: Sequence[Value], inside: Value | None) -> None:
+        if position <= self._position:
+            raise mistake("a reduction needs a patch's runs in order: left to right, and top to bottom.")
+        reducer = self.reducer
+        before: Sequence[Operand] = self.state or reducer.empty
+        singles = [[x.code.value(part, f32) for part in reducer.single(x)] for x in values]
+        joined = reduce(reducer.join, [self._joins_to, *singles] if self.state else singles)
+        self._position, self.state = position, joined
+        if inside is not None:
+            self.state = [select(inside, new, old) for new, old in zip(joined, before, strict=True)]
+        self._joins_to = [joined[0], *self.state[1:]] if self.reducer.counts else self.state
+
+
 def _plain(combine: Combine, empty: float) -> Reducer:
-    return Reducer(
-        (empty,), lambda values: [tree_reduce(values, combine)], lambda a, b: [combine(a[0], b[0])]
-    )
+    return Reducer((empty,), lambda x: [x], lambda a, b: [combine(a[0], b[0])])
 
 
 def _exp_below(x: Value, peak: Value) -> Value:
@@ -61,28 +95,17 @@ def _exp_below(x: Value, peak: Value) -> Value:
     return select(x == peak, 1.0, exp2((x - peak) * LOG2_E))
 
 
-def _start_exponentials(values: Sequence[Value]) -> State:
-    peak = tree_reduce(values, maximum)
-    return peak, tree_reduce([_exp_below(x, peak) for x in values])
-
-
 def _join_exponentials(a: State, b: State) -> State:
+    """Of the largest value, and the sum of the exponentials of the values less that."""
     peak = maximum(a[0], b[0])
     return peak, fma(a[1], _exp_below(a[0], peak), b[1] * _exp_below(b[0], peak))
 
 
-def _start_moments(values: Sequence[Value]) -> State:
-    """The count; a shift; the mean less the shift; and the sum of squared distances from the mean.
+def _join_moments(a: State, b: State) -> State:
+    """Of the count; a shift; the mean less the shift; and the sum of squared distances from the mean.
 
     The shift is one of the values. Differences from it are exact, so a large mean costs no accuracy.
     """
-    shifted = [x - values[0] for x in values]
-    mean = tree_reduce(shifted) * (1 / len(values))
-    distances = [x - mean for x in shifted]
-    return mean.code.value(len(values), f32), values[0], mean, tree_reduce([d * d for d in distances])
-
-
-def _join_moments(a: State, b: State) -> State:
     (a_count, a_shift, a_mean, a_squares), (b_count, b_shift, b_mean, b_squares) = a, b
     count, is_first = a_count + b_count, a_count == 0
     shift, weight = select(is_first, b_shift, a_shift), select(is_first, 1.0, b_count * reciprocal(count))
@@ -97,11 +120,13 @@ REDUCERS = {
     "amin": _plain(lambda a, b: extreme(a.code, "min", a, b), math.inf),
     "logsumexp": Reducer(
         (-math.inf, 0.0),
-        _start_exponentials,
+        lambda x: [x, 1],
         _join_exponentials,
         lambda state: fma(log2(state[1]), 1 / LOG2_E, state[0]),
     ),
-    "variance": Reducer((0.0,) * 4, _start_moments, _join_moments, lambda state: state[3] / state[0]),
+    "variance": Reducer(
+        (0.0,) * 4, lambda x: [1, x, 0, 0], _join_moments, lambda state: state[3] / state[0], counts=True
+    ),
 }
 
 

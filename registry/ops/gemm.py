@@ -8,10 +8,12 @@ from typing import Any
 
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import parse_dtype, s32
+from ptxgen.epilogue import Epilogue, EpilogueLike
 from ptxgen.errors import UsageError
 from ptxgen.registry.catalog import find_variant
 from ptxgen.registry.ops.call import Call
 from ptxgen.registry.ops.dispatch import Choice, run
+from ptxgen.registry.ops.epilogues import NO_OPERANDS, Accumulator, hand_over, sort_operands, tensors_of
 from ptxgen.runtime.devices import DeviceLike
 from ptxgen.targets import Target
 
@@ -23,6 +25,7 @@ def gemm(
     a: Any,
     b: Any,
     *,
+    epilogue: EpilogueLike = None,
     out: Any = None,
     out_dtype: Any = None,
     offsets: Any = None,
@@ -31,37 +34,49 @@ def gemm(
     batch_invariant: bool = False,
     config: Any = None,
     device: DeviceLike = "auto",
+    **operands: Any,
 ) -> Any:
     """`a[..., m, k] @ b[k, n]`, or with the same leading axes on both. Either may be a transposed view.
 
     With int32 `offsets[groups + 1]`, rows `offsets[g]` to `offsets[g + 1]` are multiplied by `b[g]`.
     With int32 `indices[m]`, row i of the result is made from `a[indices[i]]`.
+    `operands` are the epilogue's inputs, and any of its outputs, by name. `out` is its first output.
     """
-    options = (out_dtype, tf32, batch_invariant, config)
-    return run(_choose, options, device, a=a, b=b, out=out, offsets=offsets, indices=indices)
+    fused, scalars, arrays = (
+        sort_operands(epilogue, operands) if epilogue is not None or operands else NO_OPERANDS
+    )
+    options = (fused, out_dtype, tf32, batch_invariant, config)
+    return run(
+        _choose, options, device, scalars, a=a, b=b, out=out, offsets=offsets, indices=indices, **arrays
+    )
 
 
-def _choose(call: Call, out_dtype: Any, tf32: bool, batch_invariant: bool, config: Any) -> Choice:
+def _choose(
+    call: Call, epilogue: Epilogue, out_dtype: Any, tf32: bool, batch_invariant: bool, config: Any
+) -> Choice:
     from ptxgen.registry.gemm.problem import OPERAND_TYPES, Gemm
 
     dtype = call.dtype("a", OPERAND_TYPES)
     call.dtype("b", (dtype,))
     sizes, shape = _sizes(call)
     usual = Gemm(dtype=dtype).result
-    result = (
-        parse_dtype(out_dtype) if out_dtype is not None else call["out"].dtype if "out" in call else usual
-    )
-    call.result("out", "c", shape, axes=2 if sizes["batch"] else 1)
+    first = epilogue.graph.outputs[epilogue.outputs[0]]
+    result = call["out"].dtype if "out" in call and first.dtype is None else usual
+    result = result if out_dtype is None else parse_dtype(out_dtype)
+    batch, rows = (shape[:-2], shape[-2:-1]) if sizes["batch"] else (None, shape[:-1])
+    acc = Accumulator(rows, sizes["n"], batch, sizes["groups"])
+    epilogue = hand_over(call, epilogue, acc, result, **({"y": "c"} if epilogue.outputs == ("y",) else {}))
     problem = {
         **sizes,
         "dtype": dtype,
         "out_dtype": None if result == usual else result,
         "transpose_a": "indices" not in call and _take_transposed(call, "a"),
         "transpose_b": _take_transposed(call, "b"),
+        "epilogue": epilogue,
         "tf32": tf32,
         "batch_invariant": batch_invariant,
     }
-    problem |= _layout(call, problem["transpose_a"], sizes["n"] * result.bytes)
+    problem |= _layout(call, epilogue, problem["transpose_a"], sizes["n"] // epilogue.span * result.bytes)
     return "Gemm", with_config(call, problem, config)
 
 
@@ -135,11 +150,12 @@ def _take_transposed(call: Call, name: str) -> bool:
     return True
 
 
-def _layout(call: Call, transposes_a: bool, result_row_bytes: int) -> dict[str, Any]:
+def _layout(call: Call, epilogue: Epilogue, transposes_a: bool, result_row_bytes: int) -> dict[str, Any]:
     """Dense arrays keep their strides out of the arguments, and each its own alignment."""
-    views = [view for name, view in call.views.items() if name in ("a", "b", "out")]
+    names = ["a", "b", *tensors_of(call, epilogue)]
+    views = [call.views[name] for name in names]
     strided = transposes_a or any(view.device and not view.dense for view in views)
     if strided:
-        return {"strided": True, "align": math.gcd(call.alignment("a", "b", "out"), result_row_bytes)}
-    addresses = (call.address(name) for name in ("a", "b", "out") if name in call and call[name].device)
+        return {"strided": True, "align": math.gcd(call.alignment(*names), result_row_bytes)}
+    addresses = (call.address(name) for name in names if call[name].device)
     return {"strided": False, "align": math.gcd(VECTOR_BYTES, *addresses)}

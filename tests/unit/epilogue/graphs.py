@@ -55,7 +55,7 @@ def random_epilogue(seed, gated=None, reductions=True, axes=(0, 1)):
     outputs = {"y": values[-1]}
     if rng.random() < 0.5:
         form = rng.choice(["cast({}, f32)", "cast({}, f16)", "cast({}, bf16)", "add_into({})"])
-        outputs["second"] = form.format(rng.choice(values))
+        outputs["second"] = form.format(f"{rng.choice(values)} + 1")  # so that no row underflows f16
     for i in range(rng.randint(0, 2) * reductions):
         outputs[f"r{i}"] = f"{rng.choice(_REDUCTIONS)}({rng.choice(values)} + 3, axis={rng.choice(axes)})"
     return ep.Epilogue("; ".join([*statements, f"dict({', '.join(f'{k}={v}' for k, v in outputs.items())})"]))
