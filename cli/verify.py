@@ -85,10 +85,10 @@ def _check(case: Case, device_name: str, seed: int, profile: bool) -> tuple[dict
     """The result, as JSON and as text."""
     try:
         subject = case.prepare()
+        device = Simulator(profile=True) if profile else _able_device(subject.kernel, device_name)
     except Skipped as reason:
         return {"ok": None, "skipped": str(reason)}, f"skipped  {case}: {reason}"
     kernel = subject.kernel
-    device = Simulator(profile=True) if profile else _able_device(kernel, device_name)
     report = _run(subject, device, seed)
     result = report.to_json() | {"parameters": kernel.parameters}
     details = "; ".join([*(f"{name} {output}" for name, output in report.outputs.items()), *report.faults])
@@ -102,7 +102,13 @@ def _check(case: Case, device_name: str, seed: int, profile: bool) -> tuple[dict
 
 def _able_device(kernel: Kernel, name: str) -> Device:
     device = ptxgen.resolve_device(name)
-    if not isinstance(device, Gpu) or ptxgen.TARGETS[kernel.target].runs_on(device.capability):
+    if not isinstance(device, Gpu):
+        return device
+    if ptxgen.TARGETS[kernel.target].runs_on(device.capability):
+        try:
+            device.synchronize()
+        except ptxgen.DeviceError as error:  # a fault spoils the GPU for the process: not this kernel's doing
+            raise Skipped(str(error).split("; ")[0]) from None
         return device
     if name != "auto":
         raise ptxgen.UsageError(

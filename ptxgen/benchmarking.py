@@ -21,7 +21,7 @@ from ptxgen.variant import Family, Variant
 
 _STREAMED_BYTES = 1 << 29
 _DISTINCT_TILES = 64
-_WARPS, _LOADS = 8, 8
+_WARPS, _LOADS = 8, 16
 _TILE = (_LOADS, _WARPS, 32, 4)
 
 
