@@ -28,7 +28,8 @@ class DType:
             return np.dtype(self.numpy_name)
         import ml_dtypes  # only now: it takes longer than emitting a kernel
 
-        return np.dtype(getattr(ml_dtypes, self.numpy_name))
+        scalar: type[Any] = getattr(ml_dtypes, self.numpy_name)
+        return np.dtype(scalar)
 
     @property
     def lane_bits(self) -> int:
@@ -74,7 +75,14 @@ ELEMENT_TYPES = {
 
 _ALIASES = {
     **{dtype.numpy_name: dtype for dtype in ELEMENT_TYPES.values()},
-    **{"i8": s8, "i16": s16, "i32": s32, "i64": s64, "fp16": f16, "half": f16, "fp32": f32, "float": f32},
+    "i8": s8,
+    "i16": s16,
+    "i32": s32,
+    "i64": s64,
+    "fp16": f16,
+    "half": f16,
+    "fp32": f32,
+    "float": f32,
 }
 
 
