@@ -70,7 +70,8 @@ def record_path(suite):
 
 @cache
 def recorded(suite):
-    return json.loads(record_path(suite).read_text())
+    path = record_path(suite)
+    return json.loads(path.read_text()) if path.exists() else {}
 
 
 def _digest(answer):

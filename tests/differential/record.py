@@ -20,6 +20,7 @@ from tests.differential.case import SUITES, cases, record_path
 def main(suites, raw):
     """Run the cases of each suite (all by default) on an sm_90 GPU, and record their answers."""
     for suite in suites or SUITES:
+        record_path(suite).parent.mkdir(exist_ok=True)
         record, everything = {}, {}
         for case in cases(suite):
             try:

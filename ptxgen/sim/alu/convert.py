@@ -1,5 +1,6 @@
 """`cvt` in all its forms."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ from ptxgen.sim.alu.form import (
     single,
 )
 from ptxgen.sim.alu.integer import saturate
-from ptxgen.sim.alu.rounding import MODES, TO_INTEGER, reader, step, two_sum, writer
+from ptxgen.sim.alu.rounding import FORMATS, MODES, TO_INTEGER, reader, step, two_sum, writer
 
 _INTEGERS = ("u8", "s8", *INTEGERS)
 _SCALARS = (*_INTEGERS, "f16", "bf16", "f32", "f64")
@@ -37,6 +38,13 @@ _SOURCES = {
 """What each type can be made from."""
 
 _WIDENING = {("f16", "f32"), ("f16", "f64"), ("bf16", "f32"), ("bf16", "f64"), ("f32", "f64")}
+
+_MOVES: dict[tuple[str, str], Function] = {
+    ("f32", "f32"): np.copy,
+    ("f64", "f64"): np.copy,
+    ("bf16", "f32"): lambda bits: bits.astype(np.uint32) << 16,
+}
+"""Conversions that only move bits, and so leave a NaN as it is."""
 
 
 def _integer_to_integer(form: Form, result: str, source: str) -> Function:
@@ -90,20 +98,50 @@ def _clamp(form: Form, result: str, source: str) -> str | None:
     return clamp or None
 
 
+def _tf32_ties_away(satfinite: bool, bits: Array) -> Any:
+    """The hardware does this one in integer arithmetic, NaNs included."""
+    exponent, unit = 0x7F800000, 1 << 13
+    rounded = np.where(bits & exponent == exponent, bits, bits + unit // 2) >> 13 << 13
+    return np.where(rounded & exponent == exponent, rounded - unit, rounded) if satfinite else rounded
+
+
+def _keeping_payloads(result: str, convert: Function) -> Function:
+    """A NaN narrowed from f64 keeps its sign and the top of its payload, and becomes quiet."""
+    format = FORMATS[result]
+    payload = (1 << format.fraction_bits - 1) - 1
+
+    def narrow(bits: Array) -> Any:
+        kept = bits >> 63 << BITS[result] - 1 | bits >> 52 - format.fraction_bits & payload
+        nan = kept.astype(raw(result)) | format.nan & ~payload
+        return np.where(np.isnan(bits.view(np.float64)), nan, convert(bits))
+
+    return narrow
+
+
+def _float_mode(form: Form, result: str, source: str) -> str:
+    if result == source or (source, result) in _WIDENING:
+        return "rn"
+    if {result, source} == {"f16", "bf16"}:
+        return form.optional(MODES) or "rn"
+    return form.choice(MODES if result in _SCALARS else ("rn", "rz"))
+
+
 def _float_to_float(form: Form, result: str, source: str) -> Function:
     """The conversion of one lane."""
+    if result == "tf32" and form.flag("rna"):
+        return partial(_tf32_ties_away, form.flag("satfinite"))
+    mode, clamp = _float_mode(form, result, source), _clamp(form, result, source)
     ftz = "f32" in (result, source) and form.flag("ftz")
-    if result == source or (source, result) in _WIDENING:
-        mode = "rn"
-    elif {result, source} == {"f16", "bf16"}:
-        mode = form.optional(MODES) or "rn"
-    else:
-        mode = form.choice(("rn", "rz", "rna") if result == "tf32" else MODES)
-    read = reader(lane_type(source), ftz and source == "f32")
-    write = writer(lane_type(result), mode, ftz and result == "f32", _clamp(form, result, source))
-    if result == source and (name := form.optional(_INTEGER_MODES)):
-        return lambda a: write(_INTEGER_MODES[name](read(a)))
-    return lambda a: write(read(a.copy() if result == source else a))
+    # On their way to f16 the hardware leaves subnormals as they are, even with .ftz.
+    read = reader(lane_type(source), ftz and source == "f32" and result != "f16")
+    write = writer(lane_type(result), mode, ftz and result == "f32", clamp)
+    if result == source and (whole := form.optional(_INTEGER_MODES)):
+        return lambda a: write(_INTEGER_MODES[whole](read(a)))
+    if (source, result) in _MOVES and not (ftz or clamp):
+        return _MOVES[source, result]
+    if source == "f64" and not clamp:
+        return _keeping_payloads(result, lambda a: write(read(a)))
+    return lambda a: write(read(a))
 
 
 def _pack(form: Form) -> Operation:

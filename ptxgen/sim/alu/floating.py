@@ -70,13 +70,14 @@ def _fma_f32(a: Array, b: Array, c: Array) -> Any:
     return result
 
 
-def _compute(name: str, lane: str, mode: str) -> Function:
+def _compute(name: str, lane: str, mode: str, ftz: bool) -> Function:
     """A function of values whose result, once rounded in `mode`, is the correctly rounded one."""
-    if mode == "rn" and name != "fma":
+    as_numpy = mode == "rn" and not (ftz and lane == "f32")  # flushing must see the unrounded result
+    if as_numpy and name != "fma":
         return _NEAREST[name]  # f32 has over twice the digits of a half, so rounding twice is harmless
     if lane == "f64":
         return double.rounded(name, mode, _NEAREST[name])
-    if (lane, mode) == ("f32", "rn"):
+    if as_numpy and lane == "f32":
         return _fma_f32
     if lane == "f16":
         return lambda a, b, c: _product(a, b) + c  # exact wherever it could matter
@@ -98,7 +99,7 @@ def _rounded(name: str, form: Form) -> Operation:
     ftz = takes_ftz(form, type)
     clamps = ["sat"] * (basic and lane in ("f32", "f16")) + ["relu"] * (name == "fma" and type in HALVES)
     write = writer(lane, "rn" if lane == "f64" else mode, ftz, form.optional(clamps))
-    return _operation(type, _ARITY.get(name, 1), _compute(name, lane, mode), ftz, write)
+    return _operation(type, _ARITY.get(name, 1), _compute(name, lane, mode, ftz), ftz, write)
 
 
 def _approximate(form: Form) -> Operation:

@@ -17,13 +17,7 @@ from ptxgen.sim.alu.form import Function, raw
 
 MODES = ("rn", "rz", "rm", "rp")
 
-TO_INTEGER: dict[str, Function] = {
-    "rn": np.rint,
-    "rz": np.trunc,
-    "rm": np.floor,
-    "rp": np.ceil,
-    "rna": lambda values: np.trunc(values + np.copysign(0.5, values)),
-}
+TO_INTEGER: dict[str, Function] = {"rn": np.rint, "rz": np.trunc, "rm": np.floor, "rp": np.ceil}
 
 
 @dataclass(frozen=True)
@@ -99,8 +93,7 @@ def writer(type: str, mode: str = "rn", ftz: bool = False, clamp: str | None = N
         write, limit = writer(type, mode, ftz), _clamp(format, clamp)
         return lambda values: write(limit(values))
     if ftz:
-        write, flush = writer(type, mode), flusher(type)
-        return lambda values: flush(write(values))
+        return _flushing_writer(format, mode)
     # numpy rounds to its own types to nearest. ml_dtypes does too, but it takes f64 through f32.
     cast_rounds_from = {"f64": 8, "f32": 8, "f16": 8, "tf32": 0}.get(type, 4) if mode == "rn" else 0
 
@@ -109,6 +102,22 @@ def writer(type: str, mode: str = "rn", ftz: bool = False, clamp: str | None = N
         result = rounded.astype(format.numpy, copy=False).view(bits)
         invalid = np.isnan(values)
         return np.where(invalid, nan, result) if np.count_nonzero(invalid) else result
+
+    return encode
+
+
+def _flushing_writer(format: Format, mode: str) -> Function:
+    """The hardware rounds as if exponents had no lower limit, and then flushes what is too small."""
+    write, flush = writer(format.name, mode), flusher(format.name)
+    sign, smallest_normal = format.sign, 1 << format.fraction_bits
+
+    def encode(values: Array) -> Any:
+        bits = flush(write(values))
+        if np.count_nonzero(
+            bits & ~sign == smallest_normal
+        ):  # perhaps only by a subnormal's coarser rounding
+            return np.where(write(values * 2) & ~sign < 2 * smallest_normal, bits & sign, bits)
+        return bits
 
     return encode
 

@@ -9,7 +9,8 @@ import pytest
 from ptxgen.errors import SimulatorError
 from ptxgen.sim.alu import atomics, find, matrix
 from ptxgen.sim.alu.form import raw
-from tests.differential.cases_alu import INSTRUCTIONS
+from tests.differential.case import recorded
+from tests.differential.cases_alu import CASES, INSTRUCTIONS
 
 
 @pytest.fixture(autouse=True)
@@ -175,3 +176,15 @@ def test_matrix_elements_are_unpacked_low_bits_first():
 def test_tensor_core_sums_are_cut_towards_zero():
     a, b = np.array([[1, 1.75 * 2**-23], [-1, -1.75 * 2**-23]]), np.ones((2, 1))
     assert matrix.multiply_accumulate(a, b, None, "f32").tolist() == f32([[1 + 2**-23], [-1 - 2**-23]])
+
+
+@pytest.mark.parametrize("name", ["integer", "approximate", "inexact matrix"])
+def test_the_record_tells_wrong_answers_from_right_ones(name):
+    case = next(case for case in CASES if case.name == name)
+    answers = case.run("sim")
+    for line, answer in answers.items():
+        if line in case.close:
+            answer *= answer.dtype.type(1.03)
+        else:
+            answer[-1] ^= 1
+    assert len(case.disagreements(answers, recorded("alu")[name])) == len(answers)
