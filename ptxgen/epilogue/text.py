@@ -27,7 +27,7 @@ from ptxgen.epilogue.terms import (
 from ptxgen.errors import UsageError
 from ptxgen.names import look_up
 
-LONGEST = 16384
+LONGEST = 32768
 """Characters. The spelling of the largest graph is shorter."""
 
 # The names that need no declaration.

@@ -180,7 +180,7 @@ def test_a_mistake_is_refused_at_its_line(function, cause):
         ("acc" + "+1" * 8000, "64 operations deep"),
         ("-" * 16000 + "acc", "64 operations deep"),
         ("dict(" + ",".join(f"y{i}=acc" + f"*{i}.5" * 40 for i in range(8)) + ")", "256 values"),
-        ("acc + " * 3000 + "1", "16384 characters"),
+        ("acc + " * 6000 + "1", "32768 characters"),
     ],
     ids=lambda value: repr(value[:24]),
 )
