@@ -1,18 +1,18 @@
 """Attention of one query a sequence over its cached keys, in one launch.
 
 A unit is one KV head of one sequence, with the query heads that share it. Its tiles of keys are dealt out to
-the warps of as many blocks as the length, read on the device, is worth. The warps' partial results meet in
-shared memory and the blocks' in a workspace, where the last block to finish merges them in a fixed order.
+the warps of as many blocks as the length, read on the device, is worth, and their results are merged.
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
 
-from ptxgen.blocks.online_softmax import NO_PEAK, Partial, merge
+from ptxgen.blocks.online_softmax import NO_PEAK, Partial
 from ptxgen.blocks.reduce import warp_reduce
-from ptxgen.blocks.vectors import load_floats, store_floats
-from ptxgen.dtypes import f32, pred, s32, u32
+from ptxgen.blocks.vectors import store_floats
+from ptxgen.dtypes import f32, s32, u32
 from ptxgen.expr import MULTIPROCESSORS, Size, at_least, at_most
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select
 from ptxgen.registry.attention.buffers import (
@@ -24,18 +24,17 @@ from ptxgen.registry.attention.buffers import (
     load_index,
     run_time_strides,
 )
-from ptxgen.registry.attention.decode_warps import HeadSlots, Rows, choose_warp
+from ptxgen.registry.attention.decode_merge import Merge
+from ptxgen.registry.attention.decode_warps import Rows, choose_warp
 from ptxgen.registry.attention.new_tokens import HeadInWarp, as_f32, declare_transform
 from ptxgen.registry.attention.parameters import Decode
 from ptxgen.registry.attention.scores import Scores, dot
 
+T = TypeVar("T")
+
 MOST_SPLITS = 64
-RESIDENT = 8
-AHEAD = 0
 UNSPLIT_TURNS = 2
 """Up to this many tiles a warp, one block is done sooner than several could merge."""
-MERGED_AT_ONCE = 16
-"""How many blocks' results the last one loads before it waits for any."""
 
 
 class Keys(NamedTuple):
@@ -51,11 +50,21 @@ class DecodeKernel:
         self.blocks_per_head = math.ceil(p.group / self.warp.most_heads)
         self.heads = math.ceil(p.group / self.blocks_per_head)
         """The query heads of a unit."""
-        roomy = 10 * self.heads * (p.head_dim + 2) * f32.bytes <= b.target.shared_bytes
-        self.warps = p.warps or (8 if roomy else 4)
-        self._declare()
+        self.warps = p.warps or (8 if 10 * self.heads * (p.head_dim + 2) * 4 <= b.target.shared_bytes else 4)
+        units = self._declare() * (p.n_kv_heads * self.blocks_per_head)
+        splits = p.splits or at_least(at_most(MULTIPROCESSORS // at_least(units, 1), MOST_SPLITS), 1)
+        b.launch((units, splits), 32 * self.warps, resident_blocks=1)
+        self.merge = Merge(b, units, splits, self.warps + p.append, self.heads, p.head_dim)
+        self.queries = b.shared("queries", f32, (self.heads, p.head_dim))
 
-    def _declare(self) -> None:
+        unit, self.warp_index = b.block.x, b.warp_index()
+        self.sequence = 0 if p.plain else unit // (p.n_kv_heads * self.blocks_per_head)
+        self.kv_head = unit // self.blocks_per_head % p.n_kv_heads
+        self.first_in_group = unit % self.blocks_per_head * self.heads
+        self.scores, self.head_in_warp = Scores(p, self.k_scale), HeadInWarp(b, p)
+
+    def _declare(self) -> Size:
+        """Declare the arguments, and give the size of the batch."""
         b, p = self.b, self.p
         batch: Size = 1 if p.plain else b.size("batch", p.batch_size)
 
@@ -77,29 +86,11 @@ class DecodeKernel:
         self.k_scale, self.v_scale = cache_scales(b, p)
         self.y = per_head(b.output, "y", p.n_heads)
         self.lse = b.output("lse", f32, (batch, p.n_heads)) if p.lse else None
-
-        units = batch * (p.n_kv_heads * self.blocks_per_head)
-        splits = p.splits or at_least(at_most(MULTIPROCESSORS // at_least(units, 1), MOST_SPLITS), 1)
-        split_units = units * at_most(splits - 1, 1)
-        rows = split_units * splits
-        self.partial_sums = b.workspace("partial_sums", f32, (rows, self.heads, p.head_dim))
-        self.partial_stats = b.workspace("partial_stats", f32, (rows, self.heads, 2))
-        self.finished = b.workspace("finished", u32, (split_units,), zeroed=True)
-        b.launch((units, splits), 32 * self.warps, resident_blocks=max(1, RESIDENT // self.warps))
+        return batch
 
     def emit(self) -> None:
         b, p, warp = self.b, self.p, self.warp
-        unit, self.warp_index = b.block.x, b.warp_index()
-        self.sequence = 0 if p.plain else unit // (p.n_kv_heads * self.blocks_per_head)
-        self.kv_head = unit // self.blocks_per_head % p.n_kv_heads
-        self.first_in_group = unit % self.blocks_per_head * self.heads
-        slots = self.warps + p.append
-        self.queries = b.shared("queries", f32, (self.heads, p.head_dim))
-        self.sums = b.shared("sums", f32, (slots, self.heads, p.head_dim))
-        self.stats = b.shared("stats", f32, (slots, self.heads, 2))
-        self.scores, self.head_in_warp = Scores(p, self.k_scale), HeadInWarp(b, p)
         warp.start(self.heads)
-
         b.release_next_kernel()
         if not p.constant_cache:
             b.wait_for_previous_kernel()
@@ -111,8 +102,6 @@ class DecodeKernel:
         with b.when(first_key < keys.end):
             warp.load_keys(self._rows(self.caches.k, page, first_key, keys))
             warp.load_values(self._rows(self.caches.v, page, first_key, keys))
-        for i in range(AHEAD):
-            self._prefetch(first_key + step * (i + 1), keys)
         next_page = b.var(u32, self._page(first_key + step, keys))
         position = maximum(given, 1) - 1
         for_queries, for_keys = self.transform.at(self.head_in_warp, position)
@@ -120,20 +109,19 @@ class DecodeKernel:
             b.wait_for_previous_kernel()
 
         b.comment("Share the queries.")
-        fetched = self._fetch_token()
-        queries = [for_queries(row) for row in fetched[: len(fetched) - len(self.new)]]
-        for turn, query in enumerate(queries):
-            head = self.warp_index + turn * self.warps
-            with b.when(head < self.heads):
-                self.head_in_warp.store(self.queries[head], query)
-        if p.append:
-            self._append(queries, for_keys(fetched[-2]), as_f32(fetched[-1]), appended, position.view(u32))
+        self.merge.enrol(active)
+        queries, new = self._fetch_token()
+        queries = [for_queries(query) for query in queries]
+        for head, query in self._own_heads(queries):
+            self.head_in_warp.store(self.queries[head], query)
+        if new:
+            self._append(queries, for_keys(new[0]), as_f32(new[1]), appended, position.view(u32))
         b.barrier()
         warp.load_queries(self.queries)
 
         b.comment("Each tile's loads start as soon as the tile before it has freed the registers.")
         for key in b.range(first_key, keys.end, step, name="tiles"):
-            exponents = warp.exponents(lambda product, place: self._exponent(product, key + place, keys))  # noqa: B023
+            exponents = warp.exponents(partial(self._exponent, keys, key))
             next_key, page = key + step, next_page.copy()
             with b.when(next_key < keys.end):
                 warp.load_keys(self._rows(self.caches.k, page, next_key, keys))
@@ -141,29 +129,22 @@ class DecodeKernel:
             with b.when(next_key < keys.end):
                 warp.load_values(self._rows(self.caches.v, page, next_key, keys))
                 next_page.set(self._page(next_key + step, keys))
-                if AHEAD:
-                    self._prefetch(next_key + step * AHEAD, keys)
-        warp.store(HeadSlots(self.sums[self.warp_index], self.stats[self.warp_index]))
-        b.barrier()
-        self._merge(active)
+        warp.store(self.merge.slots(self.warp_index))
+        self.merge.finish(self._write)
 
-    def _prefetch(self, key: Value, keys: Keys) -> None:
-        b = self.b
-        with b.when(key + 16 <= keys.end):
-            for cache in (self.caches.k, self.caches.v):
-                b.asm(
-                    "prefetch.global.L2",
-                    cache[self.sequence, self.kv_head, key + b.lane // 2] + b.lane % 2 * 64,
-                )
-
-    def _fetch_token(self) -> list[list[Value]]:
-        """This warp's query heads, and then the new key and value, if any."""
+    def _fetch_token(self) -> tuple[list[list[Value]], list[list[Value]]]:
+        """The query heads that this warp prepares for the block, and the new key and value, if any."""
         heads = [self._query_head(self.warp_index + first) for first in range(0, self.heads, self.warps)]
-        rows = [self.q[self.sequence, head] for head in heads]
-        return [
-            self.head_in_warp.load(row)
-            for row in rows + [new[self.sequence, self.kv_head] for new in self.new]
-        ]
+        load = self.head_in_warp.load
+        queries = [load(self.q[self.sequence, head]) for head in heads]
+        return queries, [load(new[self.sequence, self.kv_head]) for new in self.new]
+
+    def _own_heads(self, prepared: Sequence[T]) -> Iterator[tuple[Value, T]]:
+        """Branch on each head that this warp prepares, if the unit has it."""
+        for turn, item in enumerate(prepared):
+            head = self.warp_index + turn * self.warps
+            with self.b.when(head < self.heads):
+                yield head, item
 
     def _query_head(self, in_unit: Value) -> Value:
         """A place past the group's end repeats its last head."""
@@ -199,8 +180,9 @@ class DecodeKernel:
 
         return row
 
-    def _exponent(self, product: Value, key: Value, keys: Keys) -> Value:
-        return select(key - keys.first < keys.end - keys.first, self.scores.exponent(product), -math.inf)
+    def _exponent(self, keys: Keys, key: Value, product: Value, place: Index) -> Value:
+        seen = key + place - keys.first < keys.end - keys.first
+        return select(seen, self.scores.exponent(product), -math.inf)
 
     def _append(
         self,
@@ -214,72 +196,16 @@ class DecodeKernel:
         b.comment("The new token joins the first block's merge as a part of its own, and goes to the cache.")
         key, value = lanes.as_cached(key, self.k_scale), lanes.as_cached(value, self.v_scale)
         counts = appended & (b.block.y == 0)
-        for turn, query in enumerate(queries):
-            exponent, head = (
-                self.scores.exponent(warp_reduce(dot(query, key))),
-                self.warp_index + turn * self.warps,
-            )
-            with b.when(head < self.heads):
-                lanes.store(self.sums[self.warps, head], [select(counts, x, 0.0) for x in value])
-                stats = [select(counts, exponent, NO_PEAK), counts.to(f32)]
-                self.stats[self.warps, head].store(stats, where=b.lane == 0)
+        slots = self.merge.slots(self.warps)
+        for head, product in self._own_heads([warp_reduce(dot(query, key)) for query in queries]):
+            lanes.store(slots.sums[head], [select(counts, x, 0.0) for x in value])
+            peak = select(counts, self.scores.exponent(product), NO_PEAK)
+            slots.stats[head].store([peak, counts.to(f32)], where=b.lane == 0)
         with b.when(counts & (self.first_in_group == 0) & (self.warp_index == self.warps - 1)):
             page = caches.listed_page(self.sequence, position)
             with b.when(None if caches.table is None else b.value(page) < caches.k.shape[0]):
                 for cache, row in ((caches.k, key), (caches.v, value)):
                     lanes.store(cache[page, self.kv_head, caches.row(position)], row)
-
-    def _merge(self, active: Value) -> None:
-        """Each thread merges runs of `run` elements of a head."""
-        b, p = self.b, self.p
-        fitting = [run for run in (1, 2, 4) if p.head_dim % run == 0]
-        run = next((run for run in fitting if self.heads * p.head_dim <= run * b.threads), fitting[-1])
-        per_head = p.head_dim // run
-        first_row = b.block.x * b.grid.y
-
-        def load(
-            sums: Pointer, stats: Pointer, head: Value, column: Value, where: Value | None = None
-        ) -> Partial:
-            peak, total = stats[head].load_vector(2, where)
-            sums_of_run = load_floats(sums[head] + column, run, where)
-            return Partial(peak if where is None else select(where, peak, NO_PEAK), total, sums_of_run)
-
-        b.comment("Merge the warps.")
-        for item in b.range(b.thread.x, self.heads * per_head, b.threads, name="warps"):
-            head, column = item // per_head, item % per_head * run
-            parts = [load(self.sums[i], self.stats[i], head, column) for i in range(self.warps + p.append)]
-            merged = merge(parts)
-            with b.when(active == 1):
-                self._write(merged, head, column)
-            with b.otherwise():
-                row = first_row + b.block.y
-                store_floats(self.partial_sums[row, head] + column, merged.sums)
-                self.partial_stats[row, head].store([merged.peak, merged.total], where=column == 0)
-        b.exit(where=active == 1)
-
-        b.comment("The last block to finish merges the blocks. Its count wraps to zero for the next launch.")
-        b.barrier()
-        is_last = b.var(pred, 0)
-        with b.when(b.thread.x == 0):
-            before = b.asm(
-                "atom.acq_rel.gpu.global.inc.u32", self.finished[b.block.x], active - 1, returns=u32
-            )
-            is_last.set(before == active - 1)
-        b.exit(where=~b.asm("bar.red.or.pred", 0, is_last, returns=pred))
-        for item in b.range(b.thread.x, self.heads * per_head, b.threads, name="blocks"):
-            head, column = item // per_head, item % per_head * run
-            state = [b.var(f32, NO_PEAK), *(b.var(f32, 0.0) for _ in range(1 + run))]
-            so_far = Partial(state[0], state[1], state[2:])
-            for split in b.range(0, active, MERGED_AT_ONCE, name="splits"):
-                sums, stats = self.partial_sums[first_row + split], self.partial_stats[first_row + split]
-                sums, stats = (each.cast(f32, (MERGED_AT_ONCE, *each.shape)) for each in (sums, stats))
-                parts = [
-                    load(sums[i], stats[i], head, column, split + i < active) for i in range(MERGED_AT_ONCE)
-                ]
-                merged = merge([so_far, *parts])
-                for register, value in zip(state, (merged.peak, merged.total, *merged.sums), strict=True):
-                    register.set(value)
-            self._write(so_far, head, column)
 
     def _write(self, result: Partial, in_unit: Value, column: Value) -> None:
         p, head = self.p, self._query_head(in_unit)

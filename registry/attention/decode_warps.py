@@ -22,7 +22,6 @@ Rows: TypeAlias = Callable[[Index], Pointer]
 """From a key's place in its tile to that key's row of the cache."""
 Exponent: TypeAlias = Callable[[Value, Index], Value]
 """From q.k and the key's place in its tile to the exponent of its weight."""
-HINT = "L1::no_allocate"
 
 
 class HeadSlots(NamedTuple):
@@ -128,7 +127,7 @@ class TensorCoreWarp(Warp):
     ) -> None:
         for row, row_registers in zip(rows, registers, strict=True):
             for (base, offset, _), words in zip(runs, row_registers, strict=True):
-                _assign(words, load_words(row + base + offset, len(words), hint=HINT))
+                _assign(words, load_words(row + base + offset, len(words), hint="L1::no_allocate"))
 
     def _operands(self, rows: Sequence[Sequence[Sequence[Var]]]) -> list[list[Value]]:
         """Each row as pairs of 16-bit elements."""

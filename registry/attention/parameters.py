@@ -157,7 +157,7 @@ class Decode(Scoring, NewTokens):
     constant_cache: bool = flag(
         False, "Promise that no kernel in flight writes the caches, `seq_len` or the block table."
     )
-    warps: int = count(0, "Warps in a block, each with its own keys; 0 to choose.", 0, 16)
+    warps: int = count(0, "Warps in a block, each with its own keys; 0 to choose.", 0, 8)
     splits: int = count(0, "The most blocks that share a head's keys; 0 to fill the GPU.", 0, 64)
 
     def __post_init__(self) -> None:

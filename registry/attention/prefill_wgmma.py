@@ -25,9 +25,6 @@ from ptxgen.registry.attention.prefill_tiles import Columns, Tiles, Work, as_lef
 from ptxgen.registry.attention.scores import Scores
 
 STAGES = 2
-LAZY = True
-Q_IN_REGISTERS = True
-TURNS = True
 PAIRS = False
 REGISTERS = {2: (40, 232), 3: (32, 160)}
 """Of a producer's thread and of a consumer's, by the number of consumer warpgroups."""
@@ -50,9 +47,7 @@ class WgmmaPrefill:
                 "`wgmma` prefill needs a tile_q of 128 or 192, and a tile_k that is a multiple of 16 and "
                 f"small enough for the registers, not {tile_q} and {tile_k}."
             )
-        self.q_in_registers = (
-            Q_IN_REGISTERS and registers + self.depth // 4 <= REGISTERS[self.consumers][1] - 40
-        )
+        self.q_in_registers = registers + self.depth // 4 <= REGISTERS[self.consumers][1] - 40
         self.tiles = tiles = Tiles(b, p, tile_q, tile_k)
         self.paired = PAIRS and not tiles.packed and p.group % 2 == 0
         """Neighbouring tiles are two heads with the same keys, so two blocks each fetch half for both."""
@@ -193,7 +188,7 @@ class Consumer:
             self._pass_turn()
         for work in self.kernel.each_work():
             self.softmax, self.sums = (
-                OnlineSoftmax(b, 2, self.scores.scale, lanes=4, lazy=LAZY),
+                OnlineSoftmax(b, 2, self.scores.scale, lanes=4, lazy=True),
                 self.value_atom.zeros(b),
             )
             first = b.value(tiles.first_tile_key(work))
@@ -290,10 +285,8 @@ class Consumer:
         slot.advance()
 
     def _wait_for_turn(self) -> None:
-        if TURNS:
-            self.b.barrier(self.index + 1, 2 * WARPGROUP)
+        self.b.barrier(self.index + 1, 2 * WARPGROUP)
 
     def _pass_turn(self) -> None:
         following = select(self.index == self.kernel.consumers - 1, 0, self.index + 1)
-        if TURNS:
-            self.b.barrier(following + 1, 2 * WARPGROUP, wait=False)
+        self.b.barrier(following + 1, 2 * WARPGROUP, wait=False)
