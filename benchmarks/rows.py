@@ -1,12 +1,15 @@
 """The row kernels beside torch.compile. Name cases to run only those: `rows softmax argmax`."""
 
 import sys
+import timeit
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 
 import ptxgen
 from benchmarks.harness import Contender, Table, to_torch, torch_peer
@@ -81,7 +84,32 @@ def sample(table: Table) -> None:
         table.versus(f"top-k 40 and top-p 0.9, {rows} × {VOCABULARY}", us, peer)
 
 
-CASES = {case.__name__: case for case in (rms_norm, swiglu, softmax, argmax, sample)}
+@triton.jit
+def _triton_scale(x, weight, y, columns: tl.constexpr):
+    places = tl.program_id(0) * columns + tl.arange(0, columns)
+    tl.store(y + places, tl.load(x + places) * tl.load(weight + tl.arange(0, columns)))
+
+
+def calls(table: Table) -> None:
+    """The host's time for a warm call that makes its result. The GPU keeps ahead of it."""
+    x = torch.randn(2, 4, 4096, device="cuda", dtype=torch.bfloat16)
+    weight = x[0, 0].clone()
+
+    def host_time(call: Callable[[], Any]) -> float:
+        torch.cuda.synchronize()
+        return timeit.timeit(call, number=200) / 200 * 1e6
+
+    rivals = (
+        lambda: ptxgen.ops.rms_norm(x, weight),
+        lambda: _triton_scale[(8,)](x, weight, torch.empty_like(x), 4096),
+    )
+    us, peer = np.median([[host_time(call) for call in rivals] for _ in range(25)], axis=0)
+    table.row(
+        "a call of `ops.rms_norm`", f"{us:.1f} µs", f"Triton {peer:.1f} µs", peer / us, must=1.0, aim=1.5
+    )
+
+
+CASES = {case.__name__: case for case in (rms_norm, softmax, argmax, swiglu, sample, calls)}
 
 if __name__ == "__main__":
     table = Table("Row kernels, bf16")

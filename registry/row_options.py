@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ptxgen import options
 from ptxgen.blocks.row_tile import RowSchedule
+from ptxgen.blocks.team import WARP
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import DType, f32
 from ptxgen.errors import UsageError
@@ -31,6 +32,8 @@ class Appetite:
     many_rows: int
     at_most: int
     """Past this, registers would spill."""
+    rereads: bool = True
+    """Whether the kernel passes over a row more than once, so that holding it saves reading it again."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +49,7 @@ class RowOptions:
         for name in ("threads", "cluster"):
             if getattr(self, name).bit_count() > 1:
                 raise UsageError(f"{name} must be a power of two, or 0, not {getattr(self, name)}.")
-        if self.cluster > 1 and 0 < self.threads < 32:
+        if self.cluster > 1 and 0 < self.threads < WARP:
             raise UsageError(f"a cluster needs at least 32 threads in each block, not {self.threads}.")
 
     @property
@@ -58,18 +61,27 @@ class RowOptions:
         return math.gcd(length, max(1, self.alignment // self.dtype.bytes))
 
     def schedule(self, b: Builder, length: int, appetite: Appetite, fewest_threads: int = 1) -> RowSchedule:
+        if 0 < self.threads < fewest_threads:
+            raise UsageError(f"this kernel needs at least {fewest_threads} threads, not {self.threads}.")
         width = self.width(length)
-        wanted = appetite.few_rows if self.few_rows else appetite.many_rows
-        most = min(appetite.at_most // width, _MOST_ACCESSES)
-        team = _power_of_two(length / min(wanted, most * width))
-        threads = self.threads or min(max(team, fewest_threads, 32 * (self.cluster > 1)), _MOST_THREADS)
-        if threads < fewest_threads:
-            raise UsageError(f"this kernel needs at least {fewest_threads} threads, not {threads}.")
-        blocks = self.cluster or 1
-        if not self.cluster and threads >= 32 and length > threads * most * width and b.supports("mapa"):
-            blocks = min(max(team // threads, 2), _MOST_CLUSTER_BLOCKS)
+        most = min(appetite.at_most, _MOST_ACCESSES * width)
+        team = _power_of_two(length / min(appetite.few_rows if self.few_rows else appetite.many_rows, most))
+        threads = self.threads or min(max(team, fewest_threads, WARP * (self.cluster > 1)), _MOST_THREADS)
+        blocks = self.cluster or (
+            self._blocks(team // threads, appetite) if threads >= WARP and b.supports("mapa") else 1
+        )
+        full = threads * blocks == _MOST_THREADS * _MOST_CLUSTER_BLOCKS
+        if full and not (self.threads or self.few_rows) and 2 * length <= threads * blocks * most:
+            threads //= 2  # a multiprocessor then holds three blocks, not two, and fewer are waiting at once
         pieces = -(-length // (width * threads * blocks))
-        return RowSchedule(length, width, threads, blocks, pieces if pieces <= most else max(1, most // 2))
+        if pieces * width > most:
+            pieces = most // width // 2
+        return RowSchedule(length, width, threads, blocks, pieces)
+
+    def _blocks(self, wanted: int, appetite: Appetite) -> int:
+        """A cluster's barrier is slow. It pays if it saves much of a row's time, or a second read."""
+        pays = wanted >= _MOST_CLUSTER_BLOCKS if self.few_rows else wanted > 1 and appetite.rereads
+        return min(wanted, _MOST_CLUSTER_BLOCKS) if pays else 1
 
 
 class Buffers:

@@ -13,7 +13,6 @@ import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from itertools import chain
 from typing import TypeAlias
 
 from ptxgen.blocks.reduce import tree_reduce
@@ -72,8 +71,13 @@ class Piece:
         inside, values = self.inside, self.values(tile)
         return values if inside is None else [select(inside, value, padding) for value in values]
 
+    def store(self, row: Pointer, values: Sequence[Value]) -> None:
+        store_floats(self.of(row), values, self.inside)
 
-Summarise: TypeAlias = Callable[[Sequence[Piece]], State]
+
+Pieces: TypeAlias = tuple[Piece, ...]
+"""Those that a thread holds at once."""
+Summarise: TypeAlias = Callable[[Pieces], State]
 
 
 class Rows:
@@ -130,18 +134,14 @@ class Rows:
 
     def store(self, *results: tuple[Pointer, "RowTile"]) -> None:
         """Several results go in one call, so that each may overwrite a row that another is made from."""
-        for pieces in chain(self._loop("store"), self._last()):
-            for _, tile in results if self._held is None else ():
-                for piece in pieces:  # every load comes before the first store
-                    piece.values(tile)
-            for piece in pieces:
-                for row, tile in results:
-                    store_floats(piece.of(row), piece.values(tile), piece.inside)
+        for pieces in self.spans("store"):
+            stores = [(piece, row, piece.values(tile)) for piece in pieces for row, tile in results]
+            for piece, row, values in stores:
+                piece.store(row, values)
 
     def reduce(self, summarise: Summarise, merge: Merge) -> State:
         """`summarise` makes a state of the pieces that a thread holds at once."""
-        (pieces,) = self._last()
-        state = summarise(pieces)
+        state = summarise(self._last())
         if self._looped:
             state = running = [self.b.var(value.dtype, value) for value in state]
             for pieces in self._loop("reduce"):
@@ -149,15 +149,20 @@ class Rows:
                     variable.set(value)
         return self.team.reduce(state, merge)
 
-    def _loop(self, name: str) -> Iterator[list[Piece]]:
+    def spans(self, name: str) -> Iterator[Pieces]:
+        """A pass over the row. If the row is held, every pass gets the very same pieces."""
+        yield from self._loop(name)
+        yield self._last()
+
+    def _loop(self, name: str) -> Iterator[Pieces]:
         if self._looped:
             for start in self.b.range(0, self._looped, self.schedule.span, name=name):
                 yield self._pieces(start)
 
-    def _last(self) -> Iterator[list[Piece]]:
-        yield self._held or self._pieces(self._looped)
+    def _last(self) -> Pieces:
+        return self._held or self._pieces(self._looped)
 
-    def _pieces(self, start: Value | int) -> list[Piece]:
+    def _pieces(self, start: Value | int) -> Pieces:
         step, base = self.team.size * self.schedule.width, self._first + start
         left = self.schedule.length - start if isinstance(start, int) else self.schedule.span
         pieces: list[Piece] = []
@@ -170,7 +175,7 @@ class Rows:
                 conditions.append(self._first < left - offset)
             inside = tree_reduce(conditions, operator.and_) if conditions else None
             pieces.append(Piece(base, offset, inside, pointers))
-        return pieces
+        return tuple(pieces)
 
 
 @dataclass(frozen=True, eq=False)

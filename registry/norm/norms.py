@@ -16,7 +16,7 @@ from ptxgen.ptx import Builder, Value, fma, rsqrt, shuffle_xor, sqrt
 from ptxgen.registry.row_options import LONGEST_ROW, Appetite, Buffers, RowOptions
 from ptxgen.variant import Family
 
-_APPETITE = Appetite(few_rows=8, many_rows=16, at_most=32)
+_APPETITE = Appetite(few_rows=8, many_rows=24, at_most=32)
 _DTYPE = options.options_of(RowOptions)["dtype"]
 
 

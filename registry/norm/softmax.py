@@ -4,12 +4,13 @@ import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from ptxgen import options
 from ptxgen.blocks.reduce import tree_reduce
-from ptxgen.blocks.row_tile import Rows
+from ptxgen.blocks.row_tile import Pieces, Rows
 from ptxgen.blocks.team import State, across
 from ptxgen.dtypes import Array
 from ptxgen.ptx import Builder, Value, exp2, maximum, reciprocal
@@ -29,24 +30,33 @@ def softmax(b: Builder, p: Softmax) -> None:
     buffers = Buffers(b, p, p.dim)
     x, y = buffers.input("x"), buffers.output("y", may_alias=["x"])
     rows = Rows(b, p.schedule(b, p.dim, _APPETITE), buffers.rows)
+    row = rows.load(x[rows.index])
+
+    @cache  # a row that stays in registers is weighed once
+    def weigh(pieces: Pieces) -> tuple[Value, list[list[Value]]]:
+        """This thread's own peak is never -inf, so that a thread with nothing else gets zeros and no NaN."""
+        runs = [piece.padded(row, -math.inf) for piece in pieces]
+        own = maximum(tree_reduce([v for run in runs for v in run], maximum), _LOWEST)
+        return own, [[_exp(v - own) for v in run] for run in runs]
+
+    def summarise(pieces: Pieces) -> State:
+        own, weights = weigh(pieces)
+        return own, tree_reduce([weight for run in weights for weight in run])
 
     b.comment("Find the row's peak, and the sum of its exponentials below that peak")
-    row = rows.load(x[rows.index])
-    peak, total = row.reduce(_summarise, _merge, padding=-math.inf)
+    peak, total = rows.reduce(summarise, _merge)
 
     b.comment("Normalise and store")
-    scale = reciprocal(total)
-    rows.store((y[rows.index], row.map(lambda v: _exp(v - peak) * scale)))
+    scale, result = reciprocal(total), y[rows.index]
+    for pieces in rows.spans("store"):
+        own, weights = weigh(pieces)
+        factor = _exp(own - peak) * scale
+        for piece, run in zip(pieces, weights, strict=True):
+            piece.store(result, [weight * factor for weight in run])
 
 
 def _exp(x: Value) -> Value:
     return exp2(x * math.log2(math.e))
-
-
-def _summarise(values: list[Value]) -> State:
-    """The peak is never -inf, so that a thread that holds nothing else sums zeros and no NaN."""
-    peak = maximum(tree_reduce(values, maximum), _LOWEST)
-    return peak, tree_reduce([_exp(v - peak) for v in values])
 
 
 def _merge(states: Sequence[State], lanes: int) -> State:

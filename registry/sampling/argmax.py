@@ -15,7 +15,7 @@ from ptxgen.variant import Family
 RUN = 1024
 """The elements behind each of ArgMax's results."""
 
-_APPETITE = Appetite(few_rows=8, many_rows=32, at_most=64)
+_APPETITE = Appetite(few_rows=8, many_rows=32, at_most=64, rereads=False)
 _RUN_THREADS = 128
 
 
