@@ -22,7 +22,7 @@ _MOST_DIFFS = 3
     "--check", is_flag=True, help="With --spec: write nothing, and list the files that are out of date."
 )
 @click.option(
-    "--tuning", metavar="FILE", help="Take configurations from this file of `ptxgen tune`, or h100."
+    "--tuning", metavar="FILE", help="Take configurations from this file of `ptxgen tune`, or `shipped`."
 )
 def command(
     request: Request | None,

@@ -25,7 +25,7 @@ from ptxgen.targets import parse_target
 from ptxgen.variant import Variant
 
 VERSION = 1
-SHIPPED = Path(specs.__file__).with_name("h100.jsonl")
+SHIPPED = Path(specs.__file__).with_name("tuning.jsonl")
 
 _MOST_BYTES = 1 << 24
 _OPENING = '{"version"'
@@ -73,8 +73,8 @@ class Tuning:
 
     @staticmethod
     def read(path: str | Path) -> Tuning:
-        """A file, or "h100" for the winners that come with ptxgen."""
-        is_shipped = str(path).lower() == SHIPPED.stem and not os.path.exists(path)
+        """A file, or "shipped" for the winners that come with ptxgen."""
+        is_shipped = str(path).lower() == "shipped" and not os.path.exists(path)
         return Tuning(_read(SHIPPED if is_shipped else path))
 
     @staticmethod

@@ -28,7 +28,9 @@ def _own(name: str, field: Any) -> Option:
 
 def _cuda_core_config(options: Mapping[str, Any]) -> GemmConfig:
     side, part = options["tile_size"], options.get("reg_block", 1)
-    return GemmConfig("fma", side, side, side if part == 1 else 8 if part > 4 else 16, 2, part, part)
+    loads = 2 * part * part // side  # for each thread and each k
+    depth = min(side, 32) if part == 1 else 16 if loads <= 1 and part <= 8 else 8
+    return GemmConfig("fma", side, side, depth, 2, part, part)
 
 
 _FLOAT = _own("dtype", element_type(f32, "of a, b and c"))

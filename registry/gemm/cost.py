@@ -32,79 +32,107 @@ _GPUS = {
     80: _Gpu(108, 1400, 1024, 64, 1200),
     86: _Gpu(82, 1700, 256, 128, 500),
     89: _Gpu(128, 2500, 256, 128, 380),
-    90: _Gpu(132, 1700, 1300, 128, 1800),
+    90: _Gpu(132, 1700, 1900, 128, 1750),
     100: _Gpu(148, 1800, 1024, 128, 4000),
     120: _Gpu(170, 2400, 256, 128, 700),
 }
 
-# Fitted on an H100. Times are in cycles, and rates in bytes a cycle for one multiprocessor.
+# Times are in cycles, and rates in bytes a cycle for one multiprocessor. All but the first two were fitted.
 _WGMMA = 2048
+"""16-bit multiply-adds a cycle."""
 _SHARED_RATE = 128
-_L2_RATE = 48
-_STORE_RATE = 32
-_PARTIAL_RATE = 24
-_LATENCY = 1200
-_START = 3000
+_L2_RATE = 72
+_STORE_RATE = 24
+_PARTIAL_RATE = 30
+_LATENCY = 950
+_START = 2400
 _TILE = 300
-_JOIN = 2500
-_CLUSTER = 500
-_TRAFFIC_TAX = 0.002
-"""Cycles for each byte from L2, even where it is not the limit: the power it draws comes off the clock."""
-_NARROW_PANELS = 1.5
+_JOIN = 2200
+_CLUSTER = 300
+_WGMMA_CHAIN = 60
+"""The least time between two `wgmma`s on the same sums."""
+_BARRIER = 200
+_MISSING_ROW = 6
+"""TMA takes far longer to fill a row with zeros than to copy one."""
+_NARROW_PANELS = 1.8
 """How much dearer TMA is for each halving of the 128 bytes that it moves best."""
+_TRAFFIC_TAX = 0.0016
+"""For each byte that leaves L2 or enters shared memory: the power that it draws comes off the clock."""
+_FRAGMENT_TAX = 0.18
+"""The share of their time in shared memory that `mma` and `fma` fail to hide."""
+_IDLE_TAX = 0.35
+"""The share of an idle multiprocessor's bandwidth that the others fail to take over."""
+_STREAM_TAX = 0.15
+"""Streamed steps are dearer: workers are at different k, so they share less in L2."""
+
+
+class _Load(NamedTuple):
+    """What the busiest worker has to do."""
+
+    items: int
+    steps: float
+    parts: int
+    """Of a tile."""
+    idle: float
+    """The share of all the workers' time in which they have nothing to do."""
 
 
 def estimate(p: Gemm, c: GemmConfig, target: Target) -> float:
     """Microseconds, roughly."""
     gpu = _GPUS[target.sm]
-    rows, matrices = (math.ceil(p.m / p.groups), p.groups) if p.groups else (p.m, max(p.batch, 1))
+    rows, matrices = (_parts(p.m, p.groups), p.groups) if p.groups else (p.m, max(p.batch, 1))
     tiles = matrices * _parts(rows, c.tile_m * c.cluster_m) * _parts(p.n, c.tile_n * c.cluster_n)
-    workers = gpu.multiprocessors // c.cluster if c.cluster < 4 else gpu.multiprocessors // 4 - 1
-    items, steps, parts = _busiest_worker(c, tiles, workers, _parts(p.k, c.tile_k))
-    together = 1 if c.engine == "wgmma" else min(items, _resident_blocks(p, c, target))
+    residents = 1 if c.engine == "wgmma" else _resident_blocks(p, c, target)
+    load = _load(c, tiles, gpu.multiprocessors // c.cluster, residents, _parts(p.k, c.tile_k))
+    together = min(load.items, residents)
 
     outputs = c.tile_m * c.tile_n
-    epilogue = _TILE + outputs * p.result.bytes / _STORE_RATE + outputs * c.swap / 32
-    exposed = 1 if c.pingpong else items / together
-    join = (_JOIN + 4 * outputs * (parts + 1) / _PARTIAL_RATE) * (parts > 1)
-    loops = steps * _step(p, c, gpu, together)
-    memory = matrices * ((rows + p.n) * p.k * p.dtype.bytes + rows * p.n * p.result.bytes) / gpu.memory_bytes
-    overheads = _START + _CLUSTER * (c.cluster > 1) + _TILE * items * (c.scheduler == "dynamic")
-    return (_slowest(loops + (exposed - 1) * epilogue, memory) + epilogue + join + overheads) / gpu.megahertz
+    epilogue = _TILE + outputs * p.result.bytes * (1 + c.swap + c.pingpong) / _STORE_RATE
+    hidden = load.items - 1 if c.pingpong else load.items * (1 - 1 / together)
+    working = load.steps * _step(p, c, gpu, together) + (load.items - hidden - 1) * epilogue
+    nbytes = matrices * ((rows + p.n) * p.k * p.dtype.bytes + rows * p.n * p.result.bytes)
+    memory = nbytes / gpu.memory_bytes * (1 + _IDLE_TAX * load.idle)
+    join = (_JOIN + 4 * outputs * (load.parts + 1) / _PARTIAL_RATE) * (load.parts > 1)
+    overheads = _START + _CLUSTER * (c.cluster > 1) + _TILE * load.items * (c.scheduler == "dynamic")
+    return (_slowest(working, memory) + epilogue + join + overheads) / gpu.megahertz
 
 
-def _busiest_worker(c: GemmConfig, tiles: int, workers: int, steps: int) -> tuple[int, int, int]:
-    """Its items, its steps in all, and into how many parts a tile is split."""
+def _load(c: GemmConfig, tiles: int, workers: int, residents: int, steps: int) -> _Load:
     if c.scheduler != "stream_k":
         items = _parts(tiles * c.split_k, workers)
-        return items, items * _parts(steps, c.split_k), c.split_k
-    whole, left_over = divmod(tiles, workers)
-    share = max(_parts(left_over * steps, workers), min(FEWEST_STREAMED_STEPS, steps))
-    return whole + 2, whole * steps + share * (left_over > 0), _parts(steps, share) + 1
+        idle = 1 - tiles * c.split_k / (items * workers)
+        return _Load(items, items * _parts(steps, c.split_k), c.split_k, idle)
+    whole, left_over = divmod(tiles, workers * residents)
+    share = max(_parts(left_over * steps, workers * residents), min(FEWEST_STREAMED_STEPS, steps))
+    own_steps = residents * (whole * steps + share * (1 + _STREAM_TAX) * (left_over > 0))
+    return _Load(residents * (whole + 2), own_steps, _parts(steps, share) + 1, 0)
 
 
 def _step(p: Gemm, c: GemmConfig, gpu: _Gpu, together: int) -> float:
     """Cycles for one step of one block, of which a multiprocessor runs `together`."""
     products, k_bytes = c.tile_m * c.tile_n * c.tile_k, c.tile_k * p.dtype.bytes
-    a_bytes, b_bytes = c.tile_m * k_bytes, c.tile_n * k_bytes
-    fetched = a_bytes / c.cluster_n + b_bytes / c.cluster_m
+    a_bytes, b_bytes = c.tile_m * k_bytes / c.cluster_n, c.tile_n * k_bytes / c.cluster_m
+    fetching = (a_bytes + b_bytes) / _L2_RATE
     if c.engine == "wgmma":
         side, width = c.sides
-        arithmetic = products * p.dtype.bytes / 2 / _WGMMA
-        read = side // 64 * (64 + width) * k_bytes
+        reading = side // 64 * (64 + width) * k_bytes / _SHARED_RATE
+        arithmetic = max(products * p.dtype.bytes / 2 / _WGMMA, _WGMMA_CHAIN * k_bytes / 32)
+        fetching += _MISSING_ROW * min(-p.m % (c.tile_m * c.cluster_m), c.tile_m) * k_bytes / 128
         if not p.transpose_b:
-            fetched += b_bytes / c.cluster_m * (_NARROW_PANELS ** math.log2(64 / math.gcd(c.tile_n, 64)) - 1)
+            fetching += b_bytes / _L2_RATE * (_NARROW_PANELS ** math.log2(64 / math.gcd(c.tile_n, 64)) - 1)
     else:
+        # Lanes of the fma engine share most of what they read.
+        each = (1 / c.part_m + 1 / c.part_n) * (p.dtype.bytes if c.engine == "mma" else 1)
+        reading = (products * each + a_bytes + b_bytes) / _SHARED_RATE
         arithmetic = products * (p.dtype.bytes / 2 / gpu.mma if c.engine == "mma" else 1 / gpu.fma)
-        each = (1 / c.part_m + 1 / c.part_n) * (p.dtype.bytes if c.engine == "mma" else 1.5)
-        read = int(products * each) + a_bytes + b_bytes
-        arithmetic *= 1 + 32 / (c.summing_threads * together)  # few warps hide less
+        arithmetic += _FRAGMENT_TAX * reading + _BARRIER / together
     waiting = _LATENCY / ((c.stages - 1) * together)
-    return _slowest(arithmetic, read / _SHARED_RATE, fetched / _L2_RATE, waiting) + _TRAFFIC_TAX * fetched
+    moved = a_bytes * (1 + c.cluster_n) + b_bytes * (1 + c.cluster_m)
+    return _slowest(arithmetic, reading, fetching, waiting) + _TRAFFIC_TAX * moved
 
 
 def _resident_blocks(p: Gemm, c: GemmConfig, target: Target) -> int:
-    registers = (1.5 * c.sums_per_thread + 32) * c.summing_threads
+    registers = (1.4 * c.sums_per_thread + 40 + 30 * c.splits) * c.summing_threads
     return max(1, min(target.shared_bytes // shared_bytes(p, c), int(65536 / registers)))
 
 

@@ -158,7 +158,7 @@ def configurations(p: Gemm, target: Target) -> list[GemmConfig]:
     broken = {engine: _first_broken(_engine_rules(p, engine, target)) for engine in _SHAPES}
     for engine, shapes in _SHAPES.items():
         if not broken[engine]:
-            fitted = (_with_most_stages(p, shape, target) for shape in shapes(p))
+            fitted = dict.fromkeys(_with_most_stages(p, shape, target) for shape in shapes(p))
             if valid := [c for shape in fitted for c in _schedules(shape) if is_valid(p, c, target)]:
                 return valid
     reasons = "; ".join(f"{engine}: {rule or 'the problem is too large'}" for engine, rule in broken.items())
@@ -182,15 +182,14 @@ def _schedules(c: GemmConfig) -> Iterator[GemmConfig]:
 
 
 def _wgmma_shapes(p: Gemm) -> Iterator[GemmConfig]:
-    tile_k, wide = 128 // p.dtype.bytes, range(128, 257, 16)
-    tiles = [(m, n) for m in (64, 128, 256) for n in (32, 64, 96, 112, *wide) if m < 2 * max(p.m, 64)]
-    clusters = [(1, 1), (2, 1), (1, 2)]
-    for (m, n), (down, across), pingpong in product(tiles, clusters, (False, True)):
+    tile_k, widths = 128 // p.dtype.bytes, (32, 48, 64, 96, 112, *range(128, 257, 16))
+    heights = [m for m in (64, 128, 256) if m < 2 * max(p.m, 64)]
+    for m, n, (down, across), pingpong in product(heights, widths, ((1, 1), (2, 1), (1, 2)), (False, True)):
         if (down - 1) * m < p.m and (across - 1) * n < p.n:
             yield GemmConfig("wgmma", m, n, tile_k, 8, pingpong=pingpong, cluster_m=down, cluster_n=across)
-    for m, n in product((8, 16, 32, 48, 64, 96, 128, 192, 256), (64, 128)):
+    for m, n, stages in product((8, 16, 32, 48, 64, 96, 128, 192, 256), (64, 128), (8, 4)):
         if m // 2 < max(p.m, 8) <= 4 * m:
-            yield GemmConfig("wgmma", m, n, tile_k, 8, swap=True)
+            yield GemmConfig("wgmma", m, n, tile_k, stages, swap=True)
 
 
 def _mma_shapes(p: Gemm) -> Iterator[GemmConfig]:
@@ -201,7 +200,7 @@ def _mma_shapes(p: Gemm) -> Iterator[GemmConfig]:
 
 
 def _fma_shapes(p: Gemm) -> Iterator[GemmConfig]:
-    for m, n, k, part_m, part_n in ((16, 64, 16, 2, 4), (64, 64, 16, 4, 4), (128, 128, 8, 8, 8)):
+    for m, n, k, part_m, part_n in ((16, 64, 16, 2, 4), (64, 64, 16, 4, 4), (128, 128, 16, 8, 8)):
         yield GemmConfig("fma", m, n, k, 2, part_m, part_n)
 
 

@@ -79,3 +79,12 @@ def test_a_batch_of_65537():
 def test_views(views):
     a, b = views()
     assert torch.equal(ops.gemm(a, b), (a.double() @ b.double()).half())
+
+
+@pytest.mark.parametrize("dtype", ["f16", "e4m3", "f32"])
+def test_a_long_k_stays_within_the_limit(dtype):
+    if dtype == "e4m3" and ptxgen.native_target("cuda").sm < 89:
+        pytest.skip("FP8 needs sm_89")
+    options = {"m": 64, "n": 256, "k": 14336, "dtype": dtype, "out_dtype": "f32", "transpose_b": True}
+    report = ptxgen.build("Gemm", target="native", batch_invariant=True, **options).verify("cuda")
+    assert report, str(report)
