@@ -1,0 +1,45 @@
+"""A team's reductions share their scratch, and still never race: the simulator would say so."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+
+import ptxgen
+from ptxgen.blocks.team import Team, each
+from ptxgen.dtypes import f32
+from ptxgen.ptx import maximum
+
+ROUNDS = 5
+
+
+@dataclass(frozen=True)
+class Shape:
+    threads: int
+    blocks: int
+
+
+def reductions_in_a_row(b, p):
+    """A loop of one reduction, then two straight after it, with states of both sizes."""
+    x, y = (
+        declare(name, f32, (p.threads * p.blocks,)) for declare, name in ((b.input, "x"), (b.output, "y"))
+    )
+    b.launch(p.blocks, p.threads, cluster=p.blocks if p.blocks > 1 else None)
+    team = Team(b, p.threads)
+    own, total = x[team.member].load(), b.var(f32, 0.0)
+    for turn in b.range(ROUNDS):
+        total += team.sum(own * turn.to(f32))
+    highest, lowest = team.reduce([own, -own], each(maximum))
+    y[team.member].store(total + highest - lowest + team.sum(own))
+
+
+@pytest.mark.parametrize(("threads", "blocks"), [(32, 1), (64, 1), (1024, 1), (32, 2), (256, 8)])
+def test_reductions_in_a_row(threads, blocks, device):
+    target = ptxgen.native_target(device)
+    if blocks > 1 and target.sm < 90:
+        pytest.skip("this GPU has no clusters")
+    family = ptxgen.Family(Shape, reductions_in_a_row, reference=None)
+    variant = ptxgen.Variant("Reductions", family, (), "", "", {"threads": threads, "blocks": blocks})
+    x = np.random.default_rng(0).integers(-99, 200, threads * blocks).astype(np.float32)
+    y = ptxgen.build(variant, target=target)(x=x, device=device)
+    np.testing.assert_array_equal(y, x.sum() * (sum(range(ROUNDS)) + 1) + x.max() + x.min())
