@@ -1,8 +1,8 @@
 """Merging decode's partial results, in a fixed order: the warps' in shared memory, then the blocks'.
 
 The block that starts last merges the blocks. All the others are running or done by then, so it may wait for
-them. They post their results as words that are never zero, in a workspace that otherwise is, so that the words
-themselves say when they have arrived. A fence and a counter would cost two more trips to L2.
+them. They post their results as words that are never zero, in a workspace that otherwise is, so that the
+words themselves say when they have arrived. A fence and a counter would cost two more trips to L2.
 """
 
 from collections.abc import Callable, Iterator, Sequence

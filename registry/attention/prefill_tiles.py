@@ -113,17 +113,18 @@ class Tiles:
         together = p.group * max(n for n in range(1, KV_HEADS_TOGETHER + 1) if p.n_kv_heads % n == 0)
         slots, sections = b.value(self._slots), p.n_heads // together
         section = index // together // slots
-        slot = slots - 1 - (index // together - section * slots)
+        slot = index // together - section * slots
         head, sequence = section % sections * together + index % together, section // sections
         start: Index = 0
-        queries, tile = b.value(self.tokens), slot
+        queries = b.value(self.tokens)
         if self.q_offsets:
             sequence = self._sequence_of(slot, self.q_offsets)
             start, queries = self._span(self.q_offsets, sequence, self.tokens, after_last=LONGEST)
-            tile = minimum(slot - (start // self.tile_q + sequence), slots)
+            slot = slot - (start // self.tile_q + sequence)
         key_offset, keys = self._keys_of(sequence)
 
-        before = tile * self.tile_q
+        tiles = (queries + (self.tile_q - 1)) // self.tile_q
+        before = select(slot < tiles, tiles - 1 - slot, tiles) * self.tile_q
         rows = maximum(queries, before) - before
         diagonal = (keys - rows).view(s32)
         end_key = clamped(diagonal + self.tile_q, keys) if p.causal else keys
