@@ -54,7 +54,8 @@ class DecodeKernel:
         units = self._declare() * (p.n_kv_heads * self.blocks_per_head)
         splits = p.splits or at_least(at_most(MULTIPROCESSORS // at_least(units, 1), MOST_SPLITS), 1)
         b.launch((units, splits), 32 * self.warps, resident_blocks=1)
-        self.merge = Merge(b, units, splits, self.warps + p.append, self.heads, p.head_dim)
+        blocks = units * p.splits if p.splits else MULTIPROCESSORS
+        self.merge = Merge(b, blocks, self.warps + p.append, self.heads, p.head_dim)
         self.queries = b.shared("queries", f32, (self.heads, p.head_dim))
 
         unit, self.warp_index = b.block.x, b.warp_index()

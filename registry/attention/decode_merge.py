@@ -12,7 +12,7 @@ from ptxgen.blocks.online_softmax import NO_PEAK, Partial, merge
 from ptxgen.blocks.reduce import tree_reduce
 from ptxgen.blocks.vectors import load_floats
 from ptxgen.dtypes import f32, pred, u32
-from ptxgen.expr import Size, at_most
+from ptxgen.expr import Size
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select
 from ptxgen.registry.attention.decode_warps import HeadSlots
 
@@ -35,16 +35,15 @@ def _received(words: Sequence[Value]) -> list[Value]:
 
 
 class Merge:
-    """For the block at `b.block.y` of `splits` that share unit `b.block.x`. Make it after `b.launch`."""
+    """The blocks along y share a unit. `blocks` bounds the size of a grid that has several along y."""
 
-    def __init__(self, b: Builder, units: Size, splits: Size, parts: int, heads: int, head_dim: int) -> None:
+    def __init__(self, b: Builder, blocks: Size, parts: int, heads: int, head_dim: int) -> None:
         self.b, self.parts, self.heads, self.head_dim = b, parts, heads, head_dim
         self._sums = b.shared("sums", f32, (parts, heads, head_dim))
         self._stats = b.shared("stats", f32, (parts, heads, 2))
-        split_units = units * at_most(splits - 1, 1)
-        self._posted_sums = b.workspace("sums", u32, (split_units * splits, heads, head_dim), zeroed=True)
-        self._posted_stats = b.workspace("stats", u32, (split_units * splits, heads, 2), zeroed=True)
-        self._started = b.workspace("started", u32, (split_units,), zeroed=True)
+        self._posted_sums = b.workspace("sums", u32, (blocks, heads, head_dim), zeroed=True)
+        self._posted_stats = b.workspace("stats", u32, (blocks, heads, 2), zeroed=True)
+        self._started = b.workspace("started", u32, (blocks,), zeroed=True)
         runs = [run for run in (1, 2, 4) if head_dim % run == 0]
         self._run = next((run for run in runs if heads * head_dim <= run * b.threads), runs[-1])
 
