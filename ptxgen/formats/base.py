@@ -87,9 +87,7 @@ class WeightFormat(ABC):
     def for_rows_of(self, k: int) -> "WeightFormat":
         """The format as a kernel reads rows of `k` weights. A length that it cannot hold is refused."""
         if k % self.block:
-            raise UsageError(
-                f"{self} stores blocks of {self.block} weights, so k must be a multiple of {self.block}, not {k}."
-            )
+            raise UsageError(f"{self} stores whole blocks, so k must be a multiple of {self.block}, not {k}.")
         return self
 
     def row_bytes(self, k: int) -> int:

@@ -74,7 +74,7 @@ class Q5_K(Q4_K):
     top_code = 31
 
     def codes(self, blocks: Array) -> Array:
-        return super().codes(blocks) | split_bits(blocks["qh"], 1, run=32) << 4
+        return np.asarray(super().codes(blocks) | split_bits(blocks["qh"], 1, run=32) << 4)
 
     def code_fields(self, codes: Array) -> dict[str, Array]:
         return {**super().code_fields(codes), "qh": join_bits(codes >> 4, 1, run=32)}

@@ -37,7 +37,9 @@ class Table(QuantizedFormat):
             indices, halves = word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210
             pairs = []
             for shift in (0, 16):
-                first, second = (permute_bytes(*quarters[i : i + 2], indices >> shift) for i in (0, 2))
+                first, second = (
+                    permute_bytes(quarters[i], quarters[i + 1], indices >> shift) for i in (0, 2)
+                )
                 pairs.append(permute_bytes(first, second, halves >> shift))
             low.append(permute_bytes(pairs[0], pairs[1], 0x6420))
             high.append(permute_bytes(pairs[0], pairs[1], 0x7531))

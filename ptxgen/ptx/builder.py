@@ -144,7 +144,7 @@ class Builder(Arguments):
             self.asm("bar.sync" if wait else "bar.arrive", number, threads or self.threads)
 
     def warp_index(self) -> Value:
-        """This warp's, in a one-dimensional block. The shuffle shows ptxas that branches on it never diverge."""
+        """In a one-dimensional block. The shuffle shows ptxas that branches on it never diverge."""
         return shuffle(self.thread.x // 32, 0)
 
     def sync_warp(self) -> None:

@@ -18,7 +18,7 @@ def reference(p: Gemv, **inputs: Any) -> dict[str, Array]:
         x = x * inputs["gamma"] / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + p.epsilon)
     if p.arithmetic == "dp4a" and not p.takes_q8:
         x = q8.dequantise_array(*q8.quantise_array(x))
-    outputs = {}
+    outputs: dict[str, Array] = {}
     for projection in p.projections:
         products = [_times(x, inputs[name], projection.format) for name in projection.weights]
         paired = np.stack(products, axis=-1).reshape(*x.shape[:-1], projection.n * len(products))

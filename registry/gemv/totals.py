@@ -54,7 +54,7 @@ class Totals:
 
     @contextmanager
     def tile(self, tail: Tail, turn: Turn) -> Iterator[list[Var]]:
-        """Gives the sums to add a tile's stages to. The epilogue's loads go out first, to be there in time."""
+        """Gives the sums to add a tile's stages to. The epilogue's loads go out first, to be in time."""
         b, span = self.b, tail.graph.span
         outputs, threads = self.p.outputs_per_block // span, 32 * self.window.warps
         is_last = None if self.window.count == 1 else b.value(turn.window) == self.window.count - 1
