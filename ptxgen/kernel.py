@@ -70,6 +70,11 @@ class Kernel:
         """Check the arguments once, for a call that is repeated."""
         return self.program.bind(**arguments)
 
+    def prepare(self, w: Array) -> Array:
+        """Weights as GGUF stores them, in the layout that this kernel takes. For most that is the same."""
+        repack = self.variant.family.prepare
+        return repack(self._p, w) if repack else w
+
     def reference(self, **inputs: Any) -> Any:
         """What a call should return, worked out by numpy in float64."""
         outputs = self._expected(inputs)

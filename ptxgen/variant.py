@@ -34,6 +34,8 @@ class Family(Generic[P]):
     """For `bench`, where arithmetic rather than memory sets the speed."""
     configurations: Callable[[P, Target], Sequence[Any]] | None = None
     """For `tune`: the values that its `config` parameter may take, the most promising first."""
+    prepare: Callable[[P, Array], Array] | None = None
+    """For a kernel that wants its weights in a layout of its own: makes that from the stored rows."""
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ _FAMILIES: tuple[str, ...] = (
     "sampling",
     "attention",
     "gemm",
+    "qgemm",
 )
 
 

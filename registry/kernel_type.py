@@ -15,6 +15,18 @@ class KernelType(StrEnum):
     GEMM_FP16_TENSOR_CORE = "GemmFp16TensorCore"
     GEMM_BIAS_ACTIVATION = "GemmBiasActivation"
 
+    # Quantised GEMM
+    QUANTIZED_GEMM = "QuantizedGemm"
+    QUANTIZED_GEMM_GGML = "QuantizedGemmGgml"
+    QUANTIZED_GEMM_GGML_TILED = "QuantizedGemmGgmlTiled"
+    Q5K_QUANTIZED_GEMM = "Q5KQuantizedGemm"
+    Q6K_QUANTIZED_GEMM = "Q6KQuantizedGemm"
+    TENSOR_CORE_Q4K_GEMM = "TensorCoreQ4KGemm"
+    MULTI_WARP_TENSOR_CORE_Q4K_GEMM = "MultiWarpTensorCoreQ4KGemm"
+    INTERLEAVED_WMMA_Q4K_GEMM = "InterleavedWmmaQ4KGemm"
+    W4A16_WMMA_Q4K_GEMM = "W4a16WmmaQ4KGemm"
+    DP4A_Q4K_GEMM = "Dp4aQ4KGemm"
+
     # Dequantise
     DEQUANT = "Dequant"
     Q4K_DEQUANT = "Q4KDequant"

@@ -64,10 +64,10 @@ class TileCopy:
             nbytes = None if left is None else left - panel * tile.dtype.bytes
             for first, start, exists in zip(self.rows, starts, exist, strict=True):
                 with self.b.when(self._has_last if first == self.rows[-1] else None):
-                    _copy_chunk(self.b, self.chunk(tile, first, panel), start + panel, exists, nbytes)
+                    copy_chunk(self.b, self.chunk(tile, first, panel), start + panel, exists, nbytes)
 
 
-def _copy_chunk(b: Builder, to: Pointer, source: Pointer, exists: Value | None, nbytes: Value | None) -> None:
+def copy_chunk(b: Builder, to: Pointer, source: Pointer, exists: Value | None, nbytes: Value | None) -> None:
     """`nbytes` is how much of the source's row is left; it may be negative, or more than a chunk."""
     to, source = to.cast(u8), source.cast(u8)
     width = min(source.alignment, CHUNK_BYTES)

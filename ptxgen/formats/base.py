@@ -126,6 +126,10 @@ class QuantizedFormat(WeightFormat):
     def block_bytes(self) -> int:
         return self.layout.itemsize
 
+    def run_column(self, part: int, run: Value) -> Value:
+        """Where the `run`th 16 weights of a part's groups start. Small blocks count as parts of 64 too."""
+        return 16 * run + SLICE_COLUMNS * part
+
     def field(self, block: Pointer, name: str) -> Pointer:
         assert self.layout.fields is not None
         return block + self.layout.fields[name][1]

@@ -25,12 +25,17 @@ class Q4_K(QuantizedFormat):
     top_code = 15
 
     def decode_blocks(self, blocks: Array) -> Array:
+        scales, minima = self.factors(blocks)
+        weights: Array = scaled(self.codes(blocks), scales) - minima[..., None]
+        return weights
+
+    @staticmethod
+    def factors(blocks: Array) -> tuple[Array, Array]:
+        """Each group's d * scale and dmin * minimum."""
         first = blocks["scales"][:, :8]
         last = split_bits(blocks["scales"][:, 8:], 4, run=4) | first >> 6 << 4
         scales, minima = (np.hstack([first[:, i : i + 4] & 63, last[:, i : i + 4]]) for i in (0, 4))
-        return (
-            scaled(self.codes(blocks), times(blocks["d"], scales)) - times(blocks["dmin"], minima)[..., None]
-        )
+        return times(blocks["d"], scales), times(blocks["dmin"], minima)
 
     def codes(self, blocks: Array) -> Array:
         return split_bits(blocks["qs"], 4, run=32)

@@ -175,8 +175,10 @@ class Plan:
                 _check_launch(step.entry, launch)
                 self._add_launch(module.function(self.device, step.entry), launch)
         if self.launchers:
+            steps = self.manifest.steps
+            persistent = next((step for step in steps if RESIDENT_CLUSTERS in leaves(step.grid[0])), steps[0])
             for workspace in self.manifest.of_kind(Workspace).values():
-                self.workspaces.append((workspace, max(0, value(workspace.bytes, self.manifest.steps[0]))))
+                self.workspaces.append((workspace, max(0, value(workspace.bytes, persistent))))
 
     def _add_launch(self, function: Any, launch: Launch) -> None:
         self.functions.append(function)

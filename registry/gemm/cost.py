@@ -27,7 +27,7 @@ class _Gpu(NamedTuple):
     """For the whole card."""
 
 
-_GPUS = {
+GPUS = {
     75: _Gpu(40, 1400, 512, 64, 200),
     80: _Gpu(108, 1400, 1024, 64, 1200),
     86: _Gpu(82, 1700, 256, 128, 500),
@@ -79,11 +79,11 @@ class _Load(NamedTuple):
 
 def estimate(p: Gemm, c: GemmConfig, target: Target) -> float:
     """Microseconds, roughly."""
-    gpu = _GPUS[target.sm]
+    gpu = GPUS[target.sm]
     rows, matrices = (_parts(p.m, p.groups), p.groups) if p.groups else (p.m, max(p.batch, 1))
     tiles = matrices * _parts(rows, c.tile_m * c.cluster_m) * _parts(p.n, c.tile_n * c.cluster_n)
     residents = 1 if c.engine == "wgmma" else _resident_blocks(p, c, target)
-    load = _load(c, tiles, gpu.multiprocessors // c.cluster, residents, _parts(p.k, c.tile_k))
+    load = busiest_load(c, tiles, gpu.multiprocessors // c.cluster, residents, _parts(p.k, c.tile_k))
     together = min(load.items, residents)
 
     outputs = c.tile_m * c.tile_n
@@ -94,10 +94,10 @@ def estimate(p: Gemm, c: GemmConfig, target: Target) -> float:
     memory = nbytes / gpu.memory_bytes * (1 + _IDLE_TAX * load.idle)
     join = (_JOIN + 4 * outputs * (load.parts + 1) / _PARTIAL_RATE) * (load.parts > 1)
     overheads = _START + _CLUSTER * (c.cluster > 1) + _TILE * load.items * (c.scheduler == "dynamic")
-    return (_slowest(working, memory) + epilogue + join + overheads) / gpu.megahertz
+    return (slowest(working, memory) + epilogue + join + overheads) / gpu.megahertz
 
 
-def _load(c: GemmConfig, tiles: int, workers: int, residents: int, steps: int) -> _Load:
+def busiest_load(c: GemmConfig, tiles: int, workers: int, residents: int, steps: int) -> _Load:
     if c.scheduler != "stream_k":
         items = _parts(tiles * c.split_k, workers)
         idle = 1 - tiles * c.split_k / (items * workers)
@@ -128,7 +128,7 @@ def _step(p: Gemm, c: GemmConfig, gpu: _Gpu, together: int) -> float:
         arithmetic += _FRAGMENT_TAX * reading + _BARRIER / together
     waiting = _LATENCY / ((c.stages - 1) * together)
     moved = a_bytes * (1 + c.cluster_n) + b_bytes * (1 + c.cluster_m)
-    return _slowest(arithmetic, reading, fetching, waiting) + _TRAFFIC_TAX * moved
+    return slowest(arithmetic, reading, fetching, waiting) + _TRAFFIC_TAX * moved
 
 
 def _resident_blocks(p: Gemm, c: GemmConfig, target: Target) -> int:
@@ -136,7 +136,7 @@ def _resident_blocks(p: Gemm, c: GemmConfig, target: Target) -> int:
     return max(1, min(target.shared_bytes // shared_bytes(p, c), int(65536 / registers)))
 
 
-def _slowest(*times: float) -> float:
+def slowest(*times: float) -> float:
     """The largest, and a little more if another is near it: they never overlap perfectly."""
     return float(sum(time**8 for time in times) ** (1 / 8))
 

@@ -25,6 +25,11 @@ def _parse_config(given: Any) -> GemmConfig | None:
     return None if _is_auto(given) else GemmConfig.parse(given)
 
 
+def config_option(example: str) -> GemmConfig | None:
+    """A dataclass field for a kernel's configuration."""
+    return parsed(None, f"such as {example}; by default the cost model's pick", _parse_config)
+
+
 def _parse_result(given: object) -> DType | None:
     dtype = None if _is_auto(given) else parse_dtype(given)
     if dtype and dtype not in RESULT_TYPES:
@@ -53,9 +58,7 @@ class Gemm:
     align: int = choice(16, "bytes that every address and stride is a multiple of", (1, 2, 4, 8, 16))
     batch_invariant: bool = flag(False, "a row's bits do not depend on how many rows there are")
     epilogue: ep.Epilogue = ep.option()
-    config: GemmConfig | None = parsed(
-        None, "such as wgmma,tile=128x256x64,stages=4; by default the cost model's pick", _parse_config
-    )
+    config: GemmConfig | None = config_option("wgmma,tile=128x256x64,stages=4")
 
     def __post_init__(self) -> None:
         refusals = {

@@ -26,15 +26,15 @@ BARRIER_BYTES = 1024
 
 def check(p: Gemm, config: GemmConfig, target: Target) -> None:
     """Refuse a configuration with the first rule that it breaks."""
-    if rule := _first_broken(_engine_rules(p, config.engine, target)):
+    if rule := first_broken(_engine_rules(p, config.engine, target)):
         raise UnsupportedError(f"{config} is impossible on {target}: {rule}.")
-    if rule := _first_broken(_rules(p, config, target)):
+    if rule := first_broken(_rules(p, config, target)):
         raise UsageError(f"{config} is impossible: {rule}.")
 
 
 def is_valid(p: Gemm, config: GemmConfig, target: Target) -> bool:
     return not (
-        _first_broken(_engine_rules(p, config.engine, target)) or _first_broken(_rules(p, config, target))
+        first_broken(_engine_rules(p, config.engine, target)) or first_broken(_rules(p, config, target))
     )
 
 
@@ -46,7 +46,7 @@ def shared_bytes(p: Gemm, c: GemmConfig) -> int:
     return ring + (4 * c.consumers * STAGING_BYTES if c.engine == "wgmma" else 0)
 
 
-def _first_broken(rules: Rules) -> str | None:
+def first_broken(rules: Rules) -> str | None:
     return next((rule for holds, rule in rules if not holds), None)
 
 
@@ -155,7 +155,7 @@ def _fma_rules(p: Gemm, c: GemmConfig, target: Target) -> Rules:
 
 def configurations(p: Gemm, target: Target) -> list[GemmConfig]:
     """The valid configurations that the cost model and the tuner choose from: those of the best engine."""
-    broken = {engine: _first_broken(_engine_rules(p, engine, target)) for engine in _SHAPES}
+    broken = {engine: first_broken(_engine_rules(p, engine, target)) for engine in _SHAPES}
     for engine, shapes in _SHAPES.items():
         if not broken[engine]:
             fitted = dict.fromkeys(_with_most_stages(p, shape, target) for shape in shapes(p))
