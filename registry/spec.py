@@ -56,9 +56,6 @@ def read_spec(path: str | Path) -> list[Request]:
         total += entries[-1].count()
         if total > MOST_KERNELS:
             raise node.error(f"this brings the spec past its limit of {MOST_KERNELS:,} kernels. Split it up.")
-    if _locate(path).parent == BUNDLED:  # until every family has landed
-        known = {variant.name for variant in variants()}
-        entries = [e for e in entries if all(n.text("") in known for n in e.kernel.items(""))]
     return _distinct([request for entry in entries for request in _sweep(entry)])
 
 
