@@ -2,16 +2,20 @@
 
 from typing import Any
 
+from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import f32, parse_dtype, s32, s64
 from ptxgen.epilogue import Epilogue
 from ptxgen.errors import UsageError
-from ptxgen.formats import FORMATS, WeightFormat, parse_format
+from ptxgen.formats import FORMATS, QuantizedFormat, WeightFormat, parse_format
 from ptxgen.registry.gemv.parameters import MOST_ROWS, PASS_ROWS
 from ptxgen.registry.ops.call import Call, size_class
 from ptxgen.registry.ops.dispatch import Choice, run
+from ptxgen.registry.ops.gemm import with_config
 from ptxgen.runtime.devices import DeviceLike
 
-_ROW_CLASSES = (1, 2, 4, 8, PASS_ROWS, MOST_ROWS)
+_GEMV_ROWS = (1, 2, 4, 8, PASS_ROWS, MOST_ROWS)
+_GEMM_ROWS = (32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, MOST_ROWS)
+"""Near enough to each other that a tile which suits one wastes little on the rows just past the one before."""
 
 
 def linear(
@@ -27,7 +31,8 @@ def linear(
 ) -> Any:
     """x · wᵀ + bias + residual, for x `[..., k]` and `n` stored rows `w`. `out` may be `residual`.
 
-    Quantised weights are uint8 rows as GGUF stores them, and need their `format`.
+    Quantised weights are uint8 rows as GGUF stores them, and need their `format`. Up to 16 rows of x take
+    the GEMV, and more a GEMM.
     """
     options = (format, constant_weights)
     return run(_choose_linear, options, device, x=x, w=w, bias=bias, residual=residual, out=out)
@@ -46,9 +51,26 @@ def _choose_linear(call: Call, named: str | None, constant_weights: bool) -> Cho
     if "residual" in call:
         call.rows("residual", shape=shape)
     call.result("out", "y", shape)
-    sizes = {"k": k, "n": n, "m": size_class(x.count, _ROW_CLASSES)}
-    options = {"format": format, "dtype": dtype, "epilogue": epilogue, "constant_weights": constant_weights}
-    return "QuantizedGemv", {**sizes, **options}
+    problem = {"k": k, "n": n, "dtype": dtype, "epilogue": epilogue}
+    if x.count > PASS_ROWS and _is_aligned(call):
+        if isinstance(format, QuantizedFormat):
+            return "QuantizedGemm", problem | {"format": format, "m": size_class(x.count, _GEMM_ROWS)}
+        if format.storage == dtype and x.dense:
+            return _dense_gemm(call, problem | {"m": x.count, "transpose_b": True, "batch": 0})
+    rows = size_class(x.count, _GEMV_ROWS)
+    return "QuantizedGemv", problem | {"format": format, "m": rows, "constant_weights": constant_weights}
+
+
+def _is_aligned(call: Call) -> bool:
+    """A GEMM moves its results in vectors. The GEMV takes them at any address."""
+    return all(call.address(name) % VECTOR_BYTES == 0 for name in call.views if call[name].device)
+
+
+def _dense_gemm(call: Call, problem: dict[str, Any]) -> Choice:
+    renamed = {"x": "a", "w": "b", "y": "c"}
+    call.buffers = {name: renamed.get(buffer, buffer) for name, buffer in call.buffers.items()}
+    call.results = {renamed[buffer]: shape for buffer, shape in call.results.items()}
+    return "Gemm", with_config(call, problem, None)
 
 
 def embedding(

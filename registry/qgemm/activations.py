@@ -31,7 +31,8 @@ class Activations:
         self.piece_bytes = tile_rows * ROW_BYTES
         tiles = ceil_div(rows, tile_rows)
         self._padded_rows = tiles * tile_rows
-        self._x = b.input("x", p.dtype, (rows, p.k), align=CHUNK_BYTES)
+        stride = b.size("x_stride", multiple_of=CHUNK_BYTES // p.dtype.bytes)
+        self._x = b.input("x", p.dtype, (rows, p.k), strides=(stride, 1), align=CHUNK_BYTES)
         self._halves = b.workspace("x_halves", u8, (tiles, p.steps * PIECES, self.piece_bytes))
         self._scales = b.workspace("x_scales", f32, (self._padded_rows,))
 

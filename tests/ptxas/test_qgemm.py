@@ -1,0 +1,26 @@
+import pytest
+
+from ptxgen import TARGETS
+from ptxgen.formats import FORMATS
+from ptxgen.registry.qgemm.problem import QuantizedGemm
+from ptxgen.registry.qgemm.space import ranked
+from tests.ptxas.test_gemm import assembles_cleanly
+from tests.unit.qgemm.cases import QUANTIZED, build
+
+
+@pytest.mark.parametrize("format", ["q4_k", "q6_k"])
+def test_the_largest_wgmma_tile_neither_spills_nor_serialises(format):
+    assembles_cleanly(
+        build("sm_90a", format=format, m=4096, n=4096, k=4096, config="wgmma,tile=256x128x256,swap")
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90a", "sm_120"])
+@pytest.mark.parametrize("format", QUANTIZED)
+@pytest.mark.parametrize("blocks", [64, 65])
+def test_the_hungriest_of_the_space_do_not_spill(blocks, format, target):
+    sizes = {"m": 4000, "n": 4000, "k": blocks * FORMATS[format].block}
+    listed = ranked(QuantizedGemm(format=FORMATS[format], **sizes), TARGETS[target])
+    hungriest = max(listed, key=lambda c: (c.sums_per_thread, c.part_n, c.scheduler == "stream_k"))
+    assembles_cleanly(build(target, format=format, config=hungriest, **sizes))
