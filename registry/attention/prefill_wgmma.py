@@ -12,20 +12,19 @@ from ptxgen.blocks import wgmma
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.mma import WARPGROUP, find_atom
 from ptxgen.blocks.online_softmax import OnlineSoftmax, correct, needs_correcting
-from ptxgen.blocks.pipeline import Ring, Slot, arrive_in_block, publish_barriers, sync_cluster
+from ptxgen.blocks.pipeline import Ring, Slot, publish_barriers
 from ptxgen.blocks.tiles import SharedTile, load_matrices
 from ptxgen.blocks.tma import TensorMap, elect, publish_writes
 from ptxgen.blocks.wgmma import Descriptor
 from ptxgen.dtypes import f32, u32
 from ptxgen.errors import UsageError
-from ptxgen.expr import MULTIPROCESSORS, RESIDENT_CLUSTERS, at_most
+from ptxgen.expr import MULTIPROCESSORS, at_most
 from ptxgen.ptx import Builder, Value, Var, select
 from ptxgen.registry.attention.parameters import Prefill
 from ptxgen.registry.attention.prefill_tiles import Columns, Tiles, Work, as_left_operands, rows_of
 from ptxgen.registry.attention.scores import Scores
 
 STAGES = 2
-PAIRS = False
 REGISTERS = {2: (40, 232), 3: (32, 160)}
 """Of a producer's thread and of a consumer's, by the number of consumer warpgroups."""
 
@@ -49,24 +48,19 @@ class WgmmaPrefill:
             )
         self.q_in_registers = registers + self.depth // 4 <= REGISTERS[self.consumers][1] - 40
         self.tiles = tiles = Tiles(b, p, tile_q, tile_k)
-        self.paired = PAIRS and not tiles.packed and p.group % 2 == 0
-        """Neighbouring tiles are two heads with the same keys, so two blocks each fetch half for both."""
-        blocks, cluster = (2 * RESIDENT_CLUSTERS, 2) if self.paired else (MULTIPROCESSORS, None)
-        threads = WARPGROUP * (1 + self.consumers)
-        b.launch(at_most(tiles.count, blocks), threads, cluster=cluster, resident_blocks=1)
+        b.launch(at_most(tiles.count, MULTIPROCESSORS), WARPGROUP * (1 + self.consumers), resident_blocks=1)
 
         self.q_tile = SharedTile.declare(b, "queries", p.dtype, tile_q, width)
         self.k_tile, self.v_tile = (
             SharedTile.declare(b, name, p.dtype, tile_k, width, STAGES) for name in ("keys", "values")
         )
-        self.box_rows = tile_k // 2 if self.paired else math.gcd(p.page_size, tile_k)
+        self.box_rows = math.gcd(p.page_size, tile_k)
         self.q_map = TensorMap.declare(b, "q_map", tiles.q, self.q_tile)
         self.k_map = TensorMap.declare(b, "k_map", tiles.caches.k, self.k_tile, self.box_rows)
         self.v_map = TensorMap.declare(b, "v_map", tiles.caches.v, self.v_tile, self.box_rows)
-        warps = 4 * self.consumers
         self.rings = [
-            Ring.declare(b, "q", 1, consumers=warps),
-            *(Ring.declare(b, name, STAGES, consumers=warps * (cluster or 1)) for name in "kv"),
+            Ring.declare(b, name, stages, consumers=4 * self.consumers)
+            for name, stages in (("q", 1), ("k", STAGES), ("v", STAGES))
         ]
         self.landed = MBarrier.array(b, "landed", 1, 1) if tiles.packed else None
 
@@ -88,8 +82,6 @@ class WgmmaPrefill:
             b.comment("The consumers.")
             wgmma.set_registers(b, many, more=True)
             Consumer(self, group - 1).emit()
-        if self.paired:
-            sync_cluster(b)
 
     def each_work(self) -> Iterator[Work]:
         """The tiles get shorter, so they are dealt to the blocks forwards and backwards in turn."""
@@ -126,13 +118,13 @@ class WgmmaPrefill:
         """A lane to each box, which lies within one page."""
         b, tiles, boxes = self.b, self.tiles, tile.rows // self.box_rows
         full.arrive_expecting(tile.nbytes, where=b.lane == 0)
-        box = b.special("cluster_ctarank") if self.paired else b.lane if boxes > 1 else 0
-        with b.when(b.lane < boxes if box is b.lane else elect(b)):
+        box = b.lane if boxes > 1 else 0
+        with b.when(b.lane < boxes if boxes > 1 else elect(b)):
             first = key + box * self.box_rows
             page = tiles.page(work, first, where=first < work.end_key)
             corner = (page, work.kv_head, tiles.caches.row(first) + work.key_offset, 0)
             part = tile.band(box * self.box_rows, self.box_rows)
-            tensor_map.load(part, corner, full, multicast=0b11 if self.paired else None)
+            tensor_map.load(part, corner, full)
         b.sync_warp()
 
     def _load_keys(self, slot: Slot, work: Work, key: Value) -> None:
@@ -278,10 +270,7 @@ class Consumer:
         return [self.softmax.weigh(*row) for row in enumerate(rows)], corrections
 
     def _release(self, slot: Slot) -> None:
-        if self.kernel.paired and slot is not self.q_slot:
-            arrive_in_block(slot.empty, self.b.lane % 2, where=self.b.lane < 2)
-        else:
-            slot.empty.arrive(where=self.b.lane == 0)
+        slot.empty.arrive(where=self.b.lane == 0)
         slot.advance()
 
     def _wait_for_turn(self) -> None:
