@@ -1,20 +1,19 @@
 """Streaming pieces of a matrix's rows through a ring in shared memory, from producer warps to consumers.
 
 Rows may start at any address. A piece is copied as the aligned 16-byte units that hold it, so it lands in
-its slot at the same skew that it has in global memory. The target decides how: by bulk copies (sm_90), by
+its stage at the same skew that it has in global memory. The target decides how: by bulk copies (sm_90), by
 `cp.async` (sm_80), or by loads and stores between named barriers (sm_75).
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, contextmanager
+from typing import ClassVar, NamedTuple
 
-from ptxgen.blocks.mbarrier import MBarrier
-from ptxgen.blocks.pipeline import Ring, Slot, publish_barriers
+from ptxgen.blocks.pipeline import Ring, publish_barriers
 from ptxgen.blocks.vectors import load_words, store_words
 from ptxgen.dtypes import u8, u32, u64
-from ptxgen.ptx import Builder, Pointer, Value, minimum
+from ptxgen.ptx import Builder, Index, Pointer, Value, minimum, select
 from ptxgen.targets import Target
 
 UNIT = 16
@@ -32,8 +31,7 @@ def skewed(row: Pointer, offset: Value) -> Pointer:
     return row if offset.residue.alignment >= UNIT else row + offset % UNIT
 
 
-@dataclass(frozen=True)
-class _Units:
+class _Units(NamedTuple):
     """The whole units to copy, and the bytes that follow them if the buffer ends inside the next one."""
 
     source: Pointer
@@ -45,16 +43,15 @@ class _Units:
 class RowStream(ABC):
     """The consumers are the block's first warps, and `producer_warps` more follow them."""
 
-    producer_warps = 4
-    most_stages = 16
+    producer_warps: ClassVar[int] = 4
+    lanes: ClassVar[int] = 8
+    """The producer threads that share a row."""
+    most_stages: ClassVar[int]
 
     def __init__(self, b: Builder, stages: int, rows: int, row_pitch: int, consumer_warps: int) -> None:
-        self.b, self.rows, self.consumer_warps = b, rows, consumer_warps
-        self.stages = b.shared("ring", u8, (stages, rows, row_pitch), align=128)
-        self.stage_bytes = rows * row_pitch
-        self.lanes = 1 if isinstance(self, BulkStream) else 32 * self.producer_warps // ROWS
-        """The producer threads that share a row."""
-        self.ring = self._declare_ring(stages)
+        self.b, self.stages, self.rows, self.pitch = b, stages, rows, row_pitch
+        self.consumer_warps = consumer_warps
+        self.ring = b.shared("ring", u8, (stages, rows, row_pitch), align=128)
 
     @staticmethod
     def kind(target: Target) -> type["RowStream"]:
@@ -64,175 +61,173 @@ class RowStream(ABC):
         """The row of a stage that this producer thread copies."""
         return (self.b.thread.x - 32 * self.consumer_warps) // self.lanes
 
-    @contextmanager
-    def producing(self) -> Iterator[Slot]:
-        slot = self.ring.slot()
-        yield slot
-        self._finish_producing(slot)
+    @abstractmethod
+    def producing(self) -> AbstractContextManager[None]:
+        """Around the producers' calls of `fill`."""
 
-    def fill(self, slot: Slot, buffer: Pointer, total: int, offset: Value, nbytes: Value | int) -> None:
+    def fill(self, buffer: Pointer, total: int, offset: Value, nbytes: Value | int) -> None:
         """Copy this thread's row of the next stage: `nbytes` from `offset` in a buffer of `total` bytes."""
-        b = self.b
-        if offset.residue.alignment < UNIT or b.value(nbytes).residue.alignment < UNIT:
-            nbytes = (offset.to(u32) % UNIT + nbytes + (UNIT - 1)) & ~(UNIT - 1)
-            offset = offset & ~(UNIT - 1)
+        whole = nbytes % UNIT == 0 if isinstance(nbytes, int) else nbytes.residue.alignment >= UNIT
+        if offset.residue.alignment < UNIT or not whole:
+            nbytes = (offset.to(u32) % UNIT + nbytes + (UNIT - 1)) & -UNIT
+            offset = offset & -UNIT
         has_leftover = None
         if total % UNIT:
-            wanted = b.value(nbytes)
+            wanted = self.b.value(nbytes)
             nbytes = minimum(total - total % UNIT - offset, wanted.to(u64)).to(u32)
-            has_leftover = nbytes < wanted
-        self._copy(
-            slot,
-            self.stages[slot.stage, self.row()],
-            _Units(buffer + offset, nbytes, total % UNIT, has_leftover),
-        )
-        slot.advance()
+            has_leftover = (nbytes < wanted) & (self.b.thread.x % self.lanes == 0)
+        self._copy(_Units(buffer + offset, nbytes, total % UNIT, has_leftover))
 
-    def start_consuming(self) -> Slot:
-        return self.ring.slot()
+    @abstractmethod
+    def start_consuming(self) -> None:
+        """Before the consumers' first `stage`."""
 
-    @contextmanager
-    def stage(self, slot: Slot) -> Iterator[Value]:
+    @abstractmethod
+    def stage(self) -> AbstractContextManager[Value]:
         """Wait for the next stage, give its distance in bytes from the first, and hand it back."""
-        slot.wait_full()
-        yield slot.stage * self.stage_bytes
-        self.b.sync_warp()
-        slot.empty.arrive(where=self.b.lane == 0)
-        slot.advance()
-
-    def _declare_ring(self, stages: int) -> Ring:
-        producers = self.rows * self.lanes
-        ring = Ring.declare(self.b, "ring", stages, consumers=self.consumer_warps, producers=producers)
-        publish_barriers(self.b)
-        return ring
 
     @abstractmethod
-    def _copy(self, slot: Slot, to: Pointer, units: _Units) -> None: ...
+    def _copy(self, units: _Units) -> None: ...
 
-    @abstractmethod
-    def _finish_producing(self, slot: Slot) -> None: ...
+    def _has_row(self) -> Value | None:
+        return self.row() < self.rows if self.rows * self.lanes < 32 * self.producer_warps else None
 
     def _own_units(self, units: _Units) -> tuple[Value, list[tuple[int, Value | None]]]:
         """This thread's first byte in a row, and each of its units as a step from there and a guard."""
         first, stride = self.b.thread.x % self.lanes * UNIT, self.lanes * UNIT
-        room = self.stages.shape[2]
-        assert isinstance(room, int)
         if isinstance(units.nbytes, int):
             left = [(step, units.nbytes - step) for step in range(0, units.nbytes, stride)]
             return first, [(step, None if rest >= stride else first < rest) for step, rest in left]
-        return first, [(step, first + step < units.nbytes) for step in range(0, room, stride)]
+        return first, [(step, first + step < units.nbytes) for step in range(0, self.pitch, stride)]
+
+
+def _store_leftover(to: Pointer, units: _Units) -> None:
+    """Byte by byte, since a whole unit would reach past the buffer. Zeros complete it."""
+    source, end = units.source + units.nbytes, to + units.nbytes
+    for i in range(UNIT):
+        end[i].store(source[i].load() if i < units.leftover else 0)
+
+
+class _MBarrierStream(RowStream):
+    def __init__(self, b: Builder, stages: int, rows: int, row_pitch: int, consumer_warps: int) -> None:
+        super().__init__(b, stages, rows, row_pitch, consumer_warps)
+        barriers = Ring.declare(b, "ring", stages, consumers=consumer_warps, producers=rows * self.lanes)
+        self.slot = barriers.slot()
+        publish_barriers(b)
+
+    def start_consuming(self) -> None:
+        """Every stage starts out empty."""
 
     @contextmanager
-    def _leftover(self, units: _Units) -> Iterator[None]:
-        assert units.has_leftover is not None
-        with self.b.when(units.has_leftover & (self.b.thread.x % self.lanes == 0), "no_leftover"):
-            yield
-
-    def _store_leftover(self, to: Pointer, units: _Units) -> None:
-        """Byte by byte, since a whole unit would reach past the buffer. Zeros complete it."""
-        source, end = units.source + units.nbytes, to + units.nbytes
-        for i in range(UNIT):
-            end[i].store(source[i].load() if i < units.leftover else 0)
+    def stage(self) -> Iterator[Value]:
+        self.slot.wait_full()
+        yield self.slot.stage * (self.rows * self.pitch)
+        self.b.sync_warp()
+        self.slot.empty.arrive(where=self.b.lane == 0)
+        self.slot.advance()
 
 
-class BulkStream(RowStream):
-    producer_warps = 1
+class BulkStream(_MBarrierStream):
+    """A warp issues its lanes' copies one after another, and one warp alone cannot keep up with memory."""
+
+    producer_warps, lanes, most_stages = 2, 1, 16
 
     def row(self) -> Value:
-        """A warp issues its lanes' copies one after another, so the rows are dealt over the warps."""
         return self.b.lane * self.producer_warps + (self.b.thread.x // 32 - self.consumer_warps)
 
-    def _copy(self, slot: Slot, to: Pointer, units: _Units) -> None:
-        b = self.b
+    @contextmanager
+    def producing(self) -> Iterator[None]:
+        with self.b.when(self._has_row()):
+            # The rows are read once, so they should not push anything else out of the cache.
+            self.policy = self.b.asm("createpolicy.fractional.L2::evict_first.b64", returns=u64)
+            yield
+
+    def _copy(self, units: _Units) -> None:
+        b, slot = self.b, self.slot
+        to, full = self.ring[slot.stage, self.row()], slot.full
         slot.wait_empty()
         if units.leftover:
-            with self._leftover(units):
-                self._store_leftover(to, units)
+            with b.when(units.has_leftover, "no_leftover"):
+                _store_leftover(to, units)
                 b.asm("fence.proxy.async.shared::cta")
-        slot.full.arrive_expecting(units.nbytes)
-        opcode = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+        full.arrive_expecting(units.nbytes)
+        opcode = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         any_units = b.value(units.nbytes) > 0 if units.leftover else None
-        if getattr(self, "evict", False):
-            policy = b.asm("createpolicy.fractional.L2::evict_first.b64", returns=u64)
-            b.asm(
-                opcode + ".L2::cache_hint",
-                to,
-                units.source,
-                units.nbytes,
-                slot.full.pointer,
-                policy,
-                where=any_units,
-            )
-            return
-        b.asm(opcode, to, units.source, units.nbytes, slot.full.pointer, where=any_units)
+        b.asm(opcode, to, units.source, units.nbytes, full.pointer, self.policy, where=any_units)
+        slot.advance()
+
+
+class AsyncStream(_MBarrierStream):
+    most_stages = 3
+    """A deeper ring is slower."""
 
     @contextmanager
-    def producing(self) -> Iterator[Slot]:
-        with self.b.when(self.row() < self.rows), super().producing() as slot:
-            yield slot
+    def producing(self) -> Iterator[None]:
+        with self.b.when(self._has_row()):
+            yield
+            self.b.asm("cp.async.wait_all")
 
-    def _finish_producing(self, slot: Slot) -> None:
-        """The copies need no thread to see them home."""
-
-
-class AsyncStream(RowStream):
-    def _copy(self, slot: Slot, to: Pointer, units: _Units) -> None:
-        b, opcode = self.b, "cp.async.cg.shared.global"
+    def _copy(self, units: _Units) -> None:
+        b, slot, opcode = self.b, self.slot, "cp.async.cg.shared.global"
+        to = self.ring[slot.stage, self.row()]
         first, steps = self._own_units(units)
         mine, source = to + first, units.source + first
         slot.wait_empty()
         for step, exists in steps:
             b.asm(opcode, mine + step, source + step, UNIT, where=exists)
         if units.leftover:
-            with self._leftover(units):
-                b.asm(opcode, to + units.nbytes, units.source + units.nbytes, UNIT, units.leftover)
+            end, source_end = to + units.nbytes, units.source + units.nbytes
+            b.asm(opcode, end, source_end, UNIT, units.leftover, where=units.has_leftover)
         slot.full.arrive_after_copies()
-
-    @contextmanager
-    def producing(self) -> Iterator[Slot]:
-        with self.b.when(self.row() < self.rows if self.rows < ROWS else None), super().producing() as slot:
-            yield slot
-
-    def _finish_producing(self, slot: Slot) -> None:
-        self.b.asm("cp.async.wait_all")
+        slot.advance()
 
 
 class PlainStream(RowStream):
-    """Stage s is full at named barrier 2 + 2s, and empty at the next one."""
+    """Named barriers 0 and 1 are left to the kernel. Each stage takes two of the others."""
 
     most_stages = 7
 
-    def start_consuming(self) -> Slot:
-        for stage in range(self.ring.stages):
-            self.b.barrier(3 + 2 * stage, wait=False)
-        return self.ring.slot()
+    def __init__(self, b: Builder, stages: int, rows: int, row_pitch: int, consumer_warps: int) -> None:
+        super().__init__(b, stages, rows, row_pitch, consumer_warps)
+        self.current = b.var(u32, 0)
 
     @contextmanager
-    def stage(self, slot: Slot) -> Iterator[Value]:
-        self.b.barrier(2 + 2 * slot.stage, self.b.threads)
-        yield slot.stage * self.stage_bytes
-        self.b.barrier(3 + 2 * slot.stage, wait=False)
-        slot.advance()
+    def producing(self) -> Iterator[None]:
+        yield
+        for stage in range(self.stages):  # meet the consumers' last arrivals, to leave no barrier half open
+            self._empty(stage, wait=True)
 
-    def _declare_ring(self, stages: int) -> Ring:
-        unused = MBarrier(self.b, self.stages)
-        return Ring(self.b, stages, unused, unused)
+    def start_consuming(self) -> None:
+        for stage in range(self.stages):
+            self._empty(stage, wait=False)
 
-    def _copy(self, slot: Slot, to: Pointer, units: _Units) -> None:
-        b = self.b
+    @contextmanager
+    def stage(self) -> Iterator[Value]:
+        self._full(self.current, wait=True)
+        yield self.current * (self.rows * self.pitch)
+        self._empty(self.current, wait=False)
+        self._advance()
+
+    def _copy(self, units: _Units) -> None:
+        to = self.ring[self.current, self.row()]
         first, steps = self._own_units(units)
         mine, source = to + first, units.source + first
         loaded = [load_words(source + step, 4, exists) for step, exists in steps]
-        b.barrier(3 + 2 * slot.stage, b.threads)
-        with b.when(self.row() < self.rows if self.rows < ROWS else None):
+        self._empty(self.current, wait=True)
+        with self.b.when(self._has_row()):
             for (step, exists), words in zip(steps, loaded, strict=True):
                 store_words(mine + step, words, exists)
             if units.leftover:
-                with self._leftover(units):
-                    self._store_leftover(to, units)
-        b.barrier(2 + 2 * slot.stage, wait=False)
+                with self.b.when(units.has_leftover, "no_leftover"):
+                    _store_leftover(to, units)
+        self._full(self.current, wait=False)
+        self._advance()
 
-    def _finish_producing(self, slot: Slot) -> None:
-        """Meet the consumers' last arrivals, so that no barrier is left half open."""
-        for stage in range(self.ring.stages):
-            self.b.barrier(3 + 2 * stage, self.b.threads)
+    def _full(self, stage: Index, wait: bool) -> None:
+        self.b.barrier(2 + 2 * stage, self.b.threads, wait=wait)
+
+    def _empty(self, stage: Index, wait: bool) -> None:
+        self.b.barrier(3 + 2 * stage, self.b.threads, wait=wait)
+
+    def _advance(self) -> None:
+        self.current.set(select(self.current == self.stages - 1, 0, self.current + 1))

@@ -1,6 +1,7 @@
 """Bringing x from global memory to an engine, through the norm if there is one."""
 
 import math
+from collections.abc import Iterable
 
 from ptxgen.blocks import q8
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
@@ -35,23 +36,26 @@ class Activations:
         return self.b.block.y * self.p.m if self.in_passes else 0
 
     def stage(self, engine: Engine, totals: Totals, window: Index) -> None:
-        """The warps share out a window in runs. This is on the critical path, so a run's loads go out at once."""
+        """The warps share out a window in runs. All else waits for it, so a run's loads go out at once."""
         b, shape = self.b, engine.window
         run_columns = engine.run_pieces * PIECE_COLUMNS
         runs = shape.columns // run_columns
         total = self.p.m * runs
-        once = total == shape.warps
-        for index in [engine.warp] if once else b.range(engine.warp, total, shape.warps, name="convert_x"):
+        if total == shape.warps:
+            indices: Iterable[Value] = [engine.warp]
+        else:  # each block starts elsewhere, so that they do not all wait for the same cache lines
+            turns = b.range(engine.warp, total, shape.warps, name="convert_x")
+            indices = ((turn + b.block.x * shape.warps) % total for turn in turns)
+        for index in indices:
             token, run = (index // runs, index % runs) if self.p.m > 1 else (0, index)
-            start = run * run_columns + b.lane * LANE_COLUMNS
-            columns = [start + i for i in range(0, run_columns, PIECE_COLUMNS)]
-            pieces = self._load(
-                self.first_row() + token, columns, start + window * shape.columns, shape.count * shape.columns
+            own = run * run_columns + b.lane * LANE_COLUMNS
+            start, columns = (
+                own + window * shape.columns,
+                [own + i for i in range(0, run_columns, PIECE_COLUMNS)],
             )
+            pieces = self._load(self.first_row() + token, columns, start, shape.count * shape.columns)
             if self.gamma is not None:
-                pieces = self._weigh(
-                    pieces, start + window * shape.columns, totals.squares[token, window * runs + run]
-                )
+                pieces = self._weigh(pieces, start, totals.squares[token, window * runs + run])
             engine.store(token, pieces)
 
     def _load(self, token: Index, columns: list[Value], start: Value, padded: int) -> list[Piece]:

@@ -44,7 +44,7 @@ class Piece(NamedTuple):
 
 
 class Engine(ABC):
-    needs_registers: ClassVar[bool] = False
+    keeps_x_whole: ClassVar[bool] = False
     """Whether it would rather have a multiprocessor to itself than take x in parts."""
 
     def __init__(self, b: Builder, p: Gemv, window: Window, warp: Value) -> None:

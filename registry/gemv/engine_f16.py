@@ -31,7 +31,7 @@ _CODE_UNIT = 2.0**-24
 class DirectEngine(Engine):
     """f16 or bf16 weights and x, used as given."""
 
-    needs_registers = True
+    keeps_x_whole = True
 
     def __init__(self, b: Builder, p: Gemv, window: Window, warp: Value) -> None:
         super().__init__(b, p, window, warp)

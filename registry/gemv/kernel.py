@@ -15,9 +15,9 @@ from ptxgen.expr import MULTIPROCESSORS, Expr, at_most, ceil_div
 from ptxgen.ptx import Builder, Index, Pointer, Value, minimum
 from ptxgen.registry.gemv.activations import Activations
 from ptxgen.registry.gemv.chunks import Chunks
-from ptxgen.registry.gemv.engine import Window
+from ptxgen.registry.gemv.engine import Engine, Window
 from ptxgen.registry.gemv.parameters import PASS_ROWS, Gemv, Projection
-from ptxgen.registry.gemv.plan import Plan, make_plan
+from ptxgen.registry.gemv.plan import make_plan
 from ptxgen.registry.gemv.totals import PANEL_TILES, Totals, Turn
 
 
@@ -46,7 +46,6 @@ class Matrix:
 
 
 def gemv(b: Builder, p: Gemv) -> None:
-    T = dict(p.tuning)
     rows = b.size("rows", at_most=p.m) if p.has_row_axis else None
     in_passes, p = p.m > PASS_ROWS, replace(p, m=min(p.m, PASS_ROWS))
     plan = make_plan(p, b.target)
@@ -54,32 +53,24 @@ def gemv(b: Builder, p: Gemv) -> None:
     matrices = [_declare(b, p, *pair, rows) for pair in zip(p.projections, plan.chunks, strict=True)]
 
     transport, warps = RowStream.kind(b.target), plan.window.warps
-    if "pw" in T:
-        transport = type("X", (T.get("transport", transport),), {"producer_warps": T["pw"]})
     tiles = sum(matrix.tiles for matrix in matrices)
     b.launch(
-        grid=(
-            at_most(tiles, MULTIPROCESSORS * T.get("blocks", 1)),
-            1 if rows is None else ceil_div(rows, p.m),
-        ),
+        grid=(at_most(tiles, MULTIPROCESSORS), 1 if rows is None else ceil_div(rows, p.m)),
         block=32 * (warps + transport.producer_warps),
         resident_blocks=plan.resident_blocks,
     )
-    if not T.get("late"):
-        b.release_next_kernel()
+    b.release_next_kernel()
     stream = transport(b, plan.stages, p.outputs_per_block, plan.pitch, warps)
-    stream.evict = T.get("evict")
     warp = b.warp_index()
-    with b.when(warp >= warps, "consumer"):
+    with b.when(warp >= warps, "consumers"):
         b.comment("Producers: stream the weights")
         if not p.constant_weights:
             b.wait_for_previous_kernel()
-        _produce(b, plan, matrices, stream)
-        if T.get("late"):
-            b.release_next_kernel()
-    with b.otherwise(), b.hoisting():
+        _produce(b, plan.window, matrices, stream)
+    with b.otherwise():
         b.comment("Consumers")
-        _consume(b, p, plan, matrices, stream, x, warp)
+        with b.hoisting():
+            _consume(b, plan.engine(b, p, plan.window, warp), matrices, stream, x)
     for matrix in matrices:
         matrix.tail.finish_reductions()
 
@@ -87,66 +78,50 @@ def gemv(b: Builder, p: Gemv) -> None:
 def _declare(b: Builder, p: Gemv, projection: Projection, chunks: Chunks, rows: Expr | None) -> Matrix:
     format, n, span = projection.format, projection.n, len(projection.weights)
     buffers = [
-        b.input(name, format.storage, format.shape(n, p.k), align=UNIT, read_early=p.constant_weights).cast(
-            u8
-        )
+        b.input(name, format.storage, format.shape(n, p.k), align=UNIT, read_early=p.constant_weights)
         for name in projection.weights
     ]
     tail = projection.epilogue.declare(b, rows=rows, columns=n * span, dtype=p.dtype)
-    return Matrix(buffers, n, p.outputs_per_block // span, chunks, tail)
+    return Matrix([buffer.cast(u8) for buffer in buffers], n, p.outputs_per_block // span, chunks, tail)
 
 
-def _produce(b: Builder, plan: Plan, matrices: list[Matrix], stream: RowStream) -> None:
-    with stream.producing() as slot:
+def _produce(b: Builder, window: Window, matrices: list[Matrix], stream: RowStream) -> None:
+    with stream.producing():
         place = minimum(stream.row(), stream.rows - 1)
-        for matrix, turn in _turns(b, matrices, plan.window):
-            chunks = matrix.chunks
+        for matrix, turn in _turns(b, matrices, window):
+            chunks, buffer = matrix.chunks, matrix.buffer(place)
             start = matrix.row(turn.tile, place).to(u64) * chunks.row_bytes
-            for chunk, _ in _chunks(b, chunks, plan.window, turn):
+            for chunk, _ in _chunks(b, chunks, window, turn):
                 offset = start + (chunk * chunks.nbytes).to(u64)
-                stream.fill(
-                    slot, matrix.buffer(place), matrix.n * chunks.row_bytes, offset, chunks.nbytes_of(chunk)
-                )
+                stream.fill(buffer, matrix.n * chunks.row_bytes, offset, chunks.nbytes_of(chunk))
 
 
-def _consume(
-    b: Builder, p: Gemv, plan: Plan, matrices: list[Matrix], stream: RowStream, x: Activations, warp: Value
-) -> None:
-    T = dict(p.tuning)
-    engine = plan.engine(b, p, plan.window, warp)
-    totals = Totals(b, p, engine, x.first_row())
-    places = [engine.row + half for half in (0, 8)]
-    homes = [stream.stages[0, engine.row] + half * plan.pitch for half in (0, 8)]
+def _consume(b: Builder, engine: Engine, matrices: list[Matrix], stream: RowStream, x: Activations) -> None:
+    window, totals = engine.window, Totals(engine, x.first_row())
+    places = [engine.row, engine.row + 8]
+    homes = [stream.ring[0, engine.row] + half * stream.pitch for half in (0, 8)]
     if stream.rows < ROWS:
         places = [minimum(place, stream.rows - 1) for place in places]
-        homes = [stream.stages[0, place] for place in places]
-    slot = stream.start_consuming()
+        homes = [stream.ring[0, place] for place in places]
+    stream.start_consuming()
     b.wait_for_previous_kernel()
 
-    def bring_x(window: Index) -> None:
+    def bring_x(part: Index) -> None:
         b.comment("Bring x into shared memory")
-        if plan.window.count > 1:
+        if window.count > 1:
             totals.meet()
-        if not T.get("nox"):
-            x.stage(engine, totals, window)
+        x.stage(engine, totals, part)
         totals.meet()
 
-    for matrix, turn in _turns(b, matrices, plan.window, bring_x):
+    for matrix, turn in _turns(b, matrices, window, bring_x):
         chunks = matrix.chunks
         with totals.tile(matrix.tail, turn) as sums:
             starts = [matrix.row(turn.tile, place) * chunks.row_bytes for place in places]
-            for chunk, first in _chunks(b, chunks, plan.window, turn):
-                if T.get("late"):
-                    left = (matrix.tiles - 1 - turn.tile) // b.grid.x * chunks.count + (chunks.count - chunk)
-                    b.asm("griddepcontrol.launch_dependents", where=left <= T["late"])
+            for chunk, first in _chunks(b, chunks, window, turn):
                 b.comment(f"Multiply a stage of {chunks.format} weights")
-                with stream.stage(slot) as stage:
-                    rows = [
-                        skewed(row, start + chunk * chunks.nbytes)
-                        for row, start in zip(homes, starts, strict=True)
-                    ]
-                    if not T.get("nomath"):
-                        engine.accumulate(sums, chunks.format, chunks.slices(b, rows, chunk, stage), first)
+                rows = [skewed(h, s + chunk * chunks.nbytes) for h, s in zip(homes, starts, strict=True)]
+                with stream.stage() as stage:
+                    engine.accumulate(sums, chunks.format, chunks.slices(b, rows, chunk, stage), first)
 
 
 def _turns(
@@ -165,18 +140,17 @@ def _turns(
                 yield matrix, Turn(tile, 0, 0)
             continue
         for panel in b.range(first, matrix.tiles, blocks * PANEL_TILES, name="panel"):
+            end = minimum(panel + blocks * PANEL_TILES, matrix.tiles)
             for part in b.range(window.count, name="window"):
                 on_window(part)
                 place = b.var(u32, 0)
-                for tile in b.range(
-                    panel, minimum(panel + blocks * PANEL_TILES, matrix.tiles), blocks, name="tile"
-                ):
+                for tile in b.range(panel, end, blocks, name="tile"):
                     yield matrix, Turn(tile, part, place)
                     place += 1
 
 
 def _chunks(b: Builder, chunks: Chunks, window: Window, turn: Turn) -> Iterator[tuple[Value, Value]]:
-    """Emit the loop over a turn's chunks. It gives each one's number in the row, and its column in the window."""
+    """Emit the loop over a turn's chunks. It gives each one's number in the row and column in the window."""
     each = window.columns // chunks.columns
     before = turn.window * each
     count = chunks.count if window.count == 1 else minimum(chunks.count - b.value(before), each)

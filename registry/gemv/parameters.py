@@ -54,7 +54,6 @@ class Gemv:
     x_in_shared: Literal["any", "whole", "chunks"] = "any"
     spread: bool = True
     """Whether the four lanes of a row take different super-blocks, which avoids bank conflicts."""
-    tuning: tuple = ()
 
     def __post_init__(self) -> None:
         for projection in self.projections:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ptxgen.blocks.row_stream import RowStream
 from ptxgen.dtypes import bf16
@@ -43,12 +43,11 @@ class Plan:
 
 
 def make_plan(p: Gemv, target: Target) -> Plan:
-    T = dict(p.tuning)
-    engine = T.get("engine") or _engine(p, target)
-    for fewest_stages in (T.get("fewest", 3), 2):
+    engine = _engine(p, target)
+    for fewest_stages in (3, 2):
         for plan in _candidates(p, engine, target):
             if plan.stages >= fewest_stages:
-                return replace(plan, stages=min(plan.stages, T.get("stages", 99)))
+                return plan
     raise UnsupportedError(
         f"{p.m} rows of x with k = {p.k} and {p.num_warps} warps do not fit in the {target.shared_bytes} "
         f"bytes of shared memory of {target}; use fewer warps, or QuantizedGemv, which takes x in chunks."
@@ -70,21 +69,18 @@ def _engine(p: Gemv, target: Target) -> type[Engine]:
 
 def _candidates(p: Gemv, engine: type[Engine], target: Target) -> Iterator[Plan]:
     """The better ones first: more warps, then two blocks on a multiprocessor, then more of x at once."""
-    T = dict(p.tuning)
     formats = [projection.format.for_rows_of(p.k) for projection in p.projections]
     enough = -(-p.k // min(Chunks(format, p.k, 1, p.spread).columns for format in formats))
     most = min(p.num_warps, enough)
     for warps in [p.num_warps] if p.exact_warps else [most, *(n for n in (4, 2, 1) if n < most)]:
         chunks = tuple(Chunks(format, p.k, warps, p.spread) for format in formats)
         overlaps = target.sm >= 90 and target.shared_bytes > 2 * _LARGEST_RING and warps <= 8
-        for blocks in (T["resident"],) if "resident" in T else (2, 1) if overlaps else (1,):
+        for blocks in (2, 1) if overlaps else (1,):
             for window in _windows(p, math.lcm(PIECE_COLUMNS, *(each.columns for each in chunks)), warps):
-                if window.columns > T.get("window", 1e9):
-                    continue
-                if blocks == 2 and window.count > 1 and engine.needs_registers and "resident" not in T:
+                if blocks == 2 and window.count > 1 and engine.keeps_x_whole:
                     break
                 used = engine.shared_bytes(p, window) + Totals.shared_bytes(p, window) + _SMALL_ARRAYS
-                room = min(target.shared_bytes_each(blocks) - used, T.get("ring", _LARGEST_RING))
+                room = min(target.shared_bytes_each(blocks) - used, _LARGEST_RING)
                 stages = room // (p.outputs_per_block * max(each.pitch for each in chunks))
                 yield Plan(engine, chunks, window, min(stages, RowStream.kind(target).most_stages), blocks)
 

@@ -9,7 +9,7 @@ from ptxgen.blocks.row_stream import ROWS
 from ptxgen.blocks.vectors import load_floats
 from ptxgen.dtypes import f32, u32
 from ptxgen.epilogue import Tail
-from ptxgen.ptx import Builder, Index, Pointer, Value, Var, rsqrt
+from ptxgen.ptx import Index, Pointer, Value, Var, rsqrt
 from ptxgen.registry.gemv.engine import PIECE_COLUMNS, Engine, Window
 from ptxgen.registry.gemv.parameters import Gemv
 
@@ -32,9 +32,9 @@ class Turn(NamedTuple):
 
 
 class Totals:
-    def __init__(self, b: Builder, p: Gemv, engine: Engine, first_row: Value | int) -> None:
-        self.first_row = first_row
-        self.b, self.p, self.engine, self.window = b, p, engine, engine.window
+    def __init__(self, engine: Engine, first_row: Value | int) -> None:
+        b, p = engine.b, engine.p
+        self.b, self.p, self.engine, self.window, self.first_row = b, p, engine, engine.window, first_row
         self.by_warp = b.shared("warp_sums", f32, (2, self.window.warps, p.m, _PITCH))
         self.side = b.var(u32, 0)
         """Tiles take the two halves of `by_warp` in turn, so that one barrier a tile is enough."""
