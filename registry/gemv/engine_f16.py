@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from ptxgen.blocks.mma import largest_warp_atom
-from ptxgen.blocks.reduce import tree_reduce, warp_reduce
 from ptxgen.blocks.vectors import load_words, narrow, store_words
-from ptxgen.dtypes import DType, f16, f16x2, f32, s32, u8, u32
-from ptxgen.formats import Group, QuantizedFormat, WeightFormat
+from ptxgen.dtypes import DType, f16, f32, u8
+from ptxgen.formats import QuantizedFormat, WeightFormat
 from ptxgen.formats.fetch import fetch_words
-from ptxgen.ptx import Builder, Index, Pointer, Value, Var, fma, maximum, minimum, permute_bytes, reciprocal
+from ptxgen.formats.halves import CODE_UNIT, decode_halves, peak_scale, powers_of_two
+from ptxgen.ptx import Builder, Index, Pointer, Value, Var, fma, minimum
 from ptxgen.registry.gemv.chunks import Slice, team_size
 from ptxgen.registry.gemv.engine import (
     CELL_COLUMNS,
@@ -22,10 +22,6 @@ from ptxgen.registry.gemv.engine import (
 from ptxgen.registry.gemv.parameters import Gemv
 
 _CELL_BYTES = 2 * CELL_COLUMNS
-_TOP_EXPONENT = 14
-"""Values are scaled by a power of two that gives the largest this exponent, one short of the f16's last."""
-_CODE_UNIT = 2.0**-24
-"""A code in the low byte of an f16 is a subnormal: the code times this."""
 
 
 class DirectEngine(Engine):
@@ -112,56 +108,22 @@ class HalfEngine(DirectEngine):
         return super().shared_bytes(p, window) + 4 * p.m * window.columns // PIECE_COLUMNS
 
     def store(self, token: Index, pieces: Sequence[Piece]) -> None:
-        up, down = _powers_of_two(largest_magnitude([x for piece in pieces for x in piece.values], lanes=32))
+        up, down = powers_of_two(largest_magnitude([x for piece in pieces for x in piece.values], lanes=32))
         super().store(token, [Piece(column, [x * up for x in values]) for column, values, _ in pieces])
         self.x_scales[pieces[0].column // self.run_columns, token].store(down, where=self.b.lane == 0)
 
     def accumulate(self, sums: list[Var], format: WeightFormat, slices: list[Slice], first: Value) -> None:
         assert isinstance(format, QuantizedFormat)
         rows = [[format.read_groups(each.blocks[half], each.part) for each in slices] for half in range(2)]
-        powers = [_powers_of_two(_peak([group for groups in row for group in groups])) for row in rows]
+        powers = [powers_of_two(peak_scale([group for groups in row for group in groups])) for row in rows]
         stage_sums = self.zeros()
         for each, *groups in zip(slices, *rows, strict=True):
             for pair in zip(*groups, strict=True):
-                upper, lower = (_decode(g, format.zero, up) for g, (up, _) in zip(pair, powers, strict=True))
+                upper, lower = (list(decode_halves(pair[i], format.zero, powers[i][0])) for i in range(2))
                 for i in range(0, len(upper), 8):
                     column = each.column + pair[0].column + 2 * i
                     self.multiply_cell(stage_sums, upper[i : i + 8], lower[i : i + 8], column, first)
         x_scales = self.x_scales[(first + slices[0].column) // self.run_columns]
         for i, (total, part) in enumerate(zip(sums, stage_sums, strict=True)):
             x_scale = x_scales[self.token(self.atom.sum_place(self.b.lane, i)[1])].load()
-            total.set(fma(part * (powers[i // 2 % 2][1] * (1 / _CODE_UNIT)), x_scale, total))
-
-
-def _peak(groups: list[Group]) -> Value:
-    """The largest scale among the four lanes of a row. An offset counts as a scale of the largest code."""
-    sizes = [abs(group.scale) for group in groups]
-    sizes += [abs(group.offset) * (1 / 256) for group in groups if group.offset is not None]
-    return warp_reduce(tree_reduce(sizes, maximum), maximum, lanes=4)
-
-
-def _powers_of_two(largest: Value) -> tuple[Value, Value]:
-    """The one that gives `largest` the top exponent, and its inverse."""
-    exponent = maximum(largest.view(u32) & 0x7F800000, _TOP_EXPONENT + 1 << 23)
-    return ((254 + _TOP_EXPONENT << 23) - exponent).view(f32), (exponent - (_TOP_EXPONENT << 23)).view(f32)
-
-
-def _decode(group: Group, zero: int, up: Value) -> list[Value]:
-    """The weights times `up` times `_CODE_UNIT`, in pairs."""
-
-    def both(value: Value) -> Value:
-        return narrow([value, value], f16)[0].view(f16x2)
-
-    pairs = [
-        permute_bytes(word, 0, select).view(f16x2) for word in group.codes for select in (0x4140, 0x4342)
-    ]
-    scale = both(group.scale * up)
-    if group.offset is None:
-        offset = scale * (-zero * _CODE_UNIT)  # exact, as zero points are powers of two
-        return [fma(pair, scale, offset) for pair in pairs]
-    # Rounding a whole offset to f16 would swamp the weights near zero, which outliers of x then magnify.
-    # So the code nearest to zero is subtracted first, exactly, and only the rest of the offset is rounded.
-    steps = minimum(maximum(-group.offset * reciprocal(group.scale), -zero), 255 - zero).to(s32)
-    rest = both(fma(steps.to(f32), group.scale, group.offset) * (up * _CODE_UNIT))
-    centre = ((steps + zero) * 0x00010001).view(f16x2)
-    return [fma(pair - centre, scale, rest) for pair in pairs]
+            total.set(fma(part * (powers[i // 2 % 2][1] * (1 / CODE_UNIT)), x_scale, total))

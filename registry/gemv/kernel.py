@@ -6,6 +6,7 @@ x into shared memory; then they split each stage's columns, and add up their sum
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from ptxgen.blocks.row_stream import ROWS, UNIT, RowStream, skewed
@@ -69,7 +70,7 @@ def gemv(b: Builder, p: Gemv) -> None:
         _produce(b, plan.window, matrices, stream)
     with b.otherwise():
         b.comment("Consumers")
-        with b.hoisting():
+        with b.hoisting() if warps <= 8 else nullcontext():  # more warps have no registers to spare
             _consume(b, plan.engine(b, p, plan.window, warp), matrices, stream, x)
     for matrix in matrices:
         matrix.tail.finish_reductions()

@@ -74,8 +74,7 @@ def _candidates(p: Gemv, engine: type[Engine], target: Target) -> Iterator[Plan]
     most = min(p.num_warps, enough)
     for warps in [p.num_warps] if p.exact_warps else [most, *(n for n in (4, 2, 1) if n < most)]:
         chunks = tuple(Chunks(format, p.k, warps, p.spread) for format in formats)
-        overlaps = target.sm >= 90 and target.shared_bytes > 2 * _LARGEST_RING and warps <= 8
-        for blocks in (2, 1) if overlaps else (1,):
+        for blocks in (2, 1) if warps <= 8 and _suits_two_blocks(p, target) else (1,):
             for window in _windows(p, math.lcm(PIECE_COLUMNS, *(each.columns for each in chunks)), warps):
                 if blocks == 2 and window.count > 1 and engine.keeps_x_whole:
                     break
@@ -83,6 +82,12 @@ def _candidates(p: Gemv, engine: type[Engine], target: Target) -> Iterator[Plan]
                 room = min(target.shared_bytes_each(blocks) - used, _LARGEST_RING)
                 stages = room // (p.outputs_per_block * max(each.pitch for each in chunks))
                 yield Plan(engine, chunks, window, min(stages, RowStream.kind(target).most_stages), blocks)
+
+
+def _suits_two_blocks(p: Gemv, target: Target) -> bool:
+    """Two blocks have 96 registers a thread: too few for several rows with a norm or without `mma`."""
+    is_lean = p.m == 1 or (p.arithmetic == "fastest" and not p.norm)
+    return is_lean and target.sm >= 90 and target.shared_bytes > 2 * _LARGEST_RING
 
 
 def _windows(p: Gemv, step: int, warps: int) -> Iterator[Window]:
