@@ -43,6 +43,7 @@ if TYPE_CHECKING:
         resolve_device,
         to_device,
     )
+    from ptxgen.sharding import shard_columns, shard_range, shard_rows
     from ptxgen.sim import Simulator
     from ptxgen.targets import TARGETS
     from ptxgen.variant import Family, Variant
@@ -54,7 +55,8 @@ __all__ = [
     "Tuning", "UnsupportedError", "UsageError", "Variant", "assemble", "build", "capture", "compare",
     "empty", "epilogue", "export", "find_ptxas", "find_variant", "launch", "measure", "native_target",
     "ops", "read_ceiling", "read_export", "read_spec", "register", "resolve_device", "retarget",
-    "same_schedule", "small_cases", "spell", "to_device", "variants", "write_file",
+    "same_schedule", "shard_columns", "shard_range", "shard_rows",
+    "small_cases", "spell", "to_device", "variants", "write_file",
 ]  # fmt: skip
 
 # Names are imported on first use, so that `import ptxgen` costs nothing.
@@ -79,6 +81,7 @@ _HOMES = {
     "registry.tuning": "Tuning",
     "runtime": "DeviceArray Event Gpu Graph Program Stream TensorMapOf capture empty launch native_target "
     "resolve_device to_device",
+    "sharding": "shard_columns shard_range shard_rows",
     "sim": "Simulator",
     "targets": "TARGETS",
     "variant": "Family Variant",

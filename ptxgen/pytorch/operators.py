@@ -1,0 +1,148 @@
+"""`ptxgen.ops` as operators that torch's compiler can trace: a schema, the op and its result's shape."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ptxgen import ops
+from ptxgen.blocks.vectors import VECTOR_BYTES
+from ptxgen.errors import UsageError
+from ptxgen.formats import parse_format
+
+OPERATORS = torch.ops.ptxgen
+
+_LIBRARY = torch.library.Library("ptxgen", "DEF")
+_GEMM_RESULTS = {
+    torch.int8: torch.int32,
+    torch.float8_e4m3fn: torch.bfloat16,
+    torch.float8_e5m2: torch.bfloat16,
+}
+
+
+def _define(schema: str, op: Callable[..., Any], result: Callable[..., Any]) -> None:
+    """`op` takes the arguments by name, and so does `result`, but for the first."""
+    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    arguments = getattr(OPERATORS, name).default._schema.arguments
+    names = [argument.name for argument in arguments]
+    written = {argument.name for argument in arguments if argument.alias_info}
+
+    def run(*values: Any) -> Any:
+        given = dict(zip(names, values, strict=False))
+        try:
+            return op(**given)
+        except UsageError:  # the compiler chooses strides and offsets, and the op may not take them
+            awkward = [key for key, value in given.items() if key not in written and _is_awkward(value)]
+            if not awkward:
+                raise
+        return op(**given | {key: given[key].clone(memory_format=torch.contiguous_format) for key in awkward})
+
+    def trace(first: Any, *values: Any) -> Any:
+        return result(first, **dict(zip(names[1:], values, strict=False)))
+
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"ptxgen::{name}", trace, lib=_LIBRARY)
+
+
+def _is_awkward(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and bool(
+        not value.is_contiguous() or value.data_ptr() % VECTOR_BYTES
+    )
+
+
+def _alike(x: Any, /, **_: Any) -> Any:
+    return x.new_empty(x.shape)
+
+
+def _indices(x: Any, /, **_: Any) -> Any:
+    return x.new_empty(x.shape[:-1], dtype=torch.int64)
+
+
+def _decoded(ids: Any, w: Any, format: str | None = None, dtype: Any = None) -> Any:
+    kind = parse_format(format or "f32")
+    columns = w.shape[1] * kind.storage.bytes // kind.block_bytes * kind.block
+    return w.new_empty(
+        (*ids.shape, columns), dtype=dtype or (w.dtype if w.is_floating_point() else torch.float32)
+    )
+
+
+def _product(a: Any, b: Any, out_dtype: Any = None, indices: Any = None, **_: Any) -> Any:
+    leading = a.shape[:-1] if indices is None else indices.shape
+    return a.new_empty((*leading, b.shape[-1]), dtype=out_dtype or _GEMM_RESULTS.get(a.dtype, a.dtype))
+
+
+def _routes(logits: Any, top_k: int, **_: Any) -> Any:
+    shape = (*logits.shape[:-1], top_k)
+    return logits.new_empty(shape, dtype=torch.int32), logits.new_empty(shape, dtype=torch.float32)
+
+
+_MASKS = "float? scale=None, int window=0, float soft_cap=0.0"
+_SCALES = "float? k_scale=None, float? v_scale=None"
+
+_define("rms_norm(Tensor x, Tensor? weight=None, float eps=1e-5) -> Tensor", ops.rms_norm, _alike)
+_define(
+    "add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=1e-5) -> (Tensor, Tensor)",
+    ops.rms_norm,
+    lambda x, **_: (_alike(x), _alike(x)),
+)
+_define(
+    "layer_norm(Tensor x, Tensor? weight=None, Tensor? bias=None, float eps=1e-5) -> Tensor",
+    ops.layer_norm,
+    _alike,
+)
+_define("softmax(Tensor x, int dim=-1) -> Tensor", ops.softmax, _alike)
+_define("argmax(Tensor x, int dim=-1) -> Tensor", ops.argmax, _indices)
+_define(
+    "sample(Tensor logits, Tensor temperature, Tensor top_k, Tensor top_p, Tensor seed, Tensor(a!) counter)"
+    " -> Tensor",
+    ops.sample,
+    _indices,
+)
+_define("swiglu(Tensor gate, Tensor up) -> Tensor", ops.swiglu, _alike)
+_define(
+    "rope(Tensor x, Tensor positions, float theta=10000.0, bool neox=False, int? rotary_size=None,"
+    " Tensor? factors=None) -> Tensor",
+    ops.rope,
+    _alike,
+)
+_define(
+    "linear(Tensor x, Tensor w, Tensor? bias=None, str? format=None, Tensor? residual=None) -> Tensor",
+    ops.linear,
+    lambda x, w, **_: x.new_empty((*x.shape[:-1], w.shape[0])),
+)
+_define(
+    "embedding(Tensor ids, Tensor w, str? format=None, ScalarType? dtype=None) -> Tensor",
+    ops.embedding,
+    _decoded,
+)
+_define(
+    "gemm(Tensor a, Tensor b, ScalarType? out_dtype=None, Tensor? offsets=None, Tensor? indices=None,"
+    " bool tf32=False, bool batch_invariant=False) -> Tensor",
+    ops.gemm,
+    _product,
+)
+_define(
+    f"attention(Tensor q, Tensor k, Tensor v, bool causal=False, {_MASKS}, Tensor? q_offsets=None,"
+    f" Tensor? kv_offsets=None, Tensor? seq_len=None, Tensor? block_table=None, {_SCALES}) -> Tensor",
+    ops.attention,
+    _alike,
+)
+_define(
+    "decode_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor seq_len, Tensor? block_table=None,"
+    f" {_MASKS}, {_SCALES}, int splits=0) -> Tensor",
+    ops.decode_attention,
+    _alike,
+)
+_define(
+    f"cache_write(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, {_SCALES}) -> ()",
+    ops.cache_write,
+    lambda k, **_: None,
+)
+_define("route(Tensor logits, int top_k, bool normalize=True) -> (Tensor, Tensor)", ops.route, _routes)
+_define(
+    "moe(Tensor x, Tensor ids, Tensor weights, Tensor w_gate, Tensor w_up, Tensor w_down, str format,"
+    " str? down_format=None) -> Tensor",
+    ops.moe,
+    _alike,
+)
