@@ -27,6 +27,13 @@ class KernelType(StrEnum):
     W4A16_WMMA_Q4K_GEMM = "W4a16WmmaQ4KGemm"
     DP4A_Q4K_GEMM = "Dp4aQ4KGemm"
 
+    # Mixture of experts
+    EXPERT_GEMM = "ExpertGemm"
+    EXPERT_GEMV = "ExpertGemv"
+    TOP_K_ROUTING = "TopKRouting"
+    EXPERT_SORT = "ExpertSort"
+    EXPERT_COMBINE = "ExpertCombine"
+
     # Dequantise
     DEQUANT = "Dequant"
     Q4K_DEQUANT = "Q4KDequant"

@@ -23,3 +23,4 @@ kernels:
   - {kernel: Gemm, m: [16, 128, 4096], n: 14336, k: 4096, dtype: bf16, transpose_b: true}
   - {kernel: Gemm, m: 4096, n: 4096, k: 4096, dtype: [bf16, e4m3], transpose_b: true}
   - {kernel: GemmOptimized, m: 4096, n: 4096, k: 4096}
+  - {kernel: QuantizedGemm, m: [64, 512], n: 14336, k: 4096, format: q4_k}

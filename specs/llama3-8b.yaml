@@ -24,6 +24,13 @@ kernels:
   - {kernel: W4a16WmmaQ4KGemm, m: 128, k: 4096, n: 4096}
   - {kernel: Dp4aQ4KGemm, m: 128, n: 4096, k: 4096}
 
+  # Mixture of experts
+  - {kernel: ExpertGemm, m: 256, n: 1024, k: 4096, experts: 8, routing: indexed, epilogue: swiglu}
+  - {kernel: ExpertGemv, n: 1024, k: 4096, experts: 8, epilogue: swiglu}
+  - {kernel: TopKRouting, experts: 128, top_k: 8}
+  - {kernel: ExpertSort, experts: 128, top_k: 8}
+  - {kernel: ExpertCombine, n: 4096, top_k: 8}
+
   # Dequantise
   - {kernel: Q4KDequant, k: 4096, n: 4096}
   - {kernel: Q4KDequantFp16, k: 4096, n: 4096}

@@ -26,6 +26,13 @@ kernels:
   - {kernel: W4a16WmmaQ4KGemm, m: 19, k: 768, n: 37}
   - {kernel: Dp4aQ4KGemm, m: 19, n: 37, k: 768}
 
+  # Mixture of experts
+  - {kernel: ExpertGemm, m: 19, n: 37, k: 512, experts: 3, routing: indexed, epilogue: swiglu}
+  - {kernel: ExpertGemv, m: 2, n: 37, k: 512, experts: 3, epilogue: swiglu}
+  - {kernel: TopKRouting, experts: 40, top_k: 3}
+  - {kernel: ExpertSort, experts: 5, top_k: 3}
+  - {kernel: ExpertCombine, n: 70, top_k: 3}
+
   # Dequantise
   - {kernel: Dequant, k: 608, n: 37, format: q5_0, dtype: bf16}
   - {kernel: Embedding, k: 768, n: 37, format: q6_k}

@@ -37,12 +37,10 @@ class Groups:
         self._height, self._table = height, b.shared("groups", u32, (self.count + 1, 2), align=8)
         b.comment("One warp works out where each group's tiles start")
         with b.when(b.thread.x < 32):
-            last_row = b.value(self.rows).view(s32)
             row, tiles = b.var(s32, 0), b.var(u32, 0)
             for first in b.range(0, self.count + 1, 32, name="groups"):
                 group = first + b.lane
-                start = warp_scan(maximum(self._offset(group, last_row), row), b.lane, maximum)
-                end = maximum(self._offset(group + 1, last_row), start)
+                start, end = self._bounds(group, row)
                 own = ((end - start).view(u32) + (height - 1)) // height
                 so_far = warp_scan(own, b.lane) + tiles
                 self._table[group].store([start.view(u32), so_far - own], group <= self.count)
@@ -51,8 +49,12 @@ class Groups:
         b.barrier()
         return self._table[self.count, 1].load()
 
-    def _offset(self, group: Value, last_row: Value) -> Value:
-        return minimum(self._offsets[group].load(group <= self.count), last_row)
+    def _bounds(self, group: Value, taken: Value) -> tuple[Value, Value]:
+        """Each lane's group's first row and its end, when the groups before lane 0's end at `taken`."""
+        last_row = self.b.value(self.rows).view(s32)
+        first, end = (minimum(self._offsets[g].load(g <= self.count), last_row) for g in (group, group + 1))
+        start = warp_scan(maximum(first, taken), self.b.lane, maximum)
+        return start, maximum(end, start)
 
     def find(self, tile_row: Value) -> TileRow:
         """By bisection: the last group whose tiles start at `tile_row` or before."""
@@ -63,3 +65,26 @@ class Groups:
         entry = self._table[group]
         start, first_tile = entry.load_vector(2)
         return TileRow(group, start + (tile_row - first_tile) * self._height, (entry + 2).load())
+
+
+class MaskedGroups(Groups):
+    """Each group has a matrix of `rows` rows to itself, of which the first `counts[group]` are in use."""
+
+    def __init__(self, b: Builder, count: int, rows: Size) -> None:
+        self.b, self.count, self.rows = b, count, rows
+        self._counts = b.input("counts", s32, (count,))
+
+    def most_tile_rows(self, height: int) -> Size:
+        return ceil_div(self.rows, height) * self.count
+
+    def find(self, tile_row: Value) -> TileRow:
+        group, row, row_end = super().find(tile_row)
+        start = self._table[group, 0].load()
+        return TileRow(group, row - start, row_end - start)
+
+    def _bounds(self, group: Value, taken: Value) -> tuple[Value, Value]:
+        """As if the rows in use lay end to end."""
+        given = self._counts[group].load(group < self.count)
+        used = minimum(maximum(given, 0), self.b.value(self.rows).view(s32))
+        end = warp_scan(used, self.b.lane) + taken
+        return end - used, end

@@ -105,7 +105,7 @@ class Schedule:
 
     def bounds(self, work: Work) -> dict[str, Any]:
         """What an epilogue's `patch` needs to know of the work."""
-        matrix = {"group" if self.groups else "batch": work.matrix}
+        matrix = {"group": work.matrix, "batch": work.matrix}  # the epilogue's frame has one of the two
         return {"row_end": work.row_end, "check_columns": self._overhangs, **matrix}
 
     def _items_in_turn(self) -> Iterator[Value]:

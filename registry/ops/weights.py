@@ -15,7 +15,7 @@ from ptxgen.runtime.devices import DeviceLike
 
 _GEMV_ROWS = (1, 2, 4, 8, PASS_ROWS, MOST_ROWS)
 _GEMM_ROWS = (32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, MOST_ROWS)
-"""Near enough to each other that a tile which suits one wastes little on the rows just past the one before."""
+"""So near each other that the tile which suits one wastes little on the rows just past the one before."""
 
 
 def linear(
@@ -40,7 +40,7 @@ def linear(
 
 def _choose_linear(call: Call, named: str | None, constant_weights: bool) -> Choice:
     dtype, x = call.dtype("x"), call.rows("x")
-    format, n, k = _weights(call, named)
+    format, n, k = stored_weights(call, named)
     if k != x.columns:
         raise UsageError(f"w has rows of {k} {format} weights, but x has rows of {x.columns}.")
     shape = (*x.leading, n)
@@ -91,22 +91,26 @@ def embedding(
 
 def _choose_embedding(call: Call, named: str | None, wanted: Any) -> Choice:
     index_dtype, ids = call.dtype("ids", among=(s32, s64)), call.rows("ids", axes=0)
-    format, n, k = _weights(call, named)
+    format, n, k = stored_weights(call, named)
     natural = call.dtype("out") if "out" in call else format.storage if format.storage.is_float else f32
     call.result("out", "y", (*ids.leading, k))
     dtype = natural if wanted is None else parse_dtype(wanted)
     return "Embedding", {"k": k, "n": n, "format": format, "dtype": dtype, "index_dtype": index_dtype}
 
 
-def _weights(call: Call, named: str | None) -> tuple[WeightFormat, int, int]:
-    """The format of `w`, its rows, and the weights in each."""
-    w = call.whole("w")
+def stored_weights(
+    call: Call, named: str | None, name: str = "w", axes: int = 2
+) -> tuple[WeightFormat, int, int]:
+    """The format of an array of weights, the rows of a matrix, and the weights in each row."""
+    w = call.whole(name)
     if named is None and w.dtype.name not in FORMATS:
-        raise UsageError(f'w holds {w.dtype.numpy.name}, so say how it is quantised, as in format="q4_k".')
-    format = parse_format(named or w.dtype.name)
-    call.dtype("w", among=(format.storage,))
-    if len(w.shape) != 2 or w.shape[1] * w.dtype.bytes % format.block_bytes:
         raise UsageError(
-            f"w must be rows of {format} blocks of {format.block_bytes} bytes, but has shape {w.shape}."
+            f'{name} holds {w.dtype.numpy.name}, so say how it is quantised, as in format="q4_k".'
         )
-    return format, w.shape[0], w.shape[1] * w.dtype.bytes // format.block_bytes * format.block
+    format = parse_format(named or w.dtype.name)
+    call.dtype(name, among=(format.storage,))
+    if len(w.shape) != axes or w.shape[-1] * w.dtype.bytes % format.block_bytes:
+        raise UsageError(
+            f"{name} must be rows of {format} blocks of {format.block_bytes} bytes, but has shape {w.shape}."
+        )
+    return format, w.shape[-2], w.shape[-1] * w.dtype.bytes // format.block_bytes * format.block

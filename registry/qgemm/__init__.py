@@ -6,21 +6,28 @@ from typing import Any
 from ptxgen.formats import FORMATS
 from ptxgen.registry.gemm.config import GemmConfig
 from ptxgen.registry.gemv.variants import GEMV
+from ptxgen.registry.qgemm import reference as host
+from ptxgen.registry.qgemm import routing
 from ptxgen.registry.qgemm.build import on_tensor_cores
-from ptxgen.registry.qgemm.cuda_cores import on_cuda_cores
+from ptxgen.registry.qgemm.cuda_cores import expert_gemv, on_cuda_cores
 from ptxgen.registry.qgemm.problem import QuantizedGemm
-from ptxgen.registry.qgemm.reference import limit, reference, sample, sample_repacked
 from ptxgen.registry.qgemm.repacked import MultipliedOut, prepare
 from ptxgen.registry.qgemm.space import ranked
 from ptxgen.variant import Family, Variant
 
-_TENSOR_CORES = Family(QuantizedGemm, on_tensor_cores, reference, sample, limit, lambda p: p.flops, ranked)
+_TENSOR_CORES = Family(
+    QuantizedGemm, on_tensor_cores, host.reference, host.sample, host.limit, lambda p: p.flops, ranked
+)
 _CUDA_CORES = replace(_TENSOR_CORES, build=on_cuda_cores, configurations=None)
-_REPACKED = replace(_TENSOR_CORES, sample=sample_repacked, prepare=prepare)
+_REPACKED = replace(_TENSOR_CORES, sample=host.sample_repacked, prepare=prepare)
+_EXPERT_GEMM = replace(_TENSOR_CORES, reference=host.expert_gemm_reference, sample=host.sample_expert_gemm)
+_EXPERT_GEMV = Family(
+    QuantizedGemm, expert_gemv, host.expert_gemv_reference, host.sample_expert_gemv, host.limit
+)
 
 _BEST = "weights decoded to f16 in registers, for wgmma on sm_90a and mma elsewhere"
 _ON_MMA = "weights decoded to f16 in registers, for mma"
-_SCALAR = "CUDA cores; a thread decodes a row of weights to f32, for several rows of x"
+_SCALAR = "CUDA cores; each weight is decoded to f32 once for several rows of x"
 
 
 def _row(
@@ -67,5 +74,42 @@ VARIANTS = (
         "y = (xq * x_scale) @ w.T, with Q4_K weights",
         "the dp4a GEMV, once for each 16 rows",
         {"m": QuantizedGemm.m, "has_row_axis": True, "arithmetic": "dp4a", "takes_q8": True},
+    ),
+    Variant(
+        "ExpertGemm",
+        _EXPERT_GEMM,
+        ["m", "n", "k", "experts", "routing", "format", "dtype", "epilogue", "config"],
+        "y = epilogue(x @ w[e].T), where routing on the device gives each row its expert e",
+        _BEST,
+        {"experts": 8},
+    ),
+    Variant(
+        "ExpertGemv",
+        _EXPERT_GEMV,
+        ["m", "n", "k", "experts", "top_k", "format", "dtype", "epilogue"],
+        "y[t * top_k + j] = epilogue(x[t] @ w[ids[t, j]].T)",
+        "CUDA cores; a pass over an expert's weights for each row",
+        {"m": 1, "experts": 8},
+    ),
+    Variant(
+        "TopKRouting",
+        routing.ROUTE,
+        ["experts", "top_k", "normalize", "dtype"],
+        "ids = the top_k largest logits, best first; weights = their softmax",
+        "a warp for each token",
+    ),
+    Variant(
+        "ExpertSort",
+        routing.SORT,
+        ["experts", "top_k"],
+        "a stable sort of ids: the experts' offsets, each row's token in indices, each id's row in places",
+        "a block for each expert",
+    ),
+    Variant(
+        "ExpertCombine",
+        routing.COMBINE,
+        ["n", "top_k", "sorted", "dtype"],
+        "y[t] = the sum over j of weights[t, j] * x[places[t, j]]",
+        "a thread for each four outputs",
     ),
 )

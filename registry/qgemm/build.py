@@ -1,5 +1,7 @@
 """Putting a quantised GEMM together: a launch that narrows x, and one that decodes and multiplies."""
 
+from typing import Any
+
 from ptxgen.blocks.mma import WARPGROUP
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.formats import QuantizedFormat
@@ -17,18 +19,18 @@ from ptxgen.registry.qgemm.weights import Weights
 
 
 def on_tensor_cores(b: Builder, p: QuantizedGemm) -> None:
-    if not isinstance(p.format, QuantizedFormat) and p.config is None:
+    if not isinstance(p.format, QuantizedFormat) and p.config is None and not p.experts:
         gemv(b, p.as_gemv)  # it uses plain weights as they are, beside x of any type
         return
     c = p.config or pick(p, b.target)
     check(p, c, b.target)
     rows = b.size("m", at_most=p.m)
     x, w = Activations(b, p, rows, c.tile_m), Weights(b, p, c.tile_n)
-    schedule = Schedule(b, c, rows=rows, columns=p.columns, depth=p.k)
+    schedule = Schedule(b, c, rows=rows, columns=p.columns, depth=p.k, groups=x.groups)
     rectangle = warp_rectangle(c) if c.engine == "wgmma" else (c.part_m, c.part_n)
-    output = Output(
-        b, schedule, p.epilogue, rectangle, rows=rows, columns=p.columns, dtype=p.dtype, align=VECTOR_BYTES
-    )
+    frame: dict[str, Any] = {"rows": rows, "columns": p.columns, "dtype": p.dtype, "align": VECTOR_BYTES}
+    frame["batch" if p.is_masked else "groups"] = p.experts or None
+    output = Output(b, schedule, p.epilogue, rectangle, **frame)
 
     x.launch_narrowing()
     b.launch(

@@ -37,7 +37,7 @@ class DecodingLoop:
     def load(self, work: Work, step: Value, slot: Slot) -> None:
         piece, nbytes = self.piece, self.x.piece_bytes
         self.w.load(work, step, slot)
-        first = self.x.piece(work, step * PIECES)
+        first = self.x.pieces(work)[step * PIECES]
         for index in range(PIECES):
             piece.wait_empty()
             piece.full.arrive_expecting(nbytes)
@@ -73,7 +73,7 @@ class DecodingLoop:
                 self.piece.advance()
         wgmma.wait(b)
         self.piece.ring.empty[in_use].arrive(leads)
-        return [strip.unscaled(self.x.scales(work.row, self.config.tile_m))]
+        return [strip.unscaled(self.x.scales(work, 0, self.config.tile_m))]
 
     def _start(self, strip: Strip, fragments: list[list[Value]]) -> None:
         x = wgmma.Descriptor.of(self.pieces).stage(self.piece.stage)

@@ -10,7 +10,7 @@ from ptxgen.blocks.mma import largest_warp_atom
 from ptxgen.blocks.tile_copy import commit_copies, copy_chunk, wait_for_copies
 from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile, load_matrices
 from ptxgen.dtypes import f16, u32
-from ptxgen.ptx import Builder, Index, Value, select
+from ptxgen.ptx import Builder, Index, Pointer, Value, select
 from ptxgen.registry.gemm.output import Output, Sums, transposed
 from ptxgen.registry.gemm.partials import Partials
 from ptxgen.registry.gemm.scheduler import Schedule, Work
@@ -58,9 +58,10 @@ class Multistage:
     def _multiply_tile(self, work: Work) -> list[Value]:
         b, c, first = self.b, self.config, self.b.value(work.first_step)
         b.comment("Fill all stages but one")
+        pieces = self.x.pieces(work)
         self.w.copy(work, first)
         for stage in range(c.stages - 1):
-            self._copy_piece(work, first * PIECES + stage, stage)
+            self._copy_piece(pieces, first * PIECES + stage, stage)
             commit_copies(b)
         strips = [Strip(b, self.w.format.zero, c.part_m) for _ in range(0, c.part_n, 16)]
         reading, writing = b.var(u32, 0), b.var(u32, c.stages - 1)
@@ -72,7 +73,7 @@ class Multistage:
                 b.barrier()
                 ahead = index + c.stages - 1
                 with b.when(goes_on if ahead >= PIECES else None):
-                    self._copy_piece(work, step * PIECES + ahead, writing)
+                    self._copy_piece(pieces, step * PIECES + ahead, writing)
                 if index == 1:
                     with b.when(goes_on):
                         self.w.copy(work, step + 1)
@@ -84,13 +85,13 @@ class Multistage:
                 reading.set(select(reading == c.stages - 1, 0, reading + 1))
         wait_for_copies(b)
         b.barrier()
-        scales = self.x.scales(work.row + self.down, c.part_m)
+        scales = self.x.scales(work, self.down, c.part_m)
         return list(chain(*(strip.unscaled(scales) for strip in strips)))
 
-    def _copy_piece(self, work: Work, index: Value, stage: Index) -> None:
+    def _copy_piece(self, pieces: Pointer, index: Value, stage: Index) -> None:
         b, nbytes = self.b, self.x.piece_bytes
         own, together = b.thread.x * CHUNK_BYTES, b.threads * CHUNK_BYTES
-        to, source = self.pieces.stage(stage).start + own, self.x.piece(work, index) + own
+        to, source = self.pieces.stage(stage).start + own, pieces[index] + own
         with b.when(own < nbytes if together > nbytes else None):
             for offset in range(0, nbytes, together):
                 copy_chunk(b, to + offset, source + offset, None, None)

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from ptxgen import epilogue as ep
 from ptxgen.dtypes import DType, f32
+from ptxgen.errors import UsageError
 from ptxgen.formats import WeightFormat, format_option
-from ptxgen.options import count, element_type
+from ptxgen.options import choice, count, element_type
 from ptxgen.registry.gemm.config import GemmConfig
-from ptxgen.registry.gemm.problem import config_option
+from ptxgen.registry.gemm.problem import MOST_GROUPS, config_option
 from ptxgen.registry.gemv.parameters import MOST_ROWS, Gemv
 
 STEP = 256
@@ -15,6 +16,9 @@ STEP = 256
 PIECE = 64
 """The columns of x that travel together: 16 of each lane's."""
 PIECES = STEP // PIECE
+
+ROUTINGS = ("contiguous", "indexed", "masked")
+MOST_CHOSEN = 32
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,9 @@ class QuantizedGemm:
     dtype: DType = element_type(f32, "of x and y")
     epilogue: ep.Epilogue = ep.option()
     config: GemmConfig | None = config_option("wgmma,tile=256x128x256,swap")
+    experts: int = count(0, "the matrices in w", at_most=MOST_GROUPS)
+    routing: str = choice("contiguous", "how the rows of x find their experts", ROUTINGS)
+    top_k: int = count(2, "the experts that each row of x meets", at_most=MOST_CHOSEN)
     tile_m: int = count(8, "the rows of x that each decoded weight serves", at_most=32)
 
     interleaved: bool = False
@@ -33,6 +40,27 @@ class QuantizedGemm:
 
     def __post_init__(self) -> None:
         self.format.for_rows_of(self.k)
+        if self.experts * self.n >= 2**31:
+            raise UsageError(f"the experts have {self.experts * self.n} rows in all; the limit is 2^31.")
+        if self.experts and any(output.reduction for output in self.epilogue.graph.outputs.values()):
+            raise UsageError("a reduction would take in the rows of no expert, so it cannot be fused.")
+
+    @property
+    def expert_axis(self) -> tuple[int, ...]:
+        return (self.experts,) if self.experts else ()
+
+    @property
+    def is_masked(self) -> bool:
+        return self.routing == "masked"
+
+    @property
+    def all_rows(self) -> int:
+        return self.m * self.experts if self.is_masked else self.m
+
+    @property
+    def typical_rows(self) -> int:
+        """Of each matrix of weights."""
+        return -(-self.all_rows // max(self.experts, 1))
 
     @property
     def matrices(self) -> tuple[str, ...]:
@@ -50,7 +78,7 @@ class QuantizedGemm:
 
     @property
     def flops(self) -> int:
-        return 2 * self.m * self.columns * self.k
+        return 2 * self.all_rows * self.columns * self.k
 
     @property
     def as_gemv(self) -> Gemv:

@@ -29,7 +29,7 @@ class MultipliedOut(Q4_K):
 def prepare(p: QuantizedGemm, w: Array) -> Array:
     """From rows of Q4_K as GGUF stores them."""
     shape = FORMATS["q4_k"].shape(p.n, p.k)
-    if not isinstance(w, np.ndarray) or (w.dtype, w.shape) != (np.uint8, shape):
+    if not isinstance(w, np.ndarray) or w.dtype != np.uint8 or w.shape != shape:
         given = f"{w.dtype}{list(w.shape)}" if isinstance(w, np.ndarray) else type(w).__name__
         raise UsageError(f"prepare takes rows of Q4_K as a numpy uint8{list(shape)}, not {given}.")
     if p.interleaved:

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
-from itertools import product
 
 from ptxgen.errors import UnsupportedError, UsageError
 from ptxgen.formats import QuantizedFormat
 from ptxgen.registry.gemm.config import GemmConfig
 from ptxgen.registry.gemm.cost import GPUS, busiest_load, slowest
+from ptxgen.registry.gemm.groups import table_bytes
 from ptxgen.registry.gemm.space import BARRIER_BYTES, Rules, first_broken
 from ptxgen.registry.gemm.staging import STAGING_BYTES
 from ptxgen.registry.qgemm.activations import ROW_BYTES
@@ -16,6 +16,7 @@ from ptxgen.registry.qgemm.problem import PIECES, STEP, QuantizedGemm
 from ptxgen.registry.qgemm.weights import Layout
 from ptxgen.targets import Target
 
+_PLAIN = "only quantised weights are decoded for tensor cores; use Gemm for f32, f16 and bf16"
 _FEWEST_PIECES = 3
 _MOST_ITEMS = 2**27
 
@@ -43,17 +44,22 @@ def check(p: QuantizedGemm, config: GemmConfig, target: Target) -> None:
 def pieces_of_x(p: QuantizedGemm, c: GemmConfig, target: Target) -> int:
     """How many the ring of a `wgmma` kernel holds: as many steps as of the weights, if there is room."""
     others = c.stages * c.tile_n * Layout(p).pitch + BARRIER_BYTES + 4 * c.consumers * STAGING_BYTES
+    others += _table_bytes(p)
     return min(PIECES * c.stages, (target.shared_bytes - others) // (c.tile_m * ROW_BYTES))
 
 
 def _mma_shared_bytes(p: QuantizedGemm, c: GemmConfig) -> int:
-    return c.stages * c.tile_m * ROW_BYTES + c.tile_n * Layout(p).pitch
+    return c.stages * c.tile_m * ROW_BYTES + c.tile_n * Layout(p).pitch + _table_bytes(p)
+
+
+def _table_bytes(p: QuantizedGemm) -> int:
+    return table_bytes(p.experts) + 8 if p.experts else 0
 
 
 def _rules(p: QuantizedGemm, c: GemmConfig, target: Target) -> Rules:
     yield (
         isinstance(p.format, QuantizedFormat),
-        f"{p.format} weights take the GEMV's schedule, which has none",
+        _PLAIN,
     )
     yield c.engine != "fma", "the engine is wgmma or mma; QuantizedGemmGgml runs on CUDA cores"
     yield c.tile_k == STEP, f"tile_k is {STEP}"
@@ -62,7 +68,7 @@ def _rules(p: QuantizedGemm, c: GemmConfig, target: Target) -> Rules:
     yield c.split_k == 1 or c.scheduler != "stream_k", "stream_k splits k by itself, without split_k"
     yield c.split_k <= p.steps, f"k has {p.steps} steps to split"
     columns = -(-p.columns // c.tile_n)
-    items = max(-(-p.m // c.tile_m) * c.split_k, c.band) * columns
+    items = max((-(-p.all_rows // c.tile_m) + p.experts) * c.split_k, c.band) * columns
     yield items <= _MOST_ITEMS, f"there are at most {_MOST_ITEMS} tiles"
 
 
@@ -89,21 +95,28 @@ def _mma_rules(p: QuantizedGemm, c: GemmConfig, target: Target) -> Rules:
 
 def _wgmma_shapes(p: QuantizedGemm) -> Iterator[GemmConfig]:
     for m in (8, 16, 32, 48, 64, 96, 128, 160, 192, 256):
-        if m // 2 < max(p.m, 8):
+        if m // 2 < max(p.typical_rows, 8):
             yield GemmConfig("wgmma", m, 128, STEP, 4 if m <= 32 else 3 if m <= 64 else 2, swap=True)
 
 
 def _mma_shapes(p: QuantizedGemm) -> Iterator[GemmConfig]:
     shapes = [(16, 64, 16, 16), (32, 64, 32, 16), (32, 128, 32, 16), (64, 64, 64, 16), (64, 128, 64, 16)]
     for m, n, part_m, part_n in (*shapes, (128, 128, 128, 16), (64, 256, 64, 32)):
-        if m // 2 < max(p.m, 16):
+        if m // 2 < max(p.typical_rows, 16):
             yield GemmConfig("mma", m, n, STEP, 3, part_m, part_n)
+
+
+def _schedules(c: GemmConfig) -> list[GemmConfig]:
+    return [c, replace(c, scheduler="stream_k"), *(replace(c, split_k=parts) for parts in (2, 4, 8))]
 
 
 def _estimate(p: QuantizedGemm, c: GemmConfig, target: Target) -> float:
     """Cycles, roughly."""
     gpu, outputs = GPUS[target.sm], c.tile_m * c.tile_n
-    tiles = -(-p.m // c.tile_m) * -(-p.columns // c.tile_n)
+    matrices = min(max(p.experts, 1), p.all_rows)
+    # Routed rows come in unequal numbers, so an expert's last tile is half full.
+    down = p.all_rows // c.tile_m + -(-matrices // 2) if p.experts else -(-p.m // c.tile_m)
+    tiles = max(down, matrices) * -(-p.columns // c.tile_n)
     load = busiest_load(c, tiles, gpu.multiprocessors, 1, p.steps)
     strips = c.summing_threads // 32 * max(c.part_n // 16, 1)
     if c.engine == "wgmma":
@@ -115,15 +128,16 @@ def _estimate(p: QuantizedGemm, c: GemmConfig, target: Target) -> float:
         )
     epilogue = _TILE + outputs * p.dtype.bytes / p.epilogue.span / _STORE_RATE
     join = (_JOIN + 4 * outputs * (load.parts + 1) / _PARTIAL_RATE) * (load.parts > 1)
-    memory = p.columns * Layout(p).row_bytes / gpu.memory_bytes
+    memory = matrices * p.columns * Layout(p).row_bytes / gpu.memory_bytes
     return slowest(load.steps * step, memory) + load.items * epilogue + join
 
 
 def ranked(p: QuantizedGemm, target: Target) -> list[GemmConfig]:
     """The best engine's configurations, the most promising first."""
-    schedules = [{}, {"scheduler": "stream_k"}, *({"split_k": parts} for parts in (2, 4, 8))]
+    if not isinstance(p.format, QuantizedFormat):
+        raise UsageError(f"{_PLAIN}.")
     for shapes in (_wgmma_shapes, _mma_shapes)[target.name != "sm_90a" :]:
-        candidates = (replace(shape, **schedule) for shape, schedule in product(shapes(p), schedules))
+        candidates = (c for shape in shapes(p) for c in _schedules(shape))
         if valid := [c for c in candidates if not first_broken(_rules(p, c, target))]:
             return sorted(valid, key=lambda config: float(f"{_estimate(p, config, target):.6g}"))
     raise UnsupportedError(

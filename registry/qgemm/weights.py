@@ -24,7 +24,9 @@ _COPIERS = 4
 class Layout:
     def __init__(self, p: QuantizedGemm) -> None:
         self.step_bytes, self.row_bytes = p.format.row_bytes(STEP), p.format.row_bytes(p.k)
-        self.shape = (p.steps, p.n, self.step_bytes) if p.interleaved else (p.n, self.row_bytes)
+        self.shape = (
+            (p.steps, p.n, self.step_bytes) if p.interleaved else (*p.expert_axis, p.n, self.row_bytes)
+        )
         self.has_aligned_rows = self.row_bytes % CHUNK_BYTES == 0
         self.alignment = math.gcd(self.step_bytes, self.row_bytes, CHUNK_BYTES)
         """Of the start of every step of every row."""
@@ -58,7 +60,7 @@ class Weights:
 
     def load(self, work: Work, step: Value, slot: Slot) -> None:
         """One thread fills a stage by TMA."""
-        pitch, row = self.layout.pitch, work.column // self.span
+        pitch, row = self.layout.pitch, work.column // self.span + work.matrix * self.p.n
         if self.p.interleaved:
             corner: list[Index] = [step * self.p.n + row, 0]
         else:
@@ -109,9 +111,9 @@ class Weights:
         return [g for i in range(blocks) for g in format.read_groups(start + i * format.block_bytes, whole)]
 
     def _row(self, work: Work, place: Value) -> Value:
-        """The last row stands in for any beyond it."""
-        row = work.column // self.span + place
-        return minimum(row, self.p.n - 1) if self.p.n % self.rows else row
+        """Counted through all the experts. A matrix's last row stands in for any beyond it."""
+        row, n = work.column // self.span + place, self.p.n
+        return (minimum(row, n - 1) if n % self.rows else row) + work.matrix * n
 
     def _skew(self, row: Value, step: Value) -> Index:
         """How far into its first chunk a row's step starts."""

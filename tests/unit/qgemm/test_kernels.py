@@ -117,7 +117,7 @@ def test_a_nan_stays_in_its_row(device):
         ({"config": "wgmma,tile=64x128x256,swap", "format": "q6_k"}, "multiple of 16 bytes"),
         ({"config": "wgmma,tile=256x128x256,stages=8,swap"}, "more shared memory"),
         ({"config": "mma,tile=128x128x256,part=64x64"}, "registers"),
-        ({"config": "mma,tile=64x64x256,part=64x16", "format": "f16"}, "GEMV's schedule"),
+        ({"config": "mma,tile=64x64x256,part=64x16", "format": "f16"}, "use Gemm"),
     ],
 )
 def test_refusals(parameters, reason):

@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+
+import ptxgen
+from ptxgen import Simulator, UsageError, compare, ops
+from ptxgen.checking import F16_LIMIT
+from ptxgen.formats import FORMATS
+
+each_engine = pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+UNTOUCHED = 77
+
+
+def holds(report):
+    assert report, str(report)
+
+
+def leaves_other_rows_alone(kernel, device, **given):
+    inputs = kernel.sample_inputs(**given)
+    expected = np.nan_to_num(kernel.reference(**inputs), nan=UNTOUCHED)
+    y = ptxgen.to_device(np.full(expected.shape, UNTOUCHED, np.float32), device)
+    kernel(**{name: ptxgen.to_device(array, device) for name, array in inputs.items()}, y=y)
+    holds(compare(y.numpy(), expected, F16_LIMIT))
+    return expected
+
+
+@each_engine
+@pytest.mark.parametrize("counts", [[16, 0, 1], [0, 3, 0], [0, 0, 0]], ids=str)
+@pytest.mark.parametrize("routing", ["contiguous", "masked"])
+def test_empty_experts_and_the_last_one(routing, counts, target, device):
+    kernel = ptxgen.build(
+        "ExpertGemm", m=17, n=64, k=256, experts=3, routing=routing, format="q8_0", target=target
+    )
+    w = np.ones((3, 64, 8), FORMATS["q8_0"].layout).view(np.uint8)
+    if routing == "masked":
+        x = np.where(np.arange(17)[:, None] < np.reshape(counts, (3, 1, 1)), np.ones(256, np.float32), np.nan)
+        given = {"x": x, "counts": np.int32(counts)}
+    else:
+        given = {
+            "x": np.ones((sum(counts), 256), np.float32),
+            "offsets": np.cumsum([0, *counts], dtype=np.int32),
+        }
+    expected = leaves_other_rows_alone(kernel, device, w=w, **given)
+    assert np.count_nonzero(expected == 256) == 64 * sum(counts)
+
+
+@pytest.mark.parametrize(
+    "target, format, config",
+    [
+        ("sm_90a", "q4_k", "wgmma,tile=8x64x256,swap,stream_k"),
+        ("sm_75", "q6_k", "mma,tile=16x32x256,part=16x16"),
+    ],
+)
+@pytest.mark.parametrize(
+    "routing, given",
+    [
+        ("indexed", {"offsets": [2, 21, 5, 22, 2**31 - 1], "indices": [-1, 99, *range(14), *range(14)]}),
+        ("masked", {"counts": [-5, 9, 2**31 - 1, 1]}),
+    ],
+)
+def test_no_routing_is_unsafe(routing, given, target, format, config, device):
+    options = {"routing": routing, "format": format, "config": config, "epilogue": "swiglu(acc + bias)"}
+    kernel = ptxgen.build("ExpertGemm", m=30, n=21, k=512, experts=4, target=target, **options)
+    given = {name: np.int32(values) for name, values in given.items()}
+    leaves_other_rows_alone(kernel, Simulator(3) if device == "sim" else device, **given)
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+def test_routing_with_ties_infinities_and_nan(normalize, device):
+    logits = np.float32(
+        [[0, 0, 0, 0], [1, 1e30, -np.inf, 2], [-np.inf, -np.inf, 3, -np.inf], [0, 5, np.nan, 1]]
+    )
+    ids, weights = ops.route(logits, 2, normalize=normalize, device=device)
+    assert ids.tolist() == [[0, 1], [1, 3], [2, 0], [2, 1]]
+    share = 0.5 if normalize else 0.25
+    np.testing.assert_array_equal(weights, [[share, share], [1, 0], [1, 0], [np.nan, np.nan]])
+
+
+def layer(tokens, format="q4_k", down_format="q5_0", experts=3, hidden=256, inner=64):
+    rng = np.random.default_rng(0)
+    arrays = {"x": rng.standard_normal((*tokens, hidden), np.float32)}
+    arrays["ids"] = rng.integers(-1, experts + 1, (*tokens, 3), np.int32)
+    arrays["weights"] = rng.random((*tokens, 3), np.float32)
+    for name, own, n, k in [
+        ("w_gate", format, inner, hidden),
+        ("w_up", format, inner, hidden),
+        ("w_down", down_format, hidden, inner),
+    ]:
+        arrays[name] = np.stack([FORMATS[own].random(rng, n, k) for _ in range(experts)])
+    return arrays, {"format": format, "down_format": down_format}
+
+
+def moe_in_numpy(x, ids, weights, w_gate, w_up, w_down, format, down_format):
+    y = np.zeros(x.shape)
+    for expert in range(len(w_gate)):
+        gate, up = (x.astype(float) @ FORMATS[format].decode(w[expert]).T for w in (w_gate, w_up))
+        share = np.where(ids == expert, weights, 0).sum(-1, keepdims=True)
+        y += share * ((gate / (1 + np.exp(-gate)) * up) @ FORMATS[down_format].decode(w_down[expert]).T)
+    return y
+
+
+@pytest.mark.parametrize(
+    "tokens, format", [((), "q4_k"), ((0,), "q4_k"), ((2, 5), "q4_k"), ((3,), "f16")], ids=str
+)
+def test_a_whole_layer(tokens, format, device):
+    arrays, formats = layer(tokens, format)
+    holds(compare(ops.moe(**arrays, **formats, device=device), moe_in_numpy(**arrays, **formats), F16_LIMIT))
+
+
+@pytest.mark.parametrize(
+    "name, change, reason",
+    [
+        ("ids", lambda ids: ids[0], "top_k"),
+        ("ids", lambda ids: ids.astype(np.int64), "int32"),
+        ("w_down", lambda w: w[:2], "experts"),
+        ("w_down", lambda w: w[..., :22], "w_down has rows of 32"),
+    ],
+)
+def test_a_layer_that_does_not_fit_is_refused(name, change, reason):
+    arrays, formats = layer((1, 2))
+    with pytest.raises(UsageError, match=reason):
+        ops.moe(**arrays | {name: change(arrays[name])}, **formats, device="sim")
