@@ -27,6 +27,10 @@ _DECODE = 130
 """A multiprocessor's time for a step of one strip."""
 _LONE_WARP = 900
 """The least that a step takes, however little else the multiprocessor has to do."""
+_TURN = 300
+"""The tensor cores stand still for part of the time in which a new step's scales are read."""
+_TRAFFIC_TAX = 0.006
+"""For each byte that enters shared memory."""
 _STORE_RATE = 12
 _PARTIAL_RATE = 30
 _TILE = 800
@@ -120,12 +124,13 @@ def _estimate(p: QuantizedGemm, c: GemmConfig, target: Target) -> float:
     load = busiest_load(c, tiles, gpu.multiprocessors, 1, p.steps)
     strips = c.summing_threads // 32 * max(c.part_n // 16, 1)
     if c.engine == "wgmma":
-        step = slowest(outputs * STEP / _WGMMA, strips * _DECODE, _LONE_WARP)
+        step = slowest(outputs * STEP / _WGMMA, strips * _DECODE, _LONE_WARP) + _TURN
     else:
         together = min(load.items, 256 // c.summing_threads)
         step = slowest(
             outputs * STEP / (gpu.mma * _MMA_SHARE) + strips * _DECODE / 2, 2 * _LONE_WARP / together
         )
+    step += _TRAFFIC_TAX * (c.tile_m * PIECES * ROW_BYTES + c.tile_n * Layout(p).pitch)
     epilogue = _TILE + outputs * p.dtype.bytes / p.epilogue.span / _STORE_RATE
     join = (_JOIN + 4 * outputs * (load.parts + 1) / _PARTIAL_RATE) * (load.parts > 1)
     memory = matrices * p.columns * Layout(p).row_bytes / gpu.memory_bytes

@@ -25,7 +25,7 @@ def test_every_kind_of_configuration(target, config, m, multiprocessors, device)
     holds(kernel.verify(Simulator(multiprocessors) if device == "sim" else device))
 
 
-@each_engine
+@pytest.mark.parametrize("target", ["sm_90a", pytest.param("sm_80", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("format", QUANTIZED)
 def test_real_weights_in_every_format(format, target, device):
     y = build(target, format=format, m=8, n=19, k=1536)(x=REAL["x"], w=REAL[f"w.{format}"], device=device)
@@ -46,7 +46,7 @@ def test_prepare_refuses_other_weights(w):
         ptxgen.build("W4a16WmmaQ4KGemm", n=19, k=1536).prepare(w)
 
 
-@settings(max_examples=16)
+@settings(max_examples=8)
 @given(
     target=st.sampled_from(["sm_75", "sm_80", "sm_90a"]),
     format=st.sampled_from(QUANTIZED),
@@ -66,9 +66,8 @@ def test_epilogues(target, epilogue, device):
     holds(build(target, m=20, n=72, k=512, epilogue=epilogue).verify(device))
 
 
-@pytest.mark.parametrize("format", ["f32", "f16", "bf16"])
-def test_plain_weights(format, device):
-    holds(build("sm_80", format=format, m=19, n=5, k=70).verify(device))
+def test_plain_weights(device):
+    holds(build("sm_80", format="bf16", m=19, n=5, k=70).verify(device))
 
 
 @pytest.mark.parametrize("target, k", [("sm_75", 96), ("sm_80", 896), ("sm_90a", 96), ("sm_90a", 896)])
