@@ -37,11 +37,10 @@ class Case:
         self.copies = [{"a": a.clone(), "b": b.clone(), "c": c.clone()} for _ in range(count)]
         b = b.T if transpose_b else b
         self.expected = a.double() @ b.double()
-        if dtype == "e4m3":
+        if dtype == "e4m3":  # like ours, its sums stay in the tensor cores
             one = torch.ones((), device="cuda")
-            self.peer = torch_peer(
-                "cuBLASLt", lambda a, b: torch._scaled_mm(a, b, one, one, out_dtype=c.dtype), a=a, b=b
-            )
+            settings = {"scale_a": one, "scale_b": one, "out_dtype": c.dtype, "use_fast_accum": True}
+            self.peer = torch_peer("cuBLASLt", lambda a, b: torch._scaled_mm(a, b, **settings), a=a, b=b)
         else:
             self.peer = torch_peer("cuBLAS", lambda a, b: a @ b, a=a, b=b)
 

@@ -32,7 +32,7 @@ GPUS = {
     80: _Gpu(108, 1400, 1024, 64, 1200),
     86: _Gpu(82, 1700, 256, 128, 500),
     89: _Gpu(128, 2500, 256, 128, 380),
-    90: _Gpu(132, 1700, 1900, 128, 1750),
+    90: _Gpu(132, 1750, 1900, 128, 1800),
     100: _Gpu(148, 1800, 1024, 128, 4000),
     120: _Gpu(170, 2400, 256, 128, 700),
 }
@@ -42,7 +42,7 @@ _WGMMA = 2048
 """16-bit multiply-adds a cycle."""
 _SHARED_RATE = 128
 _L2_RATE = 72
-_STORE_RATE = 24
+_STORE_RATE = 36
 _PARTIAL_RATE = 30
 _LATENCY = 950
 _START = 2400
@@ -56,11 +56,13 @@ _MISSING_ROW = 6
 """TMA takes far longer to fill a row with zeros than to copy one."""
 _NARROW_PANELS = 1.8
 """How much dearer TMA is for each halving of the 128 bytes that it moves best."""
-_TRAFFIC_TAX = 0.0016
+_NARROW_TAX = 0.07
+"""The share of the memory bus that each such halving wastes."""
+_TRAFFIC_TAX = 0.0019
 """For each byte that leaves L2 or enters shared memory: the power that it draws comes off the clock."""
 _FRAGMENT_TAX = 0.18
 """The share of their time in shared memory that `mma` and `fma` fail to hide."""
-_IDLE_TAX = 0.35
+_IDLE_TAX = 0.25
 """The share of an idle multiprocessor's bandwidth that the others fail to take over."""
 _STREAM_TAX = 0.15
 """Streamed steps are dearer: workers are at different k, so they share less in L2."""
@@ -91,7 +93,7 @@ def estimate(p: Gemm, c: GemmConfig, target: Target) -> float:
     hidden = load.items - 1 if c.pingpong else load.items * (1 - 1 / together)
     working = load.steps * _step(p, c, gpu, together) + (load.items - hidden - 1) * epilogue
     nbytes = matrices * ((rows + p.n) * p.k * p.dtype.bytes + rows * p.n * p.result.bytes)
-    memory = nbytes / gpu.memory_bytes * (1 + _IDLE_TAX * load.idle)
+    memory = nbytes / gpu.memory_bytes * (1 + _IDLE_TAX * load.idle + _NARROW_TAX * _halvings(p, c))
     join = (_JOIN + 4 * outputs * (load.parts + 1) / _PARTIAL_RATE) * (load.parts > 1)
     overheads = _START + _CLUSTER * (c.cluster > 1) + _TILE * load.items * (c.scheduler == "dynamic")
     return (slowest(working, memory) + epilogue + join + overheads) / gpu.megahertz
@@ -118,8 +120,7 @@ def _step(p: Gemm, c: GemmConfig, gpu: _Gpu, together: int) -> float:
         reading = side // 64 * (64 + width) * k_bytes / _SHARED_RATE
         arithmetic = max(products * p.dtype.bytes / 2 / _WGMMA, _WGMMA_CHAIN * k_bytes / 32)
         fetching += _MISSING_ROW * min(-p.m % (c.tile_m * c.cluster_m), c.tile_m) * k_bytes / 128
-        if not p.transpose_b:
-            fetching += b_bytes / _L2_RATE * (_NARROW_PANELS ** math.log2(64 / math.gcd(c.tile_n, 64)) - 1)
+        fetching += b_bytes / _L2_RATE * (_NARROW_PANELS ** _halvings(p, c) - 1)
     else:
         # Lanes of the fma engine share most of what they read.
         each = (1 / c.part_m + 1 / c.part_n) * (p.dtype.bytes if c.engine == "mma" else 1)
@@ -129,6 +130,11 @@ def _step(p: Gemm, c: GemmConfig, gpu: _Gpu, together: int) -> float:
     waiting = _LATENCY / ((c.stages - 1) * together)
     moved = a_bytes * (1 + c.cluster_n) + b_bytes * (1 + c.cluster_m)
     return slowest(arithmetic, reading, fetching, waiting) + _TRAFFIC_TAX * moved
+
+
+def _halvings(p: Gemm, c: GemmConfig) -> float:
+    """How often 128 bytes must be halved to give the pieces in which a tile's rows of b[k, n] are read."""
+    return 0 if p.transpose_b else math.log2(128 / math.gcd(c.tile_n * p.dtype.bytes, 128))
 
 
 def _resident_blocks(p: Gemm, c: GemmConfig, target: Target) -> int:

@@ -1,11 +1,11 @@
 """The GEMM on `mma.sync`, for every target: all warps copy some steps ahead, and all multiply.
 
-`multiply_tile` is the pipeline. Where a side's fragments come from is a `Source`; `DenseSource` is the one
+`run_steps` is the pipeline. Where a side's fragments come from is a `Source`; `DenseSource` is the one
 for a plain operand.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Protocol, TypeAlias
 
 from ptxgen.blocks.mma import Atom
@@ -58,8 +58,28 @@ def emit(b: Builder, schedule: Schedule, atom: Atom, left: Source, right: Source
 def multiply_tile(
     b: Builder, c: GemmConfig, atom: Atom, left: Source, right: Source, steps: Index
 ) -> dict[tuple[int, int], list[Var]]:
-    """A warp's sums. Each slice's fragments are loaded while the slice before is multiplied."""
+    """A warp's sums."""
     slices = c.tile_k * atom.bits // (8 * SLICE_BYTES)
+    sums = {
+        (down, across): [b.var(atom.sums, 0), b.var(atom.sums, 0)]
+        for top in range(0, c.part_m, 16)
+        for across in range(0, c.part_n, 8)
+        for down in (top, top + 8)  # an atom's four sums stay neighbours, as its registers must be
+    }
+    run_steps(b, c, slices, left, right, steps, lambda _, x, y: multiply_slice(atom, sums, x, y))
+    return sums
+
+
+def run_steps(
+    b: Builder,
+    c: GemmConfig,
+    slices: int,
+    left: Source,
+    right: Source,
+    steps: Index,
+    multiply: Callable[[int, Fragments, Fragments], None],
+) -> None:
+    """Hand each of a step's `slices` to `multiply`, with its index, while the next one's fragments load."""
 
     def copy_next(stage: Index) -> None:
         left.copy_next(stage)
@@ -69,12 +89,6 @@ def multiply_tile(
     b.comment("Fill all stages but one")
     for stage in range(c.stages - 1):
         copy_next(stage)
-    sums = {
-        (down, across): [b.var(atom.sums, 0), b.var(atom.sums, 0)]
-        for top in range(0, c.part_m, 16)
-        for across in range(0, c.part_n, 8)
-        for down in (top, top + 8)  # an atom's four sums stay neighbours, as its registers must be
-    }
     reading, writing = b.var(u32, 0), b.var(u32, c.stages - 1)
     wait_for_copies(b, c.stages - 2)
     b.barrier()
@@ -92,19 +106,16 @@ def multiply_tile(
             following = [side.fragments(reading, (index + 1) % slices) for side in (left, right)]
             if index == 0:
                 copy_next(writing)
-            _multiply_slice(atom, sums, *present)
+            multiply(index, *present)
             present = following
         for variables, fragments in zip(carried, present, strict=True):
             for key, variable in variables.items():
                 variable.set(fragments[key])
     wait_for_copies(b)
     b.barrier()
-    return sums
 
 
-def _multiply_slice(
-    atom: Atom, sums: Mapping[tuple[int, int], list[Var]], a: Fragments, b: Fragments
-) -> None:
+def multiply_slice(atom: Atom, sums: Mapping[tuple[int, int], list[Var]], a: Fragments, b: Fragments) -> None:
     rows, columns = sorted({down for down, _ in a})[:: atom.m // 8], sorted({across for across, _ in b})
     for first in range(0, 2, atom.b_registers):
         chunks = range(first, first + atom.b_registers)

@@ -188,7 +188,7 @@ def _wgmma_shapes(p: Gemm) -> Iterator[GemmConfig]:
         if (down - 1) * m < p.m and (across - 1) * n < p.n:
             yield GemmConfig("wgmma", m, n, tile_k, 8, pingpong=pingpong, cluster_m=down, cluster_n=across)
     for m, n, stages in product((8, 16, 32, 48, 64, 96, 128, 192, 256), (64, 128), (8, 4)):
-        if m // 2 < max(p.m, 8) <= 4 * m:
+        if m // 2 < max(p.m, 8) <= 4 * m and m >= min(p.m, 32):
             yield GemmConfig("wgmma", m, n, tile_k, stages, swap=True)
 
 
