@@ -21,6 +21,8 @@ _MOST_DIFFS = 3
 @click.option(
     "--check", is_flag=True, help="With --spec: write nothing, and list the files that are out of date."
 )
+@click.option("--header", is_flag=True, help="With --spec: also write kernels.h, for C and C++ programs.")
+@click.option("--cubin", is_flag=True, help="With --spec: also write each kernel's cubin. It needs ptxas.")
 @click.option(
     "--tuning", metavar="FILE", help="Take configurations from this file of `ptxgen tune`, or `shipped`."
 )
@@ -30,6 +32,8 @@ def command(
     targets: tuple[str, ...],
     output: str | None,
     check: bool,
+    header: bool,
+    cubin: bool,
     tuning: str | None,
 ) -> None:
     """Print a kernel's PTX, or write a spec's to a folder."""
@@ -39,9 +43,9 @@ def command(
     if request is None:
         if not output or output == "-":
             raise click.UsageError("--spec needs -o and a folder to write to.")
-        _emit_folder(requests, output, check)
-    elif check or len(requests) > 1:
-        raise click.UsageError("--check and several targets need --spec.")
+        _emit_folder(requests, output, check, header, cubin)
+    elif check or header or cubin or len(requests) > 1:
+        raise click.UsageError("--check, --header, --cubin and several targets need --spec.")
     elif output in (None, "-"):
         sys.stdout.buffer.write(requests[0].build().ptx.encode())  # the same bytes on Windows too
     else:
@@ -55,9 +59,9 @@ def _tuned(requests: list[Request], path: str) -> list[Request]:
     return tuned
 
 
-def _emit_folder(requests: list[Request], folder: str, check: bool) -> None:
+def _emit_folder(requests: list[Request], folder: str, check: bool, header: bool, cubin: bool) -> None:
     with progress(requests, "Emitting") as each:
-        changes = ptxgen.export(each, folder, check=check)
+        changes = ptxgen.export(each, folder, check=check, header=header, cubins=cubin)
     if not changes:
         remark(f"{folder} is up to date, with {counted(len(requests), 'kernel')}.")
     elif check:

@@ -10,8 +10,8 @@ from ptxgen.errors import UsageError
 _BYTE_ORDER_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
-def read_text(path: str | Path, most_bytes: int) -> str:
-    """A text file with plain line ends, however an editor saved it. A larger one is refused unread."""
+def read_bytes(path: str | Path, most_bytes: int) -> bytes:
+    """A larger file is refused unread."""
     try:
         with open(path, "rb") as file:
             data = file.read(most_bytes + 1)
@@ -19,6 +19,12 @@ def read_text(path: str | Path, most_bytes: int) -> str:
         raise UsageError(f"cannot read {path}: {_reason(error)}.") from None
     if len(data) > most_bytes:
         raise UsageError(f"{path} is larger than the limit of {most_bytes:,} bytes.")
+    return data
+
+
+def read_text(path: str | Path, most_bytes: int) -> str:
+    """A text file with plain line ends, however an editor saved it."""
+    data = read_bytes(path, most_bytes)
     try:
         text = data.decode(_BYTE_ORDER_MARKS.get(data[:2], "utf-8-sig"))
     except UnicodeDecodeError:

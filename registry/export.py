@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ptxgen.errors import UsageError
-from ptxgen.files import read_text, write_file
+from ptxgen.files import read_bytes, read_text, write_file
 from ptxgen.kernel import Kernel
 from ptxgen.registry.catalog import build
 from ptxgen.registry.request import Request, located
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 VERSION = 1
 MANIFEST = "manifest.json"
+HEADER = "kernels.h"
 
 _GENERATOR = "ptxgen"
 _SIGNATURE = "\n// Emitted by ptxgen.\n"
@@ -32,8 +33,8 @@ _FIELDS = {"id": str, "file": str, "sha256": str, "kernel": str, "target": str, 
 @dataclass(frozen=True)
 class Change:
     path: Path
-    old: str | None
-    new: str | None
+    old: str | bytes | None
+    new: str | bytes | None
     edited: bool = False
     """Somebody changed a stale file after we wrote it, so it is theirs to delete."""
 
@@ -42,7 +43,8 @@ class Change:
         return "missing" if self.old is None else "stale" if self.new is None else "changed"
 
     def diff(self, most_lines: int = 40) -> str:
-        old, new = (self.old or "").splitlines(), (self.new or "").splitlines()
+        """Of a text file."""
+        old, new = (text.splitlines() if isinstance(text, str) else [] for text in (self.old, self.new))
         lines = list(difflib.unified_diff(old, new, str(self.path), "emitted now", n=2, lineterm=""))
         rest = [f"... and {len(lines) - most_lines} more lines"] * (len(lines) > most_lines)
         return "\n".join(lines[:most_lines] + rest)
@@ -84,30 +86,35 @@ class Exported:
             return build(self.manifest["kernel"], target=self.manifest["target"], **given)
 
 
-def export(requests: Iterable[Request], folder: str | Path, *, check: bool = False) -> list[Change]:
+def export(
+    requests: Iterable[Request],
+    folder: str | Path,
+    *,
+    check: bool = False,
+    header: bool = False,
+    cubins: bool = False,
+) -> list[Change]:
     """Bring a folder up to date, and say what that took. With `check`, only say it.
 
-    Every kernel is emitted before the first file is written, so a bad request leaves the folder as it was.
+    `header` adds `kernels.h` for C programs, and `cubins` what ptxas makes of each kernel. Everything is made
+    before the first file is written, so a bad request leaves the folder as it was.
     """
     folder = Path(folder)
     if os.path.exists(folder) and not folder.is_dir():
         raise UsageError(f"{folder} is a file. A spec is emitted into a folder.")
-    listed = {item.path: item for item in read_export(folder)} if os.path.lexists(folder / MANIFEST) else {}
-    wanted = {folder / name: text for name, text in _files(requests).items()}
-    changes = [
-        Change(path, item.ptx, None, item.edited)
-        for path, item in listed.items()
-        if path not in wanted and path.is_file()
-    ]
-    for path, text in wanted.items():
-        old = read_text(path, _MOST_BYTES) if os.path.lexists(path) else None
-        if old != text:
-            ours = old is None or path in listed or path.name == MANIFEST or _SIGNATURE in old
-            if path.is_symlink() or not ours:
+    listed = _listed(folder) if os.path.lexists(folder / MANIFEST) else {}
+    wanted = {folder / name: content for name, content in _files(requests, header, cubins).items()}
+    stale = {path: _read(path) for path in listed if path not in wanted and path.is_file()}
+    changes = [Change(path, old, None, _digest(old) != listed[path]) for path, old in stale.items()]
+    for path, content in wanted.items():
+        old = _read(path) if os.path.lexists(path) else None
+        if old != content:
+            is_signed = isinstance(old, str) and _SIGNATURE in old
+            if path.is_symlink() or not (old is None or path in listed or path.name == MANIFEST or is_signed):
                 raise UsageError(
                     f"{path} is in the way, and ptxgen did not write it. Move it, or change the id."
                 )
-            changes.append(Change(path, old, text))
+            changes.append(Change(path, old, content))
     if not check:
         _apply(changes)
     return changes
@@ -115,6 +122,19 @@ def export(requests: Iterable[Request], folder: str | Path, *, check: bool = Fal
 
 def read_export(path: str | Path) -> list[Exported]:
     """The kernels that a folder's manifest lists. `path` is the folder or the manifest."""
+    file, document = _read_manifest(path)
+    return [Exported(file.parent, item) for item in document["kernels"]]
+
+
+def _listed(folder: Path) -> dict[Path, str]:
+    """The digest of each file that the folder's manifest lists."""
+    _, document = _read_manifest(folder)
+    kernels = document["kernels"]
+    files = [*kernels, *(item.get("cubin") for item in kernels), document.get("header")]
+    return {folder / item["file"]: item["sha256"] for item in files if item}
+
+
+def _read_manifest(path: str | Path) -> tuple[Path, dict[str, Any]]:
     file = Path(path, MANIFEST) if os.path.isdir(path) else Path(path)
     text, cure = read_text(file, _MOST_BYTES), "Move it away, or use another folder."
     try:
@@ -138,21 +158,47 @@ def read_export(path: str | Path) -> list[Exported]:
             raise UsageError(
                 f"{file}: {item['file']!r:.80} is not the name of a PTX file in its folder. {cure}"
             )
-    return [Exported(file.parent, item) for item in kernels]
+    extras = [(item.get("cubin"), item["file"].removesuffix("ptx") + "cubin") for item in kernels]
+    for item, name in [*extras, (document.get("header"), HEADER)]:
+        if item is not None and not (
+            isinstance(item, dict) and item.get("file") == name and "sha256" in item
+        ):
+            raise UsageError(f"{file} does not list {name} properly. {cure}")
+    return file, document
 
 
-def _files(requests: Iterable[Request]) -> dict[str, str]:
+def _files(requests: Iterable[Request], header: bool, cubins: bool) -> dict[str, str | bytes]:
     """The manifest comes last, so that it never lists a file that is not there yet."""
-    texts: dict[str, str] = {}
-    manifests = {}
+    contents: dict[str, str | bytes] = {}
+    manifests: dict[str, dict[str, Any]] = {}
+
+    def add(name: str, content: str | bytes) -> dict[str, str]:
+        contents[name] = content
+        return {"file": name, "sha256": _digest(content)}
+
     for request in requests:
         kernel, stem = request.build(), request.id or request.variant.slug
         name = f"{stem}.{kernel.target}.ptx"
-        if not _FILE_NAME.fullmatch(name) or texts.setdefault(name, kernel.ptx) != kernel.ptx:
+        if not _FILE_NAME.fullmatch(name) or contents.get(name, kernel.ptx) != kernel.ptx:
             raise UsageError(f"{request} cannot be written as {name!r:.80}. Give it another id.")
-        manifests[name] = {"id": stem, "file": name, "sha256": _digest(kernel.ptx), **kernel.manifest}
+        manifests[name] = {"id": stem, **add(name, kernel.ptx), **kernel.manifest}
+        if cubins:
+            from ptxgen.ptxas import assemble
+
+            manifests[name]["cubin"] = add(
+                f"{stem}.{kernel.target}.cubin", assemble(kernel.ptx, kernel.target).cubin
+            )
     document = {"generator": _GENERATOR, "version": VERSION, "kernels": list(manifests.values())}
-    return texts | {MANIFEST: json.dumps(document, indent=1) + "\n"}
+    if header:
+        from ptxgen.c_header import Source, c_header
+
+        sources = (Source(item["id"], str(contents[name]), item) for name, item in manifests.items())
+        document["header"] = add(HEADER, c_header(sources))
+    return contents | {MANIFEST: json.dumps(document, indent=1) + "\n"}
+
+
+def _read(path: Path) -> str | bytes:
+    return (read_bytes if path.suffix == ".cubin" else read_text)(path, _MOST_BYTES)
 
 
 def _apply(changes: list[Change]) -> None:
@@ -166,5 +212,5 @@ def _apply(changes: list[Change]) -> None:
                 raise UsageError(f"cannot delete {change.path}: {error.strerror}.") from None
 
 
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+def _digest(content: str | bytes) -> str:
+    return hashlib.sha256(content.encode() if isinstance(content, str) else content).hexdigest()

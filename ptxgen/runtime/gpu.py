@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from ptxgen.device import TENSOR_MAP_BYTES, Device, Launch, TensorMap
-from ptxgen.dtypes import Array
+from ptxgen.dtypes import Array, DType
 from ptxgen.errors import DeviceError, UsageError
 from ptxgen.ptxas import quote_lines
 from ptxgen.runtime import driver
@@ -212,12 +212,10 @@ class Gpu(Device):
                 put("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
 
     def encode(self, tensor_map: TensorMap) -> bytes:
-        api, dtype = driver.api(), tensor_map.dtype
-        element = (_FLOAT_MAP_TYPES | _SIGNED_MAP_TYPES).get(dtype.name, f"UINT{dtype.bits}")
-        swizzle = f"{tensor_map.swizzle}B" if tensor_map.swizzle else "NONE"
+        api, (element, swizzle) = driver.api(), map_names(tensor_map.dtype, tensor_map.swizzle)
         encoded = self.call(
             "cuTensorMapEncodeTiled",
-            getattr(api.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{element}"),
+            getattr(api.CUtensorMapDataType, element),
             len(tensor_map.dims),
             tensor_map.address,
             [api.cuuint64_t(dim) for dim in tensor_map.dims],
@@ -225,11 +223,20 @@ class Gpu(Device):
             [api.cuuint32_t(extent) for extent in tensor_map.box],
             [api.cuuint32_t(1) for _ in tensor_map.dims],
             api.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(api.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            getattr(api.CUtensorMapSwizzle, swizzle),
             api.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
             api.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )
         return ctypes.string_at(encoded.getPtr(), TENSOR_MAP_BYTES)
+
+
+def map_names(dtype: DType, swizzle: int) -> tuple[str, str]:
+    """The driver's names for a tensor map's element type and swizzle."""
+    element = (_FLOAT_MAP_TYPES | _SIGNED_MAP_TYPES).get(dtype.name, f"UINT{dtype.bits}")
+    return (
+        f"CU_TENSOR_MAP_DATA_TYPE_{element}",
+        f"CU_TENSOR_MAP_SWIZZLE_{f'{swizzle}B' if swizzle else 'NONE'}",
+    )
 
 
 def _compiler_log(image: ctypes.Array[ctypes.c_char]) -> str:
