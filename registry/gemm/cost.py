@@ -64,6 +64,8 @@ _FRAGMENT_TAX = 0.18
 """The share of their time in shared memory that `mma` and `fma` fail to hide."""
 _IDLE_TAX = 0.25
 """The share of an idle multiprocessor's bandwidth that the others fail to take over."""
+_OVERLAP_TAX = 0.08
+"""The share of the shorter of work and memory traffic that the longer fails to hide."""
 _STREAM_TAX = 0.15
 """Streamed steps are dearer: workers are at different k, so they share less in L2."""
 
@@ -96,7 +98,8 @@ def estimate(p: Gemm, c: GemmConfig, target: Target) -> float:
     memory = nbytes / gpu.memory_bytes * (1 + _IDLE_TAX * load.idle + _NARROW_TAX * _halvings(p, c))
     join = (_JOIN + 4 * outputs * (load.parts + 1) / _PARTIAL_RATE) * (load.parts > 1)
     overheads = _START + _CLUSTER * (c.cluster > 1) + _TILE * load.items * (c.scheduler == "dynamic")
-    return (slowest(working, memory) + epilogue + join + overheads) / gpu.megahertz
+    body = slowest(working, memory) + _OVERLAP_TAX * min(working, memory)
+    return (body + epilogue + join + overheads) / gpu.megahertz
 
 
 def busiest_load(c: GemmConfig, tiles: int, workers: int, residents: int, steps: int) -> _Load:
