@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ptxgen.dtypes import pred, u32
+from ptxgen.ptx.carried import Names
 from ptxgen.ptx.code import Code, Line
 from ptxgen.ptx.origin import caller, mistake
 from ptxgen.ptx.pointers import Index
@@ -66,7 +67,7 @@ class ControlFlow(Code):
         if not always_runs:
             self._branch(f"{top}_end", counter >= limit)
         self._place(top)
-        with self._scope("loop"):
+        with self._loop_scope():
             if not unroll:
                 self.write('.pragma "nounroll";')
             residue = residue_of(first).either(residue_of(first) + residue_of(stride))
@@ -81,7 +82,7 @@ class ControlFlow(Code):
         """Repeat the block for ever. It gives a function that leaves the loop where its argument holds."""
         top = self.label(name)
         self._place(top)
-        with self._scope("loop"):
+        with self._loop_scope():
             yield lambda condition: self._branch(f"{top}_end", self.value(condition, pred))
             self.asm("bra", top)
         self._place(f"{top}_end")
@@ -109,6 +110,17 @@ class ControlFlow(Code):
         if self.scopes[-1] is not scope:
             raise _left_open(self.scopes[-1])
         self.scopes.pop()
+
+    @contextmanager
+    def _loop_scope(self) -> Iterator[None]:
+        names, start = Names(), self._hoist.position if self._hoist else len(self.body.lines)
+        with self._scope("loop"):
+            yield
+        if name := names.carried(self.body.lines[start:]):
+            raise mistake(
+                f"this loop rebinds `{name}` to a value made from it, which its next turn would never see. "
+                "To carry it, make it a `b.var` and assign with `+=` or `.set`; else use another name."
+            )
 
     def _branch(self, label: str, condition: Value, taken_if: bool = True) -> None:
         self.write(f"@{'' if taken_if else '!'}{self._spell(condition, '')} bra {label};")

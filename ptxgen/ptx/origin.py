@@ -11,10 +11,15 @@ _BUILDER = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 _TOOLKIT = (*_BUILDER, os.path.join(os.path.dirname(os.path.dirname(__file__)), "blocks") + os.sep)
 
 
-def caller(skipping: tuple[str, ...] = _BUILDER) -> str:
+def author_frame(skipping: tuple[str, ...] = _BUILDER) -> FrameType:
     frame: FrameType = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(skipping):
         frame = frame.f_back
+    return frame
+
+
+def caller(skipping: tuple[str, ...] = _BUILDER) -> str:
+    frame = author_frame(skipping)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, TypeAlias
 
 from ptxgen.dtypes import DType, s32, s64, u32, u64
@@ -46,6 +46,8 @@ class Pointer:
     writable: bool = True
     extent: int | None = None
     """The array's size in bytes, while `base` is still its start."""
+    stepped_from: Pointer | None = field(default=None, repr=False)
+    """What `+` was last applied to, by which a loop notices `p += 1`."""
 
     @property
     def residue(self) -> Residue:
@@ -79,7 +81,7 @@ class Pointer:
         return pointer
 
     def __add__(self, elements: Index) -> Pointer:
-        return replace(self._advance(elements, 1), shape=(), strides=())
+        return replace(self._advance(elements, 1), shape=(), strides=(), stepped_from=self)
 
     def _index_first_axis(self, index: Index) -> Pointer:
         extent = self.shape[0]

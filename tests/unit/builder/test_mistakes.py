@@ -142,10 +142,10 @@ def test_register_as_bool(b, x):
 
 @refused("made inside the loop")
 def test_sum_that_does_not_accumulate(b, x):
-    total = b.value(0, f32)
+    totals = [b.value(0, f32)]
     for i in b.range(64):
-        total = total + x[0, i].load()
-    total * 2  # here
+        totals[0] = totals[0] + x[0, i].load()
+    totals[0] * 2  # here
 
 
 @refused("made before the loop")
@@ -205,3 +205,44 @@ def test_name_used_twice(b, x):
 @refused("whole warps")
 def test_barrier_of_part_of_a_warp(b, x):
     b.barrier(1, threads=48)  # here
+
+
+@refused("rebinds `total`")
+def test_running_sum_that_never_leaves_its_loop(b, x):
+    total, s = b.value(0.0, f32), b.shared("s", f32, (64,))
+    for i in b.range(64):  # here
+        total = total + x[0, i].load()
+        s[i].store(total)
+
+
+@refused("rebinds `step`")
+def test_var_shifted_into_a_new_register(b, x):
+    step = b.var(u32, 1)
+    with b.loop() as leave:  # here
+        step <<= 1
+        leave(step > 16)
+
+
+@refused("rebinds `count`")
+def test_sum_that_hoisting_takes_out_of_its_loop(b, x):
+    count = b.thread.x
+    with b.hoisting():
+        for _ in b.range(4):  # here
+            count = count + 1
+
+
+@refused("rebinds `row`")
+def test_pointer_stepped_in_a_loop(b, x):
+    row = x[b.thread.x]
+    for _ in b.range(4):  # here
+        row += 1
+
+
+def test_a_name_may_be_reused_in_a_loop():
+    b = Builder()
+    b.launch(1, 32)
+    index = b.thread.x + 1
+    for i in b.range(index):
+        index = i * 2
+        index = index + b.lane
+    assert finish(b, "Reuse", "reuse", {}).manifest["launches"]
