@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ptxgen.dtypes import DType, u32
 from ptxgen.errors import UnsupportedError
-from ptxgen.expr import Size
+from ptxgen.expr import Expr, Size
 from ptxgen.ptx.arguments import Arguments
 from ptxgen.ptx.code import Body
 from ptxgen.ptx.functions import WHOLE_WARP, shuffle
@@ -83,8 +83,8 @@ class Builder(Arguments):
 
         `resident_blocks` makes ptxas keep the registers few enough for that many blocks on a multiprocessor.
         """
-        blocks = (*grid, 1, 1)[:3] if isinstance(grid, Sequence) else (grid, 1, 1)
-        threads, peers = _three(block), None if cluster is None else _three(cluster)
+        blocks, threads = _three("grid", grid, int | Expr), _three("block", block, int)
+        peers = None if cluster is None else _three("cluster", cluster, int)
         self._check_shape(blocks, threads, peers)
         suffix = f"_{identifier(name)}" if name else ""
         if any(entry.suffix == suffix for entry in self.entries):
@@ -116,6 +116,8 @@ class Builder(Arguments):
 
     def shared(self, name: str, dtype: DType, shape: Sequence[int], align: int = 16) -> Pointer:
         """An array in shared memory. A name that is taken gets a number."""
+        if not isinstance(shape, Sequence) or not all(isinstance(n, int) and n > 0 for n in shape):
+            raise mistake(f"the shape of `{name}` must be a tuple of positive Python integers, not {shape}.")
         entry = self.entry
         taken = {array.name for array in entry.shared}
         name = identifier(name) if name not in taken else f"{name}_{len(taken)}"
@@ -188,5 +190,9 @@ class Builder(Arguments):
                 )
 
 
-def _three(extents: int | Sequence[int]) -> tuple[int, ...]:
-    return (extents, 1, 1) if isinstance(extents, int) else (*extents, 1, 1)[:3]
+def _three(what: str, extents: Size | Sequence[Size], kind: Any) -> tuple[Any, ...]:
+    axes = tuple(extents) if isinstance(extents, Sequence) else (extents,)
+    if not 1 <= len(axes) <= 3 or not all(isinstance(extent, kind) for extent in axes):
+        kinds = "Python integers" if kind is int else "Python integers or sizes"
+        raise mistake(f"a {what} takes one to three {kinds}, not {extents}.")
+    return (*axes, 1, 1)[:3]

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from ptxgen.dtypes import pred, u32
 from ptxgen.ptx.carried import Names
 from ptxgen.ptx.code import Code, Line
+from ptxgen.ptx.operands import check_magnitude
 from ptxgen.ptx.origin import caller, mistake
 from ptxgen.ptx.pointers import Index
 from ptxgen.ptx.values import Scope, Value, residue_of
@@ -60,6 +61,10 @@ class ControlFlow(Code):
         if isinstance(step, int) and step <= 0:
             raise mistake(f"a loop's step must be positive, not {step}.")
         dtype = next((bound.dtype for bound in (start, stop, step) if isinstance(bound, Value)), u32)
+        if not dtype.is_integer:
+            raise mistake(f"a loop counts in integers, not in {dtype}.")
+        for bound in (start, stop):
+            check_magnitude(bound, dtype)
         first, limit, stride = (self.operand(bound, dtype) for bound in (start, stop, step))
         top = self.label(name)
         counter = self.var(dtype, first)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from ptxgen.dtypes import DType, f32, pred, u32
+from ptxgen.ptx.operands import check_magnitude
 from ptxgen.ptx.origin import mistake
-from ptxgen.ptx.values import Operand, Value, residue_of
+from ptxgen.ptx.values import Operand, Value, residue_of, select_opcode
 
 WHOLE_WARP = 0xFFFFFFFF
 
@@ -28,6 +29,8 @@ def fma(a: Operand, b: Operand, c: Operand) -> Value:
 
 def _pick(mnemonic: str, a: Operand, b: Operand) -> Value:
     model, (x, y) = _alike(a, b)
+    for operand in (x, y):
+        check_magnitude(operand, model.dtype)
     result = model.code.asm(f"{mnemonic}.{model.dtype}", x, y, returns=model.dtype)
     return result.known(residue_of(x).either(residue_of(y)))
 
@@ -48,8 +51,7 @@ def select(condition: Value, a: Operand, b: Operand) -> Value:
     literal = f32 if isinstance(a, float) or isinstance(b, float) else u32
     dtype = next((operand.dtype for operand in (a, b) if isinstance(operand, Value)), literal)
     x, y = code.operand(a, dtype), code.operand(b, dtype)
-    kind = dtype.name if dtype.name in ("f32", "f64") else f"b{dtype.bits}"
-    result = code.asm(f"selp.{kind}", x, y, code.value(condition, pred), returns=dtype)
+    result = code.asm(select_opcode(dtype), x, y, code.value(condition, pred), returns=dtype)
     return result.known(residue_of(x).either(residue_of(y)))
 
 

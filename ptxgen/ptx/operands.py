@@ -2,6 +2,7 @@
 
 import re
 import struct
+from numbers import Integral
 
 from ptxgen.dtypes import DType
 from ptxgen.ptx.origin import mistake
@@ -38,6 +39,13 @@ def check_register_type(opcode: str, dtype: DType) -> None:
     raise mistake(
         f"`{opcode}` was given a {dtype} register; convert it with `.to` or reinterpret it with `.view`."
     )
+
+
+def check_magnitude(constant: object, dtype: DType) -> None:
+    """Where size matters and not only bits: as a u32, -1 would be the largest number there is."""
+    low = -(1 << dtype.bits - 1) if dtype.kind == "signed" else 0
+    if dtype.is_integer and isinstance(constant, Integral) and not 0 <= int(constant) - low < 1 << dtype.bits:
+        raise mistake(f"{constant} is outside the range of a {dtype}; convert the register with `.to` first.")
 
 
 def spell_number(number: int | float, opcode: str) -> str:

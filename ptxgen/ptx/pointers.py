@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Integral
 from typing import Literal, TypeAlias
 
 from ptxgen.dtypes import DType, s32, s64, u32, u64
@@ -77,7 +78,8 @@ class Pointer:
     def __getitem__(self, indices: Index | tuple[Index, ...]) -> Pointer:
         pointer = self
         for index in indices if isinstance(indices, tuple) else (indices,):
-            pointer = pointer._index_first_axis(index) if pointer.shape else pointer + index
+            plain = int(index) if isinstance(index, Integral) else index  # numpy's are constants too
+            pointer = pointer._index_first_axis(plain) if pointer.shape else pointer + plain
         return pointer
 
     def __add__(self, elements: Index) -> Pointer:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Self, TypeAlias, Union
+from typing import TYPE_CHECKING, Literal, Self, TypeAlias, Union, get_args
 
 from ptxgen.dtypes import DType, bf16, f32, pred, u32
 from ptxgen.expr import Expr
+from ptxgen.ptx.operands import check_magnitude
 from ptxgen.ptx.origin import mistake
 from ptxgen.ptx.residue import Residue
 
@@ -39,6 +40,12 @@ def residue_of(operand: Value | int | float) -> Residue:
     if isinstance(operand, Value):
         return operand.residue
     return Residue.of(operand) if isinstance(operand, int) else Residue()
+
+
+def select_opcode(dtype: DType) -> str:
+    if dtype == pred:
+        raise mistake("PTX cannot select a predicate; combine them with `&`, `|` and `~`.")
+    return f"selp.{dtype}" if dtype.name in ("f32", "f64") else f"selp.b{dtype.bits}"
 
 
 class Value:
@@ -83,11 +90,13 @@ class Value:
         source = self.dtype
         if dtype == source:
             return self
+        if rounding not in get_args(Rounding):
+            raise mistake(f"a rounding is one of {', '.join(get_args(Rounding))}, not {rounding!r}.")
+        if dtype == pred:
+            raise mistake("a number becomes a predicate by a comparison, such as `!= 0`.")
         if source == pred:
             one, zero = self.code.operand(1, dtype), self.code.operand(0, dtype)
-            return self.code.asm(
-                f"selp.{dtype if dtype == f32 else f'b{dtype.bits}'}", one, zero, self, returns=dtype
-            )
+            return self.code.asm(select_opcode(dtype), one, zero, self, returns=dtype)
         if source.is_integer and dtype.is_integer:
             if dtype.bits == source.bits:
                 return self.view(dtype)
@@ -122,6 +131,8 @@ class Value:
             return f"{mnemonic}.pred" if dtype == pred else f"{mnemonic}.b{dtype.bits}"
         if dtype == pred:
             raise mistake("a predicate has no arithmetic; use `&`, `|`, `~`, `select` or `.to`.")
+        if mnemonic == "div" and dtype.is_float and dtype.lane_bits < 32:
+            raise mistake(f"PTX has no division of {dtype}; convert with `.to(f32)` first.")
         if dtype.is_float and mnemonic in ("add", "sub", "mul", "div"):
             return f"{mnemonic}.rn.{dtype}"
         return f"mul.lo.{dtype}" if mnemonic == "mul" else f"{mnemonic}.{dtype}"
@@ -138,6 +149,8 @@ class Value:
         return result
 
     def _compare(self, relation: str, other: Operand) -> Value:
+        if relation not in ("eq", "ne"):
+            check_magnitude(other, self.dtype)
         second = self.code.operand(other, self.dtype)
         return self.code.asm(self._opcode(f"setp.{relation}"), self, second, returns=pred)
 
@@ -150,6 +163,12 @@ class Value:
     def _expect_integer(self, what: str) -> None:
         if not self.dtype.is_integer:
             raise mistake(f"`{what}` needs an integer, not a {self.dtype}.")
+
+    def _check_divisor(self, what: str, divisor: Operand) -> None:
+        self._expect_integer(what)
+        if isinstance(divisor, int) and divisor == 0:
+            raise mistake(f"`{what}` divides by zero.")
+        check_magnitude(divisor, self.dtype)
 
     def _is_mask_size(self, number: Operand) -> bool:
         return self.dtype.kind == "unsigned" and isinstance(number, int) and number.bit_count() == 1
@@ -176,7 +195,7 @@ class Value:
 
     def __floordiv__(self, other: Operand) -> Value:
         """Signed integers round towards zero, as in PTX and C."""
-        self._expect_integer("//")
+        self._check_divisor("//", other)
         if isinstance(other, int) and self._is_mask_size(other):
             return self >> other.bit_length() - 1
         return self._binary("div", other)
@@ -185,7 +204,7 @@ class Value:
         return self.code.value(other, self.dtype) // self
 
     def __mod__(self, other: Operand) -> Value:
-        self._expect_integer("%")
+        self._check_divisor("%", other)
         if isinstance(other, int) and self._is_mask_size(other):
             return self & other - 1
         return self._binary("rem", other)
@@ -218,6 +237,10 @@ class Value:
         return self.code.asm(self._opcode("neg"), self, returns=self.dtype)
 
     def __abs__(self) -> Value:
+        if self.dtype.kind == "unsigned":
+            raise mistake(
+                f"a {self.dtype} is never negative; `.view(s{self.dtype.bits})` a difference first."
+            )
         return self.code.asm(self._opcode("abs"), self, returns=self.dtype)
 
     def __invert__(self) -> Value:

@@ -1,11 +1,12 @@
 """Each mistake raises while emitting, and names the line that made it."""
 
+import numpy as np
 import pytest
 
 from ptxgen import Builder, EmitError, UnsupportedError
-from ptxgen.dtypes import bf16, f16, f32, s32, u8, u32
+from ptxgen.dtypes import bf16, f16, f32, pred, s32, u8, u32
 from ptxgen.expr import MULTIPROCESSORS
-from ptxgen.ptx import fma, select
+from ptxgen.ptx import fma, maximum, select
 from ptxgen.ptx.module import finish
 
 
@@ -246,3 +247,43 @@ def test_a_name_may_be_reused_in_a_loop():
         index = i * 2
         index = index + b.lane
     assert finish(b, "Reuse", "reuse", {}).manifest["launches"]
+
+
+NONSENSE = {
+    "outside the range of a u32": [
+        lambda b, x: b.thread.x > -1,
+        lambda b, x: maximum(b.thread.x, -1),
+        lambda b, x: b.thread.x // -2,
+        lambda b, x: next(b.range(-3, 3)),
+    ],
+    "outside the range of a s32": [lambda b, x: b.lane.view(s32) < 2**31],
+    "divides by zero": [lambda b, x: b.lane // 0, lambda b, x: b.lane % 0],
+    "never negative": [lambda b, x: abs(b.lane - 3)],
+    "no division of f16": [lambda b, x: x[0].load().to(f16) / 3],
+    "by a comparison": [lambda b, x: b.lane.to(pred)],
+    "cannot select a predicate": [lambda b, x: select(b.lane > 1, b.lane > 2, b.lane > 3)],
+    "a rounding is one of": [lambda b, x: x[0].load().to(f16, "up")],
+    "counts in integers": [lambda b, x: next(b.range(x[0].load()))],
+    "outside an axis": [lambda b, x: x[np.int64(4)]],
+    "positive Python integers": [
+        lambda b, x: b.shared("s", f32, (0,)),
+        lambda b, x: b.shared("s", f32, 4),
+        lambda b, x: b.shared("s", f32, (b.size("n"),)),
+    ],
+    "one to three": [
+        lambda b, x: b.launch((1, 1, 1, 7), 32, name="next"),
+        lambda b, x: b.launch(b.lane, 32, name="next"),
+        lambda b, x: b.launch(1, b.size("n"), name="next"),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("cause", "write"), [(c, write) for c, writes in NONSENSE.items() for write in writes]
+)
+def test_what_would_run_wrongly_or_not_assemble(cause, write):
+    b = Builder()
+    x = b.input("x", f32, (4,))
+    b.launch(1, 64)
+    with pytest.raises(EmitError, match=f"test_mistakes.py:.*{cause}"):
+        write(b, x)
