@@ -25,7 +25,7 @@ from ptxgen.ptx.operands import (
     instruction_type,
     spell_number,
 )
-from ptxgen.ptx.origin import caller, mistake
+from ptxgen.ptx.origin import mistake, origin
 from ptxgen.ptx.pointers import Pointer
 from ptxgen.ptx.residue import Residue
 from ptxgen.ptx.values import Operand, Scope, Value, Var
@@ -207,7 +207,7 @@ class Code:
         return f"${name}_{self.body.labels[name]}"
 
     def write(self, text: str) -> None:
-        self.body.lines.append(Line("    " * len(self.scopes) + text, caller()))
+        self.body.lines.append(Line("    " * len(self.scopes) + text, origin()))
 
     def _hoisted(self, hoist: Hoist, opcode: str, operands: Sequence[Any], dtype: DType) -> Value:
         key = (opcode, dtype, *(x.name if isinstance(x, Value) else repr(x) for x in operands))

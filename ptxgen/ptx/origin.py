@@ -8,7 +8,8 @@ from types import FrameType
 from ptxgen.errors import EmitError
 
 _BUILDER = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
-_TOOLKIT = (*_BUILDER, os.path.join(os.path.dirname(os.path.dirname(__file__)), "blocks") + os.sep)
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TOOLKIT = (*_BUILDER, f"{_PACKAGE}blocks{os.sep}")
 
 
 def author_frame(skipping: tuple[str, ...] = _BUILDER) -> FrameType:
@@ -21,6 +22,12 @@ def author_frame(skipping: tuple[str, ...] = _BUILDER) -> FrameType:
 def caller(skipping: tuple[str, ...] = _BUILDER) -> str:
     frame = author_frame(skipping)
     return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+
+
+def origin() -> str:
+    """The kernel's own line and, if a building block emitted the instruction for it, that block's line."""
+    own, nearest = caller((*_TOOLKIT, f"{_PACKAGE}epilogue{os.sep}")), caller()
+    return own if own == nearest else f"{own} via {nearest.removeprefix(_PACKAGE)}"
 
 
 def mistake(message: str, kind: type[EmitError] = EmitError) -> EmitError:

@@ -9,11 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ptxgen import Builder, Program
+from ptxgen.blocks.vectors import load_floats
 from ptxgen.dtypes import bf16, f16, f32, s32, u32
 from ptxgen.errors import DeviceError
 from ptxgen.expr import ceil_div
 from ptxgen.ptx.module import finish
 from ptxgen.ptx.residue import Residue
+from ptxgen.sim import Finding
 from ptxgen.targets import target_for
 
 COUNT = 64
@@ -175,3 +177,13 @@ def test_what_is_known_of_low_bits_is_true(first, second):
     claims = [(op(a, b), op(of_a, of_b)) for op in (operator.add, operator.sub, operator.mul, operator.and_)]
     for number, residue in [*claims, (a, of_a.either(of_b)), (b, of_a.either(of_b))]:
         assert number % residue.modulus == residue.remainder and number % residue.alignment == 0
+
+
+def test_a_finding_names_the_kernels_line_and_then_the_building_blocks():
+    def overrun(b, value):
+        return load_floats(b.shared("s", f32, (4,))[b.thread.x + 4], 1)[0]
+
+    with pytest.raises(Finding) as raised:
+        mapped(overrun, np.ones(1, np.float32), f32, f32, "sim")
+    own, block = raised.value.origin.split(" via ")
+    assert own == f"{__file__}:{overrun.__code__.co_firstlineno + 1}" and "vectors.py:" in block
