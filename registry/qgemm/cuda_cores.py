@@ -22,7 +22,7 @@ def on_cuda_cores(b: Builder, p: QuantizedGemm) -> None:
     rows = b.size("m", at_most=p.m)
     x, w = _declare(b, p, rows)
     tail = p.epilogue.declare(b, rows=rows, columns=p.columns, dtype=p.dtype)
-    tile, left = _launch(b, p, ceil_div(rows, p.tile_m))
+    tile, left = _launch(b, p, ceil_div(rows, p.tile_m), resident_blocks=2)
     top = tile * p.tile_m
     starts = [x[minimum(top + down, b.value(rows) - 1)] for down in range(p.tile_m)]
     _finish(b, tail, _multiply(b, p, starts, w, left), top, left)
@@ -34,7 +34,7 @@ def expert_gemv(b: Builder, p: QuantizedGemm) -> None:
     x, w = _declare(b, p, rows)
     ids = b.input("ids", s32, (rows, p.top_k))
     tail = p.epilogue.declare(b, rows=rows * p.top_k, columns=p.columns, dtype=p.dtype, groups=p.experts)
-    pair, left = _launch(b, p, rows * p.top_k)
+    pair, left = _launch(b, p, rows * p.top_k, resident_blocks=5)
     wanted = (ids + pair).load().view(u32)
     exists = wanted < p.experts
     expert = select(exists, wanted, 0)
@@ -50,10 +50,10 @@ def _declare(b: Builder, p: QuantizedGemm, rows: Size) -> tuple[Pointer, list[Po
     return x, [b.input(name, p.format.storage, shape, align=VECTOR_BYTES) for name in p.matrices]
 
 
-def _launch(b: Builder, p: QuantizedGemm, tiles: Size) -> tuple[Value, Value]:
+def _launch(b: Builder, p: QuantizedGemm, tiles: Size, resident_blocks: int) -> tuple[Value, Value]:
     """This block's tile of rows, and its first column."""
     across = -(-p.columns // _COLUMNS)
-    b.launch(tiles * across, 32 * _WARPS)
+    b.launch(tiles * across, 32 * _WARPS, resident_blocks=resident_blocks)
     b.release_next_kernel()
     b.wait_for_previous_kernel()
     return b.block.x // across, b.block.x % across * _COLUMNS
