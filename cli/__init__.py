@@ -20,6 +20,7 @@ _COMMANDS = {
     "verify": "verify",
     "bench": "bench",
     "tune": "tune",
+    "generate": "generate",
     "doctor": "doctor",
 }
 

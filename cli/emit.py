@@ -2,13 +2,14 @@
 
 import sys
 from collections import Counter
+from typing import Any
 
 import click
 
 import ptxgen
 from ptxgen import Request
 from ptxgen.cli import FAILED
-from ptxgen.cli.kernels import KernelCommand, choose, spec_option, target_option
+from ptxgen.cli.kernels import KernelCommand, Source, choose, for_targets, spec_option, target_option
 from ptxgen.cli.output import counted, progress, remark
 
 _MOST_DIFFS = 3
@@ -16,6 +17,9 @@ _MOST_DIFFS = 3
 
 @click.command("emit", cls=KernelCommand)
 @spec_option
+@click.option(
+    "--gguf", cls=Source, metavar="FILE", help="As --spec: the kernels of a model, and its plan.json."
+)
 @target_option("sm_80, or the spec's")
 @click.option("-o", "--output", metavar="PATH", help="The file for KERNEL, or the folder for a spec.")
 @click.option(
@@ -29,6 +33,7 @@ _MOST_DIFFS = 3
 def command(
     request: Request | None,
     spec: str | None,
+    gguf: str | None,
     targets: tuple[str, ...],
     output: str | None,
     check: bool,
@@ -36,20 +41,32 @@ def command(
     cubin: bool,
     tuning: str | None,
 ) -> None:
-    """Print a kernel's PTX, or write a spec's to a folder."""
-    requests = choose(request, spec, targets, "sm_80", "cuda")
+    """Print a kernel's PTX, or write a spec's or a model's to a folder."""
+    if gguf is None:
+        requests, plan = choose(request, spec, targets, "sm_80", "cuda"), None
+    else:
+        requests, plan = _planned(gguf, targets)
     if tuning is not None:
         requests = _tuned(requests, tuning)
     if request is None:
         if not output or output == "-":
-            raise click.UsageError("--spec needs -o and a folder to write to.")
-        _emit_folder(requests, output, check, header, cubin)
+            raise click.UsageError(
+                f"{'--spec' if gguf is None else '--gguf'} needs -o and a folder to write to."
+            )
+        _emit_folder(requests, output, check, header=header, cubins=cubin, plan=plan)
     elif check or header or cubin or len(requests) > 1:
         raise click.UsageError("--check, --header, --cubin and several targets need --spec.")
     elif output in (None, "-"):
         sys.stdout.buffer.write(requests[0].build().ptx.encode())  # the same bytes on Windows too
     else:
         ptxgen.write_file(str(output), requests[0].build().ptx)
+
+
+def _planned(path: str, targets: tuple[str, ...]) -> tuple[list[Request], str]:
+    from ptxgen import llm
+
+    plan = llm.Plan(llm.load(path))
+    return for_targets(list(plan.kernels.values()), targets, "cuda"), plan.to_json()
 
 
 def _tuned(requests: list[Request], path: str) -> list[Request]:
@@ -59,9 +76,9 @@ def _tuned(requests: list[Request], path: str) -> list[Request]:
     return tuned
 
 
-def _emit_folder(requests: list[Request], folder: str, check: bool, header: bool, cubin: bool) -> None:
+def _emit_folder(requests: list[Request], folder: str, check: bool, **extras: Any) -> None:
     with progress(requests, "Emitting") as each:
-        changes = ptxgen.export(each, folder, check=check, header=header, cubins=cubin)
+        changes = ptxgen.export(each, folder, check=check, **extras)
     if not changes:
         remark(f"{folder} is up to date, with {counted(len(requests), 'kernel')}.")
     elif check:

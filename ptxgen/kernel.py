@@ -137,7 +137,9 @@ class Kernel:
                 omitted_axes.append(buffer["shape"][0])
                 array = array[None]
             _check_shape(name, array, buffer["shape"])
-            inputs[name] = array.astype(np.float64) if parse_dtype(buffer["type"]).is_float else array
+            if parse_dtype(buffer["type"]).is_float:
+                array = array.astype(np.float64, copy=buffer["direction"] == "inout")
+            inputs[name] = array
         with np.errstate(all="ignore"):
             results = self.variant.family.reference(self._p, **inputs)
         outputs = self._buffers("out", "inout")

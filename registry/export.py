@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 VERSION = 1
 MANIFEST = "manifest.json"
 HEADER = "kernels.h"
+PLAN = "plan.json"
 
 _GENERATOR = "ptxgen"
 _SIGNATURE = "\n// Emitted by ptxgen.\n"
@@ -93,17 +94,19 @@ def export(
     check: bool = False,
     header: bool = False,
     cubins: bool = False,
+    plan: str | None = None,
 ) -> list[Change]:
     """Bring a folder up to date, and say what that took. With `check`, only say it.
 
-    `header` adds `kernels.h` for C programs, and `cubins` what ptxas makes of each kernel. Everything is made
-    before the first file is written, so a bad request leaves the folder as it was.
+    `header` adds `kernels.h` for C programs, `cubins` what ptxas makes of each kernel, and `plan` a model's
+    `plan.json` with that text. Everything is made before the first file is written, so a bad request leaves
+    the folder as it was.
     """
     folder = Path(folder)
     if os.path.exists(folder) and not folder.is_dir():
         raise UsageError(f"{folder} is a file. A spec is emitted into a folder.")
     listed = _listed(folder) if os.path.lexists(folder / MANIFEST) else {}
-    wanted = {folder / name: content for name, content in _files(requests, header, cubins).items()}
+    wanted = {folder / name: content for name, content in _files(requests, header, cubins, plan).items()}
     stale = {path: _read(path) for path in listed if path not in wanted and path.is_file()}
     changes = [Change(path, old, None, _digest(old) != listed[path]) for path, old in stale.items()]
     for path, content in wanted.items():
@@ -130,7 +133,7 @@ def _listed(folder: Path) -> dict[Path, str]:
     """The digest of each file that the folder's manifest lists."""
     _, document = _read_manifest(folder)
     kernels = document["kernels"]
-    files = [*kernels, *(item.get("cubin") for item in kernels), document.get("header")]
+    files = [*kernels, *(item.get("cubin") for item in kernels), document.get("header"), document.get("plan")]
     return {folder / item["file"]: item["sha256"] for item in files if item}
 
 
@@ -159,7 +162,7 @@ def _read_manifest(path: str | Path) -> tuple[Path, dict[str, Any]]:
                 f"{file}: {item['file']!r:.80} is not the name of a PTX file in its folder. {cure}"
             )
     extras = [(item.get("cubin"), item["file"].removesuffix("ptx") + "cubin") for item in kernels]
-    for item, name in [*extras, (document.get("header"), HEADER)]:
+    for item, name in [*extras, (document.get("header"), HEADER), (document.get("plan"), PLAN)]:
         if item is not None and not (
             isinstance(item, dict) and item.get("file") == name and "sha256" in item
         ):
@@ -167,7 +170,9 @@ def _read_manifest(path: str | Path) -> tuple[Path, dict[str, Any]]:
     return file, document
 
 
-def _files(requests: Iterable[Request], header: bool, cubins: bool) -> dict[str, str | bytes]:
+def _files(
+    requests: Iterable[Request], header: bool, cubins: bool, plan: str | None
+) -> dict[str, str | bytes]:
     """The manifest comes last, so that it never lists a file that is not there yet."""
     contents: dict[str, str | bytes] = {}
     manifests: dict[str, dict[str, Any]] = {}
@@ -194,6 +199,8 @@ def _files(requests: Iterable[Request], header: bool, cubins: bool) -> dict[str,
 
         sources = (Source(item["id"], str(contents[name]), item) for name, item in manifests.items())
         document["header"] = add(HEADER, c_header(sources))
+    if plan is not None:
+        document["plan"] = add(PLAN, plan)
     return contents | {MANIFEST: json.dumps(document, indent=1) + "\n"}
 
 

@@ -28,6 +28,8 @@ def reference(p: Gemv, **inputs: Any) -> dict[str, Array]:
 
 def _times(x: Array, w: Array, format: WeightFormat) -> Array:
     """A few rows at a time, since a large matrix is many times larger in float64."""
+    if w.dtype == np.float64:  # plain weights arrive so
+        return np.asarray(x @ w.T)
     step = max(1, _WEIGHTS_AT_ONCE // x.shape[-1])
     parts = [x @ format.decode(w[i : i + step]).astype(np.float64).T for i in range(0, len(w), step)]
     return np.concatenate(parts, axis=-1)

@@ -1,0 +1,130 @@
+"""A GGUF file's metadata, and its tensors mapped into memory.
+
+The `gguf` package's reader makes arrays for each string of a vocabulary, which takes many seconds.
+"""
+
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ptxgen import FORMATS, UsageError
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+_MOST_AXES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    format: str
+    shape: tuple[int, ...]
+    """In weights, with the row last."""
+    data: Array
+    """As stored."""
+
+
+class Metadata(dict[str, Any]):
+    def read(self, key: str, kind: type, default: Any = None) -> Any:
+        """A value of that type. Without a default, it must be there."""
+        value = self.get(key, default)
+        if type(value) is not kind:
+            raise UsageError(f"the model has no proper {key}. Convert it again.")
+        return value
+
+
+def read_gguf(path: str | Path) -> tuple[Metadata, dict[str, Tensor]]:
+    try:
+        with open(path, "rb") as file:
+            if file.read(4) != b"GGUF":
+                raise UsageError(f"{path} is not a GGUF file. llama.cpp's convert_hf_to_gguf.py makes one.")
+            return _Reader(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), path).contents()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror or error}.") from None
+
+
+class _Reader:
+    def __init__(self, file: mmap.mmap, path: str | Path) -> None:
+        self.file, self.path, self.size, self.at = file, path, len(file), 4
+
+    def contents(self) -> tuple[Metadata, dict[str, Tensor]]:
+        if self.number("I") not in (2, 3):
+            raise UsageError(f"{self.path} is not little-endian GGUF of version 2 or 3. Convert it again.")
+        tensors, keys = self.number("Q"), self.number("Q")
+        metadata = Metadata((self.string(), self.value(self.number("I"))) for _ in range(keys))
+        entries = [(self.string(), self.shape(), self.number("I"), self.number("Q")) for _ in range(tensors)]
+        start = self.at + -self.at % max(1, metadata.read("general.alignment", int, 32))
+        return metadata, {
+            name: self.tensor(name, shape, kind, start + offset) for name, shape, kind, offset in entries
+        }
+
+    def damaged(self) -> UsageError:
+        return UsageError(f"{self.path} is truncated or damaged. Download it again.")
+
+    def take(self, nbytes: int) -> int:
+        """Move past the next bytes, and say where they start."""
+        start, self.at = self.at, self.at + nbytes
+        if self.at > self.size:
+            raise self.damaged()
+        return start
+
+    def number(self, code: str) -> Any:
+        return struct.unpack_from("<" + code, self.file, self.take(struct.calcsize(code)))[0]
+
+    def string(self) -> str:
+        return self.file[self.take(self.number("Q")) : self.at].decode(errors="replace")
+
+    def shape(self) -> tuple[int, ...]:
+        if not 1 <= (axes := self.number("I")) <= _MOST_AXES:
+            raise self.damaged()
+        return tuple(self.number("Q") for _ in range(axes))[::-1]
+
+    def value(self, kind: int) -> Any:
+        if kind in _NUMBERS:
+            return self.number(_NUMBERS[kind])
+        if kind == _STRING:
+            return self.string()
+        if kind != _ARRAY:
+            raise self.damaged()
+        element, length = self.number("I"), self.number("Q")
+        if element == _STRING:
+            return [self.string() for _ in range(length)]
+        if element not in _NUMBERS:
+            raise self.damaged()
+        dtype = np.dtype("<" + _NUMBERS[element])
+        return np.frombuffer(self.file, dtype, length, self.take(length * dtype.itemsize)).tolist()
+
+    def tensor(self, name: str, shape: tuple[int, ...], kind: int, start: int) -> Tensor:
+        stored = _type_name(kind)
+        if stored not in FORMATS:
+            raise UsageError(
+                f"the tensor {name!r:.80} is stored as {stored}, for which there is no kernel. "
+                f"Quantise the model to a mix of: {', '.join(FORMATS)}."
+            )
+        format = FORMATS[stored]
+        if 0 in shape or shape[-1] % format.block:
+            raise self.damaged()
+        stored_shape = (*shape[:-1], format.shape(1, shape[-1])[1])
+        count, self.at = int(np.prod(stored_shape, dtype=object)), start
+        data = np.frombuffer(self.file, format.storage.numpy, count, self.take(count * format.storage.bytes))
+        return Tensor(stored, shape, data.reshape(stored_shape))
+
+
+def _type_name(kind: int) -> str:
+    try:
+        from gguf import GGMLQuantizationType
+
+        return str(GGMLQuantizationType(kind).name.lower())
+    except ImportError:
+        raise missing("gguf") from None
+    except ValueError:
+        return f"type {kind}"
+
+
+def missing(package: str) -> UsageError:
+    return UsageError(f"running a model needs {package}, which comes with ptxgen's `models` extra.")

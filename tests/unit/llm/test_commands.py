@@ -1,0 +1,140 @@
+import json
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ptxgen
+from ptxgen import llm
+from tests.unit.cli.conftest import run  # noqa: F401 - a fixture
+from tests.unit.llm.models import forward, random_model, write_gguf
+
+# ruff: noqa: F811
+
+MODEL = random_model("qwen2", context=64)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return write_gguf(tmp_path / "model.gguf", MODEL.metadata, MODEL.tensors)
+
+
+def test_a_file_is_mapped_as_it_was_written(path):
+    model = llm.load(path)
+    assert model.metadata["tokenizer.ggml.tokens"] == MODEL.metadata["tokenizer.ggml.tokens"]
+    assert (model.epsilon, model.theta) == (1e-5, 500)
+    for name, tensor in MODEL.tensors.items():
+        assert np.array_equal(model.tensors[name].data, tensor.data)
+        assert not model.tensors[name].data.flags.writeable
+
+
+@pytest.mark.parametrize("flag, prompt", [("", [258, 256, 259, 258]), ("--raw", [256])])
+def test_generate_prints_the_greedy_text_and_its_speed(run, path, flag, prompt):
+    result, tokens = run(f"generate model.gguf -p hi -n 5 --device reference {flag}"), list(prompt)
+    for _ in range(5):
+        tokens.append(int(forward(MODEL, tokens)[-1].argmax()))
+    assert result.stdout == "".join(llm.Tokenizer(MODEL.metadata).decode(tokens[-5:])) + "\n"
+    assert f"prefill {len(prompt)} token" in result.stderr and "decode 4 tokens" in result.stderr
+
+
+def test_auto_says_that_it_uses_the_references(run, path, monkeypatch):
+    def no_gpu(device):
+        raise ptxgen.DeviceError("there is no GPU.")
+
+    monkeypatch.setattr(ptxgen, "resolve_device", no_gpu)
+    assert "numpy references" in run("generate model.gguf -p hi -n 1").stderr
+
+
+def test_a_file_cut_anywhere_is_refused(path):
+    whole = path.read_bytes()
+    for length in [*range(0, 6000, 97), len(whole) // 2, len(whole) - 1]:
+        cut = path.with_name(f"{length}.gguf")
+        cut.write_bytes(whole[:length])
+        with pytest.raises(ptxgen.UsageError, match="truncated" if length else "not a GGUF"):
+            llm.load(cut)
+
+
+@pytest.mark.parametrize(
+    "metadata, tensors, message",
+    [
+        ({"general.architecture": "mamba"}, {}, "architecture 'mamba'"),
+        ({"qwen2.rope.scaling.type": "yarn"}, {}, "rope.scaling.type is 'yarn'"),
+        ({"qwen2.block_count": 3}, {}, "no blk.2.attn_norm.weight"),
+        ({"qwen2.block_count": "two"}, {}, "no proper qwen2.block_count"),
+        ({"qwen2.feed_forward_length": 96}, {}, "ffn_gate.weight has shape (128, 64)"),
+        ({}, {"blk.0.ffn_up.bias": MODEL.tensors["output_norm.weight"]}, "'blk.0.ffn_up.bias'"),
+        ({}, {"output.weight": llm.Tensor("iq2_xxs", (1, 256), np.zeros((1, 66), np.uint8))}, "iq2_xxs"),
+    ],
+)
+def test_a_model_that_cannot_run_gets_one_message(run, metadata, tensors, message):
+    write_gguf("model.gguf", MODEL.metadata | metadata, MODEL.tensors | tensors)
+    (line,) = run("generate model.gguf -p hi", 2).stderr.splitlines()
+    assert message in line
+
+
+@pytest.mark.parametrize(
+    "arguments, message",
+    [
+        ("model.gguf --raw -p " + "x" * 65, "65 tokens, but this model's context holds 64"),
+        ("model.gguf --raw -p '' --device reference", "no tokens"),
+        ("model.gguf -p hi --temperature nan", "temperature must be"),
+        ("model.gguf -p hi --device tpu", "reference"),
+        ("absent.gguf -p hi", "cannot read absent.gguf"),
+    ],
+)
+def test_bad_arguments_get_one_message(run, path, arguments, message):
+    (line,) = run(f"generate {arguments}", 2).stderr.splitlines()
+    assert message in line
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it sends a POSIX signal")
+def test_ctrl_c_stops_cleanly(path):
+    endless = {"qwen2.context_length": 4096}
+    write_gguf(path, MODEL.metadata | endless, MODEL.tensors)
+    line = f"-m ptxgen.cli generate {path} --raw -p hi -n 4000 --device reference"
+    with subprocess.Popen(
+        [sys.executable, *line.split()],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        cwd=Path(__file__).parents[3],
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background shell ignores it
+    ) as child:
+        child.stdout.read(1)
+        child.send_signal(signal.SIGINT)
+        assert child.communicate()[1] == b"Interrupted.\n"
+    assert child.returncode == 130
+
+
+def test_the_exported_plan_runs_from_its_files_alone(run, tmp_path):
+    model = random_model(layers=1)
+    write_gguf("model.gguf", model.metadata, model.tensors)
+    run("emit --gguf model.gguf -o out --target sm_80")
+    plan = json.loads((tmp_path / "out/plan.json").read_text())
+    programs = {exported.manifest["id"]: exported.load() for exported in ptxgen.read_export("out")}
+    assert {step["kernel"] for phase in ("prefill", "decode") for step in plan[phase]["steps"]} == set(
+        programs
+    )
+
+    arrays = {name: model.tensors[name].data for name in plan["tensors"]}
+    for name, buffer in plan["buffers"].items():
+        shape = [{"rows": 1, "context": 4}.get(extent, extent) for extent in buffer["shape"]]
+        arrays[name] = np.zeros(shape, buffer["type"].replace("f", "float").replace("s", "int"))
+    arrays["tokens"][:], arrays["length"][:] = 7, 1
+    for step in plan["decode"]["steps"]:
+        program, given = (
+            programs[step["kernel"]],
+            {key: arrays[name] for key, name in step["arguments"].items()},
+        )
+        if step["kernel"] == "decode_attention":
+            given |= {name: given[name].reshape(1, -1, model.head_dim) for name in "qkvy"}
+        program(device="sim", **given)
+    assert (arrays["tokens"][0], arrays["length"][0]) == (forward(model, [7])[0].argmax(), 2)
+
+    (tmp_path / "out/plan.json").write_text("{}")
+    assert run("emit --gguf model.gguf -o out --check", 1).stdout.split() == [
+        "changed:",
+        str(Path("out/plan.json")),
+    ]
