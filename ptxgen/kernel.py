@@ -5,12 +5,12 @@ from __future__ import annotations
 import copy
 from collections import namedtuple
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ptxgen.dtypes import Array, parse_dtype
+from ptxgen.dtypes import Array
 from ptxgen.errors import UsageError
 from ptxgen.options import spell
 from ptxgen.ptx import Builder
@@ -84,6 +84,11 @@ class Kernel:
 
     def sample_inputs(self, seed: int = 0, **given: Any) -> dict[str, Any]:
         """Seeded inputs. Those given by name are kept, and so is a run-time size such as `rows`."""
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise UsageError(f"a seed is a whole number, 0 or more, not {seed!r:.60}.")
+        given, declared = self.program.respell(given), self.program.declared
+        for name in declared.shaping & given.keys():
+            declared.scalars[name].check(given[name])
         rng, sample = np.random.default_rng(seed), self.variant.family.sample
         drawn = sample(self._p, rng) if sample else {}
         return complete_inputs(self._module.manifest, {**drawn, **given}, rng)
@@ -107,56 +112,16 @@ class Kernel:
 
         limit = self.variant.family.limit
         stated = limit(self._p) if limit else {}
-        outputs = self._buffers("out", "inout")
+        outputs, buffers = self.program.declared.outputs, self.program.declared.buffers
         if not isinstance(stated, Mapping):
             return dict.fromkeys(outputs, stated)
-        return {
-            name: stated[name] if name in stated else limit_for(parse_dtype(output["type"]))
-            for name, output in outputs.items()
-        }
-
-    def _buffers(self, *directions: str) -> dict[str, dict[str, Any]]:
-        arguments = self._module.manifest["arguments"]
-        return {
-            argument["name"]: argument for argument in arguments if argument.get("direction") in directions
-        }
+        return {name: stated[name] if name in stated else limit_for(buffers[name].dtype) for name in outputs}
 
     def _expected(self, given: Mapping[str, Any]) -> dict[str, Array]:
-        arguments = {argument["name"]: argument for argument in self._module.manifest["arguments"]}
-        inputs = {name: a["default"] for name, a in arguments.items() if "default" in a} | dict(given)
-        buffers = self._buffers("in", "inout")
-        needed = [name for name, a in arguments.items() if name in buffers or a["kind"] == "scalar"]
-        if wrong := [name for name in needed if name not in inputs] + [
-            n for n in inputs if n not in arguments
-        ]:
-            raise UsageError(f"the reference of {self.name} takes {', '.join(needed)}; check `{wrong[0]}`.")
-        omitted_axes = []
-        for name, buffer in buffers.items():
-            array = np.asarray(inputs[name])
-            if array.ndim == len(buffer["shape"]) - 1 and not isinstance(buffer["shape"][0], int):
-                omitted_axes.append(buffer["shape"][0])
-                array = array[None]
-            _check_shape(name, array, buffer["shape"])
-            if parse_dtype(buffer["type"]).is_float:
-                array = array.astype(np.float64, copy=buffer["direction"] == "inout")
-            inputs[name] = array
-        with np.errstate(all="ignore"):
-            results = self.variant.family.reference(self._p, **inputs)
-        outputs = self._buffers("out", "inout")
-        named = results if isinstance(results, Mapping) else {next(iter(outputs)): results}
-        return {
-            name: named[name][0] if o["shape"][0] in omitted_axes else named[name]
-            for name, o in outputs.items()
-        }
+        from ptxgen.references import expected_outputs
+
+        return expected_outputs(self.program, partial(self.variant.family.reference, self._p), given)
 
     def __repr__(self) -> str:
         options = "".join(f"{name}={value!r}, " for name, value in self.parameters.items())
         return f"{self.name}({options}target={self.target!r})"
-
-
-def _check_shape(name: str, array: Array, declared: list[Any]) -> None:
-    wanted = tuple(extent if isinstance(extent, int) else "any" for extent in declared)
-    if array.ndim != len(wanted) or any(
-        w not in ("any", got) for w, got in zip(wanted, array.shape, strict=True)
-    ):
-        raise UsageError(f"`{name}` has shape {array.shape}, but the kernel was built for {wanted}.")

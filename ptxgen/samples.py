@@ -31,18 +31,25 @@ def complete_inputs(
     sizes |= {name: given[name] for name in sizes if name in given}
     read_off_arrays = set()
     for buffer in buffers:
+        shape = _given_shape(buffer, given)
         for axis, extent in enumerate(buffer["shape"] + buffer["strides"]):
             if isinstance(extent, dict) and "arg" in extent:
                 if buffer["direction"] != "out" or axis >= len(buffer["shape"]):
                     read_off_arrays.add(extent["arg"])
-                if buffer["name"] in given and axis < len(buffer["shape"]):
-                    sizes[extent["arg"]] = given[buffer["name"]].shape[axis]
+                if axis < len(shape):
+                    sizes[extent["arg"]] = shape[axis]
     inputs = {name: value for name, value in {**given, **sizes}.items() if name not in read_off_arrays}
     for buffer in buffers:
         if buffer["direction"] != "out" and buffer["name"] not in inputs:
             shape = tuple(evaluate(from_json(extent), sizes) for extent in buffer["shape"])
             inputs[buffer["name"]] = random_array(rng, parse_dtype(buffer["type"]), shape)
     return inputs
+
+
+def _given_shape(buffer: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[int, ...]:
+    """An array that leaves out its row axis is one row. What is no array at all, the call will refuse."""
+    shape = tuple(getattr(given.get(buffer["name"]), "shape", ()))
+    return (1,) * (len(buffer["shape"]) - len(shape)) + shape[: len(buffer["shape"])] if shape else ()
 
 
 def _some_size(size: Mapping[str, Any]) -> int:

@@ -56,7 +56,7 @@ class Plan:
         scalars: Mapping[str, Any],
     ) -> None:
         self.manifest = manifest
-        _check_complete(manifest, arrays, scalars)
+        check_complete(manifest, arrays, scalars)
         found = {name: inspect(name, arrays[name]) for name in manifest.buffers if name in arrays}
         given = {name: layout for name, (_, layout) in found.items()}
         self.device = _choose_device(device, given)
@@ -228,7 +228,7 @@ def _packer(pack: Callable[..., bytes], names: list[str]) -> Callable[[Mapping[s
     return lambda values: pack(*pick(values))
 
 
-def _check_complete(manifest: Manifest, arrays: Mapping[str, Any], scalars: Mapping[str, Any]) -> None:
+def check_complete(manifest: Manifest, arrays: Mapping[str, Any], scalars: Mapping[str, Any]) -> None:
     missing = [name for name, b in manifest.buffers.items() if b.direction != "out" and name not in arrays]
     for name, scalar in manifest.scalars.items():
         if name not in scalars and name not in manifest.shaping and scalar.default is None:

@@ -70,7 +70,7 @@ class Program:
                 values[name] = scalars[name].check(value)
                 signature = (values[name],) if name in shaping else ()
             else:
-                return self._bind(device, stream, self._respell(arguments), guard)
+                return self._bind(device, stream, self.respell(arguments), guard)
             key += name, signature
         plan = self._plans.get(tuple(key))
         if plan is None:
@@ -82,7 +82,8 @@ class Program:
             return Staged(plan, self._workspaces, arrays, values, stream, self._result, guard=guard or 0)
         return Bound(plan, self._workspaces, arrays, values, stream, self._result)
 
-    def _respell(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def respell(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The arguments under their declared names. An unknown one is refused."""
         names = {name: name for name in (*self.declared.buffers, *self.declared.scalars)}
         respelt = {}
         for given, value in arguments.items():
