@@ -45,7 +45,11 @@ def inspect(name: str, array: object) -> tuple[Framework, Layout]:
 
 
 class Plan:
-    """What is left for each call is to make its outputs, check its addresses and pack its parameters."""
+    """What is left for each call is to make its outputs, check its addresses and pack its parameters.
+
+    An op passes arrays of any rank: `views` says how the kernel sees each, from the same address, and
+    `result_shapes` how the caller is to get the outputs that are made.
+    """
 
     def __init__(
         self,
@@ -54,10 +58,15 @@ class Plan:
         device: DeviceLike,
         arrays: Mapping[str, Any],
         scalars: Mapping[str, Any],
+        *,
+        views: Mapping[str, Layout] | None = None,
+        result_shapes: Mapping[str, tuple[int, ...]] | None = None,
     ) -> None:
         self.manifest = manifest
         check_complete(manifest, arrays, scalars)
         found = {name: inspect(name, arrays[name]) for name in manifest.buffers if name in arrays}
+        if views:
+            found = {name: (framework, views[name]) for name, (framework, _) in found.items()}
         given = {name: layout for name, (_, layout) in found.items()}
         self.device = _choose_device(device, given)
         self.gpu = self.device if isinstance(self.device, Gpu) else None
@@ -68,7 +77,8 @@ class Plan:
         )
         self.layouts = shapes.layouts
         """How each buffer lies on the device."""
-        self._plan_arrays(found, arrays)
+        self._plan_arrays(found, result_shapes or {})
+        self._plan_stream(found, arrays)
         self._plan_addresses(given)
         self._plan_launches(module, shapes.sizes)
         self._plan_parameters(shapes.sizes, scalars)
@@ -81,7 +91,9 @@ class Plan:
                 f"{gpu.capability[0]}.{gpu.capability[1]}) cannot run. Build it for the target 'native'."
             )
 
-    def _plan_arrays(self, found: Mapping[str, tuple[Framework, Layout]], arrays: Mapping[str, Any]) -> None:
+    def _plan_arrays(
+        self, found: Mapping[str, tuple[Framework, Layout]], result_shapes: Mapping[str, tuple[int, ...]]
+    ) -> None:
         self.on_host = {name: layout for name, (_, layout) in found.items() if layout.device is None}
         self.borrowed = {name: f for name, (f, layout) in found.items() if f.borrowed and layout.device}
         self.leader = next(iter(found), "")
@@ -94,8 +106,12 @@ class Plan:
                 if like is None or like.device is None:
                     strides = dense_strides(layout.shape, layout.dtype.bytes)
                     layout = self.on_host[name] = replace(layout, strides=strides, device=None)
+                if (shape := result_shapes.get(name)) is not None:
+                    assert layout.dense, f"the kernel would pad the rows of {name}"
+                    layout = replace(layout, shape=shape, strides=dense_strides(shape, layout.dtype.bytes))
                 self.makers[name] = framework.maker(layout, name)
 
+    def _plan_stream(self, found: Mapping[str, tuple[Framework, Layout]], arrays: Mapping[str, Any]) -> None:
         getters: dict[object, Callable[[], int]] = {}
         for name, (framework, layout) in found.items():
             if self.gpu and layout.device and (getter := framework.stream_getter(arrays[name], self.gpu)):

@@ -13,7 +13,7 @@ def _choose(call, eps):
 import functools
 from collections import namedtuple
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, TypeAlias
 
@@ -23,8 +23,7 @@ from ptxgen.registry.catalog import build
 from ptxgen.registry.ops.call import Call
 from ptxgen.runtime.calls import Bound, Staged
 from ptxgen.runtime.devices import DeviceLike
-from ptxgen.runtime.frameworks import BY_TYPE, Framework, Signature, framework_of
-from ptxgen.runtime.layout import Layout, dense_strides
+from ptxgen.runtime.frameworks import BY_TYPE, framework_of
 from ptxgen.runtime.manifest import Manifest, parse_manifest
 from ptxgen.runtime.module import Module
 from ptxgen.runtime.plan import Plan, inspect
@@ -111,11 +110,15 @@ class _Route:
         self._kernel = kernel = _load(name, tuple(parameters.items()), call.target)
         self._buffers = [call.buffers[name] for name in arrays]
         self._fixed = self._checked(call.scalars)
-        views = {
-            call.buffers[name]: _View(array, call.frameworks[name], call.views[name])
-            for name, array in arrays.items()
-        }
-        self._plan = _ViewPlan(kernel, device, views, self._fixed | self._checked(scalars), call.results)
+        self._plan = Plan(
+            kernel.module,
+            kernel.manifest,
+            device,
+            {call.buffers[name]: array for name, array in arrays.items()},
+            self._fixed | self._checked(scalars),
+            views={call.buffers[name]: view for name, view in call.views.items()},
+            result_shapes=call.results,
+        )
 
     def _checked(self, scalars: Mapping[str, Any]) -> dict[str, Any]:
         declared = self._kernel.manifest.scalars
@@ -132,45 +135,3 @@ class _Route:
 
 
 _routes: dict[tuple[Any, ...], _Route] = {}
-
-
-@dataclass(frozen=True)
-class _View:
-    array: Any
-    framework: Framework
-    layout: Layout
-
-
-class _Views(Framework):
-    def peek(self, array: _View) -> tuple[Signature, int]:
-        return array.framework.peek(array.array)
-
-    def layout(self, array: _View) -> Layout:
-        return array.layout
-
-
-BY_TYPE[_View] = _Views()
-
-
-class _ViewPlan(Plan):
-    """Checks the views against the kernel, but follows the arrays' own streams and makes their own kind."""
-
-    def __init__(
-        self,
-        kernel: _Loaded,
-        device: DeviceLike,
-        views: Mapping[str, _View],
-        scalars: Mapping[str, Any],
-        results: Mapping[str, tuple[int, ...]],
-    ) -> None:
-        self._results = results
-        super().__init__(kernel.module, kernel.manifest, device, views, scalars)
-
-    def _plan_arrays(self, found: Mapping[str, tuple[Framework, Layout]], arrays: Mapping[str, Any]) -> None:
-        owners = {name: (arrays[name].framework, layout) for name, (_, layout) in found.items()}
-        super()._plan_arrays(owners, {name: view.array for name, view in arrays.items()})
-        for name, shape in self._results.items():
-            layout = self.on_host.get(name) or self.layouts[name]
-            assert layout.dense, f"the kernel would pad the rows of {name}"
-            shaped = replace(layout, shape=shape, strides=dense_strides(shape, layout.dtype.bytes))
-            self.makers[name] = owners[self.leader][0].maker(shaped, name)
