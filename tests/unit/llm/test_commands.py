@@ -14,6 +14,8 @@ from tests.unit.llm.models import forward, random_model, write_gguf
 
 # ruff: noqa: F811
 
+pytest.importorskip("tokenizers")
+
 MODEL = random_model("qwen2", context=64)
 
 

@@ -1,10 +1,13 @@
 import json
+from pathlib import Path
 
 import pytest
 
 from ptxgen import UsageError
 from ptxgen.llm import Tokenizer
 from tests.unit.llm.models import byte_vocabulary
+
+tokenizers = pytest.importorskip("tokenizers")
 
 TEXTS = [
     "x =  12",
@@ -83,16 +86,17 @@ def test_a_template_that_leaves_the_sandbox_or_fails_is_refused(template):
 
 @pytest.mark.slow
 def test_ids_are_those_of_smollms_own_tokenizer():
-    transformers = pytest.importorskip("transformers")
+    """Its `tokenizer.json` itself: `AutoTokenizer` leaves out the rule that splits digits."""
+    hub = pytest.importorskip("huggingface_hub")
     try:
-        theirs = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        path = hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "tokenizer.json")
     except OSError:
         pytest.skip("the model cannot be downloaded")
-    model = json.loads(theirs.backend_tokenizer.to_str())["model"]
+    theirs = tokenizers.Tokenizer.from_file(path)
+    theirs = theirs.compile() if hasattr(theirs, "compile") else theirs
+    described = json.loads(Path(path).read_bytes())
+    model, control = described["model"], {token["id"] for token in described["added_tokens"]}
     tokens = sorted(model["vocab"], key=model["vocab"].get)
-    ours = tokenizer(
-        tokens=tokens,
-        merges=[" ".join(merge) for merge in model["merges"]],
-        token_type=[3 if id in theirs.added_tokens_decoder else 1 for id in range(len(tokens))],
-    )
-    assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text) for text in TEXTS]
+    types = [3 if id in control else 1 for id in range(len(tokens))]
+    ours = tokenizer(tokens=tokens, merges=model["merges"], token_type=types)
+    assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text).ids for text in TEXTS]
