@@ -71,6 +71,22 @@ def test_random_graphs_on_a_gemv(device, seed):
     verify(kernel, device, x=kernel.sample_inputs()["x"] / 8)
 
 
+@pytest.mark.parametrize("seed", seeds(2, 10))
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_random_graphs_on_a_quantised_gemm(device, target, seed):
+    m, n = SHAPES[seed % 4]
+    shape = {
+        "m": m,
+        "n": n,
+        "k": 256,
+        "format": ["q8_0", "q4_k"][seed % 2],
+        "dtype": ["f32", "f16"][seed // 2 % 2],
+    }
+    kernel = ptxgen.build("QuantizedGemm", **shape, epilogue=random_epilogue(700 + seed), target=target)
+    x = kernel.sample_inputs()["x"]
+    verify(kernel, device, x=x / x.dtype.type(16))
+
+
 @pytest.mark.parametrize("engine", ["wgmma_full", "mma", "fma"])
 def test_an_odd_number_of_columns(device, engine):
     verify(
