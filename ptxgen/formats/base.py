@@ -126,6 +126,10 @@ class QuantizedFormat(WeightFormat):
     def block_bytes(self) -> int:
         return self.layout.itemsize
 
+    @property
+    def _float_fields(self) -> list[str]:
+        return [name for name in self.layout.names or () if self.layout[name] == np.float16]
+
     def run_column(self, part: int, run: Value) -> Value:
         """Where the `run`th 16 weights of a part's groups start. Small blocks count as parts of 64 too."""
         return 16 * run + SLICE_COLUMNS * part
@@ -143,11 +147,15 @@ class QuantizedFormat(WeightFormat):
         return self.decode_blocks(blocks).reshape(*w.shape[:-1], w.shape[-1] // self.block_bytes * self.block)
 
     def encode(self, weights: Array) -> Array:
+        weights = np.atleast_1d(weights)
         row_bytes = self.row_bytes(weights.shape[-1])
-        groups = weights.astype(np.float32).reshape(-1, self.block // self.group, self.group)
-        blocks = np.empty(len(groups), self.layout)
-        for name, values in self.encode_blocks(groups).items():
-            blocks[name] = values.reshape(blocks[name].shape)
+        with np.errstate(all="ignore"):
+            groups = weights.astype(np.float32).reshape(-1, self.block // self.group, self.group)
+            blocks = np.empty(len(groups), self.layout)
+            for name, values in self.encode_blocks(groups).items():
+                blocks[name] = values.reshape(blocks[name].shape)
+        if not all(np.isfinite(part).all() for part in (groups, *(blocks[f] for f in self._float_fields))):
+            raise UsageError(f"{self} cannot hold these weights: one is NaN, or too large for its scales.")
         return blocks.view(np.uint8).reshape(*weights.shape[:-1], row_bytes)
 
     def random(self, rng: "np.random.Generator", n: int, k: int) -> Array:
@@ -157,9 +165,8 @@ class QuantizedFormat(WeightFormat):
 
     def draw_scales(self, rng: "np.random.Generator", blocks: Array) -> None:
         """Replace the random bits of the float fields, which would hold NaN and span twelve decades."""
-        for name in self.layout.names or ():
-            if self.layout[name] == np.float16:
-                blocks[name] = rng.uniform(0.5, 2, len(blocks)) * rng.choice([-1e-3, 1e-3], len(blocks))
+        for name in self._float_fields:
+            blocks[name] = rng.uniform(0.5, 2, len(blocks)) * rng.choice([-1e-3, 1e-3], len(blocks))
 
     def read_weights(self, block: Pointer, part: Value) -> Iterator[Run]:
         for group in self.read_groups(block, part):

@@ -70,3 +70,10 @@ def test_a_row_that_is_not_whole_blocks_is_refused():
         FORMATS["q4_k"].encode(np.zeros((1, 896)))
     with pytest.raises(ptxgen.UsageError, match="blocks of 144 bytes"):
         FORMATS["q4_k"].decode(np.zeros((1, 100), np.uint8))
+
+
+@pytest.mark.parametrize("name", QUANTIZED)
+def test_weights_that_would_decode_as_nan_are_refused(name):
+    for bad in (np.nan, np.inf) if name == "mxfp4" else (np.nan, np.inf, 1e12):  # its scale is a power of two
+        with pytest.raises(ptxgen.UsageError, match="cannot hold these weights"):
+            FORMATS[name].encode(np.where(np.arange(256) == 3, bad, 1.0))
