@@ -140,8 +140,9 @@ EXACT = {
     ],
 }
 
-# The relative and absolute errors that the ISA allows. It gives none for matrices: theirs are two units in
-# the last place of a sum near 8, which is about as large as these get.
+# The relative and absolute errors that the ISA allows; the larger holds. It gives none for f64, where the
+# flushing forms keep only 20 bits of fraction. Nor for matrices: theirs are two units in the last place of a
+# sum near 8, which is about as large as these get.
 BOUNDED = {
     "approximate": {
         "div.{approx,full}{,.ftz}.f32": (2**-22, 0),

@@ -131,9 +131,8 @@ class Instruction:
             unit = np.abs(np.spacing(ours).astype(np.float64))
             magnitude = np.maximum(np.abs(ours), ml_dtypes.finfo(ours.dtype).tiny).astype(np.float64)
             ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
-            near = (
-                np.abs(ours - theirs) <= relative * magnitude + absolute + np.nan_to_num(unit, posinf=0) / 2
-            )
+            allowed = np.maximum(relative * magnitude, absolute) + np.nan_to_num(unit, posinf=0) / 2
+            near = np.abs(ours - theirs) <= allowed
         return near & np.isfinite(ours) | (ours == theirs) | np.isnan(ours) & np.isnan(theirs)
 
 
