@@ -32,6 +32,8 @@ kernels:
   - {kernel: ExpertCombine, n: 4096, top_k: 8}
 
   # Dequantise
+  - {kernel: Dequant, k: 14336, n: 1024, format: q8_0, dtype: bf16}
+  - {kernel: Embedding, k: 4096, n: 128256, format: q4_k}
   - {kernel: Q4KDequant, k: 4096, n: 4096}
   - {kernel: Q4KDequantFp16, k: 4096, n: 4096}
   - {kernel: Q6KDequant, k: 4096, n: 4096}
