@@ -6,7 +6,7 @@ import copy
 from collections import namedtuple
 from collections.abc import Callable, Mapping
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Never
 
 import numpy as np
 
@@ -62,12 +62,16 @@ class Kernel:
 
         return Program(self.ptx, self.manifest, self._module.origins)
 
-    def __call__(self, **arguments: Any) -> Any:
+    def __call__(self, *unnamed: Never, **arguments: Any) -> Any:
         """Run on buffers and run-time scalars given by name. `device` and `stream` say where."""
+        if unnamed:
+            raise self._needs_names()
         return self.program(**arguments)
 
-    def bind(self, **arguments: Any) -> Callable[[], Any]:
+    def bind(self, *unnamed: Never, **arguments: Any) -> Callable[[], Any]:
         """Check the arguments once, for a call that is repeated."""
+        if unnamed:
+            raise self._needs_names()
         return self.program.bind(**arguments)
 
     def prepare(self, w: Array) -> Array:
@@ -75,8 +79,10 @@ class Kernel:
         repack = self.variant.family.prepare
         return repack(self._p, w) if repack else w
 
-    def reference(self, **inputs: Any) -> Any:
+    def reference(self, *unnamed: Never, **inputs: Any) -> Any:
         """What a call should return, worked out by numpy in float64."""
+        if unnamed:
+            raise self._needs_names()
         outputs = self._expected(inputs)
         if len(outputs) == 1:
             return next(iter(outputs.values()))
@@ -116,6 +122,10 @@ class Kernel:
         if not isinstance(stated, Mapping):
             return dict.fromkeys(outputs, stated)
         return {name: stated[name] if name in stated else limit_for(buffers[name].dtype) for name in outputs}
+
+    def _needs_names(self) -> UsageError:
+        inputs = [name for name, buffer in self.program.declared.buffers.items() if buffer.direction != "out"]
+        return UsageError(f"{self.name} takes its arguments by name: {', '.join(f'{n}=' for n in inputs)}.")
 
     def _expected(self, given: Mapping[str, Any]) -> dict[str, Array]:
         from ptxgen.references import expected_outputs

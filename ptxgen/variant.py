@@ -60,6 +60,11 @@ class Variant:
     @cached_property
     def options(self) -> dict[str, Option]:
         declared = options_of(self.family.parameters)
+        if unknown := [taken for taken in self.takes if isinstance(taken, str) and taken not in declared]:
+            raise UsageError(
+                f"{self.name} takes `{unknown[0]}`, but its family has no such option. "
+                "Declare the field with a function of `ptxgen.options`, such as `count`."
+            )
         options = [
             replace(declared[taken], default=self.preset.get(taken, declared[taken].default))
             if isinstance(taken, str)

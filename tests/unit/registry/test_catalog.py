@@ -60,3 +60,16 @@ def test_the_text_is_plain_and_the_manifest_is_json(case, target):
 @pytest.mark.parametrize("name", ["variants", "llama3-8b", "bench"])
 def test_the_shipped_specs_can_be_read(name):
     assert ptxgen.read_spec(name)
+
+
+def test_arguments_without_names_are_refused():
+    kernel = ptxgen.build("RmsNorm")
+    for call in (kernel, kernel.bind, kernel.reference):
+        with pytest.raises(ptxgen.UsageError, match="by name: x=, gamma="):
+            call(*kernel.sample_inputs().values())
+
+
+def test_a_variant_that_takes_an_undeclared_parameter_is_refused():
+    variant = ptxgen.Variant("Mine", ptxgen.find_variant("RmsNorm").family, ["width"], "", "")
+    with pytest.raises(ptxgen.UsageError, match=r"takes `width`, but .* has no such option"):
+        ptxgen.build(variant)
