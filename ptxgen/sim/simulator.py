@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
+from numbers import Integral
 
 import numpy as np
 
@@ -49,8 +50,13 @@ class Simulator(Device):
         step_limit: int = 5_000_000,
         profile: bool = False,
     ) -> None:
-        if multiprocessors < 1:
-            raise SimulatorError(f"the simulator needs at least one multiprocessor, not {multiprocessors}.")
+        for what, count in {"multiprocessor": multiprocessors, "step": step_limit}.items():
+            if not isinstance(count, Integral) or count < 1:
+                raise SimulatorError(
+                    f"the simulator needs at least one {what}, as an integer, not {count!r}."
+                )
+        if not isinstance(capability, tuple) or [type(part) for part in capability] != [int, int]:
+            raise SimulatorError(f"a capability is a pair of integers such as (9, 0), not {capability!r}.")
         self.name = "simulator"
         self.capability = capability
         self.multiprocessors = multiprocessors

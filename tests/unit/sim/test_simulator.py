@@ -133,3 +133,11 @@ def test_the_profile_counts_bank_conflicts(load, stride, passes, ideal):
     row = profile.banking["1:7", load.split()[0]]
     assert (row.passes, row.ideal_passes, profile.bank_conflicts) == (passes, ideal, passes - ideal)
     assert ("1:7" in str(profile)) == (passes > ideal)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"multiprocessors": 0}, {"multiprocessors": 1.5}, {"capability": 90}, {"step_limit": "many"}]
+)
+def test_a_wrong_setting_is_refused_at_once(setting):
+    with pytest.raises(SimulatorError, match=f"not {next(iter(setting.values()))!r}"):
+        Simulator(**setting)
