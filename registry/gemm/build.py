@@ -41,9 +41,7 @@ def _wgmma(
     output = Output(b, schedule, p.tail, hopper.warp_rectangle(schedule.config), **frame)
     hopper.launch(b, schedule)
     b.comment(f"Configuration: {schedule.config}")
-    hopper.WarpSpecialised(
-        b, schedule, hopper.DenseLoop(b, schedule, operands, p.operand_name), output
-    ).emit()
+    hopper.WarpSpecialised(b, schedule, hopper.DenseLoop(b, schedule, operands, p), output).emit()
     output.tail.finish_reductions()
 
 
@@ -55,7 +53,8 @@ def _mma(b: Builder, p: Gemm, schedule: Schedule, operands: Sequence[Operand], f
     left, right = (multistage.DenseSource(b, c, operand, p.k) for operand in operands)
     roomier = max(left.tiles, right.tiles, key=lambda tiles: tiles.nbytes)
     output.stage_in(roomier.start, c.stages * roomier.nbytes)
-    multistage.emit(b, schedule, largest_warp_atom(b.target, p.operand_name), left, right, output)
+    atom = largest_warp_atom(b.target, p.operand_name)
+    multistage.emit(b, schedule, atom, left, right, output, in_runs=p.sums_in_runs)
     output.tail.finish_reductions()
 
 

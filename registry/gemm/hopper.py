@@ -18,9 +18,11 @@ from ptxgen.dtypes import pred, u32
 from ptxgen.ptx import Builder, Index, Value
 from ptxgen.registry.gemm.config import GemmConfig
 from ptxgen.registry.gemm.groups import table_bytes
+from ptxgen.registry.gemm.long_sums import sum_in_runs
 from ptxgen.registry.gemm.operands import Operand
 from ptxgen.registry.gemm.output import Output, Sums, transposed
 from ptxgen.registry.gemm.partials import Partials
+from ptxgen.registry.gemm.problem import Gemm
 from ptxgen.registry.gemm.scheduler import Schedule, Work
 from ptxgen.registry.gemm.space import BARRIER_BYTES
 from ptxgen.registry.gemm.tickets import Tickets
@@ -210,13 +212,11 @@ class TmaOperand:
 class DenseLoop:
     """Both operands come by TMA, and `wgmma` reads both from shared memory."""
 
-    def __init__(
-        self, b: Builder, schedule: Schedule, operands: Sequence[Operand], operand_type: str
-    ) -> None:
-        self.b, self.config = b, schedule.config
+    def __init__(self, b: Builder, schedule: Schedule, operands: Sequence[Operand], p: Gemm) -> None:
+        self.b, self.schedule, self.config, self.in_runs = b, schedule, schedule.config, p.sums_in_runs
         self.operands = [TmaOperand(b, schedule, operand) for operand in operands]
         depth = 32 // operands[0].buffer.dtype.bytes
-        self.atom: Atom = find_atom(f"m64n{self.config.sides[1]}k{depth}", operand_type)
+        self.atom: Atom = find_atom(f"m64n{self.config.sides[1]}k{depth}", p.operand_name)
 
     def prefetch(self) -> None:
         for operand in self.operands:
@@ -228,6 +228,16 @@ class DenseLoop:
             operand.load(work, step, slot)
 
     def multiply(
+        self, work: Work, slot: Slot, first_row: Index, release: Callable[[Value], None]
+    ) -> list[list[Value]]:
+        def multiply_run(run: Work) -> list[Value]:
+            return list(chain(*self._multiply(run, slot, first_row, release)))
+
+        sums = sum_in_runs(self.schedule, work, multiply_run) if self.in_runs else multiply_run(work)
+        each = self.atom.sum_registers
+        return [list(sums[first : first + each]) for first in range(0, len(sums), each)]
+
+    def _multiply(
         self, work: Work, slot: Slot, first_row: Index, release: Callable[[Value], None]
     ) -> list[list[Value]]:
         b, c, atom = self.b, self.config, self.atom

@@ -6,6 +6,7 @@ for a plain operand.
 
 import math
 from collections.abc import Callable, Mapping
+from itertools import chain
 from typing import Protocol, TypeAlias
 
 from ptxgen.blocks.mma import Atom
@@ -14,6 +15,7 @@ from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile, load_matrices
 from ptxgen.dtypes import f32, u8, u32, u64
 from ptxgen.ptx import Builder, Index, Value, Var, minimum, permute_bytes, select
 from ptxgen.registry.gemm.config import GemmConfig
+from ptxgen.registry.gemm.long_sums import sum_in_runs
 from ptxgen.registry.gemm.operands import Operand
 from ptxgen.registry.gemm.output import Output, Sums
 from ptxgen.registry.gemm.partials import Partials
@@ -37,22 +39,42 @@ class Source(Protocol):
         """This warp's part of the step's `index`th slice."""
 
 
-def emit(b: Builder, schedule: Schedule, atom: Atom, left: Source, right: Source, output: Output) -> None:
+def emit(
+    b: Builder,
+    schedule: Schedule,
+    atom: Atom,
+    left: Source,
+    right: Source,
+    output: Output,
+    *,
+    in_runs: bool = False,
+) -> None:
     """The whole kernel, after its launch and the sources' tiles have been declared."""
     c, partials = schedule.config, Partials(b, schedule)
     warp, warps_down = b.thread.x // 32, c.tile_m // c.part_m
     down, across = warp % warps_down * c.part_m, warp // warps_down * c.part_n
+
+    def multiply(run: Work) -> list[Value]:
+        left.begin(run, down)
+        right.begin(run, across)
+        return list(chain(*multiply_tile(b, c, atom, left, right, run.end_step - run.first_step).values()))
+
     b.release_next_kernel()
     b.wait_for_previous_kernel()
     schedule.start()
     for work in schedule.works():
-        left.begin(work, down)
-        right.begin(work, across)
-        blocks = multiply_tile(b, c, atom, left, right, work.end_step - work.first_step)
-        with partials.joined(work, warp, [value for block in blocks.values() for value in block]):
+        sums = sum_in_runs(schedule, work, multiply) if in_runs else multiply(work)
+        blocks = {offset: sums[2 * i : 2 * i + 2] for i, offset in enumerate(_blocks(c))}
+        with partials.joined(work, warp, sums):
             output.write(work, warp, Sums(work.row + down, work.column + across, blocks))
         if c.scheduler == "stream_k":
             b.barrier()
+
+
+def _blocks(c: GemmConfig) -> list[tuple[int, int]]:
+    """A warp's 8 x 8 blocks of sums. An atom's two stay neighbours, as its registers must be."""
+    tops, columns = range(0, c.part_m, 16), range(0, c.part_n, 8)
+    return [(down, across) for top in tops for across in columns for down in (top, top + 8)]
 
 
 def multiply_tile(
@@ -60,12 +82,7 @@ def multiply_tile(
 ) -> dict[tuple[int, int], list[Var]]:
     """A warp's sums."""
     slices = c.tile_k * atom.bits // (8 * SLICE_BYTES)
-    sums = {
-        (down, across): [b.var(atom.sums, 0), b.var(atom.sums, 0)]
-        for top in range(0, c.part_m, 16)
-        for across in range(0, c.part_n, 8)
-        for down in (top, top + 8)  # an atom's four sums stay neighbours, as its registers must be
-    }
+    sums = {offset: [b.var(atom.sums, 0), b.var(atom.sums, 0)] for offset in _blocks(c)}
     run_steps(b, c, slices, left, right, steps, lambda _, x, y: multiply_slice(atom, sums, x, y))
     return sums
 

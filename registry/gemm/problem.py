@@ -9,6 +9,7 @@ from ptxgen.dtypes import DType, bf16, e4m3, e5m2, f16, f32, parse_dtype, s8, s3
 from ptxgen.errors import UsageError
 from ptxgen.options import choice, count, element_type, flag, parsed
 from ptxgen.registry.gemm.config import GemmConfig
+from ptxgen.registry.gemm.long_sums import LONGEST_RUN
 
 OPERAND_TYPES = (f32, f16, bf16, e4m3, e5m2, s8)
 RESULT_TYPES = (*OPERAND_TYPES, s32)
@@ -90,6 +91,14 @@ class Gemm:
     def operand_name(self) -> str:
         """As the matrix instructions spell the type."""
         return "tf32" if self.tf32 else self.dtype.name
+
+    @property
+    def sums_in_runs(self) -> bool:
+        """Whether the tensor cores' own sums over all of k would be too coarse."""
+        if self.k <= LONGEST_RUN or self.dtype in (f32, s8):
+            return False
+        results = [output.dtype or self.result for output in self.epilogue.graph.outputs.values()]
+        return self.dtype.bits == 8 or f32 in results
 
     def alignment(self, row_length: int) -> int:
         """The bytes that divide the address of every row of an operand whose rows are this long."""

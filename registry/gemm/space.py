@@ -81,6 +81,8 @@ def _rules(p: Gemm, c: GemmConfig, target: Target) -> Rules:
         needed <= target.shared_bytes,
         f"it needs {needed} bytes of shared memory, and {target} has {target.shared_bytes}",
     )
+    if p.sums_in_runs and c.engine != "fma":
+        yield c.sums_per_thread <= 64, "keeping so long a k accurate leaves a thread registers for 64 sums"
     steps = -(-p.k // c.tile_k)
     if c.splits:
         yield (

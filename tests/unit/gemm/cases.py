@@ -46,6 +46,7 @@ PROBLEMS = [
     {"dtype": "s8", "transpose_b": True, "out_dtype": "f32", "m": 20},
     {"dtype": "e4m3", "transpose_b": True},
     {"dtype": "e5m2", "m": 40},
+    {"dtype": "e4m3", "transpose_b": True, "m": 8, "n": 16, "k": 4400},
 ]
 
 
@@ -54,8 +55,11 @@ def _named(options):
 
 
 def build(options, target=None):
-    is_hopper = str(options.get("config", "wgmma")).startswith("wgmma")
-    return ptxgen.build("Gemm", target=target or ("sm_90a" if is_hopper else "sm_80"), **SIZES | options)
+    engine = str(options.get("config", "wgmma")).split(",")[0]
+    sizes = SIZES | ({"k": 70} if engine == "fma" else {})
+    return ptxgen.build(
+        "Gemm", target=target or ("sm_90a" if engine == "wgmma" else "sm_80"), **sizes | options
+    )
 
 
 def portable_target(options):

@@ -124,3 +124,8 @@ def test_integer_sums_are_exact_past_the_reach_of_f32(device):
     a[:, 0] = 126
     kernel = build({"m": 2, "n": 8, "k": 2064, "dtype": "s8", "transpose_b": True})
     assert (kernel(a=a, b=b, device=device) == 127 * 127 * 2064 - 127).all()
+
+
+@pytest.mark.parametrize("config", ["wgmma,tile=8x64x128,swap", "mma,tile=16x16x64,part=16x16"])
+def test_f32_sums_over_a_long_k_keep_their_accuracy(config, device):
+    holds(build({"m": 8, "n": 16, "k": 14336, "out_dtype": "f32", "config": config}).verify(device))

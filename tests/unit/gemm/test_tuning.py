@@ -125,6 +125,27 @@ def test_a_kernel_without_a_space_is_refused():
     assert "nothing to tune" in result.output
 
 
+def test_tune_passes_over_a_wrong_candidate(own_file, monkeypatch):
+    """On the simulator, with a clock that favours the later candidates. The last computes something else."""
+    device, build = ptxgen.Simulator(), ptxgen.Request.build
+    device.name = "A GPU"
+    problem = GEMM.parameters(GEMM.read_options({"m": 16, "n": 64, "k": 64}))
+    configs = [str(config) for config in cost.ranked(problem, ptxgen.TARGETS["sm_80"])[:3]]
+
+    def build_the_last_wrong(request):
+        wrong = {"epilogue": "relu"} if request.options.get("config") == configs[-1] else {}
+        return build(replace(request, options={**request.options, **wrong}))
+
+    monkeypatch.setattr("ptxgen.registry.tuner.require_gpu", lambda *_: device)
+    monkeypatch.setattr(ptxgen.Request, "build", build_the_last_wrong)
+    monkeypatch.setattr(ptxgen.Tuner, "_time", lambda _, k: 9.0 - configs.index(k.parameters["config"]))
+    result = CliRunner().invoke(main, "tune gemm --m 16 --n 64 --k 64 --target sm_80 --candidates 3")
+    assert result.exit_code == 1
+    assert f"{configs[2]} is wrong" in result.stderr
+    assert f"{configs[1]} 8.00 us (3 candidates; untuned 9.00 us)" in result.stdout
+    assert Tuning.read(own_file).config(GEMM, {"m": 9, "n": 64, "k": 64}, "sm_80", "A GPU") == configs[1]
+
+
 @pytest.mark.gpu
 def test_tune_stores_a_winner_that_ops_then_use(own_file):
     sizes = {"m": 128, "n": 512, "k": 1024}
