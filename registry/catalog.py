@@ -21,6 +21,7 @@ _FAMILIES: tuple[str, ...] = (
     "attention",
     "gemm",
     "qgemm",
+    "mixed",
 )
 
 

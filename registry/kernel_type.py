@@ -26,6 +26,7 @@ class KernelType(StrEnum):
     INTERLEAVED_WMMA_Q4K_GEMM = "InterleavedWmmaQ4KGemm"
     W4A16_WMMA_Q4K_GEMM = "W4a16WmmaQ4KGemm"
     DP4A_Q4K_GEMM = "Dp4aQ4KGemm"
+    MIXED_GEMM = "MixedGemm"
 
     # Mixture of experts
     EXPERT_GEMM = "ExpertGemm"

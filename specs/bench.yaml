@@ -24,3 +24,4 @@ kernels:
   - {kernel: Gemm, m: 4096, n: 4096, k: 4096, dtype: [bf16, e4m3], transpose_b: true}
   - {kernel: GemmOptimized, m: 4096, n: 4096, k: 4096}
   - {kernel: QuantizedGemm, m: [64, 512], n: 14336, k: 4096, format: q4_k}
+  - {kernel: MixedGemm, m: [1, 16, 512], layer: "n=14336,k=4096,group=128"}

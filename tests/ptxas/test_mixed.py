@@ -1,0 +1,28 @@
+import pytest
+
+from ptxgen import TARGETS, UnsupportedError
+from ptxgen.registry.mixed import Layer
+from ptxgen.registry.mixed.cost import ranked
+from ptxgen.registry.mixed.problem import MixedGemm
+from tests.ptxas.test_gemm import assembles_cleanly
+from tests.unit.mixed.cases import SCHEMES, build, each_scheme
+
+
+@pytest.mark.parametrize("scheme", ["awq_w4a16", "w8a8_fp8_blocks"])
+def test_the_largest_wgmma_tile_neither_spills_nor_serialises(scheme):
+    assembles_cleanly(build(SCHEMES[scheme], "wgmma,tile=128x128x128,swap,stages=4", m=4096))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", TARGETS)
+@each_scheme
+def test_the_pick_and_the_hungriest_do_not_spill(scheme, target):
+    try:
+        listed = ranked(MixedGemm(4096, Layer.parse(scheme)), TARGETS[target])
+    except UnsupportedError:
+        pytest.skip(f"refused for {target}")
+    hungriest = max(
+        listed, key=lambda c: (c.schedule.sums_per_thread, c.schedule.tile_k, c.schedule.scheduler)
+    )
+    for config in {listed[0], hungriest}:
+        assembles_cleanly(build(scheme, config, target, m=4096))
