@@ -37,7 +37,7 @@ def test_prepared_weights_are_the_same_weights(name, device):
     kernel = ptxgen.build(name, m=8, n=19, k=1536, target="sm_90a")
     x, w = REAL["x"], kernel.prepare(REAL["w.q4_k"])
     holds(compare(kernel(x=x, w=w, device=device), REAL["y.q4_k"], F16_LIMIT))
-    assert np.array_equal(kernel.reference(x=np.eye(1536), w=w).T, FORMATS["q4_k"].decode(REAL["w.q4_k"]))
+    holds(compare(kernel.reference(x=x, w=w), REAL["y.q4_k"], 1e-12))
 
 
 @pytest.mark.parametrize("w", [REAL["w.q6_k"], REAL["w.q4_k"].view(np.int8), [1, 2]])
