@@ -41,7 +41,8 @@ def _rules(p: MixedGemm, c: GemmConfig, blocks: int, target: Target) -> Rules:
     layer, steps = p.layer, -(-p.layer.k // c.tile_k)
     yield c.engine != "fma", "the engine is wgmma or mma"
     least = max(2 * layer.slice, 256 // layer.w.bits)
-    yield c.tile_k in (least, 2 * least, 4 * least), f"tile_k is {least}, {2 * least} or {4 * least}"
+    depths = [depth for depth in (least, 2 * least, 4 * least) if depth <= 8 * layer.slice]
+    yield c.tile_k in depths, f"tile_k is one of {depths}"
     yield from (_wgmma_rules if c.engine == "wgmma" else _mma_rules)(p, c, blocks, target)
     yield 2 <= c.stages <= 16, "there are 2 to 16 stages"
     needed = blocks * _shared_bytes(p, c)
@@ -80,12 +81,11 @@ def _wgmma_rules(p: MixedGemm, c: GemmConfig, blocks: int, target: Target) -> Ru
     yield c.swap, "the weights are wgmma's 64-row operand, so say swap"
     yield c.part_m == c.part_n == 0 and blocks == 1, "part and blocks are for mma"
     yield c.tile_n == 64 or (c.tile_n == 128 and not c.pingpong), "tile_n is 64, or 128 without pingpong"
-    widest = 128 if p.folds_each_step else 256
+    widest = 128 if p.folds_each_step else 192 if c.splits else 256
     yield (
         c.tile_m == 8 or (c.tile_m % 16 == 0 and c.tile_m <= widest),
         f"tile_m is 8, or up to {widest} in sixteens",
     )
-    yield c.tile_k <= 8 * layer.slice, f"a thread has registers for a tile_k of {8 * layer.slice}"
     yield c.cluster_m == 1 and c.cluster_n in (1, 2, 4), "a cluster shares x, and is 1x2 or 1x4"
     yield c.tile_m % (8 * c.cluster_n) == 0, "each block of a cluster copies whole eights of x's rows"
 
