@@ -11,12 +11,8 @@ from typing import Literal
 
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.tiles import SharedTile
-from ptxgen.dtypes import pred, u16, u64
+from ptxgen.dtypes import pred, u16
 from ptxgen.ptx import Builder, Index, Pointer, Value
-
-EVICT_FIRST = 0x12F0000000000000
-EVICT_LAST = 0x14F0000000000000
-"""L2 policies, as `createpolicy.fractional` makes them for the whole of an access."""
 
 _SWIZZLES: dict[int, Literal[0, 32, 64, 128]] = {16: 0, 32: 32, 64: 64, 128: 128}
 
@@ -49,7 +45,6 @@ class TensorMap:
         full: MBarrier,
         *,
         multicast: Value | int | None = None,
-        policy: int | None = None,
         where: Value | None = None,
     ) -> None:
         """Fill `tile` and count its bytes on `full`, in each block whose rank's bit is set in `multicast`."""
@@ -59,9 +54,6 @@ class TensorMap:
         if multicast is not None:
             opcode += ".multicast::cluster"
             extras.append(multicast.to(u16) if isinstance(multicast, Value) else b.value(multicast, u16))
-        if policy is not None:
-            opcode += ".L2::cache_hint"
-            extras.append(b.value(policy, u64))
         for box, coordinates in self._boxes(tile, corner):
             b.asm(opcode, box, (self.address, coordinates), full.pointer, *extras, where=where)
 
