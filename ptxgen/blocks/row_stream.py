@@ -151,7 +151,9 @@ class BulkStream(_MBarrierStream):
                 _store_leftover(to, units)
                 b.asm("fence.proxy.async.shared::cta")
         full.arrive_expecting(units.nbytes)
-        opcode = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        # sm_90's text can only name the cluster's memory, for which sm_120 would make a slow call.
+        space = "cta" if b.target.sm >= 100 else "cluster"
+        opcode = f"cp.async.bulk.shared::{space}.global.mbarrier::complete_tx::bytes.L2::cache_hint"
         any_units = b.value(units.nbytes) > 0 if units.leftover else None
         b.asm(opcode, to, units.source, units.nbytes, full.pointer, self.policy, where=any_units)
         slot.advance()
