@@ -30,7 +30,8 @@ class MmaPrefill:
         # Two fragments of rows a warp halve the reads of shared memory, but leave no register to spare.
         lean = b.supports("cp.async") and p.kv_dtype == p.operand_dtype and not p.page_size
         tile_q = p.tile_q or (128 if lean and self.width <= 128 else 64)
-        tile_k = p.tile_k or (32 if self.width > 128 else 48 if tile_q * self.width > 128 * 96 else 64)
+        tight = 32 if b.target.sm >= 100 else 48  # ptxas spills with 48 keys on Blackwell
+        tile_k = p.tile_k or (32 if self.width > 128 else tight if tile_q * self.width > 128 * 96 else 64)
         if tile_q not in (64, 128) or tile_k % 16 or tile_q * (self.width + tile_k) > 128 * 192:
             raise UsageError(
                 "`mma.sync` prefill needs a tile_q of 64 or 128, a tile_k that is a multiple of 16, and "
