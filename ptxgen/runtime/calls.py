@@ -16,6 +16,8 @@ from ptxgen.runtime.workspaces import Workspaces
 _GUARD_BYTE = 0xFF
 """A NaN in every float type, so that a stray read shows in the result."""
 
+_COMPARED_BYTES = 1 << 20
+
 
 class Bound:
     """Calling it launches the kernel on the same arrays again, and returns the same outputs."""
@@ -155,4 +157,15 @@ class Staged(Bound):
 
     def damaged(self) -> list[str]:
         """After a launch: the inputs that it changed, and the arrays around which it wrote."""
-        return [name for name in self._host if not np.array_equal(self._download(name, 0), self._image(name))]
+        return [name for name in self._host if self._differs(name)]
+
+    def _differs(self, name: str) -> bool:
+        """A piece at a time, so that checking a large array needs no further copy of it."""
+        memory, image = self.on_device[name].memory, self._image(name)
+        for start in range(0, image.size, _COMPARED_BYTES):
+            expected = image[start : start + _COMPARED_BYTES]
+            found = np.empty_like(expected)
+            memory.device.download(memory.address + start, found)
+            if not np.array_equal(found, expected):
+                return True
+        return False
