@@ -1,10 +1,8 @@
-"""Prefill and decode beside cuDNN and torch's FlashAttention-2: `python -m benchmarks.attention [PART ...]`.
+"""Attention beside cuDNN and torch's FlashAttention-2: `python -m benchmarks.attention [SECTION ...]`.
 
 All cases are bf16, with 32 query heads and 8 KV heads of 128. Results are checked against attention in f32.
 """
 
-import argparse
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import ptxgen
-from benchmarks.harness import Contender, Table, ours, to_torch, torch_peer
+from benchmarks.harness import Contender, Table, ours, run_sections, to_torch, torch_peer
 from ptxgen.dtypes import bf16
 
 HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE = 32, 8, 128, 16
@@ -91,13 +89,5 @@ def decode() -> None:
             table.versus(f"batch {batch}, {keys} keys{remark}", us, cudnn, must, aim)
 
 
-PARTS: dict[str, Callable[[], None]] = {"prefill": prefill, "decode": decode}
-
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; by default all")
-    parts = parser.parse_args().parts or list(PARTS)
-    if unknown := set(parts) - set(PARTS):
-        parser.error(f"there is no part {unknown.pop()!r}")
-    for part in parts:
-        PARTS[part]()
+    run_sections(prefill, decode)

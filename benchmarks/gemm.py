@@ -1,18 +1,15 @@
-"""Dense GEMM beside cuBLAS: `python -m benchmarks.gemm [GROUP...]`, with groups from `GROUPS`.
+"""Dense GEMM beside cuBLAS: `python -m benchmarks.gemm [SECTION ...]`.
 
 Each case runs the configuration that `ops.gemm` would. Its numbers are checked against a float64 product.
 """
 
 import statistics
-import sys
 from typing import Any
 
 import torch
 
 import ptxgen
-from benchmarks.harness import Contender, Table, take_turns, torch_peer
-from ptxgen.registry.tuning import usual_tuning
-from ptxgen.runtime.timing import copies_needed, time_launches
+from benchmarks.harness import Contender, Table, ours_on_tensors, run_sections, take_turns, torch_peer, tuned
 
 LARGE = [(2048,) * 3, (4096,) * 3, (8192,) * 3, (512, 6144, 4096), (512, 28672, 4096), (512, 4096, 14336)]
 FEW_ROWS = [(16, 14336, 4096), (128, 14336, 4096)]
@@ -22,8 +19,6 @@ _TYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "e4m3": torch.float8_e4m
 
 
 class Case:
-    """One problem's buffers, made on the GPU: numpy would take far longer than the timing."""
-
     def __init__(self, shape: tuple[int, ...], dtype: str = "bf16", transpose_b: bool = False) -> None:
         m, n, k = shape
         self.name = f"{dtype} {m} × {n} × {k}" + ", b[n, k]" * transpose_b
@@ -32,14 +27,11 @@ class Case:
             torch.randn(s, device="cuda").to(_TYPES[dtype])
             for s in ((m, k), (n, k) if transpose_b else (k, n))
         )
-        c = torch.empty(m, n, device="cuda", dtype=torch.float32 if dtype == "f32" else torch.bfloat16)
-        count = copies_needed(a.nbytes + b.nbytes + c.nbytes)
-        self.copies = [{"a": a.clone(), "b": b.clone(), "c": c.clone()} for _ in range(count)]
-        b = b.T if transpose_b else b
+        self.inputs, b = {"a": a, "b": b}, b.T if transpose_b else b
         self.expected = a.double() @ b.double()
         if dtype == "e4m3":  # like ours, its sums stay in the tensor cores
             one = torch.ones((), device="cuda")
-            settings = {"scale_a": one, "scale_b": one, "out_dtype": c.dtype, "use_fast_accum": True}
+            settings = {"scale_a": one, "scale_b": one, "out_dtype": torch.bfloat16, "use_fast_accum": True}
             self.peer = torch_peer("cuBLASLt", lambda a, b: torch._scaled_mm(a, b, **settings), a=a, b=b)
         else:
             self.peer = torch_peer("cuBLAS", lambda a, b: a @ b, a=a, b=b)
@@ -47,25 +39,11 @@ class Case:
     def untuned(self, target: str = "native") -> Contender:
         return self.of(ptxgen.build("Gemm", target=target, **self.options))
 
-    def tuned(self, target: str = "native") -> Contender:
-        name = ptxgen.native_target("cuda").name if target == "native" else target
-        config = usual_tuning().config(
-            ptxgen.find_variant("Gemm"), self.options, name, torch.cuda.get_device_name()
-        )
-        return self.of(ptxgen.build("Gemm", target=target, config=config, **self.options))
+    def tuned(self) -> Contender:
+        return self.of(tuned("Gemm", **self.options))
 
     def of(self, kernel: ptxgen.Kernel) -> Contender:
-        first = self.copies[0]
-        first["c"].fill_(torch.nan)
-        error = ((kernel(**first) - self.expected).norm(dim=1) / self.expected.norm(dim=1)).max().item()
-        if not error <= kernel.limits["c"]:
-            raise ptxgen.PtxgenError(f"{kernel!r} is wrong, so it was not timed: a row errs by {error:.1e}.")
-        calls = [kernel.program.bind(**copy) for copy in self.copies]
-        return Contender(
-            kernel.name,
-            lambda: time_launches(lambda i, stream: calls[i](stream), len(calls)),
-            flops=kernel.flops,
-        )
+        return ours_on_tensors(kernel, self.expected, **self.inputs)
 
 
 def _against_cublas(transpose_b: bool) -> None:
@@ -79,7 +57,16 @@ def _against_cublas(transpose_b: bool) -> None:
         table.versus(case.name, case.tuned(), case.peer, must=0.97, aim=1.08)
 
 
-def _other_paths() -> None:
+def bf16() -> None:
+    _against_cublas(transpose_b=False)
+
+
+def weights() -> None:
+    """With b stored as a linear layer's weights are."""
+    _against_cublas(transpose_b=True)
+
+
+def others() -> None:
     table = Table("Other types and paths")
     case = Case(CUBE, "e4m3", transpose_b=True)
     table.versus(case.name, case.tuned(), case.peer, must=0.92, aim=1.05)
@@ -90,22 +77,28 @@ def _other_paths() -> None:
     table.versus(f"{case.name}, GemmOptimized", optimized, case.peer, must=0.75, aim=0.95)
 
 
-def _cost_model() -> None:
+def experts() -> None:
+    count, m, n, k = 8, 512, 14336, 4096
+    a = torch.randn(count * m, k, device="cuda", dtype=torch.bfloat16)
+    b = torch.randn(count, n, k, device="cuda", dtype=torch.bfloat16)
+    offsets = torch.arange(count + 1, device="cuda", dtype=torch.int32) * m
+    expected = torch.cat([rows.double() @ w.double().T for rows, w in zip(a.split(m), b, strict=True)])
+    kernel = tuned("Gemm", m=count * m, n=n, k=k, dtype="bf16", transpose_b=True, groups=count)
+    us = ours_on_tensors(kernel, expected, a=a, b=b, offsets=offsets)
+    peer = torch_peer(
+        "torch", lambda a, b, ends: torch._grouped_mm(a, b, ends), a=a, b=b.mT, ends=offsets[1:]
+    )
+    Table("Grouped GEMM").versus(f"bf16, {count} × ({m} × {n} × {k})", us, peer, must=0.93, aim=1.03)
+
+
+def cost_model() -> None:
     table = Table("The cost model's pick beside the tuned configuration")
     for shape in LARGE + FEW_ROWS:
         case = Case(shape)
-        picked, tuned = take_turns(case.untuned(), case.tuned())
-        table.row(case.name, f"{picked:.1f} µs", f"tuned {tuned:.1f} µs", tuned / picked, must=1 / 1.1)
+        picked, best = take_turns(case.untuned(), case.tuned())
+        table.row(case.name, f"{picked:.1f} µs", f"tuned {best:.1f} µs", best / picked, must=1 / 1.1)
 
-
-GROUPS = {
-    "bf16": lambda: _against_cublas(transpose_b=False),
-    "weights": lambda: _against_cublas(transpose_b=True),
-    "others": _other_paths,
-    "model": _cost_model,
-}
 
 if __name__ == "__main__":
     torch.manual_seed(0)
-    for group in sys.argv[1:] or GROUPS:
-        GROUPS[group]()
+    run_sections(bf16, weights, others, experts, cost_model)

@@ -3,12 +3,10 @@
 Shapes are n x k. A share of the ceiling counts the bytes of the weights alone.
 """
 
-import sys
-
 import numpy as np
 
 import ptxgen
-from benchmarks.harness import Contender, Table, ours, take_turns, torch_peer
+from benchmarks.harness import Contender, Table, ours, run_sections, take_turns, torch_peer
 from benchmarks.llama_cpp_peer import llama_cpp_peer
 
 SHAPES = {
@@ -18,7 +16,7 @@ SHAPES = {
     (128256, 4096): (0.97, 1),
 }
 N, K = 14336, 4096
-_DISTINCT_ROWS = 251
+DISTINCT_ROWS = 251
 """The random rows of weights repeat with this prime period, which spares numpy most of the reference."""
 
 
@@ -28,13 +26,13 @@ def contender(
     """A checked kernel, with constant weights unless told otherwise, and its first output's reference."""
     if "constant_weights" in ptxgen.find_variant(name).options:
         options.setdefault("constant_weights", True)
-    small = ptxgen.build(name, n=_DISTINCT_ROWS, k=k, **options)
-    inputs, picks = small.sample_inputs(), np.arange(n) % _DISTINCT_ROWS
+    small = ptxgen.build(name, n=DISTINCT_ROWS, k=k, **options)
+    inputs, picks = small.sample_inputs(), np.arange(n) % DISTINCT_ROWS
     results = small.reference(**inputs)
     named = results._asdict() if isinstance(results, tuple) else {"y": results}
     expected = {output: values[..., picks] for output, values in named.items()}
     for buffer in (buffer for buffer in inputs if buffer.startswith("w")):
-        inputs[buffer] = inputs[buffer].take(picks, axis=inputs[buffer].shape.index(_DISTINCT_ROWS))
+        inputs[buffer] = inputs[buffer].take(picks, axis=inputs[buffer].shape.index(DISTINCT_ROWS))
     kernel = ptxgen.build(name, n=n, k=k, target=target, **options)
     return ours(kernel, lambda **_: expected, **inputs), next(iter(expected.values()))
 
@@ -104,12 +102,9 @@ def variants() -> None:
         like = "f32" if transposed else str(variant.preset["format"]), len(np.atleast_2d(y))
         if like not in tuned_times:
             (tuned_times[like],) = take_turns(contender("QuantizedGemv", format=like[0], m=like[1])[0])
-        time, tuned = us.time().microseconds, tuned_times[like] * sum(name[0] == "w" for name in us.inputs)
+        time, tuned = us.microseconds(), tuned_times[like] * sum(name[0] == "w" for name in us.inputs)
         table.row(variant.name, f"{time:.2f} µs", f"tuned {tuned:.2f} µs", tuned / time, 0.5, 0.8)
 
 
-SECTIONS = {section.__name__: section for section in (k_quants, formats, bf16, rows, variants)}
-
 if __name__ == "__main__":
-    for wanted in sys.argv[1:] or SECTIONS:
-        SECTIONS[wanted]()
+    run_sections(k_quants, formats, bf16, rows, variants)

@@ -11,17 +11,19 @@ stays in the cache. A row is printed as soon as it is known.
 """
 
 import statistics
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from ptxgen import Kernel, PtxgenError
+from ptxgen import Kernel, PtxgenError, build, find_variant, native_target
 from ptxgen.benchmarking import read_ceiling
 from ptxgen.checking import check
+from ptxgen.registry.tuning import usual_tuning
 from ptxgen.runtime import resolve_device
-from ptxgen.runtime.timing import Copies, Timing, copies_needed, time_launches
+from ptxgen.runtime.timing import Copies, copies_needed, time_launches
 
 TURNS = 3
 """Long kernels heat the card and slow it down, so we and the peer take turns."""
@@ -30,10 +32,18 @@ TURNS = 3
 @dataclass(frozen=True)
 class Contender:
     name: str
-    time: Callable[[], Timing]
+    microseconds: Callable[[], float]
+    """Times it afresh."""
     nbytes: int = 0
     flops: int | None = None
     inputs: Mapping[str, Any] = field(default_factory=dict)
+
+
+def tuned(name: str, **options: Any) -> Kernel:
+    """With the configuration that `ops` would take: this GPU's winner, or else the cost model's pick."""
+    target, gpu = native_target("cuda").name, resolve_device("cuda").name
+    config = usual_tuning().config(find_variant(name), options, target, gpu)
+    return build(name, target=target, config=config, **options)
 
 
 def ours(kernel: Kernel, expected: Callable[..., Mapping[str, Any]] | None = None, **given: Any) -> Contender:
@@ -48,8 +58,40 @@ def ours(kernel: Kernel, expected: Callable[..., Mapping[str, Any]] | None = Non
         report = kernel.verify("cuda", **inputs)
     if not report:
         raise PtxgenError(f"{kernel!r} is wrong, so it was not timed. {report}")
+    return on_copies(kernel, inputs)
+
+
+def on_copies(kernel: Kernel, inputs: Mapping[str, Any]) -> Contender:
+    """For a kernel that has been checked on these numpy inputs."""
     copies = Copies(kernel.program, inputs)
-    return Contender(kernel.name, lambda: copies.time(kernel.program), copies.nbytes, kernel.flops, inputs)
+    return Contender(
+        kernel.name, lambda: copies.time(kernel.program).microseconds, copies.nbytes, kernel.flops, inputs
+    )
+
+
+def ours_on_tensors(kernel: Kernel, expected: Any, **inputs: Any) -> Contender:
+    """For a kernel of one output, whose buffers were made on the GPU since numpy would take too long."""
+    ((name, limit),) = kernel.limits.items()
+    out = kernel(**inputs).fill_(float("nan"))
+    kernel(**inputs, **{name: out})
+    error = ((out - expected).norm(dim=-1) / expected.norm(dim=-1)).max().item()
+    if not error <= limit:
+        raise PtxgenError(f"{kernel!r} is wrong, so it was not timed: a row errs by {error:.1e}.")
+    first = inputs | {name: out}
+    nbytes = sum(tensor.nbytes for tensor in first.values())
+    calls = [kernel.program.bind(**copy) for copy in _clones(first, nbytes)]
+
+    def microseconds() -> float:
+        return time_launches(lambda index, stream: calls[index](stream), len(calls)).microseconds
+
+    return Contender(kernel.name, microseconds, nbytes, kernel.flops, inputs)
+
+
+def _clones(first: dict[str, Any], nbytes: int) -> list[dict[str, Any]]:
+    return [first] + [
+        {key: value.clone() if hasattr(value, "clone") else value for key, value in first.items()}
+        for _ in range(copies_needed(nbytes) - 1)
+    ]
 
 
 def to_torch(value: Any) -> Any:
@@ -73,23 +115,29 @@ def torch_peer(name: str, function: Callable[..., Any], /, **arguments: Any) -> 
     first = {key: to_torch(value) for key, value in arguments.items()}
     touched = tensors(list(first.values())) + tensors(function(**first))
     nbytes = sum({tensor.data_ptr(): tensor.nbytes for tensor in touched}.values())
-    copies = [first] + [
-        {key: value.clone() if isinstance(value, torch.Tensor) else value for key, value in first.items()}
-        for _ in range(copies_needed(nbytes) - 1)
-    ]
+    copies = _clones(first, nbytes)
     results = {}  # kept, or torch would write each result over the last, in the cache
 
     def launch(index: int, stream: int) -> None:
         with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
             results[index] = function(**copies[index])
 
-    return Contender(name, lambda: time_launches(launch, len(copies)), nbytes)
+    return Contender(name, lambda: time_launches(launch, len(copies)).microseconds, nbytes)
 
 
 def take_turns(*contenders: Contender) -> list[float]:
     """The median microseconds of each."""
-    turns = [[contender.time().microseconds for contender in contenders] for _ in range(TURNS)]
+    turns = [[contender.microseconds() for contender in contenders] for _ in range(TURNS)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
+
+
+def run_sections(*sections: Callable[[], None]) -> None:
+    """Those that the command line names, or else all."""
+    by_name = {section.__name__: section for section in sections}
+    if unknown := [name for name in sys.argv[1:] if name not in by_name]:
+        sys.exit(f"There is no section {unknown[0]}. There are: {', '.join(by_name)}.")
+    for name in sys.argv[1:] or by_name:
+        by_name[name]()
 
 
 class Table:
@@ -136,5 +184,7 @@ class Table:
 
 
 def _speed(microseconds: float, flops: int | None = None) -> str:
+    if microseconds >= 1e5:
+        return f"{microseconds / 1e6:.2f} s"
     time = f"{microseconds:.{2 if microseconds < 100 else 1}f} µs"
     return f"{time}, {flops / microseconds / 1e6:.1f} TFLOP/s" if flops else time

@@ -1,4 +1,4 @@
-"""llama.cpp's matrix product as a peer, through the ggml libraries of `llama-cpp-python` built with CUDA.
+"""llama.cpp as a peer, through the libraries of `llama-cpp-python` built with CUDA.
 
 ggml records its own CUDA graph, so it is timed by the host's clock over several replays of that graph. As
 for our kernels, the products follow each other on one stream, each on its own copy of the buffers.
@@ -9,6 +9,7 @@ import functools
 import importlib.util
 import statistics
 import time
+from collections.abc import Sequence
 from ctypes import c_bool, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ import gguf
 import numpy as np
 
 from benchmarks.harness import Contender
-from ptxgen.runtime.timing import Timing, copies_needed
+from ptxgen.runtime.timing import copies_needed
 
 _PRODUCTS = 128
 """At least this many to a graph, so that the gap between replays does not count."""
@@ -95,13 +96,39 @@ def llama_cpp_peer(format: str, x: np.ndarray, w: np.ndarray, y: np.ndarray) -> 
         ggml.backend_synchronize(ggml.backend)
         return (time.perf_counter() - start) * 1e6 / (times * products)
 
-    def measure() -> Timing:
-        each = [replay(_REPLAYS) for _ in range(3)]
-        return Timing(statistics.median(each), min(each), max(each), products, 3 * _REPLAYS)
-
     replay(3)  # ggml records its graph on the second call
     got = np.empty((m, n), np.float32)
     ggml.backend_tensor_get(results[-1], got.ctypes.data, 0, got.nbytes)
     if not np.linalg.norm(got - y) < 0.05 * np.linalg.norm(y):  # its int8 activations cost about 1%
         raise RuntimeError(f"llama.cpp's {format} product is wrong, so it was not timed.")
-    return Contender("llama.cpp", measure, w.nbytes)
+    return Contender("llama.cpp", lambda: statistics.median(replay(_REPLAYS) for _ in range(3)), w.nbytes)
+
+
+class LlamaCppDecoder:
+    """A whole model with llama.cpp's defaults, which are flash attention and an f16 cache."""
+
+    def __init__(self, path: Path, context: int) -> None:
+        import llama_cpp
+
+        self._api = api = llama_cpp
+        api.llama_backend_init()
+        placement, settings = api.llama_model_default_params(), api.llama_context_default_params()
+        placement.n_gpu_layers, settings.n_ctx, settings.n_batch = 999, context, context
+        model = api.llama_model_load_from_file(bytes(path), placement)
+        self._context = api.llama_init_from_model(model, settings)
+        self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
+
+    @staticmethod
+    def is_installed() -> bool:
+        return _ggml() is not None
+
+    def keep(self, tokens: int) -> None:
+        """Forget all but the first of the cached tokens."""
+        self._api.llama_memory_seq_rm(self._api.llama_get_memory(self._context), 0, tokens, -1)
+
+    def feed(self, tokens: Sequence[int]) -> np.ndarray:
+        """The logits after them. Like `llama-bench`, it spends no time on sampling."""
+        api, ids = self._api, (ctypes.c_int32 * len(tokens))(*tokens)
+        if api.llama_decode(self._context, api.llama_batch_get_one(ids, len(ids))):
+            raise RuntimeError("llama.cpp failed to decode.")
+        return np.ctypeslib.as_array(api.llama_get_logits_ith(self._context, -1), (self._vocabulary,))

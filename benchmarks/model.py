@@ -1,30 +1,45 @@
-"""A whole model: Llama-3-8B's shapes in Q4_K_M, on random blocks. `python -m benchmarks.model`"""
+"""Llama-3-8B's shapes in Q4_K_M, on random blocks: `python -m benchmarks.model [SECTION ...]`.
 
+It writes the model to a temporary file of 5 GB. Times are by the host's clock, with each token read back.
+"""
+
+import atexit
 import functools
-import statistics
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
 import time
+from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
 import ptxgen
-from benchmarks.harness import Table
+from benchmarks.harness import Contender, Table, run_sections, take_turns
+from benchmarks.llama_cpp_peer import LlamaCppDecoder
 from ptxgen import llm
+from tests.unit.llm.models import write_gguf
 
 LAYERS, HIDDEN, FEED_FORWARD, KV, VOCABULARY = 32, 4096, 14336, 1024, 128256
 NEW_TOKENS, PROMPT, LONG_PROMPT = 128, 512, 4096
+CONTEXT = LONG_PROMPT + NEW_TOKENS + 1
+CACHED_TOKEN_BYTES = LAYERS * 2 * KV * 2
+TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=CONTEXT).tolist()
 _DISTINCT_BLOCKS = 4096
 
 
 @functools.cache
 def _matrix(name: str, n: int, k: int) -> llm.Tensor:
-    """Layers share it on the host. On the GPU each has a copy."""
     rng, format = np.random.default_rng([n, k]), ptxgen.FORMATS[name]
     blocks = format.encode(rng.standard_normal((_DISTINCT_BLOCKS, format.block)) / np.sqrt(k))
     picks = rng.integers(_DISTINCT_BLOCKS, size=n * k // format.block)
     return llm.Tensor(name, (n, k), blocks.take(picks, axis=0).reshape(n, -1))
 
 
-def llama3_8b() -> llm.Model:
+@functools.cache
+def model_file() -> Path:
     ones = llm.Tensor("f32", (HIDDEN,), np.ones(HIDDEN, np.float32))
     tensors = {
         "token_embd.weight": _matrix("q4_k", VOCABULARY, HIDDEN),
@@ -56,60 +71,95 @@ def llama3_8b() -> llm.Model:
         "attention.head_count_kv": 8,
         "attention.layer_norm_rms_epsilon": 1e-5,
         "rope.freq_base": 500000.0,
+        "vocab_size": VOCABULARY,
     }
-    return llm.Model({"general.architecture": "llama"} | {f"llama.{k}": v for k, v in sizes.items()}, tensors)
+    metadata = {f"llama.{key}": size for key, size in sizes.items()}
+    metadata |= {"general.architecture": "llama", "tokenizer.ggml.model": "none"}
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp())
+    return write_gguf(Path(folder, "model.gguf"), metadata, tensors)
 
 
-def _free_bytes() -> int:
-    return ptxgen.resolve_device("cuda").call("cuMemGetInfo")[0]
-
-
-def _check(decoder: llm.Decoder, tokens: list[int]) -> float:
+def _check(decoder: llm.Decoder, peer: LlamaCppDecoder | None) -> None:
     """Prefill and decode share no product or attention kernel, so each checks the other."""
+    *prompt, last = tokens = TOKENS[:64]
+    logits = [decoder.step(token) for token in tokens][-1]
     decoder.position = 0
-    by_decoding = [decoder.step(token) for token in tokens][-1]
-    decoder.position = 0
-    decoder.prefill(tokens[:-1])
-    return float(np.linalg.norm(decoder.step(tokens[-1]) - by_decoding) / np.linalg.norm(by_decoding))
+    decoder.prefill(prompt)
+    others = {"our prefill's": (decoder.step(last), 2e-2)}
+    if peer:  # it rounds activations to int8
+        others["llama.cpp's"] = peer.feed(tokens), 0.2
+    for name, (other, limit) in others.items():
+        error = np.linalg.norm(other - logits) / np.linalg.norm(logits)
+        print(f"Our decoded logits differ from {name} by {error:.1e}.", flush=True)
+        if not error < limit:
+            raise ptxgen.PtxgenError("the logits disagree, so nothing was timed.")
 
 
-def _seconds(decoder: llm.Decoder, prompt: list[int], count: int) -> tuple[float, float]:
-    """To the first token, and for each after it: by the host's clock, with each token read back."""
-    firsts, laters = [], []
-    for _ in range(3):
-        list(decoder.generate(prompt, 1 + count))
-        start, first, *later = decoder.times
-        firsts.append(first - start)
-        laters.append((later[-1] - first) / count)
-    return statistics.median(firsts), statistics.median(laters)
+def _ours(decoder: llm.Decoder, held: int, count: int) -> float:
+    """Seconds for `count` tokens after the first, or with none for the prompt and its first token."""
+    list(decoder.generate(TOKENS[:held], 1 + count))
+    return decoder.times[-1] - decoder.times[1 if count else 0]
 
 
-def main() -> None:
-    model, free = llama3_8b(), _free_bytes()
-    tokens = np.random.default_rng(0).integers(VOCABULARY, size=LONG_PROMPT).tolist()
+def _theirs(peer: LlamaCppDecoder, held: int, count: int) -> float:
+    peer.keep(0)
     start = time.perf_counter()
-    decoder = llm.Decoder(model, LONG_PROMPT + NEW_TOKENS, "cuda")
-    next(decoder.generate(tokens[:PROMPT], 1))
-    print(f"From the weights on the host to the first token: {time.perf_counter() - start:.1f} s", flush=True)
-    print(
-        f"Prefill's logits differ from decode's by {(error := _check(decoder, tokens[:64])):.1e}", flush=True
-    )
-    if not error < 2e-2:
-        raise ptxgen.PtxgenError("prefill and decode disagree, so neither was timed.")
+    peer.feed(TOKENS[:held])
+    if count:
+        start = time.perf_counter()
+    for token in TOKENS[held : held + count]:
+        peer.feed([token])
+    return time.perf_counter() - start
 
-    table, ceiling = Table("Llama-3-8B's shapes in Q4_K_M"), ptxgen.read_ceiling()
+
+def speed() -> None:
+    model = llm.load(model_file())
+    decoder = llm.Decoder(model, CONTEXT, "cuda")
+    peer = LlamaCppDecoder(model_file(), CONTEXT) if LlamaCppDecoder.is_installed() else None
+    _check(decoder, peer)
+    table = Table("Llama-3-8B's shapes in Q4_K_M")
+
+    def compare(case: str, held: int, count: int, must: float, aim: float) -> float:
+        def contender(seconds: Callable[..., float], runner: object) -> Contender:
+            return Contender("", lambda: seconds(runner, held, count) * 1e6 / (count or held))
+
+        times = take_turns(contender(_ours, decoder), *([contender(_theirs, peer)] if peer else []))
+        us, them = 1e6 / times[0], 1e6 / times[1] if peer else float("nan")
+        table.row(case, f"{us:.0f} tokens/s", f"llama.cpp {them:.0f} tokens/s", us / them, must, aim)
+        return us
+
     weights = model.nbytes - model.tensors["token_embd.weight"].data.nbytes
-    cached_token = LAYERS * 2 * KV * 2
     for held in (1, LONG_PROMPT):
-        seconds = _seconds(decoder, tokens[:held], NEW_TOKENS)[1]
-        least = (weights + (held + NEW_TOKENS / 2) * cached_token) / ceiling
-        speeds = f"{1 / seconds:.0f} tokens/s", f"ceiling {1 / least:.0f} tokens/s"
-        table.row(f"decode {NEW_TOKENS} after {held}", *speeds, least / seconds, style="{:.1%}")
-    first = _seconds(decoder, tokens[:PROMPT], 1)[0]
-    print(f"\nPrefill {PROMPT}, to the first token: {first * 1e3:.1f} ms, {PROMPT / first:.0f} tokens/s")
-    extra = free - _free_bytes() - model.nbytes - decoder.context * cached_token
-    print(f"GPU memory beyond the weights and caches: {extra / 1e9:.2f} GB")
+        case = f"decode {NEW_TOKENS} after {held}"
+        us = compare(case, held, NEW_TOKENS, 1.8, 2.25)
+        most = ptxgen.read_ceiling() / (weights + (held + NEW_TOKENS / 2) * CACHED_TOKEN_BYTES)
+        table.row(case, f"{us:.0f} tokens/s", f"ceiling {most:.0f} tokens/s", us / most, style="{:.1%}")
+    compare(f"prefill {PROMPT}", PROMPT, 0, 2, 3)
+
+
+def print_first_token(path: str) -> None:
+    """When it came, and this process's mebibytes on the GPU, its context included."""
+    decoder = llm.Decoder(llm.load(path), CONTEXT, "cuda")
+    next(decoder.generate(TOKENS[:PROMPT], 1))
+    now, query = time.time(), ["--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    rows = subprocess.check_output(["nvidia-smi", *query], text=True).splitlines()
+    print(now, dict(row.split(",") for row in rows).get(str(os.getpid()), "nan"))
+
+
+def start_up() -> None:
+    """From the start of a process. The file is in the operating system's cache."""
+    table, path = Table("Starting Llama-3-8B's shapes"), str(model_file())
+    script = f"from benchmarks.model import print_first_token; print_first_token({path!r})"
+    with tempfile.TemporaryDirectory() as cache:
+        for case, must, aim in (("first token, cold caches", 20, 5), ("first token, warm", 5, 2)):
+            start, settings = time.time(), os.environ | {"CUDA_CACHE_PATH": cache}
+            end, used = map(
+                float, subprocess.check_output([sys.executable, "-c", script], env=settings).split()
+            )
+            table.row(case, f"{end - start:.1f} s", f"at most {must} s", must / (end - start), 1, must / aim)
+    extra = (used * 2**20 - llm.load(path).nbytes - CONTEXT * CACHED_TOKEN_BYTES) / 1e9
+    table.row("GPU memory beyond weights and cache", f"{extra:.2f} GB", "at most 1 GB", 1 / extra, 1)
 
 
 if __name__ == "__main__":
-    main()
+    run_sections(speed, start_up)

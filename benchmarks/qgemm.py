@@ -1,17 +1,16 @@
-"""The quantised GEMM beside llama.cpp: `python -m benchmarks.qgemm [SECTION ...]`.
+"""The quantised and mixed-precision GEMMs beside their peers: `python -m benchmarks.qgemm [SECTION ...]`.
 
 Shapes are m x n x k. Our times include the launch that narrows x, as llama.cpp's include its quantising.
 """
 
-import sys
+from typing import Any
 
 import numpy as np
 
 import ptxgen
-from benchmarks.gemv import K, N, against_llama_cpp, contender
-from benchmarks.harness import Table, take_turns, to_torch
+from benchmarks.gemv import DISTINCT_ROWS, K, N, against_llama_cpp, contender
+from benchmarks.harness import Contender, Table, ours, run_sections, take_turns, to_torch, torch_peer
 from ptxgen.formats import FORMATS
-from ptxgen.runtime.timing import copies_needed, time_launches
 
 CASES = [
     ("q4_k", 64, N, K, "native", (2.4, 3.5)),
@@ -20,9 +19,10 @@ CASES = [
     ("q4_k", 512, N, K, "sm_80", (1.4, 2)),
     ("q4_k", 2048, N, K, "native", (2.4, 3.5)),
 ]
+GROUP = 128
 
 
-def targets() -> None:
+def gguf() -> None:
     table = Table("Quantised GEMM")
     for format, m, n, k, target, ratios in CASES:
         case = f"{format.upper()} {m} × {n} × {k}" + f", {target} text" * (target != "native")
@@ -31,10 +31,35 @@ def targets() -> None:
         )
 
 
+def int4_contender(m: int, **options: Any) -> Contender:
+    layer = {"k": K, "group": GROUP, "activations": "bf16", "scales": "bf16"}
+    small = ptxgen.build("MixedGemm", m=m, layer={"n": DISTINCT_ROWS, **layer})
+    inputs, picks = small.sample_inputs(), np.arange(N) % DISTINCT_ROWS
+    y = small.reference(**inputs)[:, picks]
+    inputs |= {"w": inputs["w"].take(picks, axis=0), "scales": inputs["scales"].take(picks, axis=1)}
+    kernel = ptxgen.build("MixedGemm", m=m, layer={"n": N, **layer}, target="native", **options)
+    return ours(kernel, lambda **_: {"y": y}, **inputs)
+
+
+def int4() -> None:
+    import torch
+
+    def theirs(x: Any, w: Any, scales: Any) -> Any:
+        return torch._weight_int4pack_mm(x, w, GROUP, scales)
+
+    table = Table(f"int4 in groups of {GROUP}, beside bf16")
+    for m in 1, 16:
+        case, us = f"{m} × {N} × {K}", int4_contender(m)
+        table.against_ceiling(case, us, 0.75, 0.9, us.inputs["w"].nbytes + us.inputs["scales"].nbytes)
+        w = torch._convert_weight_to_int4pack(to_torch(us.inputs["w"]), 8)
+        scales_and_zeros = to_torch(us.inputs["scales"])[..., None].repeat(1, 1, 2)
+        table.versus(case, us, torch_peer("torch", theirs, x=us.inputs["x"], w=w, scales=scales_and_zeros))
+
+
 def few_rows() -> None:
     """Where the GEMM takes over from the GEMV."""
     table = Table(f"GEMM against GEMV, Q4_K {N} × {K}")
-    for m in 8, 16, 32:
+    for m in 4, 8, 16, 32:
         gemm, gemv = take_turns(
             *(contender(name, m=m, format="q4_k")[0] for name in ("QuantizedGemm", "QuantizedGemv"))
         )
@@ -45,26 +70,17 @@ def growth() -> None:
     """`ops.linear` on each side of the row counts at which it changes its kernel."""
     import torch
 
-    table, rng = Table(f"ops.linear as its rows grow, Q4_K {N} × {K}"), np.random.default_rng(0)
-    w = to_torch(FORMATS["q4_k"].random(rng, N, K))
-    copies = [w.clone() for _ in range(copies_needed(w.nbytes))]
+    table = Table(f"ops.linear as its rows grow, Q4_K {N} × {K}")
+    w = to_torch(FORMATS["q4_k"].random(np.random.default_rng(0), N, K))
 
     def microseconds(rows: int) -> float:
-        x, y = torch.randn(rows, K, device="cuda"), torch.empty(rows, N, device="cuda")
-
-        def launch(index: int, stream: int) -> None:
-            with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
-                ptxgen.ops.linear(x, copies[index], format="q4_k", out=y)
-
-        return time_launches(launch, len(copies)).microseconds
+        x = torch.randn(rows, K, device="cuda")
+        return torch_peer("ours", ptxgen.ops.linear, x=x, w=w, format="q4_k").microseconds()
 
     for rows in (2**power for power in range(12)):
         before, after = microseconds(rows), microseconds(rows + 1)
         table.row(f"{rows + 1} rows", f"{after:.1f} µs", f"{rows} rows {before:.1f} µs", before / after)
 
 
-SECTIONS = {section.__name__: section for section in (targets, few_rows, growth)}
-
 if __name__ == "__main__":
-    for wanted in sys.argv[1:] or SECTIONS:
-        SECTIONS[wanted]()
+    run_sections(gguf, int4, few_rows, growth)

@@ -1,23 +1,24 @@
-"""The row kernels beside torch.compile. Name cases to run only those: `rows softmax argmax`."""
+"""The row kernels beside torch.compile: `python -m benchmarks.rows [SECTION ...]`."""
 
-import sys
-import timeit
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-import triton
-import triton.language as tl
 
 import ptxgen
-from benchmarks.harness import Contender, Table, to_torch, torch_peer
-from ptxgen.runtime.timing import Copies
+from benchmarks.harness import Contender, Table, on_copies, run_sections, to_torch, torch_peer
 
 VOCABULARY = 128256
 _DISTINCT_ROWS = 61
 """Large inputs repeat this many random rows, so that checking every row of the result takes no time."""
+
+
+@functools.cache
+def table() -> Table:
+    return Table("Row kernels, bf16")
 
 
 def contender(name: str, rows: int, settings: dict[str, Any] | None = None, **parameters: Any) -> Contender:
@@ -28,8 +29,7 @@ def contender(name: str, rows: int, settings: dict[str, Any] | None = None, **pa
     order = np.arange(rows) % distinct
     inputs = {key: value if key == "gamma" else value[order] for key, value in few.items()}
     _check(kernel, inputs, few, order)
-    copies = Copies(kernel.program, inputs)
-    return Contender(name, lambda: copies.time(kernel.program), copies.nbytes, inputs=inputs)
+    return on_copies(kernel, inputs)
 
 
 def _check(kernel: ptxgen.Kernel, inputs: dict[str, Any], few: dict[str, Any], order: Any) -> None:
@@ -48,30 +48,32 @@ def compiled(function: Callable[..., Any], us: Contender) -> Contender:
     return torch_peer("torch.compile", torch.compile(function, dynamic=False), **us.inputs)
 
 
-def rms_norm(table: Table) -> None:
+def rms_norm() -> None:
     for rows, aim in ((16384, 1.03), (1, 1.5)):
         us = contender("BatchedVectorizedRmsNorm", rows, hidden_size=4096)
         peer = compiled(lambda x, gamma: F.rms_norm(x, (4096,), gamma, 1e-5), us)
-        table.versus(f"RMSNorm {rows} × 4096", us, peer, must=1.0, aim=aim)
+        table().versus(f"RMSNorm {rows} × 4096", us, peer, must=1.0, aim=aim)
 
 
-def swiglu(table: Table) -> None:
+def swiglu() -> None:
     us = contender("BatchedSwiglu", 4096, n=14336)
-    table.versus("SwiGLU 4096 × 14336", us, compiled(lambda gate, up: F.silu(gate) * up, us), 0.99, 1.02)
+    table().versus("SwiGLU 4096 × 14336", us, compiled(lambda gate, up: F.silu(gate) * up, us), 0.99, 1.02)
 
 
-def softmax(table: Table) -> None:
+def softmax() -> None:
     for rows, dim in ((16384, 4096), (512, VOCABULARY)):
         us = contender("Softmax", rows, dim=dim)
-        table.versus(f"softmax {rows} × {dim}", us, compiled(lambda x: x.softmax(-1), us), must=1.5, aim=1.75)
+        table().versus(
+            f"softmax {rows} × {dim}", us, compiled(lambda x: x.softmax(-1), us), must=1.5, aim=1.75
+        )
 
 
-def argmax(table: Table) -> None:
+def argmax() -> None:
     us = contender("BatchedArgMax", 1, length=VOCABULARY)
-    table.versus(f"argmax of {VOCABULARY}", us, compiled(lambda x: x.argmax(-1), us), must=5, aim=8)
+    table().versus(f"argmax of {VOCABULARY}", us, compiled(lambda x: x.argmax(-1), us), must=5, aim=8)
 
 
-def sample(table: Table) -> None:
+def sample() -> None:
     def with_top_k(logits: Any) -> Any:
         best, tokens = (logits.float() / 0.8).topk(40)
         weights = best.softmax(-1)
@@ -81,37 +83,8 @@ def sample(table: Table) -> None:
     for rows in (1, 256):
         us = contender("Sample", rows, {"temperature": 0.8, "top_k": 40, "top_p": 0.9}, vocab_size=VOCABULARY)
         peer = torch_peer("torch", with_top_k, logits=us.inputs["logits"])
-        table.versus(f"top-k 40 and top-p 0.9, {rows} × {VOCABULARY}", us, peer)
+        table().versus(f"top-k 40 and top-p 0.9, {rows} × {VOCABULARY}", us, peer)
 
-
-@triton.jit
-def _triton_scale(x, weight, y, columns: tl.constexpr):
-    places = tl.program_id(0) * columns + tl.arange(0, columns)
-    tl.store(y + places, tl.load(x + places) * tl.load(weight + tl.arange(0, columns)))
-
-
-def calls(table: Table) -> None:
-    """The host's time for a warm call that makes its result. The GPU keeps ahead of it."""
-    x = torch.randn(2, 4, 4096, device="cuda", dtype=torch.bfloat16)
-    weight = x[0, 0].clone()
-
-    def host_time(call: Callable[[], Any]) -> float:
-        torch.cuda.synchronize()
-        return timeit.timeit(call, number=200) / 200 * 1e6
-
-    rivals = (
-        lambda: ptxgen.ops.rms_norm(x, weight),
-        lambda: _triton_scale[(8,)](x, weight, torch.empty_like(x), 4096),
-    )
-    us, peer = np.median([[host_time(call) for call in rivals] for _ in range(25)], axis=0)
-    table.row(
-        "a call of `ops.rms_norm`", f"{us:.1f} µs", f"Triton {peer:.1f} µs", peer / us, must=1.0, aim=1.5
-    )
-
-
-CASES = {case.__name__: case for case in (rms_norm, softmax, argmax, swiglu, sample, calls)}
 
 if __name__ == "__main__":
-    table = Table("Row kernels, bf16")
-    for name in sys.argv[1:] or CASES:
-        CASES[name](table)
+    run_sections(rms_norm, softmax, argmax, swiglu, sample)

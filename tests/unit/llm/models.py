@@ -79,7 +79,9 @@ def write_gguf(path, metadata, tensors):
     writer = gguf.GGUFWriter(path, metadata["general.architecture"])
     for key, value in metadata.items():
         if key != "general.architecture":
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+            is_count = type(value) is int and value >= 0  # llama.cpp reads no signed ones
+            kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
     for name, tensor in tensors.items():
         writer.add_tensor(name, tensor.data, raw_dtype=gguf.GGMLQuantizationType[tensor.format.upper()])
     writer.write_header_to_file()
