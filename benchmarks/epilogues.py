@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.functional import gelu, silu
 
-import ptxgen
-from benchmarks.harness import Table, ours, to_torch, torch_peer
+from benchmarks.harness import Table, ours, to_torch, torch_peer, tuned
 
 SIZE = 4096
 
@@ -68,18 +67,14 @@ CASES = {
 }
 
 
-def build(case: Case, **parameters: Any) -> ptxgen.Kernel:
-    shape = {"m": SIZE, "n": SIZE, "k": SIZE, "dtype": "bf16", "transpose_b": True}
-    return ptxgen.build("Gemm", target="native", epilogue=case.epilogue, **shape, **parameters)
-
-
 def compare(table: Table, name: str, case: Case) -> None:
     def expected(**inputs: Any) -> dict[str, Any]:
         wide = {key: to_torch(value).double() for key, value in inputs.items()}
         outputs = case.expected(wide.pop("a") @ wide.pop("b").T, **wide)
         return {key: output.float().cpu().numpy() for key, output in outputs.items()}
 
-    us = ours(build(case), expected)
+    kernel = tuned("Gemm", m=SIZE, n=SIZE, k=SIZE, dtype="bf16", transpose_b=True, epilogue=case.epilogue)
+    us = ours(kernel, expected)
     table.versus(name, us, torch_peer(case.peer_name, case.peer, **us.inputs), case.must, case.aim)
 
 

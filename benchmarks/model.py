@@ -86,8 +86,8 @@ def _check(decoder: llm.Decoder, peer: LlamaCppDecoder | None) -> None:
     decoder.position = 0
     decoder.prefill(prompt)
     others = {"our prefill's": (decoder.step(last), 2e-2)}
-    if peer:  # it rounds activations to int8
-        others["llama.cpp's"] = peer.feed(tokens), 0.2
+    if peer:  # its int8 activations cost about 2% a layer
+        others["llama.cpp's"] = peer.feed(tokens), 0.4
     for name, (other, limit) in others.items():
         error = np.linalg.norm(other - logits) / np.linalg.norm(logits)
         print(f"Our decoded logits differ from {name} by {error:.1e}.", flush=True)

@@ -74,15 +74,16 @@ def argmax() -> None:
 
 
 def sample() -> None:
-    def with_top_k(logits: Any) -> Any:
+    def with_top_k(logits: Any, noise: Any) -> Any:
         best, tokens = (logits.float() / 0.8).topk(40)
         weights = best.softmax(-1)
         kept = weights * (weights.cumsum(-1) - weights < 0.9)
-        return tokens.gather(-1, (kept / torch.empty_like(kept).exponential_()).argmax(-1, keepdim=True))
+        return tokens.gather(-1, (kept / noise).argmax(-1, keepdim=True))
 
     for rows in (1, 256):
         us = contender("Sample", rows, {"temperature": 0.8, "top_k": 40, "top_p": 0.9}, vocab_size=VOCABULARY)
-        peer = torch_peer("torch", with_top_k, logits=us.inputs["logits"])
+        noise = torch.empty(rows, 40, device="cuda").exponential_()  # torch draws only in its own graphs
+        peer = torch_peer("torch", with_top_k, logits=us.inputs["logits"], noise=noise)
         table().versus(f"top-k 40 and top-p 0.9, {rows} × {VOCABULARY}", us, peer)
 
 
