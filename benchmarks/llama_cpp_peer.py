@@ -64,7 +64,7 @@ def _ggml() -> SimpleNamespace | None:
         setattr(ggml, name, function)
     ggml.log_set(_silence, None)
     ggml.backend = ggml.backend_cuda_init(0)
-    return ggml
+    return ggml if ggml.backend else None
 
 
 def llama_cpp_peer(format: str, x: np.ndarray, w: np.ndarray, y: np.ndarray) -> Contender | None:
