@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ Launch = Callable[[], object]
 
 _NUMPY_TYPES = {"f16": np.float16, "f32": np.float32, "s32": np.int32, "s64": np.int64}
 _MOST_DECODED_BYTES = 2 << 30
+_ALIGNMENT = 256
+"""In elements."""
 
 
 def find_machine(device: str | Device) -> "Kernels | References":
@@ -41,8 +44,17 @@ class Kernels:
     def adapt(self, model: Model) -> Model:
         return model
 
-    def weights(self, data: Array) -> Any:
-        return ptxgen.to_device(data, self.device, constant=True)
+    def weights(self, tensors: dict[str, Array]) -> dict[str, Any]:
+        """Those of a type share an allocation, since the driver rounds each large one up to 2 MiB."""
+        placed = {}
+        for dtype in dict.fromkeys(data.dtype for data in tensors.values()):
+            alike = {name: data for name, data in tensors.items() if data.dtype == dtype}
+            starts = [0, *accumulate(data.size + -data.size % _ALIGNMENT for data in alike.values())]
+            pool = ptxgen.empty(starts.pop(), dtype, self.device, constant=True)
+            for (name, data), start in zip(alike.items(), starts, strict=True):
+                placed[name] = pool[start : start + data.size].reshape(data.shape)
+                placed[name].copy_from(data)
+        return placed
 
     def buffer(self, shape: list[int], dtype: str, constant: bool) -> Any:
         return ptxgen.empty(shape, dtype, self.device, constant=constant)
@@ -78,8 +90,8 @@ class References:
         }
         return Model(model.metadata, decoded)
 
-    def weights(self, data: Array) -> Any:
-        return data
+    def weights(self, tensors: dict[str, Array]) -> dict[str, Any]:
+        return tensors
 
     def buffer(self, shape: list[int], dtype: str, constant: bool) -> Any:
         return np.zeros(shape, _NUMPY_TYPES[dtype])
