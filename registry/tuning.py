@@ -97,8 +97,9 @@ class Tuning:
     def config(
         self, variant: Variant, options: Mapping[str, Any], target: str, gpu: str | None = None
     ) -> str | None:
-        """The winner on that model of GPU, or without one on the GPU that was tuned last."""
-        return self._configs.get((*_key(variant, options, target), gpu))
+        """The winner on that model of GPU, or else on the one of the same target that was tuned last."""
+        key = _key(variant, options, target)
+        return self._configs.get((*key, gpu)) or self._configs.get((*key, None))
 
     def apply(self, request: Request) -> Request:
         """The request with its tuned configuration, if there is one and it names none itself."""

@@ -37,13 +37,13 @@ def test_row_classes_hold_their_rows_and_waste_little():
         assert row_class(row_class(rows)) == row_class(rows)
 
 
-def test_a_winner_is_for_one_gpu_target_and_problem(tmp_path):
+def test_a_winner_is_for_one_target_and_problem_and_its_own_gpu_first(tmp_path):
     WINNER.append_to(path := tmp_path / "new" / "tuning.jsonl")
     replace(WINNER, gpu="Another", config="later").append_to(path)
     found = Tuning.read(path)
     assert found.config(GEMM, {"N": "64", "m": 128, "dtype": "half"}, "sm_80", "A GPU") == CONFIG
     assert found.config(GEMM, WINNER.parameters, "sm_80") == "later"
-    assert found.config(GEMM, WINNER.parameters, "sm_80", "A third") is None
+    assert found.config(GEMM, WINNER.parameters, "sm_80", "A third") == "later"
     assert found.config(GEMM, WINNER.parameters, "sm_86") is None
     assert found.config(GEMM, {"m": 129, "n": 64}, "sm_80") is None
 
