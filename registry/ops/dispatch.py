@@ -126,8 +126,9 @@ class _Route:
 
     def launch(self, given: list[Any], addresses: list[int], scalars: Mapping[str, Any] | None) -> Any:
         kernel, plan, buffers = self._kernel, self._plan, self._buffers
-        arrays, values = dict(zip(buffers, given)), dict(zip(buffers, addresses))  # noqa: B905 (it is slower)
-        values |= self._fixed
+        arrays, values = {}, self._fixed.copy()
+        for index, name in enumerate(buffers):  # quicker than `dict(zip(...))` for so few
+            arrays[name], values[name] = given[index], addresses[index]
         if scalars:
             values |= self._checked(scalars)
         bind = Staged if plan.on_host else Bound

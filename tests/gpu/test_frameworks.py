@@ -49,7 +49,7 @@ def test_torch_in_and_out(torch):
 def test_torch_tensors_that_are_refused(torch):
     affine, x = kernels.affine(), torch.ones(32, 32, device="cuda")
     for message, arguments in {
-        "x has strides": {"x": x.T},
+        "strides of x": {"x": x.T},
         "x must hold float32, not float16": {"x": x.half()},
         "y has strides": {"y": x[0].clone().expand(32, 32)},
         "x is on cuda:0, but the call asks for another device, sim": {"device": "sim"},
