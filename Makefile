@@ -34,9 +34,9 @@ golden: $(VENV)/.installed
 SANITIZERS ?= memcheck synccheck racecheck
 sanitize: $(VENV)/.installed
 	for tool in $(SANITIZERS); do \
-		compute-sanitizer --tool $$tool --num-cuda-barriers 128 --error-exitcode 1 \
+		compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(BIN)/python -m ptxgen.cli verify --all --device cuda --target sm_75,native || exit 1; \
-		compute-sanitizer --tool $$tool --num-cuda-barriers 128 --error-exitcode 1 \
+		compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(BIN)/python -m pytest -q -m gpu tests/unit/gemm/test_kernels.py -k every_kind || exit 1; \
 	done
 

@@ -17,7 +17,10 @@ class MBarrier:
     def array(b: Builder, name: str, count: int, arrivals: int) -> "MBarrier":
         """Declare `count` barriers and set them up. A block-wide barrier must come before their first use."""
         barriers = b.shared(name, u64, (count,), align=8)
-        b.asm("mbarrier.init.shared.b64", barriers[b.thread.x], arrivals, where=b.thread.x < count)
+        # One thread does all: compute-sanitizer's synccheck loses count of barriers that lanes share out.
+        with b.when(b.thread.x == 0):
+            for index in range(count):
+                b.asm("mbarrier.init.shared.b64", barriers[index], arrivals)
         return MBarrier(b, barriers)
 
     def __getitem__(self, index: Index) -> "MBarrier":

@@ -13,11 +13,12 @@ for ...:                                       for ...:
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.dtypes import u32
-from ptxgen.ptx import Builder, Index, Value, Var
+from ptxgen.ptx import Builder, Index, Pointer, Value, Var
 
 
 @dataclass(frozen=True)
@@ -33,9 +34,9 @@ class Ring:
         full = MBarrier.array(b, f"{name}_full", stages, producers)
         return Ring(b, stages, full, MBarrier.array(b, f"{name}_empty", stages, consumers))
 
-    def slot(self) -> Slot:
-        """A new position, at the ring's start."""
-        return Slot(self, self.b.var(u32, 0), self.b.var(u32, 0))
+    def slot(self, behind: int = 0) -> Slot:
+        """A new position, at the ring's start or that many stages behind it, where all count as full."""
+        return Slot(self, self.b.var(u32, -behind % self.stages), self.b.var(u32, int(behind > 0)))
 
 
 @dataclass(frozen=True)
@@ -102,3 +103,17 @@ def arrive_in_block(
     b = barrier.b
     remote = b.asm("mapa.shared::cluster.u32", barrier.pointer.address, rank, returns=u32)
     b.asm(f"mbarrier.arrive{'.release.cluster' * release}.shared::cluster.b64", "_", (remote,), where=where)
+
+
+def store_in_block(
+    place: Pointer, words: Sequence[Value], barrier: MBarrier, rank: Index, where: Value | None = None
+) -> None:
+    """Store 1, 2 or 4 words at the same place in the cluster's block `rank`, whose barrier counts them."""
+    b, source = barrier.b, [word.view(u32) for word in words]
+    there, signal = (
+        b.asm("mapa.shared::cluster.u32", pointer.address, rank, returns=u32)
+        for pointer in (place, barrier.pointer)
+    )
+    opcode = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
+    vector = f".v{len(words)}" * (len(words) > 1)
+    b.asm(f"{opcode}{vector}.b32", (there,), source if vector else source[0], (signal,), where=where)

@@ -62,8 +62,8 @@ class RowStream(ABC):
         return (self.b.thread.x - 32 * self.consumer_warps) // self.lanes
 
     @abstractmethod
-    def producing(self) -> AbstractContextManager[None]:
-        """Around the producers' calls of `fill`."""
+    def producing(self, in_flight: int) -> AbstractContextManager[None]:
+        """Around the producers' calls of `fill`. Bulk copies keep at most `in_flight` stages on their way."""
 
     def fill(self, buffer: Pointer, total: int, offset: Value, nbytes: Value | int) -> None:
         """Copy this thread's row of the next stage: `nbytes` from `offset` in a buffer of `total` bytes."""
@@ -80,11 +80,15 @@ class RowStream(ABC):
 
     @abstractmethod
     def start_consuming(self) -> None:
-        """Before the consumers' first `stage`."""
+        """Before the consumers' first wait."""
 
     @abstractmethod
-    def stage(self) -> AbstractContextManager[Value]:
-        """Wait for the next stage, give its distance in bytes from the first, and hand it back."""
+    def wait_for_stage(self) -> Value:
+        """The next one's distance in bytes from the first."""
+
+    @abstractmethod
+    def release_stage(self) -> None:
+        """Hand it back. Every consumer calls this, once it has read its part."""
 
     @abstractmethod
     def _copy(self, units: _Units) -> None: ...
@@ -118,10 +122,11 @@ class _MBarrierStream(RowStream):
     def start_consuming(self) -> None:
         """Every stage starts out empty."""
 
-    @contextmanager
-    def stage(self) -> Iterator[Value]:
+    def wait_for_stage(self) -> Value:
         self.slot.wait_full()
-        yield self.slot.stage * (self.rows * self.pitch)
+        return self.slot.stage * (self.rows * self.pitch)
+
+    def release_stage(self) -> None:
         self.b.sync_warp()
         self.slot.empty.arrive(where=self.b.lane == 0)
         self.slot.advance()
@@ -136,15 +141,19 @@ class BulkStream(_MBarrierStream):
         return self.b.lane * self.producer_warps + (self.b.thread.x // 32 - self.consumer_warps)
 
     @contextmanager
-    def producing(self) -> Iterator[None]:
+    def producing(self, in_flight: int) -> Iterator[None]:
         with self.b.when(self._has_row()):
             # The rows are read once, so they should not push anything else out of the cache.
             self.policy = self.b.asm("createpolicy.fractional.L2::evict_first.b64", returns=u64)
+            self.oldest = self.slot.ring.slot(behind=in_flight) if in_flight < self.stages else None
             yield
 
     def _copy(self, units: _Units) -> None:
         b, slot = self.b, self.slot
         to, full = self.ring[slot.stage, self.row()], slot.full
+        if self.oldest:
+            self.oldest.wait_full()
+            self.oldest.advance()
         slot.wait_empty()
         if units.leftover:
             with b.when(units.has_leftover, "no_leftover"):
@@ -164,7 +173,7 @@ class AsyncStream(_MBarrierStream):
     """A deeper ring is slower."""
 
     @contextmanager
-    def producing(self) -> Iterator[None]:
+    def producing(self, in_flight: int) -> Iterator[None]:
         with self.b.when(self._has_row()):
             yield
             self.b.asm("cp.async.wait_all")
@@ -194,7 +203,7 @@ class PlainStream(RowStream):
         self.current = b.var(u32, 0)
 
     @contextmanager
-    def producing(self) -> Iterator[None]:
+    def producing(self, in_flight: int) -> Iterator[None]:
         yield
         for stage in range(self.stages):  # meet the consumers' last arrivals, to leave no barrier half open
             self._empty(stage, wait=True)
@@ -203,10 +212,11 @@ class PlainStream(RowStream):
         for stage in range(self.stages):
             self._empty(stage, wait=False)
 
-    @contextmanager
-    def stage(self) -> Iterator[Value]:
+    def wait_for_stage(self) -> Value:
         self._full(self.current, wait=True)
-        yield self.current * (self.rows * self.pitch)
+        return self.current * (self.rows * self.pitch)
+
+    def release_stage(self) -> None:
         self._empty(self.current, wait=False)
         self._advance()
 

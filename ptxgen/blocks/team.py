@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from ptxgen.blocks.mbarrier import MBarrier
+from ptxgen.blocks.pipeline import publish_barriers, store_in_block, sync_cluster
 from ptxgen.blocks.reduce import Combine, tree_reduce, warp_reduce
 from ptxgen.dtypes import u32
 from ptxgen.ptx import Builder, Pointer, Value, maximum, minimum
@@ -52,9 +53,7 @@ class Team:
         if self.blocks > 1:
             self.member = b.special("cluster_ctarank") * threads + self.member
             self._arrivals = MBarrier.array(b, "arrivals", 2, arrivals=1)
-            b.asm("fence.mbarrier_init.release.cluster")
-            b.asm("barrier.cluster.arrive.relaxed")
-            b.asm("barrier.cluster.wait")
+            publish_barriers(b)
         if self._warps > 1:
             self._scratch = b.shared("partials", u32, (2, self._warps, _SLOT_WORDS))
             self._turn = b.var(u32, 0)
@@ -79,8 +78,7 @@ class Team:
     def sync(self) -> None:
         """Order each thread's accesses so far before the others' later ones."""
         if self.blocks > 1:
-            self.b.asm("barrier.cluster.arrive")
-            self.b.asm("barrier.cluster.wait")
+            sync_cluster(self.b)
         elif self._warps > 1:
             self.b.barrier()
         else:
@@ -95,11 +93,5 @@ class Team:
         b, arrivals = self.b, self._arrivals[self._turn & 1]
         b.sync_warp()
         arrivals.arrive_expecting(4 * len(words) * self._warps, where=b.thread.x == 0)
-        there, signal = (
-            b.asm("mapa.shared::cluster.u32", pointer.address, b.lane % self.blocks, returns=u32)
-            for pointer in (slot, arrivals.pointer)
-        )
-        vector, source = (".v2", words) if len(words) > 1 else ("", words[0])
-        opcode = f"st.async.weak.shared::cluster.mbarrier::complete_tx::bytes{vector}.b32"
-        b.asm(opcode, (there,), source, (signal,), where=b.lane < self.blocks)
+        store_in_block(slot, words, arrivals, b.lane % self.blocks, where=b.lane < self.blocks)
         arrivals.wait(self._turn >> 1 & 1)

@@ -130,7 +130,7 @@ class QuantizedFormat(WeightFormat):
     def _float_fields(self) -> list[str]:
         return [name for name in self.layout.names or () if self.layout[name] == np.float16]
 
-    def run_column(self, part: int, run: Value) -> Value:
+    def run_column(self, part: Value | int, run: Value | int) -> Value | int:
         """Where the `run`th 16 weights of a part's groups start. Small blocks count as parts of 64 too."""
         return 16 * run + SLICE_COLUMNS * part
 

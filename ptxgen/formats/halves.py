@@ -8,13 +8,15 @@ from collections.abc import Iterator, Sequence
 
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
 from ptxgen.blocks.vectors import narrow
-from ptxgen.dtypes import f16, f16x2, f32, s32, u32
+from ptxgen.dtypes import f16, f16x2, f32, u32
 from ptxgen.formats.base import Group
-from ptxgen.ptx import Value, fma, maximum, minimum, permute_bytes, reciprocal
+from ptxgen.ptx import Value, fma, maximum, permute_bytes, reciprocal
 
 CODE_UNIT = 2.0**-24
 """A code in the low byte of an f16 is a subnormal: the code times this."""
 
+_ROUNDER = 2.0**23
+"""Adding this leaves a small number, rounded, in a float's low bits."""
 _TOP_EXPONENT = 14
 """Values are scaled so that the largest has this exponent, one short of the f16's last."""
 
@@ -42,10 +44,16 @@ def decode_halves(group: Group, zero: int, up: Value) -> Iterator[Value]:
         return
     # Rounding a whole offset to f16 would swamp the weights near zero, which outliers of x then magnify.
     # So the code nearest to zero is subtracted first, exactly, and only the rest of the offset is rounded.
-    steps = minimum(maximum(-group.offset * reciprocal(group.scale), -zero), 255 - zero).to(s32)
-    rest = _twice(fma(steps.to(f32), group.scale, group.offset) * (up * CODE_UNIT))
-    centre = ((steps + zero) * 0x00010001).view(f16x2)
+    share = _clamped_product(group.offset * (1 / 256), -reciprocal(group.scale), zero / 256)
+    rounded = fma(share, 256, _ROUNDER)
+    rest = _twice(fma(rounded - (_ROUNDER + zero), group.scale, group.offset) * (up * CODE_UNIT))
+    centre = permute_bytes(rounded.view(u32), 0, 0x1010).view(f16x2)
     yield from (fma(pair - centre, scale, rest) for pair in pairs)
+
+
+def _clamped_product(a: Value, b: Value, addend: float) -> Value:
+    """a * b + addend, kept between 0 and 1. NaN gives 0."""
+    return a.code.asm("fma.rn.sat.f32", a, b, addend, returns=f32)
 
 
 def _twice(value: Value) -> Value:

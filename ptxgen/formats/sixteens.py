@@ -32,7 +32,7 @@ class Sixteens(QuantizedFormat):
         half, side = part // 2, part % 2
         return half, side, [128 * half + 16 * side + 32 * row for row in range(4)]
 
-    def run_column(self, part: int, run: Value) -> Value:
+    def run_column(self, part: Value | int, run: Value | int) -> Value | int:
         return 32 * run + (128 * (part // 2) + 16 * (part % 2))
 
     def centred(self, weights: Array, scale_bits: int) -> tuple[Array, Array, Array]:

@@ -23,6 +23,9 @@ Rows: TypeAlias = Callable[[Index], Pointer]
 Exponent: TypeAlias = Callable[[Value, Index], Value]
 """From q.k and the key's place in its tile to the exponent of its weight."""
 
+_STREAMED = "L1::no_allocate.L2::128B"
+"""One load takes only half of a key's cache line, and the next takes the rest."""
+
 
 class HeadSlots(NamedTuple):
     """Shared memory for a partial result of each head."""
@@ -127,7 +130,7 @@ class TensorCoreWarp(Warp):
     ) -> None:
         for row, row_registers in zip(rows, registers, strict=True):
             for (base, offset, _), words in zip(runs, row_registers, strict=True):
-                _assign(words, load_words(row + base + offset, len(words), hint="L1::no_allocate"))
+                _assign(words, load_words(row + base + offset, len(words), hint=_STREAMED))
 
     def _operands(self, rows: Sequence[Sequence[Sequence[Var]]]) -> list[list[Value]]:
         """Each row as pairs of 16-bit elements."""

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from ptxgen.blocks import q8
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
 from ptxgen.blocks.vectors import VECTOR_BYTES, load_floats, load_words
-from ptxgen.dtypes import DType, f32, s8
+from ptxgen.dtypes import DType, f16, f32, s8
 from ptxgen.expr import Expr
 from ptxgen.ptx import Builder, Index, Pointer, Value, fma
 from ptxgen.registry.gemv.engine import LANE_COLUMNS, PIECE_COLUMNS, Engine, Piece
@@ -40,13 +40,7 @@ class Activations:
         b, shape = self.b, engine.window
         run_columns = engine.run_pieces * PIECE_COLUMNS
         runs = shape.columns // run_columns
-        total = self.p.m * runs
-        if total == shape.warps:
-            indices: Iterable[Value] = [engine.warp]
-        else:  # each block starts elsewhere, so that they do not all wait for the same cache lines
-            turns = b.range(engine.warp, total, shape.warps, name="convert_x")
-            indices = ((turn + b.block.x * shape.warps) % total for turn in turns)
-        for index in indices:
+        for index in self._own_runs(engine, self.p.m * runs):
             token, run = (index // runs, index % runs) if self.p.m > 1 else (0, index)
             own = run * run_columns + b.lane * LANE_COLUMNS
             start, columns = (
@@ -57,6 +51,18 @@ class Activations:
             if self.gamma is not None:
                 pieces = self._weigh(pieces, start, totals.squares[token, window * runs + run])
             engine.store(token, pieces)
+        if engine.partner:
+            engine.partner.receive(self.p.m // 2 * runs * (run_columns * f16.bytes + f32.bytes))
+
+    def _own_runs(self, engine: Engine, total: int) -> Iterable[Value]:
+        b, warps, partner = self.b, engine.window.warps, engine.partner
+        count, worker = (total // 2, b.block.x // 2) if partner else (total, b.block.x)
+        first = partner.rank * count if partner else 0
+        if count == warps:
+            return [engine.warp + first]
+        # Each block starts elsewhere, so that they do not all wait for the same cache lines.
+        turns = b.range(engine.warp, count, warps, name="convert_x")
+        return ((turn + worker * warps) % count + first for turn in turns)
 
     def _load(self, token: Index, columns: list[Value], start: Value, padded: int) -> list[Piece]:
         exists = None if self.rows is None or self.p.m == 1 else self.b.value(token) < self.rows

@@ -1,7 +1,7 @@
 """How the lanes of a block share out a stage: 16 rows of weights by one chunk of columns.
 
-Lanes are placed as the matrix instructions have them: lane 4g + t holds rows g and g + 8. The four lanes of
-a row, in all the warps, each take their own columns of the chunk.
+A lane holds two rows, eight apart. The four lanes of a row, in all the warps, each take their own columns of
+the chunk. A lane's `seat` is four times its warp, plus which of the four it is.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ptxgen.blocks import row_stream
 from ptxgen.formats import QuantizedFormat, WeightFormat
 from ptxgen.formats.base import SLICE_COLUMNS
-from ptxgen.ptx import Builder, Pointer, Value, minimum
+from ptxgen.ptx import Pointer, Value, minimum
 
 _PLAIN_LANE_COLUMNS = 16
 
@@ -67,9 +67,20 @@ class Chunks:
             return self.nbytes
         return minimum(self.row_bytes - chunk * self.nbytes, self.nbytes)
 
-    def slices(self, b: Builder, rows: list[Pointer], chunk: Value, stage: Value) -> list[Slice]:
+    def listed(self) -> list[tuple[int, int]]:
+        """Each chunk's number and first column."""
+        return [(chunk, chunk * self.columns) for chunk in range(self.count)]
+
+    def runs(self, seat: Value) -> list[Value]:
+        """Where in a chunk each 16 of this lane's quantised weights start, in the order of their groups."""
+        format, index = self.format, self._lane_index(seat)
+        assert isinstance(format, QuantizedFormat)
+        first = index // format.parts * (format.parts * SLICE_COLUMNS)
+        return [first + format.run_column(index % format.parts, run) for run in range(SLICE_COLUMNS // 16)]
+
+    def slices(self, seat: Value, rows: list[Pointer], chunk: Value, stage: Value) -> list[Slice]:
         """This lane's. Past the row's end it reads the last block again, which meets zeros in x."""
-        format, index = self.format, self._lane_index(b)
+        format, index = self.format, self._lane_index(seat)
         each = max(1, self.lane_columns // format.block)
         group, part = index // format.parts, index % format.parts
         in_row, in_chunk = self.k // format.block, self.columns // format.block
@@ -85,11 +96,10 @@ class Chunks:
             )
         return slices
 
-    def _lane_index(self, b: Builder) -> Value:
+    def _lane_index(self, seat: Value) -> Value:
         """Which of the chunk's runs of `lane_columns` is this lane's."""
-        warp, quarter = b.thread.x // 32, b.thread.x % 4
         if self.format.parts == 1 or not self.spread:
-            return 4 * warp + quarter
+            return seat
         # Two super-blocks apart is an odd number of words in the formats that are read word by word.
-        team = team_size(self.warps)
+        warp, quarter, team = seat // 4, seat % 4, team_size(self.warps)
         return warp // team * (4 * team) + quarter * team + warp % team

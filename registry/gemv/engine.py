@@ -5,16 +5,18 @@ one stage of weights at a time to each lane's sums.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeAlias
 
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
 from ptxgen.dtypes import f32, u32
-from ptxgen.formats import WeightFormat
 from ptxgen.ptx import Builder, Index, Pointer, Value, Var, maximum
-from ptxgen.registry.gemv.chunks import Slice
+from ptxgen.registry.gemv.chunks import Chunks, Slice
 from ptxgen.registry.gemv.parameters import Gemv
+from ptxgen.registry.gemv.partner import Partner
+
+Release: TypeAlias = Callable[[], None]
 
 CELL_COLUMNS = 16
 LANE_COLUMNS = 8
@@ -47,9 +49,19 @@ class Engine(ABC):
     keeps_x_whole: ClassVar[bool] = False
     """Whether it would rather have a multiprocessor to itself than take x in parts."""
 
-    def __init__(self, b: Builder, p: Gemv, window: Window, warp: Value) -> None:
-        self.b, self.p, self.window, self.warp = b, p, window, warp
-        self.row, self.quarter = b.lane // 4, b.lane % 4
+    quarter_stride: ClassVar[int] = 1
+    """How far apart the four lanes of a row are. The matrix instructions have them side by side."""
+
+    def __init__(self, b: Builder, p: Gemv, window: Window, warp: Value, partner: Partner | None) -> None:
+        self.b, self.p, self.window, self.warp, self.partner = b, p, window, warp, partner
+        self.row = b.lane // 4 if self.quarter_stride == 1 else b.lane % 8
+        self.quarter = b.thread.x // self.quarter_stride % 4
+        self.seat = b.thread.x // 32 * 4 + self.quarter
+        self.declare()
+
+    @abstractmethod
+    def declare(self) -> None:
+        """The engine's arrays in shared memory."""
 
     @classmethod
     @abstractmethod
@@ -60,8 +72,14 @@ class Engine(ABC):
         """Convert and keep one run of a row of x. The whole warp takes part."""
 
     @abstractmethod
-    def accumulate(self, sums: list[Var], format: WeightFormat, slices: list[Slice], first: Value) -> None:
-        """Add a stage, whose chunk starts at column `first` of the window."""
+    def accumulate(
+        self, sums: list[Var], chunks: Chunks, slices: list[Slice], first: Index, release: Release
+    ) -> None:
+        """Add a stage, whose chunk starts at column `first` of the window, and release it once it is read."""
+
+    def hold_x(self, chunks: Chunks, registers: int) -> bool:
+        """Take the lane's part of x into so many registers, if it fits. `first` must then be a constant."""
+        return False
 
     @property
     def run_pieces(self) -> int:
@@ -80,7 +98,7 @@ class Engine(ABC):
         for i, own in enumerate(sums):
             token, half = divmod(i, 2)
             place = mine + (token * totals.strides[0] + 8 * half)
-            place.store(warp_reduce(own, lanes=4), where=self.quarter == 0)
+            place.store(warp_reduce(own, lanes=4, stride=self.quarter_stride), where=self.quarter == 0)
 
 
 def cell_of(column: Value, first: Value | None = None) -> tuple[Value, Value | int]:

@@ -1,20 +1,23 @@
 """Engines for many rows of x: 16-bit floats on the matrix instructions, eight rows of x to each."""
 
 from collections.abc import Sequence
+from itertools import cycle
 
 from ptxgen.blocks.mma import largest_warp_atom
+from ptxgen.blocks.reduce import tree_reduce
 from ptxgen.blocks.vectors import load_words, narrow, store_words
 from ptxgen.dtypes import DType, f16, f32, u8
-from ptxgen.formats import QuantizedFormat, WeightFormat
+from ptxgen.formats import QuantizedFormat
 from ptxgen.formats.fetch import fetch_words
 from ptxgen.formats.halves import CODE_UNIT, decode_halves, peak_scale, powers_of_two
-from ptxgen.ptx import Builder, Index, Pointer, Value, Var, fma, minimum
-from ptxgen.registry.gemv.chunks import Slice, team_size
+from ptxgen.ptx import Index, Pointer, Value, Var, fma, minimum
+from ptxgen.registry.gemv.chunks import Chunks, Slice, team_size
 from ptxgen.registry.gemv.engine import (
     CELL_COLUMNS,
     PIECE_COLUMNS,
     Engine,
     Piece,
+    Release,
     Window,
     cell_of,
     largest_magnitude,
@@ -29,8 +32,8 @@ class DirectEngine(Engine):
 
     keeps_x_whole = True
 
-    def __init__(self, b: Builder, p: Gemv, window: Window, warp: Value) -> None:
-        super().__init__(b, p, window, warp)
+    def declare(self) -> None:
+        b, p, window = self.b, self.p, self.window
         self.x = b.shared("x", u8, (p.m, self._row_bytes(window)))
         self.atom = largest_warp_atom(b.target, self.operands)
         self.eights = range(0, p.m, 8)
@@ -51,21 +54,29 @@ class DirectEngine(Engine):
     def store(self, token: Index, pieces: Sequence[Piece]) -> None:
         for column, values, _ in pieces:
             place = self.x[token, cell_of(column)[0] * _CELL_BYTES + column % CELL_COLUMNS * 2]
-            store_words(place, narrow(values, self.operands))
+            self.keep(place, narrow(values, self.operands))
+
+    def keep(self, place: Pointer, words: list[Value], where: Value | None = None) -> None:
+        store_words(place, words, where)
+        if self.partner:
+            self.partner.send(place, words, where)
 
     def zeros(self) -> list[Var]:
         return [total for _ in self.eights for total in self.atom.zeros(self.b)]
 
-    def accumulate(self, sums: list[Var], format: WeightFormat, slices: list[Slice], first: Value) -> None:
+    def accumulate(
+        self, sums: list[Var], chunks: Chunks, slices: list[Slice], first: Index, release: Release
+    ) -> None:
         for blocks, _, column in slices:
             upper, lower = (fetch_words(block, CELL_COLUMNS // 2) for block in blocks)
             self.multiply_cell(sums, upper, lower, column, first)
+        release()
 
     def multiply_cell(
-        self, sums: list[Var], upper: list[Value], lower: list[Value], column: Value, first: Value
+        self, sums: list[Var], upper: list[Value], lower: list[Value], column: Value, first: Index
     ) -> None:
         """A lane's columns stand in for its places along k, in the weights and in x alike."""
-        own, chunk = cell_of(column, first)
+        own, chunk = cell_of(column, self.b.value(first))
         each = self.atom.b_registers
         for eight in self.eights:
             x = load_words(self.x[self.token(eight + self.row), own * _CELL_BYTES] + chunk * _CELL_BYTES, 8)
@@ -90,10 +101,10 @@ class HalfEngine(DirectEngine):
     shares, the weights by one for each row of a warp's stage, and the stage's f32 sums are scaled back.
     """
 
-    def __init__(self, b: Builder, p: Gemv, window: Window, warp: Value) -> None:
-        super().__init__(b, p, window, warp)
+    def declare(self) -> None:
+        super().declare()
         self.run_columns = self.run_pieces * PIECE_COLUMNS
-        self.x_scales = b.shared("x_scales", f32, (window.columns // self.run_columns, p.m))
+        self.x_scales = self.b.shared("x_scales", f32, (self.window.columns // self.run_columns, self.p.m))
 
     @property
     def operands(self) -> DType:
@@ -110,20 +121,25 @@ class HalfEngine(DirectEngine):
     def store(self, token: Index, pieces: Sequence[Piece]) -> None:
         up, down = powers_of_two(largest_magnitude([x for piece in pieces for x in piece.values], lanes=32))
         super().store(token, [Piece(column, [x * up for x in values]) for column, values, _ in pieces])
-        self.x_scales[pieces[0].column // self.run_columns, token].store(down, where=self.b.lane == 0)
+        self.keep(self.x_scales[pieces[0].column // self.run_columns, token], [down], self.b.lane == 0)
 
-    def accumulate(self, sums: list[Var], format: WeightFormat, slices: list[Slice], first: Value) -> None:
+    def accumulate(
+        self, sums: list[Var], chunks: Chunks, slices: list[Slice], first: Index, release: Release
+    ) -> None:
+        format = chunks.format
         assert isinstance(format, QuantizedFormat)
         rows = [[format.read_groups(each.blocks[half], each.part) for each in slices] for half in range(2)]
+        release()
         powers = [powers_of_two(peak_scale([group for groups in row for group in groups])) for row in rows]
-        stage_sums = self.zeros()
+        chains = [self.zeros() for _ in range(2 * len(self.eights))]
+        turns = cycle(chains)  # so that no instruction waits for the sums of the one before
         for each, *groups in zip(slices, *rows, strict=True):
             for pair in zip(*groups, strict=True):
                 upper, lower = (list(decode_halves(pair[i], format.zero, powers[i][0])) for i in range(2))
                 for i in range(0, len(upper), 8):
                     column = each.column + pair[0].column + 2 * i
-                    self.multiply_cell(stage_sums, upper[i : i + 8], lower[i : i + 8], column, first)
-        x_scales = self.x_scales[(first + slices[0].column) // self.run_columns]
-        for i, (total, part) in enumerate(zip(sums, stage_sums, strict=True)):
+                    self.multiply_cell(next(turns), upper[i : i + 8], lower[i : i + 8], column, first)
+        x_scales = self.x_scales[(slices[0].column + first) // self.run_columns]
+        for i, (total, *parts) in enumerate(zip(sums, *chains, strict=True)):
             x_scale = x_scales[self.token(self.atom.sum_place(self.b.lane, i)[1])].load()
-            total.set(fma(part * (powers[i // 2 % 2][1] * (1 / CODE_UNIT)), x_scale, total))
+            total.set(fma(tree_reduce(parts) * (powers[i // 2 % 2][1] * (1 / CODE_UNIT)), x_scale, total))

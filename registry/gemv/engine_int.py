@@ -5,22 +5,24 @@ them lies each group's sum, which turns a format's zero point or offset into one
 """
 
 from collections.abc import Sequence
-from typing import ClassVar
+from itertools import product
+from typing import ClassVar, NamedTuple
 
 from ptxgen.blocks import q8
 from ptxgen.blocks.mma import find_atom
 from ptxgen.blocks.reduce import warp_reduce
 from ptxgen.blocks.vectors import load_words, store_words
 from ptxgen.dtypes import f32, s32, u8, u32
-from ptxgen.formats import Group, QuantizedFormat, WeightFormat
+from ptxgen.formats import Group, QuantizedFormat
 from ptxgen.formats.fetch import every_byte
-from ptxgen.ptx import Builder, Index, Pointer, Value, Var, fma, permute_bytes, reciprocal, select
-from ptxgen.registry.gemv.chunks import Slice
+from ptxgen.ptx import Index, Pointer, Value, Var, fma, permute_bytes, reciprocal, select
+from ptxgen.registry.gemv.chunks import Chunks, Slice
 from ptxgen.registry.gemv.engine import (
     CELL_COLUMNS,
     LANE_COLUMNS,
     Engine,
     Piece,
+    Release,
     Window,
     cell_of,
     largest_magnitude,
@@ -47,19 +49,28 @@ def _join_planes(planes: Sequence[Value]) -> Value:
     return (fma(planes[0], 256, planes[1]) if len(planes) == 2 else planes[0]).to(f32)
 
 
+class _GroupOfX(NamedTuple):
+    words: list[Value]
+    scale: Value
+    sum: Value
+
+
 class Dp4aEngine(Engine):
     """Q8 activations, by dp4a."""
 
     planes: ClassVar[int] = 1
+    x_words: ClassVar[int] = 16
+    """The registers that a lane's 64 columns of x take."""
 
-    def __init__(self, b: Builder, p: Gemv, window: Window, warp: Value) -> None:
-        super().__init__(b, p, window, warp)
+    def declare(self) -> None:
+        b, p, window = self.b, self.p, self.window
         self.cells = b.shared("x", u8, (p.m, window.columns // CELL_COLUMNS, self.planes, CELL_COLUMNS))
         self.factors = {
             size: b.shared(f"x_factors_{size}", f32, (p.m, window.columns // size, 2))
             for size in _group_sizes(p)
         }
         """By the size of a group: its scale, and its sum."""
+        self._held: dict[tuple[Index, int, int], _GroupOfX] = {}
 
     @classmethod
     def shared_bytes(cls, p: Gemv, window: Window) -> int:
@@ -89,30 +100,56 @@ class Dp4aEngine(Engine):
         integers, scale = q8.quantise(values)
         return [q8.pack_bytes(integers)], scale
 
-    def accumulate(self, sums: list[Var], format: WeightFormat, slices: list[Slice], first: Value) -> None:
-        assert isinstance(format, QuantizedFormat)
-        cells_each = format.group // CELL_COLUMNS
-        for blocks, part, column in slices:
-            for pair in zip(*(format.read_groups(block, part) for block in blocks), strict=True):
-                start = column + pair[0].column
-                cells = [cell_of(start + i * CELL_COLUMNS, first) for i in range(cells_each)]
-                for token in range(self.p.m):
-                    factors = self.factors[format.group][token, cells[0][0] // cells_each]
-                    x_scale, x_sum = (factors + cells[0][1] // cells_each * 2).load_vector(2)
-                    for half, planes in enumerate(self.dots(pair, token, cells)):
-                        dot, total, group = _join_planes(planes), sums[2 * token + half], pair[half]
-                        product = fma(dot, x_scale, x_sum * -format.zero) if format.zero else dot * x_scale
-                        total.set(fma(product, group.scale, total))
-                        if group.offset is not None:
-                            total.set(fma(x_sum, group.offset, total))
+    def hold_x(self, chunks: Chunks, registers: int) -> bool:
+        groups, self._held = len(self._group_runs(chunks)), {}
+        if self.p.m * chunks.count * (self.x_words + 2 * groups) <= registers:
+            self.b.comment("Take this lane's part of x into registers")
+            wanted = product([first for _, first in chunks.listed()], range(self.p.m), range(groups))
+            self._held = {key: self._read_x(chunks, *key) for key in wanted}
+        return bool(self._held)
 
-    def dots(
-        self, pair: Sequence[Group], token: int, cells: list[tuple[Value, Value | int]]
-    ) -> list[list[Value]]:
-        """For each of the lane's two rows, the group's codes times each plane of x."""
+    def accumulate(
+        self, sums: list[Var], chunks: Chunks, slices: list[Slice], first: Index, release: Release
+    ) -> None:
+        format = chunks.format
+        assert isinstance(format, QuantizedFormat)
+        pairs = [
+            pair
+            for blocks, part, _ in slices
+            for pair in zip(*(format.read_groups(block, part) for block in blocks), strict=True)
+        ]
+        release()
+        for (index, pair), token in product(enumerate(pairs), range(self.p.m)):
+            x = self._held[first, token, index] if self._held else self._read_x(chunks, first, token, index)
+            for half, planes in enumerate(self.dots(pair, x.words)):
+                dot, total, group = _join_planes(planes), sums[2 * token + half], pair[half]
+                scaled = fma(dot, x.scale, x.sum * -format.zero) if format.zero else dot * x.scale
+                total.set(fma(scaled, group.scale, total))
+                if group.offset is not None:
+                    total.set(fma(x.sum, group.offset, total))
+
+    def _group_runs(self, chunks: Chunks) -> list[list[Value]]:
+        """For each of the lane's groups, the columns at which its cells start."""
+        assert isinstance(chunks.format, QuantizedFormat)
+        runs, each = chunks.runs(self.seat), chunks.format.group // CELL_COLUMNS
+        return [runs[i : i + each] for i in range(0, len(runs), each)]
+
+    def _read_x(self, chunks: Chunks, first: Index, token: int, group: int) -> _GroupOfX:
+        cells = [cell_of(column, self.b.value(first)) for column in self._group_runs(chunks)[group]]
+        (own, chunk), each = cells[0], len(cells)
+        factors = self.factors[each * CELL_COLUMNS][token, own // each] + chunk // each * 2
+        scale, total = factors.load_vector(2)
+        return _GroupOfX(self.read_cells(token, cells), scale, total)
+
+    def read_cells(self, token: int, cells: list[tuple[Value, Value | int]]) -> list[Value]:
+        """A plane after a plane."""
         places = [self.cells[token, own] + chunk * (self.planes * CELL_COLUMNS) for own, chunk in cells]
-        planes = [_words([place + i * CELL_COLUMNS for place in places]) for i in range(self.planes)]
-        return [[self._dot(group.codes, plane) for plane in planes] for group in pair]
+        return _words([place + i * CELL_COLUMNS for i in range(self.planes) for place in places])
+
+    def dots(self, pair: Sequence[Group], x: list[Value]) -> list[list[Value]]:
+        """For each of the lane's two rows, the group's codes times each plane of x."""
+        each = len(x) // self.planes
+        return [[self._dot(group.codes, x[i : i + each]) for i in range(0, len(x), each)] for group in pair]
 
     def _dot(self, codes: list[Value], plane: list[Value]) -> Value:
         total = self.b.value(0, s32)
@@ -128,7 +165,7 @@ def _words(cells: list[Pointer]) -> list[Value]:
 class Int16Dp4aEngine(Dp4aEngine):
     """int16 activations, by a dp4a for each plane. They err by under 1e-3 where int8 errs by 1 to 5%."""
 
-    planes = 2
+    planes, x_words = 2, 32
 
     def quantise(self, values: list[Value]) -> tuple[list[list[Value]], Value]:
         largest = largest_magnitude(values, lanes=q8.BLOCK // LANE_COLUMNS)
@@ -150,23 +187,20 @@ class Int16MmaEngine(Int16Dp4aEngine):
     each gets back the dot products of its own codes, to which it applies its own scales.
     """
 
-    def __init__(self, b: Builder, p: Gemv, window: Window, warp: Value) -> None:
-        super().__init__(b, p, window, warp)
-        self.blank = b.shared("blank", u32, (4,))
-        self.blank.store([0] * 4, where=b.thread.x == 0)
+    x_words = 16
+
+    def declare(self) -> None:
+        super().declare()
+        self.blank = self.b.shared("blank", u32, (4,))
+        self.blank.store([0] * 4, where=self.b.thread.x == 0)
         self.supplies_x = self.row // 2 == self.quarter
 
-    def dots(
-        self, pair: Sequence[Group], token: int, cells: list[tuple[Value, Value | int]]
-    ) -> list[list[Value]]:
-        step = select(self.supplies_x, 2 * CELL_COLUMNS, 0)
-        x = _words(
-            [
-                self.blank.cast(u8).unless(self.supplies_x, self.cells[token, own, self.row % 2])
-                + step * chunk
-                for own, chunk in cells
-            ]
-        )
+    def read_cells(self, token: int, cells: list[tuple[Value, Value | int]]) -> list[Value]:
+        blank, step = self.blank.cast(u8), select(self.supplies_x, 2 * CELL_COLUMNS, 0)
+        places = [(self.cells[token, own, self.row % 2], chunk) for own, chunk in cells]
+        return _words([blank.unless(self.supplies_x, place) + step * chunk for place, chunk in places])
+
+    def dots(self, pair: Sequence[Group], x: list[Value]) -> list[list[Value]]:
         atom, (upper, lower) = find_atom("m16n8k32", "u8", "s8"), (group.codes for group in pair)
         sums = [self.b.value(0, s32)] * 4
         for i in range(0, len(x), 2):

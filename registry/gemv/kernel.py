@@ -2,24 +2,27 @@
 
 Each multiprocessor runs one block, and the blocks take tiles of 16 rows of weights in turn. Producer warps
 stream a tile through a ring in shared memory, a chunk of columns to a stage. The consumer warps first bring
-x into shared memory; then they split each stage's columns, and add up their sums at the tile's end.
+x into shared memory; then they split each stage's columns, and add up their sums after every few tiles.
 """
 
-from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 from ptxgen.blocks.row_stream import ROWS, UNIT, RowStream, skewed
-from ptxgen.dtypes import u8, u32, u64
+from ptxgen.dtypes import u8, u64
 from ptxgen.epilogue import Tail
-from ptxgen.expr import MULTIPROCESSORS, Expr, at_most, ceil_div
-from ptxgen.ptx import Builder, Index, Pointer, Value, minimum
+from ptxgen.expr import MULTIPROCESSORS, RESIDENT_CLUSTERS, Expr, at_most, ceil_div
+from ptxgen.ptx import Builder, Index, Pointer, Value, Var, minimum
 from ptxgen.registry.gemv.activations import Activations
 from ptxgen.registry.gemv.chunks import Chunks
-from ptxgen.registry.gemv.engine import Engine, Window
+from ptxgen.registry.gemv.engine import Engine
 from ptxgen.registry.gemv.parameters import PASS_ROWS, Gemv, Projection
-from ptxgen.registry.gemv.plan import make_plan
-from ptxgen.registry.gemv.totals import PANEL_TILES, Totals, Turn
+from ptxgen.registry.gemv.partner import Partner
+from ptxgen.registry.gemv.plan import Plan, make_plan
+from ptxgen.registry.gemv.totals import Totals
+from ptxgen.registry.gemv.walk import Turn, Walk
+
+_MOST_UNROLLED_CHUNKS = 2
 
 
 @dataclass(frozen=True)
@@ -55,23 +58,28 @@ def gemv(b: Builder, p: Gemv) -> None:
 
     transport, warps = RowStream.kind(b.target), plan.window.warps
     tiles = sum(matrix.tiles for matrix in matrices)
+    blocks = (
+        2 * at_most(-(-tiles // 2), RESIDENT_CLUSTERS) if plan.paired else at_most(tiles, MULTIPROCESSORS)
+    )
     b.launch(
-        grid=(at_most(tiles, MULTIPROCESSORS), 1 if rows is None else ceil_div(rows, p.m)),
+        grid=(blocks, 1 if rows is None else ceil_div(rows, p.m)),
         block=32 * (warps + transport.producer_warps),
+        cluster=2 if plan.paired else None,
         resident_blocks=plan.resident_blocks,
     )
     b.release_next_kernel()
+    partner = Partner(b) if plan.paired else None
     stream = transport(b, plan.stages, p.outputs_per_block, plan.pitch, warps)
     warp = b.warp_index()
     with b.when(warp >= warps, "consumers"):
         b.comment("Producers: stream the weights")
         if not p.constant_weights:
             b.wait_for_previous_kernel()
-        _produce(b, plan.window, matrices, stream)
+        _produce(Walk(b, plan.window, Totals.most_tiles(p)), plan, matrices, stream)
     with b.otherwise():
         b.comment("Consumers")
         with b.hoisting() if warps <= 8 else nullcontext():  # more warps have no registers to spare
-            _consume(b, plan.engine(b, p, plan.window, warp), matrices, stream, x)
+            _Consumers(plan.engine(b, p, plan.window, warp, partner), plan, stream, x).emit(matrices)
     for matrix in matrices:
         matrix.tail.finish_reductions()
 
@@ -86,74 +94,58 @@ def _declare(b: Builder, p: Gemv, projection: Projection, chunks: Chunks, rows: 
     return Matrix([buffer.cast(u8) for buffer in buffers], n, p.outputs_per_block // span, chunks, tail)
 
 
-def _produce(b: Builder, window: Window, matrices: list[Matrix], stream: RowStream) -> None:
-    with stream.producing():
+def _produce(walk: Walk, plan: Plan, matrices: list[Matrix], stream: RowStream) -> None:
+    with stream.producing(plan.stages_in_flight):
         place = minimum(stream.row(), stream.rows - 1)
-        for matrix, turn in _turns(b, matrices, window):
+        for matrix in matrices:
             chunks, buffer = matrix.chunks, matrix.buffer(place)
-            start = matrix.row(turn.tile, place).to(u64) * chunks.row_bytes
-            for chunk, _ in _chunks(b, chunks, window, turn):
-                offset = start + (chunk * chunks.nbytes).to(u64)
-                stream.fill(buffer, matrix.n * chunks.row_bytes, offset, chunks.nbytes_of(chunk))
+            for turn in walk.turns(matrix.tiles):
+                for tile in walk.tiles(turn):
+                    start = matrix.row(tile, place).to(u64) * chunks.row_bytes
+                    for chunk, _ in walk.chunks(chunks, turn):
+                        offset = start + (chunk * chunks.nbytes).to(u64)
+                        stream.fill(buffer, matrix.n * chunks.row_bytes, offset, chunks.nbytes_of(chunk))
 
 
-def _consume(b: Builder, engine: Engine, matrices: list[Matrix], stream: RowStream, x: Activations) -> None:
-    window, totals = engine.window, Totals(engine, x.first_row())
-    places = [engine.row, engine.row + 8]
-    homes = [stream.ring[0, engine.row] + half * stream.pitch for half in (0, 8)]
-    if stream.rows < ROWS:
-        places = [minimum(place, stream.rows - 1) for place in places]
-        homes = [stream.ring[0, place] for place in places]
-    stream.start_consuming()
-    b.wait_for_previous_kernel()
+class _Consumers:
+    def __init__(self, engine: Engine, plan: Plan, stream: RowStream, x: Activations) -> None:
+        self.b, self.engine, self.plan, self.stream, self.x = engine.b, engine, plan, stream, x
+        self.totals = Totals(engine, x.first_row())
+        self.walk = Walk(self.b, plan.window, Totals.most_tiles(engine.p))
+        self.places = [engine.row, engine.row + 8]
+        """The lane's two rows of a tile."""
+        self.homes = [stream.ring[0, engine.row] + half * stream.pitch for half in (0, 8)]
+        """Where they lie in the ring's first stage."""
+        if stream.rows < ROWS:
+            self.places = [minimum(place, stream.rows - 1) for place in self.places]
+            self.homes = [stream.ring[0, place] for place in self.places]
 
-    def bring_x(part: Index) -> None:
-        b.comment("Bring x into shared memory")
-        if window.count > 1:
-            totals.meet()
-        x.stage(engine, totals, part)
-        totals.meet()
+    def emit(self, matrices: list[Matrix]) -> None:
+        is_whole = self.plan.window.count == 1
+        self.stream.start_consuming()
+        self.b.wait_for_previous_kernel()
+        if is_whole:
+            self._bring_x(0)
+        for matrix in matrices:
+            holds_x = is_whole and self.engine.hold_x(matrix.chunks, self.plan.spare_registers)
+            unrolled = holds_x or (is_whole and matrix.chunks.count <= _MOST_UNROLLED_CHUNKS)
+            for turn in self.walk.turns(matrix.tiles, self._bring_x):
+                with self.totals.adding_up(matrix.tail, turn) as publish:
+                    for tile in self.walk.tiles(turn):
+                        publish(self._multiply(matrix, turn, tile, unrolled))
 
-    for matrix, turn in _turns(b, matrices, window, bring_x):
-        chunks = matrix.chunks
-        with totals.tile(matrix.tail, turn) as sums:
-            starts = [matrix.row(turn.tile, place) * chunks.row_bytes for place in places]
-            for chunk, first in _chunks(b, chunks, window, turn):
-                b.comment(f"Multiply a stage of {chunks.format} weights")
-                rows = [skewed(h, s + chunk * chunks.nbytes) for h, s in zip(homes, starts, strict=True)]
-                with stream.stage() as stage:
-                    engine.accumulate(sums, chunks.format, chunks.slices(b, rows, chunk, stage), first)
+    def _bring_x(self, window: Index) -> None:
+        self.b.comment("Bring x into shared memory")
+        self.x.stage(self.engine, self.totals, window)
+        self.totals.meet()
 
-
-def _turns(
-    b: Builder, matrices: list[Matrix], window: Window, on_window: Callable[[Index], None] = lambda _: None
-) -> Iterator[tuple[Matrix, Turn]]:
-    """Emit the loops over this block's tiles, which producers and consumers walk alike."""
-    blocks, dealt = b.grid.x, 0
-    if window.count == 1:
-        on_window(0)
-    for matrix in matrices:
-        # Each matrix starts with the block at which the one before it stopped.
-        first = (b.block.x + blocks - b.value(dealt) % blocks) % blocks if dealt else b.block.x
-        dealt += matrix.tiles
-        if window.count == 1:
-            for tile in b.range(first, matrix.tiles, blocks, name="tile"):
-                yield matrix, Turn(tile, 0, 0)
-            continue
-        for panel in b.range(first, matrix.tiles, blocks * PANEL_TILES, name="panel"):
-            end = minimum(panel + blocks * PANEL_TILES, matrix.tiles)
-            for part in b.range(window.count, name="window"):
-                on_window(part)
-                place = b.var(u32, 0)
-                for tile in b.range(panel, end, blocks, name="tile"):
-                    yield matrix, Turn(tile, part, place)
-                    place += 1
-
-
-def _chunks(b: Builder, chunks: Chunks, window: Window, turn: Turn) -> Iterator[tuple[Value, Value]]:
-    """Emit the loop over a turn's chunks. It gives each one's number in the row and column in the window."""
-    each = window.columns // chunks.columns
-    before = turn.window * each
-    count = chunks.count if window.count == 1 else minimum(chunks.count - b.value(before), each)
-    for chunk in b.range(count, name="chunk"):
-        yield chunk + before, chunk * chunks.columns
+    def _multiply(self, matrix: Matrix, turn: Turn, tile: Value, unrolled: bool) -> list[Var]:
+        b, engine, stream, chunks = self.b, self.engine, self.stream, matrix.chunks
+        sums = engine.zeros()
+        starts = [matrix.row(tile, place) * chunks.row_bytes for place in self.places]
+        for chunk, first in chunks.listed() if unrolled else self.walk.chunks(chunks, turn):
+            b.comment(f"Multiply a stage of {chunks.format} weights")
+            rows = [skewed(h, s + chunk * chunks.nbytes) for h, s in zip(self.homes, starts, strict=True)]
+            slices = chunks.slices(engine.seat, rows, b.value(chunk), stream.wait_for_stage())
+            engine.accumulate(sums, chunks, slices, first, stream.release_stage)
+        return sums

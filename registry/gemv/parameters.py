@@ -76,6 +76,10 @@ class Gemv:
             self._named("v", self.v_format, self.kv_dim),
         ]
 
+    @property
+    def weight_bytes(self) -> int:
+        return sum(len(each.weights) * each.n * each.format.row_bytes(self.k) for each in self.projections)
+
     def _named(self, name: str, format: WeightFormat, n: int) -> Projection:
         """One of several: y becomes q, w becomes w_q, bias becomes bias_q, and so on."""
         names = {other: f"{other}_{name}" for other in (*self.epilogue.inputs, *self.epilogue.outputs)}

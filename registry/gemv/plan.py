@@ -23,8 +23,12 @@ _MOST_INTEGER_ROWS = 2
 _SMALL_ARRAYS = 512
 """Bytes of shared memory for barriers and alignment."""
 
-_LARGEST_RING = 112 * 1024
-"""More hides no more latency."""
+_SMALL_WEIGHTS = 14_000_000
+"""Up to this many bytes, half a multiprocessor holds nearly all of a block's share."""
+_LARGE_WEIGHTS = 64_000_000
+_IN_FLIGHT, _IN_FLIGHT_IF_LARGE = 60_000, 75_000
+"""The bytes that a block has on their way, on sm_90. These nearly fill the memory bus. More would gain a
+little in a long stream, but x and the end of the launch before would queue behind them."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +39,20 @@ class Plan:
     window: Window
     stages: int
     resident_blocks: int
-    """Two where they fit, so that the next launch fills its ring while this one runs."""
+    """Two for small weights, so that the next launch loads nearly all of its own while this one runs. For
+    others one, with a ring so deep that it goes on filling until x has come."""
+    stages_in_flight: int
+    paired: bool
+    """Whether each two blocks share the conversion of x."""
 
     @property
     def pitch(self) -> int:
         return max(chunks.pitch for chunks in self.chunks)
+
+    @property
+    def spare_registers(self) -> int:
+        """Those of a consumer that may hold x."""
+        return 0 if self.window.warps > 8 else 80 // self.resident_blocks
 
 
 def make_plan(p: Gemv, target: Target) -> Plan:
@@ -71,7 +84,7 @@ def _candidates(p: Gemv, engine: type[Engine], target: Target) -> Iterator[Plan]
     """The better ones first: more warps, then two blocks on a multiprocessor, then more of x at once."""
     formats = [projection.format.for_rows_of(p.k) for projection in p.projections]
     enough = -(-p.k // min(Chunks(format, p.k, 1, p.spread).columns for format in formats))
-    most = min(p.num_warps, enough)
+    most, most_stages = min(p.num_warps, enough), RowStream.kind(target).most_stages
     for warps in [p.num_warps] if p.exact_warps else [most, *(n for n in (4, 2, 1) if n < most)]:
         chunks = tuple(Chunks(format, p.k, warps, p.spread) for format in formats)
         for blocks in (2, 1) if warps <= 8 and _suits_two_blocks(p, target) else (1,):
@@ -79,15 +92,26 @@ def _candidates(p: Gemv, engine: type[Engine], target: Target) -> Iterator[Plan]
                 if blocks == 2 and window.count > 1 and engine.keeps_x_whole:
                     break
                 used = engine.shared_bytes(p, window) + Totals.shared_bytes(p, window) + _SMALL_ARRAYS
-                room = min(target.shared_bytes_each(blocks) - used, _LARGEST_RING)
-                stages = room // (p.outputs_per_block * max(each.pitch for each in chunks))
-                yield Plan(engine, chunks, window, min(stages, RowStream.kind(target).most_stages), blocks)
+                stage_bytes = p.outputs_per_block * max(each.pitch for each in chunks)
+                stages = min((target.shared_bytes_each(blocks) - used) // stage_bytes, most_stages)
+                in_flight = max(2, round(_bytes_in_flight(p, target) / stage_bytes))
+                paired = engine is HalfEngine and window.count == 1 and _suits_pairs(p, target)
+                yield Plan(engine, chunks, window, stages, blocks, in_flight, paired)
 
 
 def _suits_two_blocks(p: Gemv, target: Target) -> bool:
-    """Two blocks have 96 registers a thread: too few for several rows with a norm or without `mma`."""
-    is_lean = p.m == 1 or (p.arithmetic == "fastest" and not p.norm)
-    return is_lean and target.sm >= 90 and target.shared_bytes > 2 * _LARGEST_RING
+    """Two blocks have 96 registers a thread: too few for several rows with a norm or an integer engine."""
+    is_lean = p.m == 1 or (p.m > _MOST_INTEGER_ROWS and p.arithmetic == "fastest" and not p.norm)
+    return is_lean and p.weight_bytes <= _SMALL_WEIGHTS and target.sm in (90, 100)
+
+
+def _suits_pairs(p: Gemv, target: Target) -> bool:
+    return target.sm == 90 and p.weight_bytes > _SMALL_WEIGHTS and p.m % 2 == 0 and not p.norm
+
+
+def _bytes_in_flight(p: Gemv, target: Target) -> int:
+    """sm_100's memory is about twice as fast."""
+    return (_IN_FLIGHT_IF_LARGE if p.weight_bytes > _LARGE_WEIGHTS else _IN_FLIGHT) * (1 + (target.sm == 100))
 
 
 def _windows(p: Gemv, step: int, warps: int) -> Iterator[Window]:

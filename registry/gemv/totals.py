@@ -1,20 +1,17 @@
-"""Adding up the warps' sums for a tile of rows, and handing each total to the epilogue."""
+"""Adding up the warps' sums for a few tiles of rows, and handing each total to the epilogue."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from ptxgen.blocks.reduce import tree_reduce
 from ptxgen.blocks.row_stream import ROWS
 from ptxgen.blocks.vectors import load_floats
 from ptxgen.dtypes import f32, u32
 from ptxgen.epilogue import Tail
-from ptxgen.ptx import Index, Pointer, Value, Var, rsqrt
+from ptxgen.ptx import Value, Var, rsqrt
 from ptxgen.registry.gemv.engine import PIECE_COLUMNS, Engine, Window
 from ptxgen.registry.gemv.parameters import Gemv
-
-PANEL_TILES = 8
-"""If x takes several windows, each serves this many tiles, whose totals wait in shared memory."""
+from ptxgen.registry.gemv.walk import PANEL_TILES, Turn
 
 _PITCH = ROWS + 4
 """Floats for each row of x, padded so that the lanes of a matrix instruction store to different banks."""
@@ -22,22 +19,11 @@ _CONSUMERS = 1
 """The named barrier."""
 
 
-class Turn(NamedTuple):
-    """A tile's turn at one window of x."""
-
-    tile: Value
-    window: Index
-    place: Index
-    """The tile's, in its panel."""
-
-
 class Totals:
     def __init__(self, engine: Engine, first_row: Value | int) -> None:
         b, p = engine.b, engine.p
         self.b, self.p, self.engine, self.window, self.first_row = b, p, engine, engine.window, first_row
-        self.by_warp = b.shared("warp_sums", f32, (2, self.window.warps, p.m, _PITCH))
-        self.side = b.var(u32, 0)
-        """Tiles take the two halves of `by_warp` in turn, so that one barrier a tile is enough."""
+        self.by_warp = b.shared("warp_sums", f32, (self.most_tiles(p), self.window.warps, p.m, _PITCH))
         if self.window.count > 1:
             self.carried = b.shared("carried_sums", f32, (PANEL_TILES, p.m, ROWS))
         if p.norm:
@@ -45,47 +31,58 @@ class Totals:
             self.squares = b.shared("squares", f32, (p.m, self.runs))
 
     @staticmethod
+    def most_tiles(p: Gemv) -> int:
+        """Of a turn. Adding up makes the warps wait for each other, so it is done seldom."""
+        return {1: 8, 2: 4}.get(p.m, 2)
+
+    @staticmethod
     def shared_bytes(p: Gemv, window: Window) -> int:
         squares = window.count * window.columns // PIECE_COLUMNS * p.norm
-        return 4 * p.m * (2 * window.warps * _PITCH + PANEL_TILES * ROWS * (window.count > 1) + squares)
+        by_warp, carried = (
+            Totals.most_tiles(p) * window.warps * _PITCH,
+            PANEL_TILES * ROWS * (window.count > 1),
+        )
+        return 4 * p.m * (by_warp + carried + squares)
 
     def meet(self) -> None:
         self.b.barrier(_CONSUMERS, 32 * self.window.warps)
 
     @contextmanager
-    def tile(self, tail: Tail, turn: Turn) -> Iterator[list[Var]]:
-        """Gives the sums to add a tile's stages to. The epilogue's loads go out first, to be in time."""
-        b, span = self.b, tail.graph.span
+    def adding_up(self, tail: Tail, turn: Turn) -> Iterator[Callable[[list[Var]], None]]:
+        """Gives what takes each tile's sums in turn. The epilogue's loads go out first, to be in time."""
+        b, m, span, tiles = self.b, self.p.m, tail.graph.span, self.most_tiles(self.p)
         outputs, threads = self.p.outputs_per_block // span, 32 * self.window.warps
         is_last = None if self.window.count == 1 else b.value(turn.window) == self.window.count - 1
         shares = []
-        for first in range(0, self.p.m * outputs, threads):
+        for first in range(0, tiles * m * outputs, threads):
             index = b.thread.x + first
-            token, row, exists = index // outputs, index % outputs, index < self.p.m * outputs
-            column = (turn.tile * outputs + row) * span
-            run = tail.run(
-                token + self.first_row, column, where=exists if is_last is None else exists & is_last
-            )
-            shares.append((token, row, exists, run))
-        sums = self.engine.zeros()
-        yield sums
+            place, token, row = index // (m * outputs), index // outputs % m, index % outputs
+            tile = turn.first + place * b.grid.x
+            exists = (place < tiles) & (tile < turn.end)
+            where = exists if is_last is None else exists & is_last
+            run = tail.run(token + self.first_row, (tile * outputs + row) * span, where=where)
+            shares.append((place, token, row, exists, run))
+        published = b.var(u32, 0)
 
-        b.comment("Add up the warps, and finish the tile")
-        by_warp = self.by_warp[self.side]
-        self.engine.publish(sums, by_warp[b.thread.x // 32])
+        def publish(sums: list[Var]) -> None:
+            self.engine.publish(sums, self.by_warp[published, b.thread.x // 32])
+            published.set(published + 1)
+
+        yield publish
+        b.comment("Add up the warps, and finish the tiles")
         self.meet()
-        for token, row, exists, run in shares:
+        for place, token, row, exists, run in shares:
             with b.when(exists):
-                totals = [self._total(by_warp, turn, token, row + i * outputs) for i in range(span)]
+                totals = [self._total(turn, place, token, row + i * outputs) for i in range(span)]
                 with b.when(is_last):
                     run.finish(self._normalised(totals, token) if self.p.norm else totals)
-        self.side ^= 1
+        self.meet()
 
-    def _total(self, by_warp: Pointer, turn: Turn, token: Value, row: Value) -> Value:
-        first = by_warp[0, token, row]
-        total = tree_reduce([(first + warp * by_warp.strides[0]).load() for warp in range(self.window.warps)])
+    def _total(self, turn: Turn, place: Value, token: Value, row: Value) -> Value:
+        first, step = self.by_warp[place, 0, token, row], self.by_warp.strides[1]
+        total = tree_reduce([(first + warp * step).load() for warp in range(self.window.warps)])
         if self.window.count > 1:
-            carried = self.carried[turn.place, token, row]
+            carried = self.carried[place + turn.place, token, row]
             total += carried.load(where=self.b.value(turn.window) > 0)
             carried.store(total)
         return total

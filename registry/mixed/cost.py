@@ -48,9 +48,10 @@ def _candidates(p: MixedGemm) -> Iterator[GemmConfig]:
     for (m, n, part_m, part_n), k, stages in product(_MMA_SHAPES, depths, (4, 3, 2)):
         if m // 2 < max(p.m, 16):
             yield GemmConfig("mma", m, n, k, stages, part_m, part_n)
-    for m, stages, across in product((16, 32, 64, 96, 128, 192, 256), (6, 4, 3), (1, 2)):
-        if is_free and m // 2 < max(p.m, 16):
-            yield GemmConfig("wgmma", m, 128, depth, stages, cluster_n=across, swap=True)
+    for m, stages in product((8, 16, 32, 64, 96, 128, 192, 256), (6, 4, 3)):
+        if is_free and m // 2 < max(p.m, 8):
+            for k, across in (depth, 1), (2 * depth, 1) if m <= space.FEW_ROWS else (depth, 2):
+                yield GemmConfig("wgmma", m, 128, k, stages, cluster_n=across, swap=True)
 
 
 def _step(p: MixedGemm, c: GemmConfig, target: Target, together: int) -> float:
@@ -88,7 +89,10 @@ def _estimate(p: MixedGemm, c: GemmConfig, target: Target) -> float:
 
 
 def ranked(p: MixedGemm, target: Target) -> list[MixedConfig]:
-    """The configurations, the most promising first. Rounding keeps the order the same on every machine."""
+    """The configurations, the most promising first. Rounding keeps the order the same on every machine.
+
+    Where `wgmma` is valid it goes before `mma`, which on an H200 is far slower even for one row.
+    """
     space.check_target(p, target)
     schedules: list[dict[str, Any]] = [
         {},
@@ -99,7 +103,8 @@ def ranked(p: MixedGemm, target: Target) -> list[MixedConfig]:
     varied = (replace(shape, **schedule) for shape, schedule in product(shapes, schedules))
     if not (valid := [c for c in varied if space.is_valid(p, c, 1, target)]):
         raise UnsupportedError(f"{p.m} rows of {p.layer} make too many tiles; build for fewer.")
-    return [MixedConfig(c) for c in sorted(valid, key=lambda c: float(f"{_estimate(p, c, target):.6g}"))]
+    valid.sort(key=lambda c: (c.engine != "wgmma", float(f"{_estimate(p, c, target):.6g}")))
+    return [MixedConfig(c) for c in valid]
 
 
 @lru_cache(maxsize=1024)

@@ -14,6 +14,8 @@ from ptxgen.registry.mixed.problem import SCALE_TYPES, ZERO_TYPES, MixedConfig, 
 from ptxgen.registry.mixed.tables import table_shape
 from ptxgen.targets import Target
 
+FEW_ROWS = 32
+"""A tile of no more has the room for deeper steps, which read longer runs of each row of weights."""
 _MOST_ITEMS = 2**27
 _REGISTERS = 65536
 
@@ -41,7 +43,8 @@ def _rules(p: MixedGemm, c: GemmConfig, blocks: int, target: Target) -> Rules:
     layer, steps = p.layer, -(-p.layer.k // c.tile_k)
     yield c.engine != "fma", "the engine is wgmma or mma"
     least = max(2 * layer.slice, 256 // layer.w.bits)
-    depths = [depth for depth in (least, 2 * least, 4 * least) if depth <= 8 * layer.slice]
+    slices = 16 if c.engine == "wgmma" and c.tile_m <= FEW_ROWS else 8
+    depths = [least << doublings for doublings in range(4) if least << doublings <= slices * layer.slice]
     yield c.tile_k in depths, f"tile_k is one of {depths}"
     yield from (_wgmma_rules if c.engine == "wgmma" else _mma_rules)(p, c, blocks, target)
     yield 2 <= c.stages <= 16, "there are 2 to 16 stages"

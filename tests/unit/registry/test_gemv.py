@@ -64,6 +64,20 @@ def test_the_ring_wraps(multiprocessors, target, format, m):
     check(Simulator(multiprocessors), format=format, k=4352, n=230, m=m, target=target, constant_weights=True)
 
 
+@pytest.mark.parametrize("multiprocessors", [2, 6])
+@pytest.mark.parametrize(
+    "format, m, k",
+    [("q4_k", 1, 4096), ("q6_k", 1, 6400), ("q5_1", 2, 2080), ("q4_k", 16, 2304), ("q2_k", 20, 512)],
+)
+def test_the_schedule_for_large_weights(format, m, k, multiprocessors, device, monkeypatch):
+    """A deep ring with few stages in flight, x held in registers, and blocks that share x in pairs."""
+    monkeypatch.setattr("ptxgen.registry.gemv.plan._SMALL_WEIGHTS", 0)
+    if device == "cuda" and not TARGETS["sm_90"].runs_on(ptxgen.resolve_device(device).capability):
+        pytest.skip("this GPU does not run sm_90")
+    on = Simulator(multiprocessors) if device == "sim" else device
+    check(on, format=format, k=k, n=300, m=m, epilogue="residual", target="sm_90", constant_weights=True)
+
+
 @pytest.mark.parametrize("target", TRANSPORTS)
 def test_x_in_several_windows_and_tiles_in_several_panels(target, device):
     on = Simulator(1) if device == "sim" else device

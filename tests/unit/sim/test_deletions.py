@@ -44,8 +44,11 @@ FAULTS = {"race", "async", "uninitialized", "barrier", "deadlock", "grid-depende
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90a"])
 def test_the_gemv(target):
     found = list(findings(ptxgen.build("Q4KGemv", k=2048, n=256, target=target)))
-    if target == "sm_75":  # the consumers' first meeting is followed by a stage's barrier for all threads
-        found.remove(next(each for each in found if each[0].startswith("bar.sync 1,")))
+    if target == "sm_75":  # a stage's barrier for all threads follows the consumers' first and last meetings
+        first, *_, last = (at for at, (line, _) in enumerate(found) if line.startswith("bar.sync 1,"))
+        del found[last], found[first]
+    if target == "sm_90a":  # the producers' first wait only limits the copies in flight
+        found.remove(next(each for each in found if "try_wait" in each[0]))
     needed = [(line, kind) for line, kind in found if not re.match(SPARE.get(target, "$"), line)]
     assert len(needed) >= 6
     assert [(line, kind) for line, kind in needed if kind not in FAULTS] == []
