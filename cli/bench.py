@@ -1,7 +1,6 @@
 """`ptxgen bench`"""
 
 import importlib.util
-import io
 import sys
 from pathlib import Path
 from typing import Any
@@ -9,14 +8,12 @@ from typing import Any
 import click
 
 import ptxgen
-from ptxgen import Measurement, Request
+from ptxgen import Request
 from ptxgen.cli import FAILED
 from ptxgen.cli.kernels import KernelCommand, choose, spec_option, target_option
 from ptxgen.cli.output import json_option, print_columns, print_json, progress, remark
 
 _PICTURES = (".png", ".svg", ".pdf")
-_PLAUSIBLE_SHARE = 1.1
-"""A kernel that seems faster than this share of the ceiling touches only part of its buffers."""
 _COLUMNS = {
     "case": ("kernel", "{}"),
     "target": ("target", "{}"),
@@ -51,9 +48,9 @@ def command(
     with progress(requests, "Timing") as each:
         for case in each:
             kernel = case.build()
-            measured = ptxgen.measure(kernel, gpu)
+            measured = kernel.measure(gpu)
             names = {"case": str(case), "kernel": kernel.name, "parameters": kernel.parameters}
-            results.append(names | {"target": kernel.target, "gpu": gpu.name} | figures(measured, ceiling))
+            results.append(names | {"target": kernel.target, "gpu": gpu.name} | measured.to_json(ceiling))
             if not measured.report:
                 remark(f"{case} is wrong, so it was not timed. {measured.report}")
     title = f"{gpu.name}, read ceiling {ceiling / 1e9:.0f} GB/s"
@@ -74,21 +71,6 @@ def _find_gpu(device: str) -> ptxgen.Device:
     except ptxgen.DeviceError as error:  # its cure, the simulator, is none here
         cause = str(error).split(". ")[0].rstrip(".")
         raise ptxgen.DeviceError(f"timing needs a GPU, but {cause}. `ptxgen doctor` says more.") from None
-
-
-def figures(measured: Measurement, ceiling: float) -> dict[str, Any]:
-    rate, flops = measured.bytes_per_second, measured.flops_per_second
-    if rate and rate > _PLAUSIBLE_SHARE * ceiling:
-        rate = None
-    return {
-        "ok": measured.report.ok,
-        "microseconds": measured.timing and measured.timing.microseconds,
-        "bytes": measured.nbytes,
-        "gigabytes_per_second": rate and rate / 1e9,
-        "ceiling_gigabytes_per_second": ceiling / 1e9,
-        "share_of_ceiling": rate and rate / ceiling,
-        "teraflops": flops and flops / 1e12,
-    }
 
 
 def print_table(results: list[dict[str, Any]]) -> None:
@@ -126,6 +108,8 @@ def draw(results: list[dict[str, Any]], title: str, path: str) -> None:
     names = [f"{result['case']}, {result['target']}" for result in results]
     panels[0].set_yticks(range(len(results)), names, fontsize=8, parse_math=False)
     panels[0].invert_yaxis()
-    picture = io.BytesIO()
-    figure.savefig(picture, format=Path(path).suffix[1:].lower())
-    ptxgen.write_file(path, picture.getvalue())
+    try:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, format=Path(path).suffix[1:].lower())
+    except OSError as error:
+        raise ptxgen.UsageError(f"cannot write {path}: {error.strerror or error}.") from None

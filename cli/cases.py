@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,15 @@ class Case:
 
     def __str__(self) -> str:
         return self.name
+
+
+def small_cases() -> list[Request]:
+    """The rows of the shipped spec `variants`, and each variant that has none at its defaults."""
+    # By its path, since a file of that name in the working folder would take the place of the name.
+    rows = ptxgen.read_spec(Path(ptxgen.__file__).with_name("specs") / "variants.yaml")
+    listed = {row.variant.name for row in rows}
+    unlisted = [variant for variant in ptxgen.variants() if variant.name not in listed]
+    return rows + [Request(variant, id=variant.slug) for variant in unlisted]
 
 
 def from_request(request: Request, optional: bool = False) -> Case:

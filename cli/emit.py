@@ -59,7 +59,7 @@ def command(
     elif output in (None, "-"):
         sys.stdout.buffer.write(requests[0].build().ptx.encode())  # the same bytes on Windows too
     else:
-        ptxgen.write_file(str(output), requests[0].build().ptx)
+        requests[0].build().save(str(output))
 
 
 def _planned(path: str, targets: tuple[str, ...]) -> tuple[list[Request], str]:

@@ -98,7 +98,7 @@ def _options_of(variant: Variant) -> list[click.Parameter]:
     """Values stay text here: the variant reads them, as it reads those of a spec."""
     options: list[click.Parameter] = []
     for name, option in variant.options.items():
-        flag, default = f"--{spelling(name)}", ptxgen.spell(option.default)
+        flag, default = f"--{spelling(name)}", option.spelt_default
         described = f"{option.help}  [default: {str(default).lower()}]"
         names = [flag, _PARAMETER + name]
         if isinstance(default, bool):
@@ -134,7 +134,9 @@ def choose(
 def for_targets(requests: list[Request], targets: Sequence[str], device: Any) -> list[Request]:
     """Any `targets` replace the requests' own. "native" becomes that of `device`."""
     if targets:
-        requests = ptxgen.retarget(requests, [name.strip() for given in targets for name in given.split(",")])
+        names = dict.fromkeys(name.strip() for given in targets for name in given.split(","))
+        kernels = {request.id: request for request in requests}
+        requests = [replace(kernel, target=name) for kernel in kernels.values() for name in names]
     native = [request.target.lower() == "native" for request in requests]
     name = ptxgen.native_target(device).name if any(native) else ""
     return [replace(r, target=name) if asks else r for r, asks in zip(requests, native, strict=True)]

@@ -19,10 +19,19 @@ def command(as_json: bool) -> None:
         return
     rows: dict[str, tuple[str, str]] = {}
     for variant in ptxgen.variants():
-        earlier = [name for name in ptxgen.same_schedule(variant) if name in rows]
+        earlier = [name for name in same_schedule(variant) if name in rows]
         schedule = f"the schedule of {earlier[0]}" if earlier else variant.schedule
         rows[variant.name] = variant.name, f"{variant.maths}  [{schedule}]"
     print_columns(list(rows.values()))
+
+
+def same_schedule(variant: Variant) -> list[str]:
+    """The other variants that run the same schedule."""
+    return [
+        other.name
+        for other in ptxgen.variants()
+        if other is not variant and other.family is variant.family and other.schedule == variant.schedule
+    ]
 
 
 def describe(variant: Variant) -> dict[str, Any]:
@@ -31,6 +40,6 @@ def describe(variant: Variant) -> dict[str, Any]:
         "command": spelling(variant.slug),
         "maths": variant.maths,
         "schedule": variant.schedule,
-        "same_schedule": ptxgen.same_schedule(variant),
-        "parameters": {name: ptxgen.spell(option.default) for name, option in variant.options.items()},
+        "same_schedule": same_schedule(variant),
+        "parameters": {name: option.spelt_default for name, option in variant.options.items()},
     }

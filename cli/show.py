@@ -9,7 +9,7 @@ import click
 import ptxgen
 from ptxgen import Kernel, Request
 from ptxgen.cli.kernels import KernelCommand, for_targets, spelling
-from ptxgen.cli.listing import describe
+from ptxgen.cli.listing import describe, same_schedule
 from ptxgen.cli.output import json_option, print_columns, print_json
 
 _WIDTH = 100
@@ -39,7 +39,7 @@ def _builds(request: Request) -> bool:
 
 def _print_page(kernel: Kernel, targets: list[str]) -> None:
     variant, manifest = kernel.variant, kernel.manifest
-    shared = ptxgen.same_schedule(variant)
+    shared = same_schedule(variant)
     sharers = f". Shared with {', '.join(shared)}." if shared else ""
     sections: dict[str, list[Any]] = {
         "Parameters": [

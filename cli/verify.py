@@ -11,7 +11,7 @@ import click
 import ptxgen
 from ptxgen import Device, Gpu, Kernel, Request, Simulator
 from ptxgen.cli import FAILED
-from ptxgen.cli.cases import Case, Skipped, Subject, from_export, from_gguf, from_request
+from ptxgen.cli.cases import Case, Skipped, Subject, from_export, from_gguf, from_request, small_cases
 from ptxgen.cli.kernels import KernelCommand, Source, choose, for_targets, spec_option, target_option
 from ptxgen.cli.output import json_option, print_json, progress, remark
 
@@ -75,7 +75,7 @@ def _cases(
         gemvs = choose(Request(ptxgen.find_variant("QuantizedGemv")), None, targets, "native", device)
         return from_gguf(gguf, [gemv.target for gemv in gemvs], ptxgen.resolve_device(device), seed)
     if everything:
-        requests = for_targets(ptxgen.small_cases(), targets or ["native"], device)
+        requests = for_targets(small_cases(), targets or ["native"], device)
     else:
         requests = choose(request, spec, targets, "native", device)
     return [from_request(each, optional=everything) for each in requests]

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ptxgen import epilogue
-    from ptxgen.benchmarking import Measurement, measure, read_ceiling
+    from ptxgen.benchmarking import read_ceiling
     from ptxgen.checking import Report, compare
     from ptxgen.device import Device
     from ptxgen.errors import (
@@ -15,17 +15,14 @@ if TYPE_CHECKING:
         UnsupportedError,
         UsageError,
     )
-    from ptxgen.files import write_file
     from ptxgen.formats import FORMATS
     from ptxgen.kernel import Kernel
-    from ptxgen.options import spell
     from ptxgen.ptx import Builder
     from ptxgen.ptxas import assemble, find_ptxas
-    from ptxgen.registry import KernelType, build, find_variant, ops, register, same_schedule, variants
+    from ptxgen.registry import KernelType, build, find_variant, ops, register, variants
     from ptxgen.registry.export import Exported, export, read_export
-    from ptxgen.registry.gemm.config import GemmConfig
-    from ptxgen.registry.request import Request, retarget
-    from ptxgen.registry.spec import read_spec, small_cases
+    from ptxgen.registry.request import Request
+    from ptxgen.registry.spec import read_spec
     from ptxgen.registry.tuner import Tuner
     from ptxgen.registry.tuning import Tuning
     from ptxgen.runtime import (
@@ -50,33 +47,29 @@ if TYPE_CHECKING:
 
 __all__ = [
     "FORMATS", "TARGETS", "Builder", "Device", "DeviceArray", "DeviceError", "EmitError", "Event",
-    "Exported", "Family", "GemmConfig", "Gpu", "Graph", "Kernel", "KernelType", "Measurement", "Program",
-    "PtxgenError", "Report", "Request", "Simulator", "SimulatorError", "Stream", "TensorMapOf", "Tuner",
-    "Tuning", "UnsupportedError", "UsageError", "Variant", "assemble", "build", "capture", "compare",
-    "empty", "epilogue", "export", "find_ptxas", "find_variant", "launch", "measure", "native_target",
-    "ops", "read_ceiling", "read_export", "read_spec", "register", "resolve_device", "retarget",
-    "same_schedule", "shard_columns", "shard_range", "shard_rows",
-    "small_cases", "spell", "to_device", "variants", "write_file",
+    "Exported", "Family", "Gpu", "Graph", "Kernel", "KernelType", "Program", "PtxgenError", "Report",
+    "Request", "Simulator", "SimulatorError", "Stream", "TensorMapOf", "Tuner", "Tuning",
+    "UnsupportedError", "UsageError", "Variant", "assemble", "build", "capture", "compare", "empty",
+    "epilogue", "export", "find_ptxas", "find_variant", "launch", "native_target", "ops", "read_ceiling",
+    "read_export", "read_spec", "register", "resolve_device", "shard_columns", "shard_range", "shard_rows",
+    "to_device", "variants",
 ]  # fmt: skip
 
 # Names are imported on first use, so that `import ptxgen` costs nothing.
 _HOMES = {
     "": "epilogue",
-    "benchmarking": "Measurement measure read_ceiling",
+    "benchmarking": "read_ceiling",
     "checking": "Report compare",
     "device": "Device",
     "errors": "DeviceError EmitError PtxgenError SimulatorError UnsupportedError UsageError",
-    "files": "write_file",
     "formats": "FORMATS",
     "kernel": "Kernel",
-    "options": "spell",
     "ptx": "Builder",
     "ptxas": "assemble find_ptxas",
-    "registry": "KernelType build find_variant ops register same_schedule variants",
+    "registry": "KernelType build find_variant ops register variants",
     "registry.export": "Exported export read_export",
-    "registry.gemm.config": "GemmConfig",
-    "registry.request": "Request retarget",
-    "registry.spec": "read_spec small_cases",
+    "registry.request": "Request",
+    "registry.spec": "read_spec",
     "registry.tuner": "Tuner",
     "registry.tuning": "Tuning",
     "runtime": "DeviceArray Event Gpu Graph Program Stream TensorMapOf capture empty launch native_target "

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,8 @@ _STREAMED_BYTES = 1 << 29
 _DISTINCT_TILES = 64
 _WARPS, _LOADS = 8, 16
 _TILE = (_LOADS, _WARPS, 32, 4)
+_PLAUSIBLE_SHARE = 1.1
+"""A kernel that seems faster than this share of the ceiling touches only part of its buffers."""
 
 
 @dataclass(frozen=True)
@@ -79,9 +82,23 @@ class Measurement:
     def flops_per_second(self) -> float | None:
         return self.flops / self.timing.seconds if self.timing and self.flops else None
 
+    def to_json(self, ceiling: float) -> dict[str, Any]:
+        """The figures beside `ceiling`, the result of `read_ceiling`. One that means nothing is None."""
+        rate, flops = self.bytes_per_second, self.flops_per_second
+        if rate and rate > _PLAUSIBLE_SHARE * ceiling:
+            rate = None
+        return {
+            "ok": self.report.ok,
+            "microseconds": self.timing and self.timing.microseconds,
+            "bytes": self.nbytes,
+            "gigabytes_per_second": rate and rate / 1e9,
+            "ceiling_gigabytes_per_second": ceiling / 1e9,
+            "share_of_ceiling": rate and rate / ceiling,
+            "teraflops": flops and flops / 1e12,
+        }
 
-def measure(kernel: Kernel, device: DeviceLike = "cuda", **given: Any) -> Measurement:
-    """Verify a kernel on `kernel.sample_inputs(**given)`, then time it on the same inputs."""
+
+def measure(kernel: Kernel, device: DeviceLike, given: Mapping[str, Any]) -> Measurement:
     gpu = require_gpu(device, "timing")
     inputs = kernel.sample_inputs(**given)
     report = kernel.verify(gpu, **inputs)

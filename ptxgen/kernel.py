@@ -12,6 +12,7 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.errors import UsageError
+from ptxgen.files import write_file
 from ptxgen.options import spell
 from ptxgen.ptx import Builder
 from ptxgen.ptx.module import finish
@@ -20,6 +21,9 @@ from ptxgen.targets import Target
 from ptxgen.variant import Variant
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
+    from ptxgen.benchmarking import Measurement
     from ptxgen.checking import Report
     from ptxgen.device import Device
     from ptxgen.runtime import Program
@@ -74,6 +78,10 @@ class Kernel:
             raise self._needs_names()
         return self.program.bind(**arguments)
 
+    def save(self, path: str | Path) -> None:
+        """Write `ptx` to a file, in one step: after a failure the old file is intact."""
+        write_file(path, self.ptx)
+
     def prepare(self, w: Array) -> Array:
         """Weights as GGUF stores them, in the layout that this kernel takes. For most that is the same."""
         repack = self.variant.family.prepare
@@ -110,6 +118,12 @@ class Kernel:
 
         inputs = self.sample_inputs(seed, **given)
         return check(program or self.program, inputs, self._expected(inputs), self.limits, device)
+
+    def measure(self, device: str | Device = "cuda", **given: Any) -> Measurement:
+        """Verify on `sample_inputs(**given)`, then time the kernel on the same inputs. It needs a GPU."""
+        from ptxgen.benchmarking import measure
+
+        return measure(self, device, given)
 
     @property
     def limits(self) -> dict[str, float]:

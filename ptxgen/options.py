@@ -36,6 +36,11 @@ class Option:
     """Takes the value itself or its spelling. Raises `UsageError` with what it expects."""
     choices: tuple[str, ...] = ()
 
+    @property
+    def spelt_default(self) -> Any:
+        """The default as JSON holds it."""
+        return spell(self.default)
+
     def read(self, given: object) -> Any:
         try:
             return self.parse(given)

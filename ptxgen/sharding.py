@@ -4,7 +4,7 @@ import numbers
 from typing import Any
 
 from ptxgen.errors import UsageError
-from ptxgen.formats import parse_format
+from ptxgen.formats.base import parse_format
 
 
 def shard_range(size: int, rank: int, ranks: int, multiple_of: int = 1) -> slice:

@@ -57,15 +57,6 @@ def register(variant: Variant) -> Variant:
     return variant
 
 
-def same_schedule(variant: Variant) -> list[str]:
-    """The other variants that run the same schedule."""
-    return [
-        other.name
-        for other in variants()
-        if other is not variant and other.family is variant.family and other.schedule == variant.schedule
-    ]
-
-
 def build(kernel: str | Variant, /, *, target: str | Target = "sm_80", **parameters: Any) -> Kernel:
     """Emit a variant, named by its `KernelType` or in any spelling. Only "native" asks the driver."""
     return Kernel(find_variant(kernel), _find_target(target), parameters)

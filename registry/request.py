@@ -1,8 +1,8 @@
 """A kernel that somebody asked for, in a spec or on the command line, before it is built."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from ptxgen.errors import PtxgenError
@@ -30,14 +30,6 @@ class Request:
     def __str__(self) -> str:
         options = (f"{name}={spell(value)}" for name, value in self.options.items())
         return " ".join([self.variant.name, *options])
-
-
-def retarget(requests: Sequence[Request], targets: Sequence[str]) -> list[Request]:
-    """Each kernel once for each of `targets`, whatever its own were."""
-    kernels = {request.id: request for request in requests}
-    return [
-        replace(kernel, target=target) for kernel in kernels.values() for target in dict.fromkeys(targets)
-    ]
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from ptxgen import specs
 from ptxgen.errors import UsageError
 from ptxgen.names import fold, look_up
 from ptxgen.options import spell
-from ptxgen.registry.catalog import find_variant, variants
+from ptxgen.registry.catalog import find_variant
 from ptxgen.registry.request import Request, located
 from ptxgen.targets import TARGETS
 from ptxgen.variant import Variant
@@ -57,13 +57,6 @@ def read_spec(path: str | Path) -> list[Request]:
         if total > MOST_KERNELS:
             raise node.error(f"this brings the spec past its limit of {MOST_KERNELS:,} kernels. Split it up.")
     return _distinct([request for entry in entries for request in _sweep(entry)])
-
-
-def small_cases() -> list[Request]:
-    """The rows of `specs/variants.yaml`, and each variant that has none at its defaults."""
-    rows = read_spec(BUNDLED / "variants.yaml")
-    listed = {row.variant.name for row in rows}
-    return rows + [Request(variant, id=variant.slug) for variant in variants() if variant.name not in listed]
 
 
 def _locate(path: str | Path) -> Path:

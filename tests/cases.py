@@ -5,8 +5,9 @@ import functools
 import pytest
 
 import ptxgen
+from ptxgen.cli.cases import small_cases
 
-CASES = {case.id: case for case in ptxgen.small_cases()}
+CASES = {case.id: case for case in small_cases()}
 USUAL_TARGETS = ("sm_80", "sm_90a")
 
 every_case = pytest.mark.parametrize("case", CASES)

@@ -5,6 +5,8 @@ import re
 from pathlib import Path
 
 import ptxgen
+from ptxgen.cli.cases import small_cases
+from ptxgen.files import write_file
 
 FOLDER = Path(__file__).parent / "golden"
 
@@ -35,7 +37,7 @@ def snapshots(case, name):
 
 
 def everything():
-    cases = {case.id: case for case in ptxgen.small_cases()}
+    cases = {case.id: case for case in small_cases()}
     names = file_names(cases.values())
     return {file: ptx for id, case in cases.items() for file, ptx in snapshots(case, names[id]).items()}
 
@@ -46,7 +48,7 @@ def refresh():
         if path.name not in files:
             path.unlink()
     for name, ptx in files.items():
-        ptxgen.write_file(FOLDER / name, ptx)
+        write_file(FOLDER / name, ptx)
     print(
         f"{len(files)} snapshots, {sum(map(len, files.values())) // 1000} kB. Read `git diff tests/golden`."
     )

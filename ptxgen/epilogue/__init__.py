@@ -6,9 +6,8 @@
 The function is traced once into a graph, which gives the PTX, the arguments and the numpy reference.
 """
 
-from ptxgen.epilogue.epilogue import Epilogue, EpilogueLike, activation_option, option
+from ptxgen.epilogue.epilogue import Epilogue, option
 from ptxgen.epilogue.functions import (
-    ACTIVATIONS,
     add_into,
     amax,
     amin,
@@ -42,28 +41,20 @@ from ptxgen.epilogue.functions import (
     tanh,
     variance,
 )
-from ptxgen.epilogue.patch import Patch, Run
 from ptxgen.epilogue.ready import READY_MADE
-from ptxgen.epilogue.reductions import Share
 from ptxgen.epilogue.tail import Tail
 from ptxgen.epilogue.terms import DeviceScalar, PerColumn, PerRow, Scalar, Tensor, Term
 
 __all__ = [
-    "ACTIVATIONS",
     "READY_MADE",
     "DeviceScalar",
     "Epilogue",
-    "EpilogueLike",
-    "Patch",
     "PerColumn",
     "PerRow",
-    "Run",
     "Scalar",
-    "Share",
     "Tail",
     "Tensor",
     "Term",
-    "activation_option",
     "add_into",
     "amax",
     "amin",

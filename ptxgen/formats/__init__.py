@@ -3,9 +3,9 @@
 import pkgutil
 from importlib import import_module
 
-from ptxgen.formats.base import FORMATS, Group, QuantizedFormat, WeightFormat, format_option, parse_format
+from ptxgen.formats.base import FORMATS, Group, QuantizedFormat, WeightFormat
 
 for _module in pkgutil.iter_modules(__path__):
     import_module(f"{__name__}.{_module.name}")
 
-__all__ = ["FORMATS", "Group", "QuantizedFormat", "WeightFormat", "format_option", "parse_format"]
+__all__ = ["FORMATS", "Group", "QuantizedFormat", "WeightFormat"]

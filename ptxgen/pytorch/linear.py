@@ -5,7 +5,8 @@ from typing import Any
 import torch
 
 from ptxgen.errors import UsageError
-from ptxgen.formats import QuantizedFormat, parse_format
+from ptxgen.formats import QuantizedFormat
+from ptxgen.formats.base import parse_format
 from ptxgen.pytorch.operators import OPERATORS
 
 

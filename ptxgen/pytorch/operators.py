@@ -8,7 +8,7 @@ import torch
 from ptxgen import ops
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.errors import UsageError
-from ptxgen.formats import parse_format
+from ptxgen.formats.base import parse_format
 
 OPERATORS = torch.ops.ptxgen
 

@@ -1,7 +1,9 @@
-"""Loading and launching PTX, on a GPU or in the simulator. Importing this never touches the driver."""
+"""Loading and launching PTX, on a GPU or in the simulator. Importing this never touches the driver.
+
+Users take these names from `ptxgen`.
+"""
 
 from ptxgen.runtime.arrays import DeviceArray, empty, to_device
-from ptxgen.runtime.calls import Bound
 from ptxgen.runtime.devices import native_target, resolve_device
 from ptxgen.runtime.gpu import Gpu
 from ptxgen.runtime.program import Program
@@ -9,7 +11,6 @@ from ptxgen.runtime.raw import TensorMapOf, launch
 from ptxgen.runtime.streams import Event, Graph, Stream, capture
 
 __all__ = [
-    "Bound",
     "DeviceArray",
     "Event",
     "Gpu",

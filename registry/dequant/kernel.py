@@ -8,7 +8,8 @@ import numpy as np
 from ptxgen.blocks.vectors import VECTOR_BYTES, store_floats
 from ptxgen.dtypes import Array, DType, f32, s32, s64, u8, u32, u64
 from ptxgen.expr import Size, ceil_div
-from ptxgen.formats import WeightFormat, format_option
+from ptxgen.formats import WeightFormat
+from ptxgen.formats.base import format_option
 from ptxgen.options import count, element_type
 from ptxgen.ptx import Builder, select
 from ptxgen.variant import Family

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ptxgen import epilogue as ep
+from ptxgen.epilogue.epilogue import activation_option
 from ptxgen.options import choice, options_of
 from ptxgen.registry.elementwise.maps import ROWS, VECTOR
 from ptxgen.registry.elementwise.quantise import DEQUANTISE, QUANTISE
@@ -25,7 +26,7 @@ _SCATTER = (
 
 @dataclass(frozen=True)
 class _Choices:
-    activation: str = ep.activation_option("gelu")
+    activation: str = activation_option("gelu")
     form: str = choice("tanh", "GELU's form", ("tanh", "erf"))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from ptxgen import epilogue as ep
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import Array, DType, f32
+from ptxgen.epilogue.reductions import Share
 from ptxgen.errors import UsageError
 from ptxgen.expr import ceil_div
 from ptxgen.options import LARGEST_COUNT, choice, count, element_type, flag, parsed
@@ -78,7 +79,7 @@ def map_rows(b: Builder, p: Map) -> None:
     stretches = math.ceil(p.n / stretch)
 
     rows = b.size("batch_size", p.batch_size)
-    share = ep.Share(1, min(lanes, 32) * width, lanes_across=min(lanes, 32))
+    share = Share(1, min(lanes, 32) * width, lanes_across=min(lanes, 32))
     tail = p.epilogue.declare(
         b, rows=rows, columns=p.n, dtype=p.dtype, width=width, row_strides=p.strided, share=share
     )

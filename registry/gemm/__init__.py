@@ -6,6 +6,7 @@ from typing import Any
 
 from ptxgen import epilogue as ep
 from ptxgen.dtypes import f16, f32
+from ptxgen.epilogue.epilogue import activation_option
 from ptxgen.options import Option, count, element_type, options_of
 from ptxgen.registry.gemm import cuda_cores
 from ptxgen.registry.gemm.build import gemm
@@ -95,7 +96,7 @@ VARIANTS = (
     Variant(
         "GemmBiasActivation",
         _FAMILY,
-        (*_SIZES, _FLOAT, _own("activation", ep.activation_option("relu")), "transpose_b", "config"),
+        (*_SIZES, _FLOAT, _own("activation", activation_option("relu")), "transpose_b", "config"),
         "c = activation(a b + bias)",
         "CUDA cores for f32, tensor cores for f16 and bf16; one launch",
         {**_AS_GIVEN, "epilogue": lambda options: ep.Epilogue(f"{options['activation']}(acc + bias)")},

@@ -8,6 +8,8 @@ from ptxgen import epilogue as ep
 from ptxgen.blocks import tma
 from ptxgen.blocks.vectors import store_words
 from ptxgen.dtypes import f32, s32, u8, u32
+from ptxgen.epilogue.patch import Patch
+from ptxgen.epilogue.reductions import Share
 from ptxgen.ptx import Builder, Pointer, Value, permute_bytes
 from ptxgen.registry.gemm.scheduler import Schedule, Work
 from ptxgen.registry.gemm.staging import STAGING_BYTES, Offset, Place, Staging, plan
@@ -46,10 +48,10 @@ class Output:
     ) -> None:
         """Each warp holds whole `rectangle`s (rows, columns) of sums. `frame` is for `Epilogue.declare`."""
         self.b, self.schedule, self.rectangle = b, schedule, rectangle
-        share = ep.Share(*rectangle, lanes_across=4, lanes_down=8)
+        share = Share(*rectangle, lanes_across=4, lanes_down=8)
         self.tail = epilogue.declare(b, width=2, quick=True, share=share, **frame)
         self._staging: Staging | None = None
-        self._begun: tuple[Place, ep.Patch] | None = None
+        self._begun: tuple[Place, Patch] | None = None
 
     def stage_in(self, memory: Pointer, nbytes: int) -> None:
         """Let the block's warps stage results in `memory`, aligned to 1024 bytes, if that is enough."""
@@ -95,7 +97,7 @@ class Output:
 
     def _locate(
         self, work: Work, warp: Value, row: Value, column: Value, blocks: Iterable[Offset]
-    ) -> tuple[Place, ep.Patch]:
+    ) -> tuple[Place, Patch]:
         lane = self.b.lane
         patch = self.tail.patch(row + lane // 4, column + lane % 4 * 2, **self.schedule.bounds(work))
         return Place(work, warp, row, column, list(self._in_pieces(blocks))), patch
@@ -110,7 +112,7 @@ class Output:
         return pieces
 
     def _write_piece(
-        self, place: Place, patch: ep.Patch, index: int, blocks: Mapping[Offset, Sequence[Value]]
+        self, place: Place, patch: Patch, index: int, blocks: Mapping[Offset, Sequence[Value]]
     ) -> None:
         staging, (top, left) = self._staging, place.pieces[index]
         inputs, staged = (staging.inputs, staging.plan.outputs) if staging else ([], ())
@@ -125,7 +127,7 @@ class Output:
         if staging:
             staging.send(place, index, results)
 
-    def _write_integers(self, patch: ep.Patch, sums: Sums) -> None:
+    def _write_integers(self, patch: Patch, sums: Sums) -> None:
         """Exact sums, which the epilogue's f32 would round."""
         (name,) = self.tail.outputs
         for (down, across), pair in sums.blocks.items():

@@ -6,7 +6,8 @@ from typing import Literal
 from ptxgen import epilogue as ep
 from ptxgen.dtypes import DType, f32
 from ptxgen.errors import UsageError
-from ptxgen.formats import WeightFormat, format_option
+from ptxgen.formats import WeightFormat
+from ptxgen.formats.base import format_option
 from ptxgen.options import count, element_type, flag, real
 
 PASS_ROWS = 16

@@ -7,7 +7,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ptxgen.dtypes import DType
-from ptxgen.epilogue import Epilogue, EpilogueLike, Scalar, Tensor
+from ptxgen.epilogue import Epilogue, Scalar, Tensor
+from ptxgen.epilogue.epilogue import EpilogueLike
 from ptxgen.epilogue.graph import Output
 from ptxgen.epilogue.terms import ELEMENT_TYPES, EpilogueError, Input
 from ptxgen.errors import UsageError

@@ -5,7 +5,8 @@ from typing import Any
 
 from ptxgen.dtypes import f32, s32
 from ptxgen.errors import UsageError
-from ptxgen.formats import QuantizedFormat, parse_format
+from ptxgen.formats import QuantizedFormat
+from ptxgen.formats.base import parse_format
 from ptxgen.registry.gemv.parameters import MOST_ROWS
 from ptxgen.registry.ops.call import Call, size_class
 from ptxgen.registry.ops.dispatch import Choice, run

@@ -8,7 +8,8 @@ from typing import Any
 
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import parse_dtype, s32
-from ptxgen.epilogue import Epilogue, EpilogueLike
+from ptxgen.epilogue import Epilogue
+from ptxgen.epilogue.epilogue import EpilogueLike
 from ptxgen.errors import UsageError
 from ptxgen.registry.catalog import find_variant
 from ptxgen.registry.ops.call import Call

@@ -6,7 +6,8 @@ from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import f32, parse_dtype, s32, s64
 from ptxgen.epilogue import Epilogue
 from ptxgen.errors import UsageError
-from ptxgen.formats import FORMATS, QuantizedFormat, WeightFormat, parse_format
+from ptxgen.formats import FORMATS, QuantizedFormat, WeightFormat
+from ptxgen.formats.base import parse_format
 from ptxgen.registry.gemv.parameters import MOST_ROWS, PASS_ROWS
 from ptxgen.registry.ops.call import Call, size_class
 from ptxgen.registry.ops.dispatch import Choice, run

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from ptxgen import epilogue as ep
 from ptxgen.dtypes import DType, f32
 from ptxgen.errors import UsageError
-from ptxgen.formats import WeightFormat, format_option
+from ptxgen.formats import WeightFormat
+from ptxgen.formats.base import format_option
 from ptxgen.options import choice, count, element_type
 from ptxgen.registry.gemm.config import GemmConfig
 from ptxgen.registry.gemm.problem import MOST_GROUPS, config_option

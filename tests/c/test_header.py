@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import ptxgen
+from ptxgen.cli.kernels import for_targets
 from ptxgen.runtime.manifest import Buffer, Scalar, Workspace, leaves
 from tests.c.simulated_driver import SimulatedDriver
 from tests.cases import CASES, kernel_for
@@ -188,7 +189,7 @@ def test_headers_compile_cleanly_side_by_side(tmp_path, compiler, standard, stri
         pytest.skip(f"needs {compiler}")
     for target in ("sm_80", "sm_90a"):
         chosen = [case for case in list(CASES)[::stride] if kernel_for(case, target)]
-        requests = ptxgen.retarget([CASES[case] for case in chosen], [target])
+        requests = for_targets([CASES[case] for case in chosen], [target], "cuda")
         ptxgen.export(requests, tmp_path / target, header=True)
     (tmp_path / "both.c").write_text('#include "sm_80/kernels.h"\n#include "sm_90a/kernels.h"\n' * 2)
     language = ["-x", "c++"] * (compiler == "c++")

@@ -10,6 +10,7 @@ import ptxgen
 from ptxgen.benchmarking import STREAM
 from ptxgen.checking import check
 from ptxgen.cli import main
+from ptxgen.cli.kernels import for_targets
 from tests.cases import expected_outputs
 
 CASES = {case.id: case for case in ptxgen.read_spec("llama3-8b")}
@@ -19,7 +20,7 @@ CASES = {case.id: case for case in ptxgen.read_spec("llama3-8b")}
 def test_verify_at_llama_sizes(case):
     """The reference takes far longer than the kernels, so the targets share one."""
     gpu, kernels = ptxgen.resolve_device("cuda"), []
-    for request in ptxgen.retarget([CASES[case]], [ptxgen.native_target(gpu).name, "sm_80", "sm_75"]):
+    for request in for_targets([CASES[case]], [ptxgen.native_target(gpu).name, "sm_80", "sm_75"], "cuda"):
         if ptxgen.TARGETS[request.target].runs_on(gpu.capability):
             with contextlib.suppress(ptxgen.UnsupportedError):
                 kernels.append(request.build())

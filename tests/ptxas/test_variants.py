@@ -5,6 +5,7 @@ import zlib
 import pytest
 
 import ptxgen
+from ptxgen.cli.kernels import for_targets
 from tests.cases import CASES, built
 
 OTHER_TARGETS = [name for name in ptxgen.TARGETS if name != "sm_90a"]
@@ -34,7 +35,9 @@ def test_a_small_case_assembles_without_spills(case, target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "case", ptxgen.retarget(ptxgen.read_spec("llama3-8b"), ptxgen.TARGETS), ids=lambda c: f"{c.id}-{c.target}"
+    "case",
+    for_targets(ptxgen.read_spec("llama3-8b"), ptxgen.TARGETS, "cuda"),
+    ids=lambda c: f"{c.id}-{c.target}",
 )
 def test_a_full_sized_case_assembles_without_spills(case):
     try:

@@ -10,7 +10,9 @@ import numpy as np
 import pytest
 
 import ptxgen
-from ptxgen.cli import bench
+from ptxgen.benchmarking import Measurement
+from ptxgen.cli import bench, verify
+from ptxgen.cli.listing import same_schedule
 from ptxgen.runtime.timing import Timing
 
 REAL_BLOCKS = Path(__file__).parents[2] / "data" / "real_blocks.gguf"
@@ -23,8 +25,8 @@ def test_list_has_a_row_for_each_variant(run):
 
 
 def test_list_and_show_say_who_shares_a_schedule(run):
-    first = next(variant for variant in ptxgen.variants() if ptxgen.same_schedule(variant))
-    second = ptxgen.same_schedule(first)[0]
+    first = next(variant for variant in ptxgen.variants() if same_schedule(variant))
+    second = same_schedule(first)[0]
     assert re.search(rf"(?m)^{second} .*the schedule of {first.name}\]$", run("list").stdout)
     assert f"Shared with {second}" in " ".join(run(f"show {first.name}").stdout.split())
 
@@ -122,7 +124,7 @@ def test_verify_all_goes_on_after_a_failure_and_exits_with_1(run, monkeypatch):
         unlike("Modern", build=modern),
         silu,
     ]
-    monkeypatch.setattr(ptxgen, "small_cases", lambda: [ptxgen.Request(v, {"n": 9}, id=v.slug) for v in ours])
+    monkeypatch.setattr(verify, "small_cases", lambda: [ptxgen.Request(v, {"n": 9}, id=v.slug) for v in ours])
     result = run("verify --all --device sim --target sm_80", code=1)
     assert re.findall(r"(?m)^(FAILED|skipped|ok) +(\w+)", result.stdout) == [
         ("FAILED", "Wrong"), ("FAILED", "Stray"), ("skipped", "Modern"), ("ok", "Silu"),
@@ -171,9 +173,9 @@ def test_a_cut_gguf_file_is_refused(run, length):
 
 def test_bench_figures_table_and_plot(capsys, tmp_path):
     report = ptxgen.Report("Gemm", "sm_80", "cuda", {})
-    measured = ptxgen.Measurement(report, Timing(10.0, 9.0, 11.0, 1, 1), nbytes=15_000_000, flops=2 * 10**9)
-    wrong = ptxgen.Measurement(dataclasses.replace(report, faults=("wrote outside y",)), None, 0, None)
-    rows = [{"case": "$Gemm", "target": "sm_80", **bench.figures(each, 3e12)} for each in (measured, wrong)]
+    measured = Measurement(report, Timing(10.0, 9.0, 11.0, 1, 1), nbytes=15_000_000, flops=2 * 10**9)
+    wrong = Measurement(dataclasses.replace(report, faults=("wrote outside y",)), None, 0, None)
+    rows = [{"case": "$Gemm", "target": "sm_80", **each.to_json(3e12)} for each in (measured, wrong)]
     bench.print_table(rows)
     assert [line.split()[2:] for line in capsys.readouterr().out.splitlines()[1:]] == [
         ["10.00", "1500", "50%", "200.0"],

@@ -3,6 +3,7 @@
 import random
 
 from ptxgen import epilogue as ep
+from ptxgen.epilogue.functions import ACTIVATIONS
 
 _INPUTS = {
     "scale": "Scalar",
@@ -13,7 +14,7 @@ _INPUTS = {
 }
 _AFTER_GATING = {"late_gain": "PerRow", "late_bias": "PerColumn", "late_skip": "Tensor"}
 _UNARY = [
-    *(f"{name}({{}})" for name in ep.ACTIVATIONS),
+    *(f"{name}({{}})" for name in ACTIVATIONS),
     *(f"{{0}} * derivative({name}({{0}}))" for name in ("silu", "gelu", "gelu_erf", "squared_relu")),
     *(
         "-{}",

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import ptxgen
-from ptxgen import epilogue as ep
+from ptxgen.epilogue.functions import ACTIVATIONS
 from tests.unit.epilogue.graphs import random_epilogue
 
 ENGINES = {
@@ -139,4 +139,4 @@ def test_the_hardware_tanh_holds_the_limit_of_f16(device, name):
     a = np.zeros((48, 72), np.float16)
     a[:, 0] = np.linspace(-2.5, 8, 48)
     b = np.tile(np.linspace(1, 1.2, 144, dtype=np.float16)[:, None], 72)
-    verify(gemm("wgmma", ep.ACTIVATIONS[name], m=48), device, a=a, b=b)
+    verify(gemm("wgmma", ACTIVATIONS[name], m=48), device, a=a, b=b)

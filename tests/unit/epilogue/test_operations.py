@@ -8,6 +8,7 @@ import pytest
 
 import ptxgen
 from ptxgen import epilogue as ep
+from ptxgen.epilogue.functions import ACTIVATIONS
 from tests.unit.epilogue.graphs import random_epilogue
 
 
@@ -39,13 +40,13 @@ def run(expression, x, device, target="sm_80", **inputs):
 
 
 def test_the_textbook_has_every_activation():
-    assert {"identity", *TEXTBOOK} == set(ep.ACTIVATIONS)
+    assert {"identity", *TEXTBOOK} == set(ACTIVATIONS)
 
 
 @pytest.mark.parametrize("name", TEXTBOOK)
 def test_each_value_and_gradient_matches_the_textbook(device, name):
     def both(acc):
-        dx, y = ep.backward(ep.ACTIVATIONS[name], acc, 2)
+        dx, y = ep.backward(ACTIVATIONS[name], acc, 2)
         return {"dx": dx, "y": y}
 
     small = np.geomspace(1e-4, 0.5, 40)

@@ -3,6 +3,7 @@ import pytest
 
 import ptxgen
 from ptxgen import UsageError, ops
+from ptxgen.registry.gemm.config import GemmConfig
 
 
 def draw(*shape, dtype=np.float16):
@@ -58,7 +59,7 @@ def test_gathered_rows_in_groups(device):
 
 def test_a_configuration_of_one_s_own(device):
     a, b = draw(9, 72), draw(72, 40)
-    agrees(ops.gemm(a, b, config=ptxgen.GemmConfig("mma", 16, 32, 32, 2, 16, 16), device=device), a, b)
+    agrees(ops.gemm(a, b, config=GemmConfig("mma", 16, 32, 32, 2, 16, 16), device=device), a, b)
     with pytest.raises(UsageError, match="tile_k spans"):
         ops.gemm(a, b, config="mma,tile=16x32x8,part=16x16", device=device)
 

@@ -3,8 +3,9 @@ import re
 import pytest
 
 import ptxgen
-from ptxgen import TARGETS, GemmConfig, UsageError
+from ptxgen import TARGETS, UsageError
 from ptxgen.dtypes import bf16
+from ptxgen.registry.gemm.config import GemmConfig
 from ptxgen.registry.gemm.problem import Gemm
 from ptxgen.registry.gemm.space import configurations
 

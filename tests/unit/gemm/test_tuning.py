@@ -14,6 +14,7 @@ from ptxgen import Tuning, UsageError
 from ptxgen.cli import main
 from ptxgen.registry import tuning
 from ptxgen.registry.gemm import cost, space
+from ptxgen.registry.gemm.config import GemmConfig
 from ptxgen.registry.ops.gemm import _best_config
 from ptxgen.registry.tuning import Winner, row_class
 
@@ -116,7 +117,7 @@ def test_the_shipped_winners_are_valid():
     for winner in winners:
         if winner.kernel == "Gemm":
             problem = GEMM.parameters(GEMM.read_options(winner.parameters))
-            space.check(problem, ptxgen.GemmConfig.parse(winner.config), ptxgen.TARGETS[winner.target])
+            space.check(problem, GemmConfig.parse(winner.config), ptxgen.TARGETS[winner.target])
 
 
 def test_a_kernel_without_a_space_is_refused():

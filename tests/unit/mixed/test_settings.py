@@ -3,8 +3,10 @@ import json
 
 import pytest
 
-from ptxgen import GemmConfig, UsageError
-from ptxgen.registry.mixed import Computation, Layer, MixedConfig
+from ptxgen import UsageError
+from ptxgen.registry.gemm.config import GemmConfig
+from ptxgen.registry.mixed import Layer
+from ptxgen.registry.mixed.problem import Computation, MixedConfig
 from tests.unit.mixed.cases import SCHEMES, build
 
 EXAMPLES = [

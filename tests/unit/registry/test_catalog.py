@@ -19,11 +19,6 @@ def test_kernel_type_is_the_catalog():
     }
 
 
-def test_every_public_name_is_there():
-    assert all(getattr(ptxgen, name) is not None for name in ptxgen.__all__)
-    assert sorted(ptxgen.__all__) == sorted(" ".join(ptxgen._HOMES.values()).split())
-
-
 @every_variant
 def test_a_variant_is_found_in_any_spelling(variant):
     for spelling in (KernelType[variant.slug.upper()], variant.name.lower(), variant.slug.replace("_", "-")):

@@ -34,9 +34,10 @@ def test_no_snapshot_is_left_over():
 def test_another_process_emits_the_same_bytes(seed, tmp_path):
     """With another hash seed, in another folder, and in the opposite order, so that no state carries over."""
     script = """
-import hashlib, json, ptxgen
+import hashlib, json
+from ptxgen.cli.cases import small_cases
 from tests.snapshots import file_names, snapshots
-cases = {case.id: case for case in ptxgen.small_cases()}
+cases = {case.id: case for case in small_cases()}
 names = file_names(cases.values())
 files = {f: t for id in reversed(cases) for f, t in snapshots(cases[id], names[id]).items()}
 print(json.dumps({name: hashlib.sha256(text.encode()).hexdigest() for name, text in files.items()}))

@@ -1,0 +1,76 @@
+"""The names that every later release must keep. Whatever is not listed here may change."""
+
+import importlib
+
+import pytest
+
+import ptxgen
+
+# Each of these packages lists exactly these names in its `__all__`.
+PACKAGES = {
+    "ptxgen": """
+        KernelType build variants find_variant Kernel TARGETS FORMATS ops epilogue
+        Device Gpu Simulator resolve_device native_target
+        Program launch TensorMapOf DeviceArray empty to_device Stream Event Graph capture
+        Request read_spec export read_export Exported
+        Report compare read_ceiling Tuner Tuning assemble find_ptxas
+        Builder Family Variant register
+        shard_rows shard_columns shard_range
+        PtxgenError UsageError EmitError UnsupportedError DeviceError SimulatorError
+    """,
+    "ptxgen.registry.ops": """
+        linear embedding gemm moe route rms_norm layer_norm softmax rope swiglu
+        attention decode_attention cache_write argmax sample
+    """,
+    "ptxgen.epilogue": """
+        Epilogue READY_MADE option Tail Term Scalar DeviceScalar PerRow PerColumn Tensor
+        exp sqrt rsqrt minimum maximum clamp select scaled cast add_into derivative backward
+        identity relu leaky_relu squared_relu tanh sigmoid silu hardswish gelu gelu_erf
+        even odd swiglu geglu sum amax amin logsumexp mean variance
+    """,
+    "ptxgen.ptx": """
+        Builder Value Var Pointer Operand Index
+        fma minimum maximum select sqrt rsqrt reciprocal exp2 log2
+        pack unpack permute_bytes shuffle shuffle_xor
+    """,
+    "ptxgen.formats": "FORMATS WeightFormat QuantizedFormat Group",
+    "ptxgen.sim": "Simulator Finding Profile",
+    "ptxgen.llm": "load Model Tensor Tokenizer Decoder Sampling Plan",
+    "ptxgen.registry.mixed": "Layer pack pack_int4 from_gptq from_awq",
+    "ptxgen.pytorch": "QuantizedLinear",
+}
+
+# These modules hold more, but only what the docs teach is promised.
+MODULES = {
+    "ptxgen.dtypes": "DType pred u8 u16 u32 u64 s8 s16 s32 s64 e4m3 e5m2 f16 bf16 f32 f64 f16x2 bf16x2",
+    "ptxgen.options": "count real flag choice element_type parsed",
+    "ptxgen.expr": "MULTIPROCESSORS ceil_div",
+    "ptxgen.checking": "check limit_for f32_limit EXACT F16_LIMIT BF16_LIMIT",
+    "ptxgen.runtime.timing": "time_program time_launches copies_needed Copies Timing",
+    "ptxgen.formats.fetch": "fetch_words fetch_half",
+    "ptxgen.blocks.reduce": "warp_reduce",
+    "ptxgen.blocks.vectors": "load_floats store_floats",
+    "ptxgen.blocks.mma": "atoms find_atom",
+}
+
+
+def imported(name):
+    if name == "ptxgen.pytorch":
+        pytest.importorskip("torch")
+    return importlib.import_module(name)
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_a_package_exports_these_names_and_no_others(package):
+    assert sorted(imported(package).__all__) == sorted(PACKAGES[package].split())
+
+
+@pytest.mark.parametrize("module", PACKAGES | MODULES)
+def test_every_name_resolves(module):
+    assert [
+        name for name in (PACKAGES | MODULES)[module].split() if not hasattr(imported(module), name)
+    ] == []
+
+
+def test_only_the_public_names_are_imported_lazily():
+    assert sorted(" ".join(ptxgen._HOMES.values()).split()) == sorted(ptxgen.__all__) == dir(ptxgen)
