@@ -26,9 +26,10 @@ lint: $(VENV)/.installed-test
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-## Refresh the snapshots in tests/golden/.
+## Refresh the snapshots in tests/golden/, and the manual's kernel reference.
 golden: $(VENV)/.installed
 	$(BIN)/python -m tests.snapshots
+	$(BIN)/python docs/make_reference.py
 
 ## Run every variant under NVIDIA's compute-sanitizer. It needs a GPU and the CUDA toolkit.
 SANITIZERS ?= memcheck synccheck racecheck
