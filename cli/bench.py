@@ -10,7 +10,7 @@ import click
 import ptxgen
 from ptxgen import Request
 from ptxgen.cli import FAILED
-from ptxgen.cli.kernels import KernelCommand, choose, spec_option, target_option
+from ptxgen.cli.kernels import KernelCommand, choose, gpu_option, spec_option, target_option
 from ptxgen.cli.output import json_option, print_columns, print_json, progress, remark
 
 _PICTURES = (".png", ".svg", ".pdf")
@@ -26,7 +26,7 @@ _COLUMNS = {
 
 @click.command("bench", cls=KernelCommand)
 @spec_option
-@click.option("--device", default="cuda", metavar="DEVICE", help="cuda or cuda:N.  [default: cuda]")
+@gpu_option
 @target_option("native, or the spec's")
 @click.option("--plot", metavar="FILE", help="Draw the results in a .png, .svg or .pdf file.")
 @json_option

@@ -112,9 +112,15 @@ def _options_of(variant: Variant) -> list[click.Parameter]:
     return options
 
 
-def spec_option(function: Callable[..., None]) -> Callable[..., None]:
-    described = "The kernels of a YAML spec, or of one that ptxgen ships: variants, llama3-8b, bench."
-    return click.option("--spec", cls=Source, metavar="FILE", help=described)(function)
+spec_option = click.option(
+    "--spec",
+    cls=Source,
+    metavar="FILE",
+    help="The kernels of a YAML spec, or of one that ptxgen ships: variants, llama3-8b, bench, gemm.",
+)
+gpu_option = click.option(
+    "--device", default="cuda", metavar="DEVICE", help="cuda or cuda:N.  [default: cuda]"
+)
 
 
 def target_option(default: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -6,13 +6,13 @@ import click
 
 from ptxgen import Request, Tuner, Tuning, UsageError
 from ptxgen.cli import FAILED
-from ptxgen.cli.kernels import KernelCommand, choose, spec_option, target_option
+from ptxgen.cli.kernels import KernelCommand, choose, gpu_option, spec_option, target_option
 from ptxgen.cli.output import counted, progress, remark
 
 
 @click.command("tune", cls=KernelCommand)
 @spec_option
-@click.option("--device", default="cuda", metavar="DEVICE", help="cuda or cuda:N.  [default: cuda]")
+@gpu_option
 @target_option("native, or the spec's")
 @click.option(
     "--candidates",
