@@ -133,15 +133,22 @@ def _options(
     return sign, family.transposes and a_shared and values[-2] == 1, family.transposes and values[-1] == 1
 
 
-def _multiply(d: Decoder) -> None:
-    d.ignore(("sync", "aligned"))
+def _form(d: Decoder) -> tuple[int, str, str, str]:
+    """From the modifiers: n, and the types of the sums, of A and of B."""
     shape = re.fullmatch(r"m64n(\d{1,3})k(\d\d?)", d.modifiers.pop(0) if d.modifiers else "")
     sum_type, a_type = d.need(("f16", "f32", "s32")), d.need(_FAMILIES)
     family = _FAMILIES[a_type]
-    b_type, saturates = d.need(family.inputs), sum_type == "s32" and d.flag("satfinite")
+    b_type = d.need(family.inputs)
     n = int(shape[1]) if shape and int(shape[2]) * BITS[a_type] == 8 * _K_BYTES else 0
     if n not in range(8, 257, 8) or sum_type not in family.sums:
         d.unsupported("there is no such shape with these types")
+    return n, sum_type, a_type, b_type
+
+
+def _multiply(d: Decoder) -> None:
+    d.ignore(("sync", "aligned"))
+    n, sum_type, a_type, b_type = _form(d)
+    family, saturates = _FAMILIES[a_type], sum_type == "s32" and d.flag("satfinite")
     target, a, b, scale, *options = d.operands(4, 8)
     sign, a_transposed, b_transposed = _options(d, tuple(options), family, not isinstance(a, Vector))
 
