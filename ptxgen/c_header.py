@@ -4,7 +4,6 @@ What all kernels have in common is `launcher.h`, beside this file.
 """
 
 import hashlib
-import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ptxgen.dtypes import DType
 from ptxgen.errors import UsageError
-from ptxgen.expr import RESIDENT_CLUSTERS, Size
+from ptxgen.expr import Size
 from ptxgen.runtime.gpu import map_names
 from ptxgen.runtime.manifest import (
     Argument,
@@ -22,9 +21,9 @@ from ptxgen.runtime.manifest import (
     Tiling,
     Workspace,
     leaves,
-    parse_manifest,
     scalar_range,
 )
+from ptxgen.runtime.manifest_reader import parse_manifest
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*"}
 _WORKSPACE_ALIGNMENT = 256
@@ -79,10 +78,9 @@ def _load(name: str, manifest: Manifest) -> Iterator[str]:
 def _workspace_bytes(name: str, manifest: Manifest, workspace: Workspace) -> Iterator[str]:
     used = {leaf.name for leaf in leaves(workspace.bytes)}
     sizes = [_declaration(scalar) for scalar in manifest.scalars.values() if scalar.name in used]
-    counting = (i for i, step in enumerate(manifest.steps) if RESIDENT_CLUSTERS in leaves(step.grid[0]))
     parameters = ", ".join([f"const {name} *kernel", *sizes])
     yield f"\nstatic inline size_t {name}_{workspace.name}_bytes({parameters})\n{{\n    (void)kernel;"
-    yield f"    return (size_t){_size(workspace.bytes, next(counting, 0))};\n}}"
+    yield f"    return (size_t){_size(workspace.bytes, manifest.persistent_step)};\n}}"
 
 
 def _launch(name: str, manifest: Manifest) -> Iterator[str]:
@@ -131,8 +129,7 @@ def _rules(manifest: Manifest, argument: Argument) -> Iterator[str]:
         yield from [f"{name} <= {argument.high}"] * (argument.high < high)
         multiple = argument.multiple_of
     elif isinstance(argument, Buffer):
-        is_mapped = any(tiling.buffer == argument.name for tiling in manifest.of_kind(Tiling).values())
-        multiple = math.lcm(argument.alignment, 16 if is_mapped else 1)
+        multiple = manifest.alignment(argument)
     else:
         multiple = _WORKSPACE_ALIGNMENT
     if multiple > 1:

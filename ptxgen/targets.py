@@ -6,6 +6,12 @@ from ptxgen.errors import DeviceError
 from ptxgen.names import look_up
 
 MAX_BLOCK_THREADS = 1024
+MAX_BLOCK = (MAX_BLOCK_THREADS, MAX_BLOCK_THREADS, 64)
+MAX_GRID = (2**31 - 1, 65535, 65535)
+PORTABLE_CLUSTER_BLOCKS = 8
+"""A larger cluster needs the launcher to ask for it."""
+STATIC_SHARED_BYTES = 48 * 1024
+"""More shared memory must be dynamic, and needs the launcher to ask for it."""
 
 
 @dataclass(frozen=True)

@@ -175,17 +175,11 @@ class Arguments(ControlFlow):
         if identifier(name) in self.arguments or name in _CALL_KEYWORDS:
             raise mistake(f"the argument name `{name}` is taken.")
         if passed_as is None:
-            nbytes, align, declaration = (
-                TENSOR_MAP_BYTES,
-                64,
-                f".align 64 .b8 param_{name}[{TENSOR_MAP_BYTES}]",
-            )
+            nbytes, align = TENSOR_MAP_BYTES, 64
+            declaration = f".align {align} .b8 param_{name}[{nbytes}]"
         else:
-            nbytes, align, declaration = (
-                passed_as.bytes,
-                passed_as.bytes,
-                f".{_stored(passed_as)} param_{name}",
-            )
+            nbytes = align = passed_as.bytes
+            declaration = f".{_stored(passed_as)} param_{name}"
         offset = self.parameter_bytes + -self.parameter_bytes % align
         self.parameter_bytes = offset + nbytes
         manifest = {"name": name, "kind": kind, "offset": offset, **fields}

@@ -16,10 +16,15 @@ from ptxgen.ptx.origin import mistake
 from ptxgen.ptx.pointers import Index, Pointer
 from ptxgen.ptx.residue import Residue
 from ptxgen.ptx.values import Scope, Value
-from ptxgen.targets import MAX_BLOCK_THREADS, Target, parse_target
+from ptxgen.targets import (
+    MAX_BLOCK,
+    MAX_BLOCK_THREADS,
+    MAX_GRID,
+    PORTABLE_CLUSTER_BLOCKS,
+    Target,
+    parse_target,
+)
 
-_LARGEST_GRID = (2**31 - 1, 65535, 65535)
-_LARGEST_CLUSTER = 8
 _BARRIERS = 16
 
 
@@ -171,21 +176,21 @@ class Builder(Arguments):
         return Axes(*(self.special(f"{name}.{axis}") for axis in "xyz"))
 
     def _check_shape(self, grid: Sequence[Size], block: Sequence[int], cluster: Sequence[int] | None) -> None:
-        if min(block) < 1 or math.prod(block) > MAX_BLOCK_THREADS or block[2] > 64:
+        if min(block) < 1 or math.prod(block) > MAX_BLOCK_THREADS or block[2] > MAX_BLOCK[2]:
             raise mistake(
-                f"a block has 1 to {MAX_BLOCK_THREADS} threads (64 along z), not {tuple(block)}.",
+                f"a block has 1 to {MAX_BLOCK_THREADS} threads ({MAX_BLOCK[2]} along z), not {tuple(block)}.",
                 UnsupportedError,
             )
-        for axis, extent, largest in zip("xyz", grid, _LARGEST_GRID, strict=True):
+        for axis, extent, largest in zip("xyz", grid, MAX_GRID, strict=True):
             if isinstance(extent, int) and extent > largest:
                 raise mistake(
                     f"a grid has at most {largest} blocks along {axis}, not {extent}.", UnsupportedError
                 )
         if cluster is not None:
             self.require("barrier.cluster")
-            if math.prod(cluster) > _LARGEST_CLUSTER:
+            if math.prod(cluster) > PORTABLE_CLUSTER_BLOCKS:
                 raise mistake(
-                    f"a cluster has at most {_LARGEST_CLUSTER} blocks, not {tuple(cluster)}.",
+                    f"a cluster has at most {PORTABLE_CLUSTER_BLOCKS} blocks, not {tuple(cluster)}.",
                     UnsupportedError,
                 )
 

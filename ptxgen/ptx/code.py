@@ -90,7 +90,7 @@ class Code:
         self.scopes = [Scope("kernel")]
         self._hoist: Hoist | None = None
         self.integers: dict[str, Value] = {}
-        """The registers of the run-time sizes and integer scalars, which an `Expr` refers to by name."""
+        """The registers of the run-time sizes, which an `Expr` refers to by name."""
 
     def supports(self, opcode: str) -> bool:
         return isa.needs(opcode).unmet_by(self.target) is None

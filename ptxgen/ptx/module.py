@@ -8,10 +8,9 @@ from ptxgen.expr import to_json
 from ptxgen.ptx.builder import Builder, Entry
 from ptxgen.ptx.code import REGISTER_CLASSES, Line
 from ptxgen.ptx.operands import comment_text, identifier
+from ptxgen.targets import STATIC_SHARED_BYTES
 
 MANIFEST_VERSION = 1
-
-_STATIC_SHARED_BYTES = 48 * 1024
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ def finish(
 
 def _dynamic_bytes(entry: Entry) -> int:
     """Shared arrays are static while they fit that limit, and else share one dynamic block."""
-    return entry.shared_bytes if entry.shared_bytes > _STATIC_SHARED_BYTES else 0
+    return entry.shared_bytes if entry.shared_bytes > STATIC_SHARED_BYTES else 0
 
 
 def _launch(entry: Entry, entry_name: str) -> dict[str, Any]:

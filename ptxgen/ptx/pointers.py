@@ -162,9 +162,8 @@ class Pointer:
 
     def check_access(self, nbytes: int, opcode: str) -> None:
         """Refuse an access that is wrong for certain."""
-        if (space := re.match(r"(?:ld|st|atom|red)\..*?\b(global|shared)\b", opcode)) and space[
-            1
-        ] != self.space:
+        space = re.match(r"(?:ld|st|atom|red)\..*?\b(global|shared)\b", opcode)
+        if space and space[1] != self.space:
             raise mistake(f"`{opcode}` was given `{self.name}`, which is in {self.space} memory.")
         if not self.writable and opcode.startswith(("st.", "atom.", "red.")):
             raise mistake(f"`{self.name}` is an input; declare it with `b.output` or `b.inout` to write it.")

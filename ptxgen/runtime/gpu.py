@@ -15,9 +15,8 @@ from ptxgen.errors import DeviceError, UsageError
 from ptxgen.ptxas import quote_lines
 from ptxgen.runtime import driver
 from ptxgen.runtime.module import Parameter, cuda_needed, parse_entries
+from ptxgen.targets import PORTABLE_CLUSTER_BLOCKS, STATIC_SHARED_BYTES
 
-_DEFAULT_SHARED_BYTES = 48 * 1024
-_PORTABLE_CLUSTER_BLOCKS = 8
 _LOG_BYTES = 16384
 _COMPILE_FAILURES = {200, 209, 218, 222}
 _FLOAT_MAP_TYPES = {"f16": "FLOAT16", "bf16": "BFLOAT16", "f32": "FLOAT32", "f64": "FLOAT64"}
@@ -202,13 +201,13 @@ class Gpu(Device):
                     f"{function.entry} needs {shared} bytes of shared memory, but the {self.name} "
                     f"gives a block {self.shared_bytes}. Build it for this GPU's target."
                 )
-            if shared > _DEFAULT_SHARED_BYTES:
+            if shared > STATIC_SHARED_BYTES:
                 put("MAX_DYNAMIC_SHARED_SIZE_BYTES", self.shared_bytes - static)
                 # Left to itself the driver may keep too much as cache for the next kernel's block to move in.
                 put("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
             if launch.cluster and self.capability < (9, 0):
                 raise UsageError(f"clusters need compute capability 9.0, which the {self.name} lacks.")
-            if launch.cluster and math.prod(launch.cluster) > _PORTABLE_CLUSTER_BLOCKS:
+            if launch.cluster and math.prod(launch.cluster) > PORTABLE_CLUSTER_BLOCKS:
                 put("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
 
     def encode(self, tensor_map: TensorMap) -> bytes:

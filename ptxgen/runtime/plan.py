@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import operator
 import struct
 from collections.abc import Callable, Mapping
@@ -17,15 +16,11 @@ from ptxgen.runtime.devices import DeviceLike, device_name, resolve_device
 from ptxgen.runtime.frameworks import Framework
 from ptxgen.runtime.gpu import Gpu, Launcher
 from ptxgen.runtime.layout import Layout, dense_strides, same_elements, share_bytes
+from ptxgen.runtime.limits import check_launch, check_tensor_map
 from ptxgen.runtime.manifest import Constant, Manifest, Step, Tiling, Workspace, leaves
 from ptxgen.runtime.module import Module
 from ptxgen.runtime.shapes import Shapes, evaluate
-from ptxgen.targets import MAX_BLOCK_THREADS
 
-_MOST_BLOCKS = (2**31 - 1, 65535, 65535)
-_MOST_THREADS = (MAX_BLOCK_THREADS, MAX_BLOCK_THREADS, 64)
-_MOST_CLUSTER_BLOCKS = 16
-_MAP_ALIGNMENT = 16
 _REMEMBERED = 1024
 
 
@@ -120,21 +115,13 @@ class Plan:
 
     def _plan_addresses(self, given: Mapping[str, Layout]) -> None:
         buffers = self.manifest.buffers
-        mapped = {tiling.buffer for tiling in self.manifest.of_kind(Tiling).values()}
         filled = {name: layout for name, layout in given.items() if 0 not in layout.shape}
         for name, layout in filled.items():
             if buffers[name].written and (not layout.writable or layout.repeats_elements):
                 fault = "repeats its elements" if layout.writable else "is read-only"
                 raise UsageError(f"{name} is written by the kernel, but {fault}. Pass a copy.")
         self._alignments = [
-            (
-                name,
-                math.lcm(
-                    buffers[name].alignment, layout.dtype.bytes, _MAP_ALIGNMENT if name in mapped else 1
-                ),
-            )
-            for name, layout in filled.items()
-            if layout.device
+            (name, self.manifest.alignment(buffers[name])) for name, layout in filled.items() if layout.device
         ]
         # Two arrays can meet only if the distance from the first to the second is between these two.
         self._pairs = [
@@ -184,15 +171,14 @@ class Plan:
             return evaluate(size, {**sizes, RESIDENT_CLUSTERS.name: count})
 
         for step in self.manifest.steps:
-            _check_launch(step.entry, step.launch)
+            check_launch(step.entry, step.launch)
             x, y, z = (value(size, step) for size in step.grid)
             if 0 not in (x, y, z):
                 launch = replace(step.launch, grid=(x, y, z))
-                _check_launch(step.entry, launch)
+                check_launch(step.entry, launch)
                 self._add_launch(module.function(self.device, step.entry), launch)
         if self.launchers:
-            steps = self.manifest.steps
-            persistent = next((step for step in steps if RESIDENT_CLUSTERS in leaves(step.grid[0])), steps[0])
+            persistent = self.manifest.steps[self.manifest.persistent_step]
             for workspace in self.manifest.of_kind(Workspace).values():
                 self.workspaces.append((workspace, max(0, value(workspace.bytes, persistent))))
 
@@ -278,29 +264,11 @@ def _agreed_stream(getters: list[Callable[[], int]]) -> Callable[[], int]:
         handles = {getter() for getter in getters}
         if len(handles) > 1:
             raise UsageError("the arrays' owners are on different streams. Order them, and pass stream=.")
-        return handles.pop() if handles else 0
+        return handles.pop()
 
-    return getters[0] if len(getters) == 1 else agreed if getters else int
-
-
-def _check_launch(entry: str, launch: Launch) -> None:
-    def within(extents: tuple[int, ...], limits: tuple[int, ...]) -> bool:
-        return all(0 < extent <= limit for extent, limit in zip(extents, limits, strict=True))
-
-    if not within(launch.block, _MOST_THREADS) or math.prod(launch.block) > MAX_BLOCK_THREADS:
-        raise UsageError(
-            f"{entry} has the block {launch.block}; a block holds 1 to 1024 threads, 64 along z."
-        )
-    if launch.cluster and (min(launch.cluster) < 1 or math.prod(launch.cluster) > _MOST_CLUSTER_BLOCKS):
-        raise UsageError(f"{entry} has the cluster {launch.cluster}; a cluster holds 1 to 16 blocks.")
-    if not within(launch.grid, _MOST_BLOCKS):
-        raise UsageError(f"{entry} would have the grid {launch.grid}; a grid ends at {_MOST_BLOCKS}.")
-    if launch.cluster and any(
-        blocks % each for blocks, each in zip(launch.grid, launch.cluster, strict=True)
-    ):
-        raise UsageError(
-            f"the grid {launch.grid} of {entry} is not a whole number of clusters {launch.cluster}."
-        )
+    if not getters:
+        return int  # the quickest function that gives 0, the default stream
+    return getters[0] if len(getters) == 1 else agreed
 
 
 def _encoder(device: Device, tiling: Tiling, sizes: Mapping[str, int]) -> Callable[[int], bytes] | None:
@@ -308,19 +276,7 @@ def _encoder(device: Device, tiling: Tiling, sizes: Mapping[str, int]) -> Callab
     dims, strides = (tuple(evaluate(size, sizes) for size in part) for part in (tiling.dims, tiling.strides))
     if 0 in dims:
         return None
-    row = tiling.box[0] * tiling.dtype.bytes
-    rules = {
-        "1 to 5 axes, each of at most 2**32 elements": len(dims) <= 5 and all(0 < d <= 2**32 for d in dims),
-        f"strides that are multiples of 16 bytes, not {strides}": all(
-            s >= 0 and s % 16 == 0 for s in strides
-        ),
-        f"a box of 1 to 256 along each axis, not {tiling.box}": all(0 < e <= 256 for e in tiling.box),
-        f"box rows that are a multiple of 16 bytes, not {row}": row % 16 == 0,
-        f"box rows no longer than its swizzle, not {row} bytes": row <= (tiling.swizzle or row),
-    }
-    for rule, holds in rules.items():
-        if not holds:
-            raise UsageError(f"the tensor map of {tiling.buffer} needs {rule}.")
+    check_tensor_map(tiling, dims, strides)
 
     @functools.lru_cache(_REMEMBERED)
     def encode(address: int) -> bytes:

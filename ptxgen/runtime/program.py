@@ -1,9 +1,7 @@
 """PTX and its manifest: a kernel that can be called."""
 
-import operator
 import struct
-from collections import namedtuple
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 from ptxgen.errors import UsageError
@@ -11,7 +9,8 @@ from ptxgen.names import look_up
 from ptxgen.runtime.calls import Bound, Staged
 from ptxgen.runtime.devices import DeviceLike
 from ptxgen.runtime.frameworks import BY_TYPE, framework_of
-from ptxgen.runtime.manifest import Manifest, parse_manifest
+from ptxgen.runtime.manifest import Manifest
+from ptxgen.runtime.manifest_reader import parse_manifest
 from ptxgen.runtime.module import Module
 from ptxgen.runtime.plan import Plan, inspect
 from ptxgen.runtime.workspaces import Workspaces
@@ -32,7 +31,7 @@ class Program:
         self._module = Module(ptx, origins)
         _check_agreement(self._module, self.declared)
         self._names = (self.declared.buffers, self.declared.scalars, self.declared.shaping)
-        self._result = _result_picker(self.declared.outputs)
+        self._result = self.declared.result_picker()
         self._workspaces = Workspaces()
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
@@ -104,13 +103,3 @@ def _check_agreement(module: Module, manifest: Manifest) -> None:
                 f"sizes are {places} in {manifest.parameter_bytes} bytes, but the PTX has {declared}. "
                 "Emit the two together."
             )
-
-
-def _result_picker(outputs: tuple[str, ...]) -> Callable[[dict[str, Any]], Any]:
-    if not outputs:
-        return lambda arrays: None
-    pick = operator.itemgetter(*outputs)
-    if len(outputs) == 1:
-        return pick
-    kind: Any = namedtuple("Outputs", outputs, rename=True)  # type: ignore[misc]
-    return lambda arrays: kind._make(pick(arrays))

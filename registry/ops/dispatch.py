@@ -11,10 +11,8 @@ def _choose(call, eps):
 """
 
 import functools
-from collections import namedtuple
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from operator import itemgetter
 from typing import Any, TypeAlias
 
 from ptxgen.blocks.vectors import VECTOR_BYTES
@@ -24,7 +22,8 @@ from ptxgen.registry.ops.call import Call
 from ptxgen.runtime.calls import Bound, Staged
 from ptxgen.runtime.devices import DeviceLike
 from ptxgen.runtime.frameworks import BY_TYPE, framework_of
-from ptxgen.runtime.manifest import Manifest, parse_manifest
+from ptxgen.runtime.manifest import Manifest
+from ptxgen.runtime.manifest_reader import parse_manifest
 from ptxgen.runtime.module import Module
 from ptxgen.runtime.plan import Plan, inspect
 from ptxgen.runtime.workspaces import Workspaces
@@ -88,10 +87,7 @@ class _Loaded:
 def _load(name: str, parameters: tuple[tuple[str, Hashable], ...], target: Target) -> _Loaded:
     kernel = build(name, target=target, **dict(parameters))
     manifest = parse_manifest(kernel.manifest)
-    pick = itemgetter(*manifest.outputs)
-    several: Any = namedtuple("Outputs", manifest.outputs)  # type: ignore[misc]
-    picker = pick if len(manifest.outputs) == 1 else lambda arrays: several._make(pick(arrays))
-    return _Loaded(Module(kernel.ptx), manifest, Workspaces(), picker)
+    return _Loaded(Module(kernel.ptx), manifest, Workspaces(), manifest.result_picker())
 
 
 class _Route:
