@@ -9,6 +9,7 @@ from ptxgen.dtypes import DType, f32, s32, s64, u16, u32
 from ptxgen.expr import Size
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select, unpack
 from ptxgen.registry.attention.parameters import Heads, Scoring
+from ptxgen.registry.indices import load_index
 
 LONGEST = 2**29
 """The most keys or queries, so that sums of two stay within an s32."""
@@ -22,12 +23,6 @@ def run_time_strides(b: Builder, name: str, axes: Sequence[str], dtype: DType, a
 
 def declare_indices(b: Builder, p: Heads, name: str, shape: Sequence[Size], early: bool = False) -> Pointer:
     return b.input(name, s64 if name in p.int64 else s32, shape, read_early=early)
-
-
-def load_index(pointer: Pointer, where: Value | None = None, otherwise: int = 0) -> Value:
-    """As an s32, saturated."""
-    index = pointer.load(where, otherwise)
-    return index if index.dtype == s32 else index.code.asm("cvt.sat.s32.s64", index, returns=s32)
 
 
 def clamped(count: Value, limit: Index) -> Value:

@@ -21,7 +21,6 @@ from ptxgen.registry.attention.buffers import (
     clamped,
     declare_caches,
     declare_indices,
-    load_index,
     run_time_strides,
 )
 from ptxgen.registry.attention.decode_merge import Merge
@@ -29,6 +28,7 @@ from ptxgen.registry.attention.decode_warps import Rows, choose_warp
 from ptxgen.registry.attention.new_tokens import HeadInWarp, as_f32, declare_transform
 from ptxgen.registry.attention.parameters import Decode
 from ptxgen.registry.attention.scores import Scores, dot
+from ptxgen.registry.indices import load_index
 
 T = TypeVar("T")
 

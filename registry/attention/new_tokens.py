@@ -10,8 +10,9 @@ from ptxgen.dtypes import DType, f32, s32, u32
 from ptxgen.epilogue import elements
 from ptxgen.expr import ceil_div
 from ptxgen.ptx import Builder, Operand, Pointer, Value, fma, minimum, rsqrt
-from ptxgen.registry.attention.buffers import cache_scales, declare_indices, load_index, run_time_strides
+from ptxgen.registry.attention.buffers import cache_scales, declare_indices, run_time_strides
 from ptxgen.registry.attention.parameters import CacheWrite, NewTokens
+from ptxgen.registry.indices import load_index
 
 HeadFunction: TypeAlias = Callable[[Sequence[Value]], list[Value]]
 

@@ -17,10 +17,10 @@ from ptxgen.registry.attention.buffers import (
     clamped,
     declare_caches,
     declare_indices,
-    load_index,
     run_time_strides,
 )
 from ptxgen.registry.attention.parameters import Prefill
+from ptxgen.registry.indices import load_index
 
 Register = TypeVar("Register", bound=Value)
 

@@ -21,7 +21,7 @@ def gemm(b: Builder, p: Gemm) -> None:
     m = b.size("m", at_most=p.m)
     batch = b.size("batch", at_most=p.batch) if p.batch else None
     operands = declare_operands(b, p, m, batch)
-    groups = Groups(b, p.groups, m) if p.groups else None
+    groups = Groups(b, p.groups, m, p.index_dtype) if p.groups else None
     schedule = Schedule(b, config, rows=m, columns=p.n, depth=p.k, batch=batch, groups=groups)
     frame = {
         "rows": m,

@@ -3,9 +3,10 @@
 from typing import NamedTuple
 
 from ptxgen.blocks.reduce import warp_scan
-from ptxgen.dtypes import s32, u32
+from ptxgen.dtypes import DType, s32, u32
 from ptxgen.expr import Size, ceil_div
 from ptxgen.ptx import Builder, Index, Value, maximum, minimum, select, shuffle
+from ptxgen.registry.indices import load_index
 
 
 class TileRow(NamedTuple):
@@ -24,9 +25,9 @@ def table_bytes(groups: int) -> int:
 class Groups:
     """Offsets are clamped to the rows and to the offsets before them, so no value is unsafe."""
 
-    def __init__(self, b: Builder, count: int, rows: Size) -> None:
+    def __init__(self, b: Builder, count: int, rows: Size, dtype: DType = s32) -> None:
         self.b, self.count, self.rows = b, count, rows
-        self._offsets = b.input("offsets", s32, (count + 1,))
+        self._offsets = b.input("offsets", dtype, (count + 1,))
 
     def most_tile_rows(self, height: int) -> Size:
         return ceil_div(self.rows, height) + (self.count - 1)
@@ -52,7 +53,9 @@ class Groups:
     def _bounds(self, group: Value, taken: Value) -> tuple[Value, Value]:
         """Each lane's group's first row and its end, when the groups before lane 0's end at `taken`."""
         last_row = self.b.value(self.rows).view(s32)
-        first, end = (minimum(self._offsets[g].load(g <= self.count), last_row) for g in (group, group + 1))
+        first, end = (
+            minimum(load_index(self._offsets[g], g <= self.count), last_row) for g in (group, group + 1)
+        )
         start = warp_scan(maximum(first, taken), self.b.lane, maximum)
         return start, maximum(end, start)
 

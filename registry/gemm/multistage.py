@@ -20,6 +20,7 @@ from ptxgen.registry.gemm.operands import Operand
 from ptxgen.registry.gemm.output import Output, Sums
 from ptxgen.registry.gemm.partials import Partials
 from ptxgen.registry.gemm.scheduler import Schedule, Work
+from ptxgen.registry.indices import load_index
 
 SLICE_BYTES = 2 * CHUNK_BYTES
 """How much of k the warps hold in registers at a time."""
@@ -165,7 +166,7 @@ class DenseSource:
         rows = [copy.row + row]
         if operand.indices is not None:
             wanted = [rows[0] + down for down in copy.rows]
-            rows = [operand.indices[i].load(i < work.row_end, otherwise=-1).view(u32) for i in wanted]
+            rows = [load_index(operand.indices[i], i < work.row_end, otherwise=-1).view(u32) for i in wanted]
             self._exist = [source < matrix.shape[0] for source in rows]
         starts = [matrix[source] + (copy.column + column) for source in rows]
         self._cursors = [(start, b.var(u64, start.address)) for start in starts]

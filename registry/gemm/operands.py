@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ptxgen.blocks.tiles import SharedTile
-from ptxgen.dtypes import s32
 from ptxgen.expr import Size
 from ptxgen.ptx import Builder, Index, Pointer
 from ptxgen.ptx.pointers import dense_strides
@@ -57,7 +56,7 @@ def declare_operands(b: Builder, p: Gemm, m: Size, batch: Size | None) -> tuple[
     b_shape = [*([p.groups] if p.groups else batched), *((p.n, p.k) if p.transpose_b else (p.k, p.n))]
     left = _declare(b, p, "a", a_shape, p.a_alignment, p.strided or p.transpose_a)
     right = _declare(b, p, "b", b_shape, p.b_alignment, p.strided)
-    indices = b.input("indices", s32, (m,)) if p.gather else None
+    indices = b.input("indices", p.index_dtype, (m,)) if p.gather else None
     return Operand(left, True, not p.transpose_a, indices), Operand(right, False, p.transpose_b)
 
 

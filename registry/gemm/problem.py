@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ptxgen import epilogue as ep
-from ptxgen.dtypes import DType, bf16, e4m3, e5m2, f16, f32, parse_dtype, s8, s32
+from ptxgen.dtypes import DType, bf16, e4m3, e5m2, f16, f32, parse_dtype, s8, s32, s64
 from ptxgen.errors import UsageError
 from ptxgen.options import choice, count, element_type, flag, parsed
 from ptxgen.registry.gemm.config import GemmConfig
@@ -55,6 +55,7 @@ class Gemm:
         0, "b has this many matrices; rows offsets[g] to offsets[g+1] meet b[g]", 0, MOST_GROUPS
     )
     gather: bool = flag(False, "row i of the product takes row indices[i] of a, or zeros if there is none")
+    index_dtype: DType = element_type(s32, "of offsets and indices", (s32, s64))
     strided: bool = flag(False, "take the strides of rows and matrices at run time")
     align: int = choice(16, "bytes that every address and stride is a multiple of", (1, 2, 4, 8, 16))
     batch_invariant: bool = flag(False, "a row's bits do not depend on how many rows there are")
@@ -65,6 +66,8 @@ class Gemm:
         refusals = {
             "tf32 is for f32 operands.": self.tf32 and self.dtype != f32,
             "a GEMM has a batch or groups, not both.": self.batch and self.groups,
+            "index_dtype has no effect without groups or gather.": self.index_dtype != s32
+            and not (self.groups or self.gather),
             "gathering takes the rows of one a, as they are stored: no batch and no transpose_a.": self.gather
             and (self.batch or self.transpose_a),
             "an s32 result is the plain product of s8 operands; for an epilogue, choose a float out_dtype.": (

@@ -30,10 +30,10 @@ def sample(p: Gemm, rng: np.random.Generator) -> dict[str, Any]:
     inputs: dict[str, Any] = dict(p.tail.sample(rng))
     if p.groups:
         inner = np.sort(rng.integers(0, p.m + 1, p.groups - 1))
-        inputs["offsets"] = np.array([0, *inner, p.m], np.int32)
+        inputs["offsets"] = np.array([0, *inner, p.m], p.index_dtype.numpy)
     if p.gather:
         inputs["a"] = random_array(rng, p.dtype, (p.m // 2 + 1, p.k))
-        inputs["indices"] = rng.integers(0, len(inputs["a"]), p.m, np.int32)
+        inputs["indices"] = rng.integers(0, len(inputs["a"]), p.m, np.int32).astype(p.index_dtype.numpy)
     return inputs
 
 

@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from ptxgen.blocks.vectors import VECTOR_BYTES
-from ptxgen.dtypes import parse_dtype, s32
+from ptxgen.dtypes import DType, parse_dtype, s32, s64
 from ptxgen.epilogue import Epilogue
 from ptxgen.epilogue.epilogue import EpilogueLike
 from ptxgen.errors import UsageError
@@ -39,8 +39,8 @@ def gemm(
 ) -> Any:
     """`a[..., m, k] @ b[k, n]`, or with the same leading axes on both. Either may be a transposed view.
 
-    With int32 `offsets[groups + 1]`, rows `offsets[g]` to `offsets[g + 1]` are multiplied by `b[g]`.
-    With int32 `indices[m]`, row i of the result is made from `a[indices[i]]`.
+    With `offsets[groups + 1]`, rows `offsets[g]` to `offsets[g + 1]` are multiplied by `b[g]`.
+    With `indices[m]`, row i of the result is made from `a[indices[i]]`. Both are int32, or both int64.
     `operands` are the epilogue's inputs, and any of its outputs, by name. `out` is its first output.
     """
     fused, scalars, arrays = (
@@ -70,6 +70,7 @@ def _choose(
     problem = {
         **sizes,
         "dtype": dtype,
+        "index_dtype": _index_dtype(call),
         "out_dtype": None if result == usual else result,
         "transpose_a": "indices" not in call and _take_transposed(call, "a"),
         "transpose_b": _take_transposed(call, "b"),
@@ -120,7 +121,6 @@ def _sizes(call: Call) -> tuple[dict[str, Any], tuple[int, ...]]:
         if len(b) != 3 or not b[0]:
             raise UsageError(f"with offsets, b must be [groups, k, n], not {b}.")
         groups = b[0]
-        call.dtype("offsets", (s32,))
         call.whole("offsets", shape=(groups + 1,))
     if len(b) > 2 and not groups:
         if len(a) != len(b) or a[:-2] != b[:-2]:
@@ -131,11 +131,18 @@ def _sizes(call: Call) -> tuple[dict[str, Any], tuple[int, ...]]:
     else:
         leading, m = a[:-1], call.rows("a").count
     if "indices" in call:
-        call.dtype("indices", (s32,))
         indices = call.rows("indices", axes=0)
         leading, m = indices.leading, indices.count
     sizes = {"m": max(m, 1), "n": n, "k": k, "batch": batch, "groups": groups, "gather": "indices" in call}
     return sizes, (*leading, n)
+
+
+def _index_dtype(call: Call) -> DType:
+    among: tuple[DType, ...] = (s32, s64)
+    for name in ("offsets", "indices"):
+        if name in call:
+            among = (call.dtype(name, among),)
+    return among[0]
 
 
 def _take_transposed(call: Call, name: str) -> bool:

@@ -38,6 +38,8 @@ PROBLEMS = [
     {"batch": 2, "m": 70, "strided": True, "out_dtype": "bf16"},
     {"groups": 5, "epilogue": "bias"},
     {"groups": 37, "gather": True, "n": 72, "k": 72},
+    {"groups": 3, "index_dtype": "s64"},
+    {"gather": True, "index_dtype": "s64", "n": 72, "k": 72},
     {"dtype": "f32", "groups": 3, "transpose_a": True, "transpose_b": True, "n": 70, "k": 50},
     {"dtype": "f32", "tf32": True, "transpose_b": True},
     {"dtype": "f32", "tf32": True, "transpose_a": True, "m": 72},

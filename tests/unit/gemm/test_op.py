@@ -49,12 +49,26 @@ def test_columns_of_wider_arrays(first, device):
     assert not c.any()
 
 
-def test_gathered_rows_in_groups(device):
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_gathered_rows_in_groups(dtype, device):
     a, b = draw(6, 40), draw(2, 24, 40).swapaxes(1, 2)
-    indices, offsets = np.array([5, 0, 0, 3, 1], np.int32), np.array([0, 2, 5], np.int32)
+    indices, offsets = np.array([5, 0, 0, 3, 1], dtype), np.array([0, 2, 5], dtype)
     c = ops.gemm(a, b, indices=indices, offsets=offsets, out_dtype=np.float32, device=device)
     agrees(c[:2], a[indices[:2]], b[0], 1e-5)
     agrees(c[2:], a[indices[2:]], b[1], 1e-5)
+
+
+def test_int64_indices_are_not_cut_to_their_low_half(device):
+    a, b = np.ones((3, 32), np.float16), np.arange(1, 3, dtype=np.float16).repeat(32 * 8).reshape(2, 32, 8)
+    gathered = ops.gemm(a, b[0], indices=np.int64([2, 2**32, -(2**32)]), device=device)
+    grouped = ops.gemm(a, b, offsets=np.int64([1 - 2**32, 1, 2**32]), device=device)
+    assert (gathered[:, 0].tolist(), grouped[:, 0].tolist()) == ([32, 0, 0], [32, 64, 64])
+
+
+def test_a_batch_invariant_row_has_the_same_bits_in_any_company(device):
+    a, b = draw(65, 2048), draw(2048, 64)
+    options = {"out_dtype": "f32", "batch_invariant": True, "device": device}
+    assert len({ops.gemm(a[:m], b, **options)[0].tobytes() for m in (1, 2, 9, 65)}) == 1
 
 
 def test_a_configuration_of_one_s_own(device):
@@ -72,6 +86,7 @@ def test_a_configuration_of_one_s_own(device):
         (draw(8, 8, dtype=np.float32), {}, "b must hold float16"),
         (draw(2, 8, 8), {}, "same leading axes"),
         (draw(2, 8, 8), {"offsets": np.zeros(2, np.int32)}, r"shape \(3,\)"),
+        (draw(1, 8, 8), {"offsets": np.int32([0, 1]), "indices": np.int64([0])}, "indices must hold int32"),
         (draw(8, 8), {"out": draw(4, 9)}, r"shape \(4, 8\)"),
         (draw(8, 8), {"out_dtype": np.float64}, "out_dtype"),
     ],

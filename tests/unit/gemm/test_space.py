@@ -62,6 +62,7 @@ def test_a_spelling_may_be_loose():
         (None, {"dtype": "e4m3", "target": "sm_80"}, "needs sm_89"),
         (None, {"tf32": True}, "tf32 is for f32"),
         (None, {"groups": 2, "batch": 2}, "not both"),
+        (None, {"index_dtype": "s64"}, "no effect without groups or gather"),
         (None, {"m": 2**31 - 1, "n": 2**31 - 8}, "too large"),
     ],
 )
