@@ -47,3 +47,17 @@ def test_an_expert_past_four_gibibytes(name, target):
     routing = {key: torch.tensor(values, dtype=torch.int32, device="cuda") for key, values in routing.items()}
     y = kernel(x=torch.from_numpy(x).cuda(), w=w, **routing)
     assert compare(y[:, -64:].cpu().numpy(), x.astype(float) @ FORMATS["q4_k"].decode(rows).T, F16_LIMIT)
+
+
+@pytest.mark.parametrize("rows", [1, 9, 20])
+def test_rows_of_weights_past_four_gibibytes(rows):
+    """Through both kinds of GEMV and the GEMM, and as an embedding."""
+    n, k, format, rng = (1 << 20) + 64, 4096, FORMATS["q8_0"], np.random.default_rng(0)
+    x, some = rng.standard_normal((rows, k), np.float32), format.random(rng, 64, k)
+    w = torch.zeros(format.shape(n, k), dtype=torch.uint8, device="cuda")
+    w[:64] = w[-64:] = torch.from_numpy(some).cuda()
+    y = ops.linear(torch.from_numpy(x).cuda(), w, format="q8_0")
+    for part in (y[:, :64], y[:, -64:]):
+        assert compare(part.cpu().numpy(), x.astype(float) @ format.decode(some).T, F16_LIMIT)
+    picked = ops.embedding(torch.tensor([63, n - 1], device="cuda"), w, format="q8_0")
+    np.testing.assert_array_equal(picked.cpu().numpy(), format.decode(some)[[63, 63]])

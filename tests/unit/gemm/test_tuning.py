@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
@@ -109,6 +110,31 @@ def test_ops_use_a_valid_winner(own_file, config, is_used):
     tuning.usual_tuning.cache_clear()
     chosen = _best_config((("m", 128), ("n", 64)), ptxgen.TARGETS["sm_80"], "A GPU")
     assert (str(chosen) == config) == is_used
+
+
+def ops_still_run():
+    tuning.usual_tuning.cache_clear()
+    _best_config.cache_clear()
+    ones = np.ones((16, 16), np.float16)
+    return (ptxgen.ops.gemm(ones, ones, device=ptxgen.Simulator()) == 16).all()
+
+
+@pytest.mark.parametrize("contents", [b'{"version": 1, "gpu": "A', b'{"version": 2}', b"\xff\x00"])
+def test_ops_run_beside_a_damaged_file(own_file, contents):
+    own_file.parent.mkdir()
+    own_file.write_bytes(contents)
+    assert ops_still_run()
+
+
+def test_ops_run_with_a_read_only_folder_and_write_nothing(own_file, tmp_path):
+    tmp_path.chmod(0o555)
+    try:
+        assert ops_still_run() and not list(tmp_path.iterdir())
+        if not os.access(tmp_path, os.W_OK):  # root writes anywhere
+            with pytest.raises(UsageError, match="cannot write"):
+                WINNER.append_to(own_file)
+    finally:
+        tmp_path.chmod(0o755)
 
 
 def test_the_shipped_winners_are_valid():

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import ptxgen
-from ptxgen.llm import Decoder, Sampling
-from tests.unit.llm.models import decoded, divergence, forward, random_model
+from ptxgen.llm import Decoder, Sampling, Tensor
+from tests.unit.llm.models import decoded, dequantised, divergence, forward, random_model
 
 TOKENS = np.random.default_rng(1).integers(0, 260, 200).tolist()
 MODELS = {
@@ -43,6 +43,19 @@ def test_the_kernels_generate_in_the_simulator(architecture):
     expected = forward(model, tokens)
     assert tokens[6:] == expected[5:7].argmax(-1).tolist()
     assert divergence(expected[-1], last) < 1e-4
+
+
+@pytest.mark.parametrize("peak", [26_000, 1e6])
+def test_the_residual_stream_is_kept_in_f32(peak, device):
+    """SmolLM2's reaches 26,000. The norms undo the gain that all the stream's writers get here."""
+    model = random_model()
+    weights = dequantised(model)
+    gain = peak / np.abs(weights["token_embd.weight"][TOKENS[:4]]).max()
+    for name, w in weights.items():
+        if name.split(".")[-2] in ("token_embd", "attn_output", "ffn_down"):
+            model.tensors[name] = Tensor("q8_0", w.shape, ptxgen.FORMATS["q8_0"].encode(gain * w))
+    got = decoded(Decoder(model, 4, device, chunk=4), TOKENS[:4], prefilled=3)
+    assert divergence(forward(model, TOKENS[:4])[3:], got) < 1e-4
 
 
 @pytest.mark.gpu

@@ -40,6 +40,18 @@ def test_the_rule_decides_the_words(rule, text, ids):
     assert tokenizer(pre=rule).encode(text) == ids
 
 
+@pytest.mark.parametrize("rule, spaces", [("smollm", [260]), ("gpt-2", [32, 32])])
+def test_smollm_keeps_the_spaces_before_a_number_together(rule, spaces):
+    vocabulary, space = byte_vocabulary(), "\u0120"
+    ours = tokenizer(
+        pre=rule,
+        tokens=[*vocabulary["tokenizer.ggml.tokens"], 2 * space],
+        token_type=[*vocabulary["tokenizer.ggml.token_type"], 1],
+        merges=[f"{space} {space}"],
+    )
+    assert ours.encode("x =  12") == [*b"x =", *spaces, *b"12"]
+
+
 def test_control_tokens_are_read_whole_and_not_printed():
     ids = tokenizer(add_bos_token=True).encode("<|im_start|>hi<|im_end|>")
     assert ids == [258, 256, 259]

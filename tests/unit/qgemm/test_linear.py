@@ -35,6 +35,17 @@ def test_many_rows_take_a_gemm(format, dtype, rows, is_gemm):
     assert any(opcode.startswith("wgmma") for opcode in sim.profile.instructions) == is_gemm
 
 
+@pytest.mark.parametrize("format", ["q5_0", "q8_0"])
+@pytest.mark.parametrize("rows", [1, 20])
+def test_weights_as_they_lie_in_a_gguf_file(format, rows, device):
+    """Tensors are only 32-byte aligned, and 16 does not divide the bytes of SmolLM2's rows of 576."""
+    rng = np.random.default_rng(0)
+    x, w = rng.standard_normal((rows, 576), np.float32), FORMATS[format].random(rng, N, 576)
+    placed = ptxgen.to_device(np.append(np.zeros(32, np.uint8), w), device)[32:].reshape(w.shape)
+    y = ops.linear(ptxgen.to_device(x, device), placed, format=format)
+    assert compare(y.numpy(), x.astype(float) @ FORMATS[format].decode(w).T, F16_LIMIT)
+
+
 @pytest.mark.parametrize("format", ["q5_0", "f32"])
 @pytest.mark.parametrize("offset", [0, 1])
 def test_in_place_at_any_address_from_a_view(format, offset, device):

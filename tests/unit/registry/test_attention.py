@@ -303,13 +303,17 @@ def test_pages_and_offsets_out_of_range_stay_inside_the_buffers(target):
     ).all()
 
 
+SHARED_BYTES = {75: 65536, 80: 166912, 86: 101376, 89: 101376, 90: 232448, 100: 232448, 120: 101376}
+"""NVIDIA's limits for a block, spelt out so that a slip in our own table cannot hide."""
+
+
 @pytest.mark.parametrize("target", ptxgen.TARGETS)
 def test_the_largest_head_fits_every_target(target):
     for name in ("FlashAttention", "DecodeAttention"):
         (launch,) = ptxgen.build(name, head_dim=256, n_heads=64, n_kv_heads=2, target=target).manifest[
             "launches"
         ]
-        assert launch["shared_bytes"] <= ptxgen.TARGETS[target].shared_bytes
+        assert launch["shared_bytes"] <= SHARED_BYTES[ptxgen.TARGETS[target].sm]
 
 
 @pytest.mark.parametrize(

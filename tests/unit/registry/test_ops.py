@@ -54,6 +54,12 @@ def test_a_range_of_columns_is_used_where_it_lies(first, device):
     np.testing.assert_array_equal(on_device.numpy(), np.sign(wide))
 
 
+def test_a_strided_view_is_not_taken_as_dense(device):
+    wide = np.tile(np.where(np.arange(192) < 64, 1, -1).astype(np.float32), (2, 1))
+    assert_close(ops.rms_norm(ptxgen.to_device(wide, device)[:, :64], eps=0), np.ones((2, 64)))
+    assert_close(ops.rms_norm(wide[:, :64], eps=0, device=device), np.ones((2, 64)))
+
+
 def test_the_residual_is_updated_in_place(device):
     x, residual = normal(2, 3, 40), normal(2, 3, 40) ** 2
     total = x + residual
