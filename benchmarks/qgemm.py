@@ -31,13 +31,13 @@ def gguf() -> None:
         )
 
 
-def int4_contender(m: int, **options: Any) -> Contender:
+def int4_contender(m: int) -> Contender:
     layer = {"k": K, "group": GROUP, "activations": "bf16", "scales": "bf16"}
     small = ptxgen.build("MixedGemm", m=m, layer={"n": DISTINCT_ROWS, **layer})
     inputs, picks = small.sample_inputs(), np.arange(N) % DISTINCT_ROWS
     y = small.reference(**inputs)[:, picks]
     inputs |= {"w": inputs["w"].take(picks, axis=0), "scales": inputs["scales"].take(picks, axis=1)}
-    kernel = ptxgen.build("MixedGemm", m=m, layer={"n": N, **layer}, target="native", **options)
+    kernel = ptxgen.build("MixedGemm", m=m, layer={"n": N, **layer}, target="native", constant_weights=True)
     return ours(kernel, lambda **_: {"y": y}, **inputs)
 
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import click
 import ptxgen
 from ptxgen import Request
 from ptxgen.cli import FAILED
-from ptxgen.cli.kernels import KernelCommand, choose, gpu_option, spec_option, target_option
+from ptxgen.cli.kernels import KernelCommand, choose, gpu_option, spec_option, target_option, timing
 from ptxgen.cli.output import json_option, print_columns, print_json, progress, remark
 
 _PICTURES = (".png", ".svg", ".pdf")
@@ -41,7 +42,8 @@ def command(
     """Check kernels on the GPU and time them, beside its read ceiling."""
     if plot is not None:
         _check_plot(plot)
-    gpu = _find_gpu(device)
+    with timing():
+        gpu = ptxgen.resolve_device(device)
     requests = choose(request, spec, targets, "native", gpu)
     ceiling = ptxgen.read_ceiling(gpu)
     results = []
@@ -63,14 +65,6 @@ def command(
         draw(results, title, plot)
     if not all(result["ok"] for result in results):
         sys.exit(FAILED)
-
-
-def _find_gpu(device: str) -> ptxgen.Device:
-    try:
-        return ptxgen.resolve_device(device)
-    except ptxgen.DeviceError as error:  # its cure, the simulator, is none here
-        cause = str(error).split(". ")[0].rstrip(".")
-        raise ptxgen.DeviceError(f"timing needs a GPU, but {cause}. `ptxgen doctor` says more.") from None
 
 
 def print_table(results: list[dict[str, Any]]) -> None:
@@ -109,7 +103,9 @@ def draw(results: list[dict[str, Any]], title: str, path: str) -> None:
     panels[0].set_yticks(range(len(results)), names, fontsize=8, parse_math=False)
     panels[0].invert_yaxis()
     try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        figure.savefig(path, format=Path(path).suffix[1:].lower())
+        (file := Path(path).resolve()).parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=file.parent) as folder:  # so that a failure spares the old one
+            figure.savefig(draft := Path(folder, "draft"), format=Path(path).suffix[1:].lower())
+            draft.replace(file)
     except OSError as error:
         raise ptxgen.UsageError(f"cannot write {path}: {error.strerror or error}.") from None

@@ -1,6 +1,7 @@
 """Commands that take a kernel: each variant is a subcommand, made from its parameters when it is named."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -121,6 +122,16 @@ spec_option = click.option(
 gpu_option = click.option(
     "--device", default="cuda", metavar="DEVICE", help="cuda or cuda:N.  [default: cuda]"
 )
+
+
+@contextmanager
+def timing() -> Iterator[None]:
+    """Around the first use of the GPU. The usual cure for having none, the simulator, is none here."""
+    try:
+        yield
+    except ptxgen.DeviceError as error:
+        cause = str(error).split(". ")[0].rstrip(".")
+        raise ptxgen.DeviceError(f"timing needs a GPU, but {cause}. `ptxgen doctor` says more.") from None
 
 
 def target_option(default: str) -> Callable[[Callable[..., None]], Callable[..., None]]:

@@ -6,7 +6,7 @@ import click
 
 from ptxgen import Request, Tuner, Tuning, UsageError
 from ptxgen.cli import FAILED
-from ptxgen.cli.kernels import KernelCommand, choose, gpu_option, spec_option, target_option
+from ptxgen.cli.kernels import KernelCommand, choose, gpu_option, spec_option, target_option, timing
 from ptxgen.cli.output import counted, progress, remark
 
 
@@ -33,8 +33,9 @@ def command(
     output: str | None,
 ) -> None:
     """Check and time a kernel's configurations on the GPU, and store the fastest."""
-    requests = choose(request, spec, targets, "native", device)
-    tuners = [Tuner(case, device) for case in requests if request or Tuner.can_tune(case)]
+    with timing():
+        requests = choose(request, spec, targets, "native", device)
+        tuners = [Tuner(case, device) for case in requests if request or Tuner.can_tune(case)]
     if not tuners:
         raise UsageError(f"no kernel of {spec} leaves a `config` to choose, so there is nothing to tune.")
     path = output or Tuning.own_file()

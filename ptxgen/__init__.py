@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ptxgen.ptxas import assemble, find_ptxas
     from ptxgen.registry import KernelType, build, find_variant, ops, register, variants
     from ptxgen.registry.export import Exported, export, read_export
+    from ptxgen.registry.gemm.config import GemmConfig
     from ptxgen.registry.request import Request
     from ptxgen.registry.spec import read_spec
     from ptxgen.registry.tuner import Tuner
@@ -47,8 +48,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "FORMATS", "TARGETS", "Builder", "Device", "DeviceArray", "DeviceError", "EmitError", "Event",
-    "Exported", "Family", "Gpu", "Graph", "Kernel", "KernelType", "Program", "PtxgenError", "Report",
-    "Request", "Simulator", "SimulatorError", "Stream", "TensorMapOf", "Tuner", "Tuning",
+    "Exported", "Family", "GemmConfig", "Gpu", "Graph", "Kernel", "KernelType", "Program", "PtxgenError",
+    "Report", "Request", "Simulator", "SimulatorError", "Stream", "TensorMapOf", "Tuner", "Tuning",
     "UnsupportedError", "UsageError", "Variant", "assemble", "build", "capture", "compare", "empty",
     "epilogue", "export", "find_ptxas", "find_variant", "launch", "native_target", "ops", "read_ceiling",
     "read_export", "read_spec", "register", "resolve_device", "shard_columns", "shard_range", "shard_rows",
@@ -68,6 +69,7 @@ _HOMES = {
     "ptxas": "assemble find_ptxas",
     "registry": "KernelType build find_variant ops register variants",
     "registry.export": "Exported export read_export",
+    "registry.gemm.config": "GemmConfig",
     "registry.request": "Request",
     "registry.spec": "read_spec",
     "registry.tuner": "Tuner",

@@ -24,6 +24,7 @@ kernels:
   - {kernel: W4a16WmmaQ4KGemm, m: 128, k: 4096, n: 4096}
   - {kernel: Dp4aQ4KGemm, m: 128, n: 4096, k: 4096}
   - {kernel: MixedGemm, m: 128, layer: "n=4096,k=4096,group=128"}
+  - {kernel: MixedGemm, m: [1, 16], layer: "n=14336,k=4096,group=128", constant_weights: true}
 
   # Mixture of experts
   - {kernel: ExpertGemm, m: 256, n: 1024, k: 4096, experts: 8, routing: indexed, epilogue: swiglu}

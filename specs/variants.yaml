@@ -26,6 +26,7 @@ kernels:
   - {kernel: W4a16WmmaQ4KGemm, m: 19, k: 768, n: 37}
   - {kernel: Dp4aQ4KGemm, m: 19, n: 37, k: 768}
   - {kernel: MixedGemm, m: 19, layer: "n=37,k=416,group=128,zeros=int8"}
+  - {kernel: MixedGemm, id: mixed_gemm_few_rows, m: 5, layer: "n=37,k=2304,group=128,zeros=int8"}
 
   # Mixture of experts
   - {kernel: ExpertGemm, m: 19, n: 37, k: 512, experts: 3, routing: indexed, epilogue: swiglu}

@@ -7,10 +7,11 @@ from ptxgen.registry.gemm.groups import Groups, MaskedGroups
 from ptxgen.registry.gemm.output import Output
 from ptxgen.registry.gemm.scheduler import Schedule
 from ptxgen.registry.mixed.cost import pick
+from ptxgen.registry.mixed.few_rows import FewRows
 from ptxgen.registry.mixed.hopper import MixedLoop
 from ptxgen.registry.mixed.inputs import Inputs
 from ptxgen.registry.mixed.multistage import Multistage
-from ptxgen.registry.mixed.problem import MixedGemm
+from ptxgen.registry.mixed.problem import MixedGemm, is_for_few_rows
 from ptxgen.registry.mixed.space import check
 
 
@@ -19,6 +20,9 @@ def mixed_gemm(b: Builder, p: MixedGemm) -> None:
     check(p, config, b.target)
     c, m = config.schedule, b.size("m", at_most=p.m)
     inputs = Inputs(b, p, m)
+    if is_for_few_rows(c):
+        FewRows(b, p, c, inputs, m).emit()
+        return
     groups = (MaskedGroups if p.is_masked else Groups)(b, layer.experts, m) if layer.experts else None
     schedule = Schedule(b, c, rows=m, columns=layer.n, depth=layer.k, groups=groups)
     rectangle = hopper.warp_rectangle(c) if c.engine == "wgmma" else (c.part_m, c.part_n)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import product
 from typing import Any
 
+from ptxgen.blocks.row_stream import RowStream
 from ptxgen.errors import UnsupportedError
 from ptxgen.registry.gemm.config import GemmConfig
 from ptxgen.registry.gemm.cost import GPUS, busiest_load, slowest
@@ -50,7 +51,7 @@ def _candidates(p: MixedGemm) -> Iterator[GemmConfig]:
             yield GemmConfig("mma", m, n, k, stages, part_m, part_n)
     for m, stages in product((8, 16, 32, 64, 96, 128, 192, 256), (6, 4, 3)):
         if is_free and m // 2 < max(p.m, 8):
-            for k, across in (depth, 1), (2 * depth, 1) if m <= space.FEW_ROWS else (depth, 2):
+            for k, across in (depth, 1), (2 * depth, 1) if m <= space.LOW_TILE else (depth, 2):
                 yield GemmConfig("wgmma", m, 128, k, stages, cluster_n=across, swap=True)
 
 
@@ -104,7 +105,14 @@ def ranked(p: MixedGemm, target: Target) -> list[MixedConfig]:
     if not (valid := [c for c in varied if space.is_valid(p, c, 1, target)]):
         raise UnsupportedError(f"{p.m} rows of {p.layer} make too many tiles; build for fewer.")
     valid.sort(key=lambda c: (c.engine != "wgmma", float(f"{_estimate(p, c, target):.6g}")))
-    return [MixedConfig(c) for c in valid]
+    return [MixedConfig(c) for c in (*_for_few_rows(p, target), *valid)]
+
+
+def _for_few_rows(p: MixedGemm, target: Target) -> list[GemmConfig]:
+    """The loop that beats all the others wherever it is valid, with as deep a ring as fits."""
+    depths = range(RowStream.kind(target).most_stages, 2, -1)
+    configs = (space.few_rows_config(8 if p.m <= 8 else 16, stages) for stages in depths)
+    return [c for c in configs if space.is_valid(p, c, 1, target)][:1]
 
 
 @lru_cache(maxsize=1024)

@@ -127,7 +127,7 @@ class MixedLoop:
         b.comment("Apply the scales that are the same all along k")
         if not folds:
             self._fold(totals, sums, 0, 0, [])
-        common, rows = self.inputs.common_scale(b, work, self.codes.unit), self._x_row_scales(work)
+        common, rows = self.inputs.common_scale(b, work.matrix, self.codes.unit), self._x_row_scales(work)
         factors = [scale * common for scale in rows]
         return [[total * (factors[i // 4 * 2 + i % 2] if rows else common) for i, total in enumerate(totals)]]
 

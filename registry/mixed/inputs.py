@@ -5,9 +5,8 @@ import math
 from ptxgen.blocks.tiles import CHUNK_BYTES
 from ptxgen.dtypes import DType, f32, s32, u8
 from ptxgen.expr import Size
-from ptxgen.ptx import Builder, Pointer, Value
+from ptxgen.ptx import Builder, Index, Pointer, Value
 from ptxgen.registry.gemm.operands import Operand
-from ptxgen.registry.gemm.scheduler import Work
 from ptxgen.registry.mixed.problem import SCALE_TYPES, ZERO_TYPES, MixedGemm
 
 
@@ -20,16 +19,19 @@ class Inputs:
 
         def table(name: str, dtype: DType | None) -> Pointer | None:
             shape = (*layer.matrices, layer.groups(layer.group), layer.padded_n)
-            return b.input(name, dtype, shape, align=CHUNK_BYTES) if dtype else None
+            return (
+                b.input(name, dtype, shape, align=CHUNK_BYTES, read_early=p.constant_weights)
+                if dtype
+                else None
+            )
 
         x = by_rows("x", layer.x.stored, layer.x_bytes)
         x_scales = (
             by_rows("x_scales", f32, layer.groups(layer.x_group) * f32.bytes) if layer.scales_x else None
         )
         indices = b.input("indices", s32, (m,)) if p.gathers else None
-        w = b.input(
-            "w", u8, (*layer.matrices, layer.n, layer.padded_k * layer.w.bits // 8), align=CHUNK_BYTES
-        )
+        w_shape = (*layer.matrices, layer.n, layer.padded_k * layer.w.bits // 8)
+        w = b.input("w", u8, w_shape, align=CHUNK_BYTES, read_early=p.constant_weights)
         self.x = Operand(x, True, True, indices)
         self.x_scales = Operand(x_scales, True, True, indices) if x_scales else None
         self.w = Operand(w, False, True)
@@ -39,10 +41,6 @@ class Inputs:
             b.input("tensor_scale", f32, layer.matrices or (1,)) if layer.tensor_scale else None
         )
 
-    def common_scale(self, b: Builder, work: Work, unit: float) -> Value:
+    def common_scale(self, b: Builder, matrix: Index, unit: float) -> Value:
         """What all of a tile's totals lack, when a weight of 1 was decoded as `unit`."""
-        return (
-            self.tensor_scale[work.matrix].load() * (1 / unit)
-            if self.tensor_scale
-            else b.value(1 / unit, f32)
-        )
+        return self.tensor_scale[matrix].load() * (1 / unit) if self.tensor_scale else b.value(1 / unit, f32)

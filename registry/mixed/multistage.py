@@ -101,7 +101,7 @@ class Multistage:
         b.comment("Apply the scales that are the same all along k")
         if not self.p.folds_each_step:
             self._fold(0)
-        common = self.inputs.common_scale(b, work, self.codes.unit)
+        common = self.inputs.common_scale(b, work.matrix, self.codes.unit)
         rows = self._x_scales.read(0) if self._x_scales and not layer.x_group else {}
         factors = {row: scale * common for row, scale in rows.items()}
         for (row, _), pair in self._totals.items():

@@ -189,6 +189,11 @@ class MixedConfig(Settings):
         return super().__str__().removeprefix("schedule=")
 
 
+def is_for_few_rows(c: GemmConfig) -> bool:
+    """On `mma`, the weights are the 16-row operand only in `few_rows.py`."""
+    return c.engine == "mma" and c.swap
+
+
 def _parse_config(given: object) -> MixedConfig | None:
     if given is None or str(given).strip().lower() == "auto":
         return None
@@ -203,6 +208,9 @@ class MixedGemm:
         Computation(), "such as form=indexed,batch_invariant", Computation.parse
     )
     epilogue: ep.Epilogue = ep.option()
+    constant_weights: bool = flag(
+        False, "no kernel in flight writes the weights, scales or zeros, so they may be read early"
+    )
     config: MixedConfig | None = parsed(
         None, "such as mma,tile=64x128x128,part=64x32; by default the cost model's pick", _parse_config
     )

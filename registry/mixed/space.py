@@ -2,19 +2,28 @@
 
 import math
 
+from ptxgen.blocks.row_stream import ROWS
 from ptxgen.dtypes import f32
 from ptxgen.errors import UnsupportedError, UsageError
 from ptxgen.registry.gemm.config import GemmConfig
 from ptxgen.registry.gemm.groups import table_bytes
 from ptxgen.registry.gemm.space import BARRIER_BYTES, Rules, first_broken
 from ptxgen.registry.gemm.staging import STAGING_BYTES
+from ptxgen.registry.mixed import few_rows
 from ptxgen.registry.mixed.hopper import BOX_ALIGNMENT, X_GROUPS
 from ptxgen.registry.mixed.multistage import atom_for
-from ptxgen.registry.mixed.problem import SCALE_TYPES, ZERO_TYPES, MixedConfig, MixedGemm
+from ptxgen.registry.mixed.problem import (
+    SCALE_TYPES,
+    ZERO_TYPES,
+    Computation,
+    MixedConfig,
+    MixedGemm,
+    is_for_few_rows,
+)
 from ptxgen.registry.mixed.tables import table_shape
 from ptxgen.targets import Target
 
-FEW_ROWS = 32
+LOW_TILE = 32
 """A tile of no more has the room for deeper steps, which read longer runs of each row of weights."""
 _MOST_ITEMS = 2**27
 _REGISTERS = 65536
@@ -42,8 +51,11 @@ def is_valid(p: MixedGemm, c: GemmConfig, blocks: int, target: Target) -> bool:
 def _rules(p: MixedGemm, c: GemmConfig, blocks: int, target: Target) -> Rules:
     layer, steps = p.layer, -(-p.layer.k // c.tile_k)
     yield c.engine != "fma", "the engine is wgmma or mma"
+    if is_for_few_rows(c):
+        yield from _few_rows_rules(p, c, blocks, target)
+        return
     least = max(2 * layer.slice, 256 // layer.w.bits)
-    slices = 16 if c.engine == "wgmma" and c.tile_m <= FEW_ROWS else 8
+    slices = 16 if c.engine == "wgmma" and c.tile_m <= LOW_TILE else 8
     depths = [least << doublings for doublings in range(4) if least << doublings <= slices * layer.slice]
     yield c.tile_k in depths, f"tile_k is one of {depths}"
     yield from (_wgmma_rules if c.engine == "wgmma" else _mma_rules)(p, c, blocks, target)
@@ -60,6 +72,36 @@ def _rules(p: MixedGemm, c: GemmConfig, blocks: int, target: Target) -> Rules:
     columns = -(-layer.n // c.tile_n)
     items = (-(-p.m // c.tile_m) * math.prod(p.batch) + p.groups) * columns * c.split_k
     yield max(items, c.band * columns) <= _MOST_ITEMS, f"there are at most {_MOST_ITEMS} tiles"
+
+
+def _few_rows_rules(p: MixedGemm, c: GemmConfig, blocks: int, target: Target) -> Rules:
+    layer, outputs = p.layer, p.tail.graph.outputs.values()
+    yield target.sm >= 80, "mma with swap needs sm_80"
+    yield (
+        (layer.weights, layer.x.bits, layer.group) == ("int4", 16, few_rows.GROUP),
+        f"mma with swap takes int4 weights in groups of {few_rows.GROUP}, beside f16 or bf16",
+    )
+    yield (
+        layer.k % few_rows.WARP_COLUMNS == 0,
+        f"mma with swap needs a multiple of {few_rows.WARP_COLUMNS} for k",
+    )
+    yield p.computation == Computation(), "mma with swap takes only the plain, dense computation"
+    yield (
+        all(o.span == 1 and not o.reduction and (o.dtype or layer.result).bits <= 16 for o in outputs),
+        "mma with swap gives results of at most 16 bits, neither gated nor reduced",
+    )
+    yield (
+        c.tile_m in (8, 16) and (c, blocks) == (few_rows_config(c.tile_m, c.stages), 1),
+        f"mma with swap has a tile of 8 or 16 x {ROWS} x {few_rows.WINDOW}, and no other setting but stages",
+    )
+    yield p.m <= c.tile_m, f"all {p.m} rows of x must fit in its tile"
+    yield 2 <= c.stages <= 16, "there are 2 to 16 stages"
+    needed = few_rows.shared_bytes(layer, c.tile_m, c.stages) + BARRIER_BYTES
+    yield needed <= target.shared_bytes, f"it needs more shared memory than {target} has"
+
+
+def few_rows_config(rows: int, stages: int) -> GemmConfig:
+    return GemmConfig("mma", rows, ROWS, few_rows.WINDOW, stages, swap=True)
 
 
 def _wgmma_rules(p: MixedGemm, c: GemmConfig, blocks: int, target: Target) -> Rules:
@@ -94,8 +136,8 @@ def _wgmma_rules(p: MixedGemm, c: GemmConfig, blocks: int, target: Target) -> Ru
 
 
 def _mma_rules(p: MixedGemm, c: GemmConfig, blocks: int, target: Target) -> Rules:
-    hopper_only = c.pingpong or c.swap or c.cluster > 1 or c.scheduler == "dynamic"
-    yield not hopper_only, "pingpong, swap, cluster and dynamic are for wgmma"
+    hopper_only = c.pingpong or c.cluster > 1 or c.scheduler == "dynamic"
+    yield not hopper_only, "pingpong, cluster and dynamic are for wgmma"
     for axis, tile, part in (("m", c.tile_m, c.part_m), ("n", c.tile_n, c.part_n)):
         yield tile in (16, 32, 64, 128, 256), f"tile_{axis} is a power of two from 16 to 256"
         yield part in (16, 32, 64) and part <= tile, f"part_{axis} is 16, 32 or 64, and within the tile"

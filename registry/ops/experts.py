@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from ptxgen.dtypes import f32, s32
+from ptxgen.dtypes import f32, s32, s64
 from ptxgen.errors import UsageError
 from ptxgen.formats import QuantizedFormat
 from ptxgen.formats.base import parse_format
@@ -41,7 +41,7 @@ def moe(
 ) -> Any:
     """The sum over each token's experts e of weight · (silu(x · w_gate[e]ᵀ) * (x · w_up[e]ᵀ)) · w_down[e]ᵀ.
 
-    `ids` and `weights` are as `route` gives them. An id out of range adds nothing.
+    `ids` and `weights` are as `route` gives them, or with int64 ids. An id out of range adds nothing.
     """
     down_format = down_format or format
     shapes = _check_shapes(x=x, ids=ids, weights=weights, w_gate=w_gate, w_up=w_up, w_down=w_down)
@@ -78,10 +78,9 @@ def _route(call: Call, top_k: int, normalize: bool) -> Choice:
 
 
 def _sort(call: Call, experts: int) -> Choice:
-    call.dtype("ids", (s32,))
-    ids = call.rows("ids")
+    index_dtype, ids = call.dtype("ids", (s32, s64)), call.rows("ids")
     call.results["places"] = ids.shape
-    return "ExpertSort", {"experts": experts, "top_k": ids.columns}
+    return "ExpertSort", {"experts": experts, "top_k": ids.columns, "index_dtype": index_dtype}
 
 
 def _product(call: Call, named: str) -> dict[str, Any]:
@@ -102,13 +101,16 @@ def _product(call: Call, named: str) -> dict[str, Any]:
 def _gemv(call: Call, named: str) -> Choice:
     """On the way down each pair has a row of x to itself."""
     problem = _product(call, named)
-    call.dtype("ids", (s32,))
-    ids = call.rows("ids")
+    index_dtype, ids = call.dtype("ids", (s32, s64)), call.rows("ids")
     if "w" in call:
         call.views["ids"] = replace(
-            call.views["ids"], shape=(ids.count * ids.columns, 1), strides=(s32.bytes,) * 2
+            call.views["ids"], shape=(ids.count * ids.columns, 1), strides=(index_dtype.bytes,) * 2
         )
-    return "ExpertGemv", problem | {"m": MOST_ROWS, "top_k": call.views["ids"].shape[1]}
+    return "ExpertGemv", problem | {
+        "m": MOST_ROWS,
+        "top_k": call.views["ids"].shape[1],
+        "index_dtype": index_dtype,
+    }
 
 
 def _gemm(call: Call, named: str) -> Choice:

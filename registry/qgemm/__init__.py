@@ -86,7 +86,7 @@ VARIANTS = (
     Variant(
         "ExpertGemv",
         _EXPERT_GEMV,
-        ["m", "n", "k", "experts", "top_k", "format", "dtype", "epilogue"],
+        ["m", "n", "k", "experts", "top_k", "format", "dtype", "index_dtype", "epilogue"],
         "y[t * top_k + j] = epilogue(x[t] @ w[ids[t, j]].T)",
         "CUDA cores; a pass over an expert's weights for each row",
         {"m": 1, "experts": 8},
@@ -101,7 +101,7 @@ VARIANTS = (
     Variant(
         "ExpertSort",
         routing.SORT,
-        ["experts", "top_k"],
+        ["experts", "top_k", "index_dtype"],
         "a stable sort of ids: the experts' offsets, each row's token in indices, each id's row in places",
         "a block for each expert",
     ),

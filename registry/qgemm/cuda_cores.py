@@ -8,10 +8,11 @@ from collections.abc import Sequence
 
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
 from ptxgen.blocks.vectors import VECTOR_BYTES, load_floats
-from ptxgen.dtypes import f32, s32, u8, u32
+from ptxgen.dtypes import f32, u8, u32
 from ptxgen.epilogue import Tail
 from ptxgen.expr import Size, ceil_div
 from ptxgen.ptx import Builder, Index, Pointer, Value, fma, minimum, select
+from ptxgen.registry.indices import load_index
 from ptxgen.registry.qgemm.problem import QuantizedGemm
 
 _WARPS = 4
@@ -32,10 +33,10 @@ def expert_gemv(b: Builder, p: QuantizedGemm) -> None:
     """Row i of y is row i // top_k of x with the ith of all the ids. An id out of range picks zeros."""
     rows = b.size("m", at_most=p.m)
     x, w = _declare(b, p, rows)
-    ids = b.input("ids", s32, (rows, p.top_k))
+    ids = b.input("ids", p.index_dtype, (rows, p.top_k))
     tail = p.epilogue.declare(b, rows=rows * p.top_k, columns=p.columns, dtype=p.dtype, groups=p.experts)
     pair, left = _launch(b, p, rows * p.top_k, resident_blocks=5)
-    wanted = (ids + pair).load().view(u32)
+    wanted = load_index(ids + pair).view(u32)
     exists = wanted < p.experts
     expert = select(exists, wanted, 0)
     (total,) = _multiply(b, p, [x[pair // p.top_k]], [matrices[expert] for matrices in w], left)

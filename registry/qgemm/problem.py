@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ptxgen import epilogue as ep
-from ptxgen.dtypes import DType, f32
+from ptxgen.dtypes import DType, f32, s32, s64
 from ptxgen.errors import UsageError
 from ptxgen.formats import WeightFormat
 from ptxgen.formats.base import format_option
@@ -34,6 +34,7 @@ class QuantizedGemm:
     experts: int = count(0, "the matrices in w", at_most=MOST_GROUPS)
     routing: str = choice("contiguous", "how the rows of x find their experts", ROUTINGS)
     top_k: int = count(2, "the experts that each row of x meets", at_most=MOST_CHOSEN)
+    index_dtype: DType = element_type(s32, "of ids", (s32, s64))
     tile_m: int = count(8, "the rows of x that each decoded weight serves", at_most=32)
 
     interleaved: bool = False

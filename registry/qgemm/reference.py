@@ -76,7 +76,8 @@ def sample_expert_gemm(p: QuantizedGemm, rng: "np.random.Generator") -> dict[str
 
 
 def sample_expert_gemv(p: QuantizedGemm, rng: "np.random.Generator") -> dict[str, Any]:
-    return sample(p, rng) | {"ids": rng.integers(0, p.experts, (p.m, p.top_k), np.int32)}
+    inputs, ids = sample(p, rng), rng.integers(0, p.experts, (p.m, p.top_k), np.int32)
+    return inputs | {"ids": ids.astype(p.index_dtype.numpy)}
 
 
 def limit(p: QuantizedGemm) -> dict[str, float]:

@@ -13,12 +13,13 @@ import numpy as np
 from ptxgen.blocks.argmax import from_key, merge_best, to_key
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce, warp_scan
 from ptxgen.blocks.vectors import VECTOR_BYTES, load_floats, store_floats
-from ptxgen.dtypes import Array, DType, f32, s32, u32
+from ptxgen.dtypes import Array, DType, f32, s32, s64, u32
 from ptxgen.errors import UsageError
 from ptxgen.expr import ceil_div
 from ptxgen.options import count, element_type, flag
 from ptxgen.ptx import Builder, Value, exp2, fma, minimum, select, shuffle
 from ptxgen.registry.gemm.problem import MOST_GROUPS
+from ptxgen.registry.indices import load_index
 from ptxgen.registry.qgemm.problem import MOST_CHOSEN
 from ptxgen.variant import Family
 
@@ -32,6 +33,7 @@ class Routing:
     top_k: int = count(2, "the experts that each token meets", at_most=MOST_CHOSEN)
     normalize: bool = flag(True, "the softmax is over the chosen experts; otherwise over all")
     dtype: DType = element_type(f32, "of the logits")
+    index_dtype: DType = element_type(s32, "of ids", (s32, s64))
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
@@ -79,7 +81,7 @@ def _route_reference(p: Routing, logits: Array) -> dict[str, Array]:
 def sort(b: Builder, p: Routing) -> None:
     """A block for each expert, and one more for the ids out of range, which go last."""
     tokens = b.size("tokens", at_most=(2**31 - 1) // MOST_CHOSEN)
-    ids, pairs = b.input("ids", s32, (tokens, p.top_k)), tokens * p.top_k
+    ids, pairs = b.input("ids", p.index_dtype, (tokens, p.top_k)), tokens * p.top_k
     offsets, indices = b.output("offsets", s32, (p.experts + 1,)), b.output("indices", s32, (pairs,))
     places = b.output("places", s32, (tokens, p.top_k))
     b.launch(p.experts + 1, _THREADS)
@@ -90,7 +92,7 @@ def sort(b: Builder, p: Routing) -> None:
     def own_pairs(name: str) -> Iterator[tuple[Value, Value]]:
         first = b.thread.x * each
         for pair in b.range(first, minimum(first + each, pairs), name=name, unroll=True):
-            yield pair, minimum((ids + pair).load().view(u32), p.experts)
+            yield pair, minimum(load_index(ids + pair).view(u32), p.experts)
 
     b.comment("Count the pairs of earlier experts, and this one's")
     earlier, found = b.var(u32, 0), b.var(u32, 0)
@@ -125,7 +127,7 @@ def _sort_reference(p: Routing, ids: Array) -> dict[str, Array]:
 
 
 def _sort_sample(p: Routing, rng: "np.random.Generator") -> dict[str, Any]:
-    return {"ids": rng.integers(-1, p.experts + 1, (300, p.top_k), np.int32)}
+    return {"ids": rng.integers(-1, p.experts + 1, (300, p.top_k), np.int32).astype(p.index_dtype.numpy)}
 
 
 @dataclass(frozen=True)

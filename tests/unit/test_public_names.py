@@ -13,7 +13,7 @@ PACKAGES = {
         Device Gpu Simulator resolve_device native_target
         Program launch TensorMapOf DeviceArray empty to_device Stream Event Graph capture
         Request read_spec export read_export Exported
-        Report compare read_ceiling Tuner Tuning assemble find_ptxas
+        Report compare read_ceiling GemmConfig Tuner Tuning assemble find_ptxas
         Builder Family Variant register
         shard_rows shard_columns shard_range
         PtxgenError UsageError EmitError UnsupportedError DeviceError SimulatorError
@@ -36,7 +36,7 @@ PACKAGES = {
     "ptxgen.formats": "FORMATS WeightFormat QuantizedFormat Group",
     "ptxgen.sim": "Simulator Finding Profile",
     "ptxgen.llm": "load Model Tensor Tokenizer Decoder Sampling Plan",
-    "ptxgen.registry.mixed": "Layer pack pack_int4 from_gptq from_awq",
+    "ptxgen.registry.mixed": "Layer Computation MixedConfig pack pack_int4 from_gptq from_awq",
     "ptxgen.pytorch": "QuantizedLinear",
 }
 

@@ -106,11 +106,19 @@ def test_a_whole_layer(tokens, format, device):
     holds(compare(ops.moe(**arrays, **formats, device=device), moe_in_numpy(**arrays, **formats), F16_LIMIT))
 
 
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_int64_ids_too_large_for_int32_add_nothing(tokens, device):
+    arrays, formats = layer((tokens,))
+    wide = np.where(np.arange(3) == 1, 2**32, arrays["ids"].astype(np.int64) % 3)
+    expected = moe_in_numpy(**arrays | {"ids": np.where(wide > 2, -1, wide)}, **formats)
+    holds(compare(ops.moe(**arrays | {"ids": wide}, **formats, device=device), expected, F16_LIMIT))
+
+
 @pytest.mark.parametrize(
     "name, change, reason",
     [
         ("ids", lambda ids: ids[0], "top_k"),
-        ("ids", lambda ids: ids.astype(np.int64), "int32"),
+        ("ids", lambda ids: ids.astype(np.int16), "int32"),
         ("w_down", lambda w: w[:2], "experts"),
         ("w_down", lambda w: w[..., :22], "w_down has rows of 32"),
     ],
