@@ -81,9 +81,8 @@ class FewRows:
         self.atom, self.eights = find_atom("m16n8k16", p.layer.activations), range(c.tile_m // 8)
 
         transport = RowStream.kind(b.target)
-        b.launch(
-            at_most(self.tiles, MULTIPROCESSORS), 32 * (_WARPS + transport.producer_warps), resident_blocks=1
-        )
+        threads = 32 * (_WARPS + transport.producer_warps)
+        b.launch(at_most(self.tiles, MULTIPROCESSORS), threads, resident_blocks=1)
         b.comment(f"Configuration: {c}")
         b.release_next_kernel()
         self.stream = transport(b, c.stages, ROWS, _PITCH, _WARPS)
@@ -140,10 +139,8 @@ class FewRows:
             for window in b.range(self.windows, name="window"):
                 x = self._take_x()
                 is_last = window == self.windows - 1
-                next_panel, next_window = (
-                    panel + select(is_last, b.grid.x * _PANEL, 0),
-                    select(is_last, 0, window + 1),
-                )
+                next_panel = panel + select(is_last, b.grid.x * _PANEL, 0)
+                next_window = select(is_last, 0, window + 1)
                 with b.when(next_panel < self.tiles):
                     self._fetch_x(next_window)
                     self._fetch_tables(half ^ 1, next_panel, next_window)
@@ -173,13 +170,10 @@ class FewRows:
         commit_copies(b)
         wait_for_copies(b)
         b.sync_warp()
-        own, steps = (
-            self.x[b.lane % 8, b.lane // 8 * CHUNK_BYTES],
-            range(0, 2 * WARP_COLUMNS, 4 * CHUNK_BYTES),
-        )
-        x = [
-            [w for byte in steps for w in load_matrices(own + (8 * e * _X_PITCH + byte))] for e in self.eights
-        ]
+        own = self.x[b.lane % 8, b.lane // 8 * CHUNK_BYTES]
+        rows = [own + 8 * eight * _X_PITCH for eight in self.eights]
+        steps = range(0, 2 * WARP_COLUMNS, 4 * CHUNK_BYTES)
+        x = [[word for step in steps for word in load_matrices(row + step)] for row in rows]
         b.sync_warp()
         return x
 
@@ -198,9 +192,8 @@ class FewRows:
             homes = [self.sums[self.warp, place, eight, b.lane] for eight in self.eights]
             totals = [home.load_vector(4) for home in homes]
             for group, start in enumerate(starts):
-                sums = self._group_sums(
-                    self._decode(words[2 * group : 2 * group + 2], above), x, group, start
-                )
+                weights = self._decode(words[2 * group : 2 * group + 2], above)
+                sums = self._group_sums(weights, x, group, start)
                 scales, *zeros = (table.read(half, place, group) for table in self.tables)
                 for eight, (four, before) in enumerate(zip(sums, start, strict=True)):
                     for i, value in enumerate(four):
