@@ -38,7 +38,8 @@ sanitize: $(VENV)/.installed
 		compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(BIN)/python -m ptxgen.cli verify --all --device cuda --target sm_75,native || exit 1; \
 		compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(BIN)/python -m pytest -q -m gpu tests/unit/gemm/test_kernels.py -k every_kind || exit 1; \
+			$(BIN)/python -m pytest -q -m gpu tests/unit/gemm/test_kernels.py tests/unit/registry/test_gemv.py \
+			-k 'every_kind or real_weights or any_alignment' || exit 1; \
 	done
 
 clean:

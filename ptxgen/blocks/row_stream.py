@@ -187,9 +187,15 @@ class AsyncStream(_MBarrierStream):
         for step, exists in steps:
             b.asm(opcode, mine + step, source + step, UNIT, where=exists)
         if units.leftover:
-            end, source_end = to + units.nbytes, units.source + units.nbytes
-            b.asm(opcode, end, source_end, UNIT, units.leftover, where=units.has_leftover)
-        slot.full.arrive_after_copies()
+            # `cp.async` could be told to read less than a unit, but compute-sanitizer counts all of it.
+            with b.when(units.has_leftover, "no_leftover"):
+                _store_leftover(to, units)
+                b.asm("cp.async.wait_all")
+                slot.full.arrive()
+            with b.otherwise():
+                slot.full.arrive_after_copies()
+        else:
+            slot.full.arrive_after_copies()
         slot.advance()
 
 

@@ -94,7 +94,7 @@ def _candidates(p: Gemv, engine: type[Engine], target: Target) -> Iterator[Plan]
                 used = engine.shared_bytes(p, window) + Totals.shared_bytes(p, window) + _SMALL_ARRAYS
                 stage_bytes = p.outputs_per_block * max(each.pitch for each in chunks)
                 stages = min((target.shared_bytes_each(blocks) - used) // stage_bytes, most_stages)
-                in_flight = max(2, round(_bytes_in_flight(p, target) / stage_bytes))
+                in_flight = _stages_in_flight(p, engine, target, stage_bytes)
                 paired = engine is HalfEngine and window.count == 1 and _suits_pairs(p, target)
                 yield Plan(engine, chunks, window, stages, blocks, in_flight, paired)
 
@@ -109,9 +109,12 @@ def _suits_pairs(p: Gemv, target: Target) -> bool:
     return target.sm == 90 and p.weight_bytes > _SMALL_WEIGHTS and p.m % 2 == 0 and not p.norm
 
 
-def _bytes_in_flight(p: Gemv, target: Target) -> int:
-    """sm_100's memory is about twice as fast."""
-    return (_IN_FLIGHT_IF_LARGE if p.weight_bytes > _LARGE_WEIGHTS else _IN_FLIGHT) * (1 + (target.sm == 100))
+def _stages_in_flight(p: Gemv, engine: type[Engine], target: Target, stage_bytes: int) -> int:
+    """sm_100's memory is about twice as fast. Where arithmetic sets the pace, x matters more than a stage."""
+    nbytes = _IN_FLIGHT_IF_LARGE if p.weight_bytes > _LARGE_WEIGHTS else _IN_FLIGHT
+    stages = round(nbytes * (2 if target.sm == 100 else 1) / stage_bytes)
+    bound_by_arithmetic = p.m > _MOST_INTEGER_ROWS and engine is not DirectEngine
+    return max(2, stages - 1 if bound_by_arithmetic else stages)
 
 
 def _windows(p: Gemv, step: int, warps: int) -> Iterator[Window]:

@@ -109,7 +109,9 @@ def ranked(p: MixedGemm, target: Target) -> list[MixedConfig]:
 
 
 def _for_few_rows(p: MixedGemm, target: Target) -> list[GemmConfig]:
-    """The loop that beats all the others wherever it is valid, with as deep a ring as fits."""
+    """The loop for few rows, with as deep a ring as fits. Only `wgmma` beats it, beyond 8 rows."""
+    if p.m > 8 and target.name == "sm_90a":
+        return []
     depths = range(RowStream.kind(target).most_stages, 2, -1)
     configs = (space.few_rows_config(8 if p.m <= 8 else 16, stages) for stages in depths)
     return [c for c in configs if space.is_valid(p, c, 1, target)][:1]

@@ -31,7 +31,7 @@ _PANEL = _WARPS
 """Tiles; each warp finishes one."""
 _PITCH = row_stream.pitch(WINDOW // 2, aligned=True)
 _X_PITCH = row_stream.pitch(2 * WARP_COLUMNS, aligned=True)
-_STAGES_IN_FLIGHT = 4
+_STAGES_IN_FLIGHT = 3
 _CONSUMERS = 1
 """The named barrier."""
 _MASK_THEN_OR = 0xEA

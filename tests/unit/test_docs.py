@@ -62,7 +62,8 @@ def run(page, tmp_path):
 
     def python(device, *arguments):
         hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "sim" else {}
-        environment = os.environ | {"PYTHONPATH": str(ROOT), "XDG_CACHE_HOME": str(tmp_path)} | hidden
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        environment = os.environ | {"PYTHONPATH": path, "XDG_CACHE_HOME": str(tmp_path)} | hidden
         command = [sys.executable, *arguments]
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, errors="replace")
 
