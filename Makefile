@@ -26,10 +26,11 @@ lint: $(VENV)/.installed-test
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-## Refresh the snapshots in tests/golden/, and the manual's kernel reference.
+## Refresh the snapshots in tests/golden/, and the manual's kernel reference and chart.
 golden: $(VENV)/.installed
 	$(BIN)/python -m tests.snapshots
 	$(BIN)/python docs/make_reference.py
+	$(BIN)/python docs/make_chart.py
 
 ## Run every variant under NVIDIA's compute-sanitizer. It needs a GPU and the CUDA toolkit.
 SANITIZERS ?= memcheck synccheck racecheck

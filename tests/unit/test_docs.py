@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from docs import make_reference
+from docs import make_chart, make_reference
 from ptxgen.registry.tuning import SHIPPED
 from tests.unit.llm.models import random_model, write_gguf
 
@@ -104,3 +104,7 @@ def test_the_links_lead_somewhere(page):
 
 def test_the_kernel_reference_is_current():
     assert make_reference.PAGE.read_text("utf-8") == make_reference.page(), "Run `make golden`."
+
+
+def test_the_chart_is_current():
+    assert make_chart.CHART.read_text("utf-8") == make_chart.chart(), "Run `make golden`."
