@@ -16,8 +16,10 @@ demo: $(VENV)/.installed
 test: lint
 	$(PYTEST)
 
-## Also the sweeps: every variant on every target, and every way to install.
+## Also the sweeps: every variant on every target, and every way to install. And the tests that need
+## PyTorch or transformers, which take gigabytes to install.
 test-full: lint
+	$(BIN)/python -m pip install -q --disable-pip-version-check torch transformers
 	$(PYTEST) -m ''
 
 lint: $(VENV)/.installed-test
@@ -34,13 +36,14 @@ golden: $(VENV)/.installed
 
 ## Run every variant under NVIDIA's compute-sanitizer. It needs a GPU and the CUDA toolkit.
 SANITIZERS ?= memcheck synccheck racecheck
-sanitize: $(VENV)/.installed
+sanitize: $(VENV)/.installed-test
 	for tool in $(SANITIZERS); do \
 		compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(BIN)/python -m ptxgen.cli verify --all --device cuda --target sm_75,native || exit 1; \
 		compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(BIN)/python -m pytest -q -m gpu tests/unit/gemm/test_kernels.py tests/unit/registry/test_gemv.py \
-			-k 'every_kind or real_weights or any_alignment' || exit 1; \
+			tests/unit/qgemm/test_kernels.py tests/unit/mixed/test_few_rows.py \
+			-k 'every_kind or real_weights or any_alignment or few_rows' || exit 1; \
 	done
 
 clean:

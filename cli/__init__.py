@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from ptxgen import PtxgenError
+from ptxgen import PtxgenError, __version__
 
 FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
@@ -83,7 +83,7 @@ def _drop_output() -> None:
         "max_content_width": 110,
     },
 )
-@click.version_option(package_name="ptxgen", prog_name="ptxgen")
+@click.version_option(__version__, prog_name="ptxgen")
 def main() -> None:
     """GPU kernels for LLM inference, as plain PTX text.
 

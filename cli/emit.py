@@ -92,6 +92,8 @@ def _emit_folder(requests: list[Request], folder: str, check: bool, **extras: An
         for change in changes:
             if change.edited:
                 remark(f"{change.path} is no longer in the spec, but it was edited, so it stays.")
+            elif change.kind == "stale":
+                remark(f"Deleted {change.path}, which this command no longer asks for.")
         kinds = Counter(change.kind for change in changes if not change.edited)
         summary = f"{kinds['missing']} new, {kinds['changed']} changed, {kinds['stale']} deleted"
         remark(f"{folder} now holds {counted(len(requests), 'kernel')}. Files: {summary}.")

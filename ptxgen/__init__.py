@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ptxgen import epilogue
+    from ptxgen import epilogue, mixed, ops
     from ptxgen.benchmarking import read_ceiling
     from ptxgen.checking import Report, compare
     from ptxgen.device import Device
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from ptxgen.kernel import Kernel
     from ptxgen.ptx import Builder
     from ptxgen.ptxas import assemble, find_ptxas
-    from ptxgen.registry import KernelType, build, find_variant, ops, register, variants
+    from ptxgen.registry import KernelType, build, find_variant, register, variants
     from ptxgen.registry.export import Exported, export, read_export
     from ptxgen.registry.gemm.config import GemmConfig
     from ptxgen.registry.request import Request
@@ -46,19 +46,21 @@ if TYPE_CHECKING:
     from ptxgen.targets import TARGETS
     from ptxgen.variant import Family, Variant
 
+__version__ = "0.1.0"
+
 __all__ = [
     "FORMATS", "TARGETS", "Builder", "Device", "DeviceArray", "DeviceError", "EmitError", "Event",
     "Exported", "Family", "GemmConfig", "Gpu", "Graph", "Kernel", "KernelType", "Program", "PtxgenError",
     "Report", "Request", "Simulator", "SimulatorError", "Stream", "TensorMapOf", "Tuner", "Tuning",
     "UnsupportedError", "UsageError", "Variant", "assemble", "build", "capture", "compare", "empty",
-    "epilogue", "export", "find_ptxas", "find_variant", "launch", "native_target", "ops", "read_ceiling",
-    "read_export", "read_spec", "register", "resolve_device", "shard_columns", "shard_range", "shard_rows",
-    "to_device", "variants",
+    "epilogue", "export", "find_ptxas", "find_variant", "launch", "mixed", "native_target", "ops",
+    "read_ceiling", "read_export", "read_spec", "register", "resolve_device", "shard_columns", "shard_range",
+    "shard_rows", "to_device", "variants",
 ]  # fmt: skip
 
 # Names are imported on first use, so that `import ptxgen` costs nothing.
 _HOMES = {
-    "": "epilogue",
+    "": "epilogue mixed ops",
     "benchmarking": "read_ceiling",
     "checking": "Report compare",
     "device": "Device",
@@ -67,7 +69,7 @@ _HOMES = {
     "kernel": "Kernel",
     "ptx": "Builder",
     "ptxas": "assemble find_ptxas",
-    "registry": "KernelType build find_variant ops register variants",
+    "registry": "KernelType build find_variant register variants",
     "registry.export": "Exported export read_export",
     "registry.gemm.config": "GemmConfig",
     "registry.request": "Request",
@@ -89,6 +91,11 @@ def __getattr__(name: str) -> Any:
             module = __import__(f"ptxgen.{home or name}", fromlist=[name])
             globals()[name] = getattr(module, name) if home else module
             return globals()[name]
+    from importlib import import_module, util
+
+    # A module of the package, such as `ptxgen.checking`.
+    if name.isidentifier() and util.find_spec(f"ptxgen.{name}"):
+        return import_module(f"ptxgen.{name}")
     raise AttributeError(f"module 'ptxgen' has no attribute {name!r}")
 
 

@@ -24,6 +24,8 @@ _STREAMED_BYTES = 1 << 29
 _DISTINCT_TILES = 64
 _WARPS, _LOADS = 8, 16
 _TILE = (_LOADS, _WARPS, 32, 4)
+_CEILING_TRIES = 3
+"""The fastest counts, since a ceiling that reads low would flatter every kernel."""
 _PLAUSIBLE_SHARE = 1.1
 """A kernel that seems faster than this share of the ceiling touches only part of its buffers."""
 
@@ -62,7 +64,8 @@ def read_ceiling(device: DeviceLike = "cuda") -> float:
     some = random_array(np.random.default_rng(0), u32, (_DISTINCT_TILES, *_TILE))
     x = np.tile(some, (_STREAMED_BYTES // some.nbytes, 1, 1, 1, 1))
     kernel = Kernel(STREAM, native_target(gpu), {"tiles": len(x)})
-    return x.nbytes / Copies(kernel.program, {"x": x}, gpu).time(kernel.program).seconds
+    copies = Copies(kernel.program, {"x": x}, gpu)
+    return x.nbytes / min(copies.time(kernel.program).seconds for _ in range(_CEILING_TRIES))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 import codecs
 import os
 import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from ptxgen.errors import UsageError
@@ -34,32 +36,49 @@ def read_text(path: str | Path, most_bytes: int) -> str:
 
 def write_file(path: str | Path, content: str | bytes) -> None:
     """Replace the file in one step, making its folder if need be. After a failure the old file is intact."""
+    with drafted(path, content) as put_in_place:
+        put_in_place()
+
+
+@contextmanager
+def drafted(path: str | Path, content: str | bytes) -> Iterator[Callable[[], None]]:
+    """Write the content beside the file, and give what replaces the file with it. That needs no more room."""
     if not os.path.basename(path):
         raise UsageError(f"cannot write {str(path)!r}: give the name of a file.")
     data = content.encode() if isinstance(content, str) else content
-    try:
+    with _writing(path):
         mode = os.stat(path).st_mode if os.path.exists(path) else None
-        if mode is None or stat.S_ISREG(mode):
-            _replace(Path(os.path.realpath(path)), data, mode)
-        else:  # a pipe or a device, such as /dev/stdout, is there to be written to
-            Path(path).write_bytes(data)
+        real = Path(os.path.realpath(path))
+        draft = real.parent / f".ptxgen-{os.urandom(6).hex()}.tmp"
+    is_file = mode is None or stat.S_ISREG(mode)
+
+    def put_in_place() -> None:
+        with _writing(path):
+            if is_file:
+                draft.replace(real)
+            else:  # a pipe or a device, such as /dev/stdout, is there to be written to
+                Path(path).write_bytes(data)
+
+    try:
+        if is_file:
+            with _writing(path):
+                if not real.parent.exists():
+                    real.parent.mkdir(parents=True, exist_ok=True)
+                draft.write_bytes(data)
+                if mode is not None:
+                    draft.chmod(stat.S_IMODE(mode))
+        yield put_in_place
+    finally:
+        if os.path.exists(draft):
+            draft.unlink()
+
+
+@contextmanager
+def _writing(path: str | Path) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot write {path}: {_reason(error)}.") from None
-
-
-def _replace(path: Path, data: bytes, mode: int | None) -> None:
-    if not path.parent.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".ptxgen-{os.urandom(6).hex()}.tmp")
-    try:
-        draft.write_bytes(data)
-        if mode is not None:
-            draft.chmod(stat.S_IMODE(mode))
-        draft.replace(path)
-    except BaseException:
-        if draft.exists():
-            draft.unlink()
-        raise
 
 
 def _reason(error: Exception) -> str:

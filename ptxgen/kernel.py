@@ -146,6 +146,20 @@ class Kernel:
 
         return expected_outputs(self.program, partial(self.variant.family.reference, self._p), given)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process builds it again by name."""
+        from ptxgen import build
+
+        given = {name: value for name, value in self.parameters.items() if value is not None}
+        return partial(build, self.name, target=self.target, **given), ()
+
+    def __deepcopy__(self, memo: object) -> Kernel:
+        """Nothing in it changes, and its variant may have no registered name."""
+        return self
+
+    def __copy__(self) -> Kernel:
+        return self
+
     def __repr__(self) -> str:
         options = "".join(f"{name}={value!r}, " for name, value in self.parameters.items())
         return f"{self.name}({options}target={self.target!r})"

@@ -6,12 +6,13 @@ import json
 import os
 import re
 from collections.abc import Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ptxgen.errors import UsageError
-from ptxgen.files import read_bytes, read_text, write_file
+from ptxgen.files import drafted, read_bytes, read_text
 from ptxgen.kernel import Kernel
 from ptxgen.registry.catalog import build
 from ptxgen.registry.request import Request, located
@@ -99,8 +100,8 @@ def export(
     """Bring a folder up to date, and say what that took. With `check`, only say it.
 
     `header` adds `kernels.h` for C programs, `cubins` what ptxas makes of each kernel, and `plan` a model's
-    `plan.json` with that text. Everything is made before the first file is written, so a bad request leaves
-    the folder as it was.
+    `plan.json` with that text. Everything is written before the first file is replaced, so a bad request
+    or a full disk leaves the folder as it was.
     """
     folder = Path(folder)
     if os.path.exists(folder) and not folder.is_dir():
@@ -181,7 +182,10 @@ def _files(
         contents[name] = content
         return {"file": name, "sha256": _digest(content)}
 
-    for request in requests:
+    for request in requests if isinstance(requests, Iterable) else [requests]:
+        if not isinstance(request, Request):
+            given = type(requests if isinstance(requests, str) else request).__name__
+            raise UsageError(f"export takes a list of `Request`s, as `read_spec(path)` gives, not a {given}.")
         kernel, stem = request.build(), request.id or request.variant.slug
         name = f"{stem}.{kernel.target}.ptx"
         if not _FILE_NAME.fullmatch(name) or contents.get(name, kernel.ptx) != kernel.ptx:
@@ -209,14 +213,16 @@ def _read(path: Path) -> str | bytes:
 
 
 def _apply(changes: list[Change]) -> None:
-    for change in changes:
-        if change.new is not None:
-            write_file(change.path, change.new)
-        elif not change.edited:
+    """Stale files go before new ones come, since a file system may take their names for the same."""
+    with ExitStack() as drafts:
+        replacements = [drafts.enter_context(drafted(c.path, c.new)) for c in changes if c.new is not None]
+        for path in (c.path for c in changes if c.new is None and not c.edited):
             try:
-                change.path.unlink()
+                path.unlink()
             except OSError as error:
-                raise UsageError(f"cannot delete {change.path}: {error.strerror}.") from None
+                raise UsageError(f"cannot delete {path}: {error.strerror}.") from None
+        for put_in_place in replacements:
+            put_in_place()
 
 
 def _digest(content: str | bytes) -> str:

@@ -31,17 +31,6 @@ class TileCopy:
         }
         self._has_last = self.row < tile.rows - self.rows[-1] if tile.rows % self.rows.step else None
 
-    def start(
-        self, tile: SharedTile, source: Pointer, rows: Index | None = None, columns: Index | None = None
-    ) -> None:
-        """Copy from the matrix whose first element `source` is, and of which `rows` x `columns` exist.
-
-        Leave a count out if it is at least the tile's. Counts are signed: a negative one copies nothing.
-        """
-        mine = source[self.row] + self.column
-        starts = [mine + first * source.strides[0] for first in self.rows]
-        self.start_rows(tile, starts, self.rows_within(rows), columns)
-
     def rows_within(self, count: Index | None) -> list[Value | None]:
         """Whether each of this thread's rows is among the first `count`."""
         left = None if count is None else (self.b.value(count) - self.row).view(s32)
@@ -58,7 +47,10 @@ class TileCopy:
         exist: Sequence[Value | None],
         columns: Index | None = None,
     ) -> None:
-        """Copy rows that may lie anywhere. `starts` point to `column` in each of this thread's `rows`."""
+        """Copy rows that may lie anywhere. `starts` point to `column` in each of this thread's `rows`.
+
+        Leave `columns` out if it is at least the tile's. It is signed: a negative count copies nothing.
+        """
         left = None if columns is None else (self.b.value(columns) - self.column) * tile.dtype.bytes
         for panel in range(0, tile.columns, tile.panel_columns):
             nbytes = None if left is None else left - panel * tile.dtype.bytes
@@ -71,33 +63,38 @@ def copy_chunk(b: Builder, to: Pointer, source: Pointer, exists: Value | None, n
     """`nbytes` is how much of the source's row is left; it may be negative, or more than a chunk."""
     to, source = to.cast(u8), source.cast(u8)
     width = min(source.alignment, CHUNK_BYTES)
-
-    def wanted(offset: int) -> Value | None:
-        conditions = [exists, None if nbytes is None else nbytes.view(s32) > offset]
-        known = [condition for condition in conditions if condition is not None]
-        return reduce(and_, known) if known else None
-
-    if width >= 4 and b.supports("cp.async"):
-        opcode = "cp.async.cg.shared.global.L2::128B" if width == 16 else "cp.async.ca.shared.global"
-        b.ptx_version = max(b.ptx_version, _SKIPPING_COPIES)
-        for offset in range(0, CHUNK_BYTES, width):
-            if nbytes is None or nbytes.residue.alignment >= width:
-                where = wanted(offset)
-                rest = [] if where is None else [~where]
-            else:
-                size = minimum(maximum(nbytes.view(s32) - offset, 0), width).view(u32)
-                rest = [size if exists is None else select(exists, size, 0)]
-            b.asm(opcode, to + offset, source + offset, width, *rest)
+    if width < 4 or not b.supports("cp.async"):
+        copy_chunk_now(to, source, exists, nbytes)
         return
-    width = min(width, CHUNK_BYTES if nbytes is None else nbytes.residue.alignment)
+    opcode = "cp.async.cg.shared.global.L2::128B" if width == 16 else "cp.async.ca.shared.global"
+    b.ptx_version = max(b.ptx_version, _SKIPPING_COPIES)
+    for offset in range(0, CHUNK_BYTES, width):
+        if nbytes is None or nbytes.residue.alignment >= width:
+            where = _wanted(offset, exists, nbytes)
+            rest = [] if where is None else [~where]
+        else:
+            size = minimum(maximum(nbytes.view(s32) - offset, 0), width).view(u32)
+            rest = [size if exists is None else select(exists, size, 0)]
+        b.asm(opcode, to + offset, source + offset, width, *rest)
+
+
+def copy_chunk_now(to: Pointer, source: Pointer, exists: Value | None, nbytes: Value | None) -> None:
+    """The same by loads and stores, for pointers to bytes."""
+    width = min(source.alignment, CHUNK_BYTES, CHUNK_BYTES if nbytes is None else nbytes.residue.alignment)
     words: list[Value] = []
     for offset in range(0, CHUNK_BYTES, width):
         if width >= 4:
-            words += load_words(source + offset, width // 4, wanted(offset))
+            words += load_words(source + offset, width // 4, _wanted(offset, exists, nbytes))
             continue
-        piece = (source + offset).cast(u16 if width == 2 else u8).load(wanted(offset))
+        piece = (source + offset).cast(u16 if width == 2 else u8).load(_wanted(offset, exists, nbytes))
         words.append(words.pop() | piece << 8 * (offset % 4) if offset % 4 else piece)
     store_words(to, words)
+
+
+def _wanted(offset: int, exists: Value | None, nbytes: Value | None) -> Value | None:
+    conditions = [exists, None if nbytes is None else nbytes.view(s32) > offset]
+    known = [condition for condition in conditions if condition is not None]
+    return reduce(and_, known) if known else None
 
 
 def commit_copies(b: Builder) -> None:

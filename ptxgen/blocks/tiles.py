@@ -118,10 +118,10 @@ def _power(byte: Value | int) -> int:
     return min(low_bit or CHUNK_BYTES, CHUNK_BYTES)
 
 
-def load_matrices(row: Pointer, count: int = 4, *, transposed: bool = False) -> list[Value]:
-    """`count` matrices of 8 rows of 16 bytes, one a register. Lanes 8i to 8i + 7 give the rows of the ith."""
-    opcode = f"ldmatrix.sync.aligned.m8n8.x{count}{'.trans' * transposed}.shared.b16"
-    return row.base.code.asm(opcode, row, returns=[u32] * count)
+def load_matrices(row: Pointer, *, transposed: bool = False) -> list[Value]:
+    """Four matrices of 8 rows of 16 bytes, one a register. Lanes 8i to 8i + 7 give the rows of the ith."""
+    opcode = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
+    return row.base.code.asm(opcode, row, returns=[u32] * 4)
 
 
 def store_matrices(row: Pointer, matrices: Sequence[Value], *, transposed: bool = False) -> None:

@@ -90,11 +90,11 @@ def publish_writes(b: Builder) -> None:
     b.asm("fence.proxy.async.shared::cta")
 
 
-def commit_stores(b: Builder, where: Value | None = None) -> None:
+def commit_stores(b: Builder) -> None:
     """Close a group of this thread's stores."""
-    b.asm("cp.async.bulk.commit_group", where=where)
+    b.asm("cp.async.bulk.commit_group")
 
 
-def wait_for_stores(b: Builder, pending: int = 0, where: Value | None = None) -> None:
+def wait_for_stores(b: Builder, pending: int = 0) -> None:
     """Wait until at most `pending` groups still read their tiles. A block must, before it ends."""
-    b.asm("cp.async.bulk.wait_group.read", pending, where=where)
+    b.asm("cp.async.bulk.wait_group.read", pending)

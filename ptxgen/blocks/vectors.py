@@ -56,12 +56,10 @@ def load_floats(pointer: Pointer, count: int, where: Value | None = None, hint: 
     )
 
 
-def store_floats(
-    pointer: Pointer, values: Sequence[Value], where: Value | None = None, hint: str = ""
-) -> None:
+def store_floats(pointer: Pointer, values: Sequence[Value], where: Value | None = None) -> None:
     """Store f32 values as neighbouring elements of the pointer's type."""
     if access_width(pointer, len(values) * pointer.dtype.bytes) < 4:
         for i, value in enumerate(values):
-            (pointer + i).store(value.to(pointer.dtype), where, hint)
+            (pointer + i).store(value.to(pointer.dtype), where)
     else:
-        store_words(pointer, narrow(values, pointer.dtype), where, hint)
+        store_words(pointer, narrow(values, pointer.dtype), where)

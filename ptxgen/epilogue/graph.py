@@ -71,10 +71,6 @@ class Graph:
         """How many neighbouring columns one thread must hold: 2 for a gated form, else 1."""
         return 2 if any(term.op in HALVES for term in self.terms) else 1
 
-    @property
-    def reduces(self) -> bool:
-        return any(output.reduction for output in self.outputs.values())
-
     def switch_of(self, name: str) -> str | None:
         """The scalar that is this input's factor in its only use, so that 0 there lets it go unread."""
         for term in self.terms:

@@ -92,9 +92,9 @@ class ControlFlow(Code):
             self.asm("bra", top)
         self._place(f"{top}_end")
 
-    def spin_until(self, done: Callable[[], Value], name: str = "wait") -> None:
+    def spin_until(self, done: Callable[[], Value]) -> None:
         """Repeat what `done` emits until the predicate that it returns holds."""
-        top = self.label(name)
+        top = self.label("wait")
         self._place(top)
         with self._scope("loop"):
             self._branch(top, self.value(done(), pred), taken_if=False)

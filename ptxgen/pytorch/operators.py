@@ -59,11 +59,11 @@ def _indices(x: Any, /, **_: Any) -> Any:
     return x.new_empty(x.shape[:-1], dtype=torch.int64)
 
 
-def _decoded(ids: Any, w: Any, format: str | None = None, dtype: Any = None) -> Any:
+def _decoded(ids: Any, w: Any, format: str | None = None, out_dtype: Any = None) -> Any:
     kind = parse_format(format or "f32")
     columns = w.shape[1] * kind.storage.bytes // kind.block_bytes * kind.block
     return w.new_empty(
-        (*ids.shape, columns), dtype=dtype or (w.dtype if w.is_floating_point() else torch.float32)
+        (*ids.shape, columns), dtype=out_dtype or (w.dtype if w.is_floating_point() else torch.float32)
     )
 
 
@@ -112,7 +112,7 @@ _define(
     lambda x, w, **_: x.new_empty((*x.shape[:-1], w.shape[0])),
 )
 _define(
-    "embedding(Tensor ids, Tensor w, str? format=None, ScalarType? dtype=None) -> Tensor",
+    "embedding(Tensor ids, Tensor w, str? format=None, ScalarType? out_dtype=None) -> Tensor",
     ops.embedding,
     _decoded,
 )

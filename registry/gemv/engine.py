@@ -35,6 +35,8 @@ class Window:
     columns: int
     count: int
     warps: int
+    turn_tiles: int
+    """How many tiles' sums wait beside it. Adding them up makes the warps meet, so it is done seldom."""
 
 
 class Piece(NamedTuple):

@@ -75,7 +75,7 @@ def gemv(b: Builder, p: Gemv) -> None:
         b.comment("Producers: stream the weights")
         if not p.constant_weights:
             b.wait_for_previous_kernel()
-        _produce(Walk(b, plan.window, Totals.most_tiles(p)), plan, matrices, stream)
+        _produce(Walk(b, plan.window), plan, matrices, stream)
     with b.otherwise():
         b.comment("Consumers")
         with b.hoisting() if warps <= 8 else nullcontext():  # more warps have no registers to spare
@@ -111,7 +111,7 @@ class _Consumers:
     def __init__(self, engine: Engine, plan: Plan, stream: RowStream, x: Activations) -> None:
         self.b, self.engine, self.plan, self.stream, self.x = engine.b, engine, plan, stream, x
         self.totals = Totals(engine, x.first_row())
-        self.walk = Walk(self.b, plan.window, Totals.most_tiles(engine.p))
+        self.walk = Walk(self.b, plan.window)
         self.places = [engine.row, engine.row + 8]
         """The lane's two rows of a tile."""
         self.homes = [stream.ring[0, engine.row] + half * stream.pitch for half in (0, 8)]

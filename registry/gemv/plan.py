@@ -25,10 +25,9 @@ _SMALL_ARRAYS = 512
 
 _SMALL_WEIGHTS = 14_000_000
 """Up to this many bytes, half a multiprocessor holds nearly all of a block's share."""
-_LARGE_WEIGHTS = 64_000_000
-_IN_FLIGHT, _IN_FLIGHT_IF_LARGE = 60_000, 75_000
-"""The bytes that a block has on their way, on sm_90. These nearly fill the memory bus. More would gain a
-little in a long stream, but x and the end of the launch before would queue behind them."""
+_IN_FLIGHT = 60_000
+"""The bytes that a block has on their way, on sm_90. These fill the memory bus. With more, x and the end of
+the launch before would queue behind them."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +87,7 @@ def _candidates(p: Gemv, engine: type[Engine], target: Target) -> Iterator[Plan]
     for warps in [p.num_warps] if p.exact_warps else [most, *(n for n in (4, 2, 1) if n < most)]:
         chunks = tuple(Chunks(format, p.k, warps, p.spread) for format in formats)
         for blocks in (2, 1) if warps <= 8 and _suits_two_blocks(p, target) else (1,):
-            for window in _windows(p, math.lcm(PIECE_COLUMNS, *(each.columns for each in chunks)), warps):
+            for window in _windows(p, math.lcm(PIECE_COLUMNS, *(c.columns for c in chunks)), warps, blocks):
                 if blocks == 2 and window.count > 1 and engine.keeps_x_whole:
                     break
                 used = engine.shared_bytes(p, window) + Totals.shared_bytes(p, window) + _SMALL_ARRAYS
@@ -111,15 +110,15 @@ def _suits_pairs(p: Gemv, target: Target) -> bool:
 
 def _stages_in_flight(p: Gemv, engine: type[Engine], target: Target, stage_bytes: int) -> int:
     """sm_100's memory is about twice as fast. Where arithmetic sets the pace, x matters more than a stage."""
-    nbytes = _IN_FLIGHT_IF_LARGE if p.weight_bytes > _LARGE_WEIGHTS else _IN_FLIGHT
-    stages = round(nbytes * (2 if target.sm == 100 else 1) / stage_bytes)
+    stages = round(_IN_FLIGHT * (2 if target.sm == 100 else 1) / stage_bytes)
     bound_by_arithmetic = p.m > _MOST_INTEGER_ROWS and engine is not DirectEngine
     return max(2, stages - 1 if bound_by_arithmetic else stages)
 
 
-def _windows(p: Gemv, step: int, warps: int) -> Iterator[Window]:
-    """Ways to take x in equal parts of whole chunks, the largest first."""
+def _windows(p: Gemv, step: int, warps: int, blocks: int) -> Iterator[Window]:
+    """Ways to take x in equal parts of whole chunks, the largest first, and for each the longest turn."""
     steps = -(-p.k // step)
     counts = {"any": range(1, steps + 1), "whole": [1], "chunks": [steps]}[p.x_in_shared]
     for size in sorted({-(-steps // count) for count in counts}, reverse=True):
-        yield Window(size * step, -(-steps // size), warps)
+        for turn_tiles in {1: [8], 2: [4]}.get(p.m, [4, 2] if blocks == 1 else [2]):
+            yield Window(size * step, -(-steps // size), warps, turn_tiles)

@@ -23,7 +23,7 @@ class Totals:
     def __init__(self, engine: Engine, first_row: Value | int) -> None:
         b, p = engine.b, engine.p
         self.b, self.p, self.engine, self.window, self.first_row = b, p, engine, engine.window, first_row
-        self.by_warp = b.shared("warp_sums", f32, (self.most_tiles(p), self.window.warps, p.m, _PITCH))
+        self.by_warp = b.shared("warp_sums", f32, (self.window.turn_tiles, self.window.warps, p.m, _PITCH))
         if self.window.count > 1:
             self.carried = b.shared("carried_sums", f32, (PANEL_TILES, p.m, ROWS))
         if p.norm:
@@ -31,17 +31,9 @@ class Totals:
             self.squares = b.shared("squares", f32, (p.m, self.runs))
 
     @staticmethod
-    def most_tiles(p: Gemv) -> int:
-        """Of a turn. Adding up makes the warps wait for each other, so it is done seldom."""
-        return {1: 8, 2: 4}.get(p.m, 2)
-
-    @staticmethod
     def shared_bytes(p: Gemv, window: Window) -> int:
         squares = window.count * window.columns // PIECE_COLUMNS * p.norm
-        by_warp, carried = (
-            Totals.most_tiles(p) * window.warps * _PITCH,
-            PANEL_TILES * ROWS * (window.count > 1),
-        )
+        by_warp, carried = window.turn_tiles * window.warps * _PITCH, PANEL_TILES * ROWS * (window.count > 1)
         return 4 * p.m * (by_warp + carried + squares)
 
     def meet(self) -> None:
@@ -50,7 +42,7 @@ class Totals:
     @contextmanager
     def adding_up(self, tail: Tail, turn: Turn) -> Iterator[Callable[[list[Var]], None]]:
         """Gives what takes each tile's sums in turn. The epilogue's loads go out first, to be in time."""
-        b, m, span, tiles = self.b, self.p.m, tail.graph.span, self.most_tiles(self.p)
+        b, m, span, tiles = self.b, self.p.m, tail.graph.span, self.window.turn_tiles
         outputs, threads = self.p.outputs_per_block // span, 32 * self.window.warps
         is_last = None if self.window.count == 1 else b.value(turn.window) == self.window.count - 1
         shares = []

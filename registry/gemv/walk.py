@@ -22,8 +22,8 @@ class Turn(NamedTuple):
 
 
 class Walk:
-    def __init__(self, b: Builder, window: Window, turn_tiles: int) -> None:
-        self.b, self.window, self.turn_tiles, self._dealt = b, window, turn_tiles, 0
+    def __init__(self, b: Builder, window: Window) -> None:
+        self.b, self.window, self._dealt = b, window, 0
 
     def turns(self, tiles: int, on_window: Callable[[Index], None] = lambda _: None) -> Iterator[Turn]:
         """For the next matrix. If there are several windows, `on_window` is called at the start of each."""
@@ -32,20 +32,20 @@ class Walk:
         own = (b.block.x + blocks - b.value(self._dealt) % blocks) % blocks if self._dealt else b.block.x
         self._dealt += tiles
         if self.window.count == 1:
-            for first in b.range(own, tiles, blocks * self.turn_tiles, name="turn"):
+            for first in b.range(own, tiles, blocks * self.window.turn_tiles, name="turn"):
                 yield Turn(first, tiles, 0, 0)
             return
         for panel in b.range(own, tiles, blocks * PANEL_TILES, name="panel"):
             for window in b.range(self.window.count, name="window"):
                 on_window(window)
-                for place in b.range(0, PANEL_TILES, self.turn_tiles, name="turn"):
+                for place in b.range(0, PANEL_TILES, self.window.turn_tiles, name="turn"):
                     first = panel + place * blocks
                     with b.when(first < tiles):
                         yield Turn(first, tiles, window, place)
 
     def tiles(self, turn: Turn) -> Iterator[Value]:
         blocks = self.b.grid.x
-        end = minimum(turn.first + blocks * self.turn_tiles, turn.end)
+        end = minimum(turn.first + blocks * self.window.turn_tiles, turn.end)
         return self.b.range(turn.first, end, blocks, name="tile")
 
     def chunks(self, chunks: Chunks, turn: Turn) -> Iterator[tuple[Value, Value]]:

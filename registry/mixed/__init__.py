@@ -2,14 +2,10 @@
 
 from ptxgen.options import options_of
 from ptxgen.registry.mixed.build import mixed_gemm
-from ptxgen.registry.mixed.checkpoints import from_awq, from_gptq
 from ptxgen.registry.mixed.cost import ranked
-from ptxgen.registry.mixed.packing import pack, pack_int4
-from ptxgen.registry.mixed.problem import Computation, Layer, MixedConfig, MixedGemm
+from ptxgen.registry.mixed.problem import MixedGemm
 from ptxgen.registry.mixed.reference import limit, reference, sample
 from ptxgen.variant import Family, Variant
-
-__all__ = ["Computation", "Layer", "MixedConfig", "from_awq", "from_gptq", "pack", "pack_int4"]
 
 VARIANTS = (
     Variant(

@@ -7,7 +7,7 @@ from ptxgen.registry.gemm.groups import Groups, MaskedGroups
 from ptxgen.registry.gemm.output import Output
 from ptxgen.registry.gemm.scheduler import Schedule
 from ptxgen.registry.mixed.cost import pick
-from ptxgen.registry.mixed.few_rows import FewRows
+from ptxgen.registry.mixed.few_rows.loop import FewRows
 from ptxgen.registry.mixed.hopper import MixedLoop
 from ptxgen.registry.mixed.inputs import Inputs
 from ptxgen.registry.mixed.multistage import Multistage

@@ -4,6 +4,8 @@ A word holds a few fields for each element of a register. Masking one field out 
 register at once, and the packer has ordered the weights to suit.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from ptxgen.blocks.vectors import load_floats, narrow
@@ -52,8 +54,11 @@ class Codes:
         source, operand, at = self.source, self.operand, field * self.source.bits
         if self.fields == 1:
             return word
+        gain = self._gain
         if source.mantissa:
             placed = _widen_floats(word, at, source, operand)
+        elif operand.bits == 16:  # it counts in subnormals anywhere in the low byte, which spares a shift
+            placed, gain = _move(word, at, source.bits, at % 8, operand), gain / 2 ** (at % 8)
         else:
             placed = _move(
                 word, at, source.bits, 0 if operand.mantissa else operand.bits - source.bits, operand
@@ -61,7 +66,15 @@ class Codes:
         if self._gain == 1:
             return placed
         addend = self._addend if addend is None else addend
-        return fma(placed.view(self._pair), self._gain, addend).view(u32)
+        return fma(placed.view(self._pair), gain, addend).view(u32)
+
+    def fragment(self, words: Sequence[Value], index: int, addends: Sequence[Value | float]) -> list[Value]:
+        """The 16-row operand of the `index`th instruction along k.
+
+        `words` has the upper row's and the lower row's for each 16 bytes, and `addends` one for each row.
+        """
+        places = [divmod(2 * index + chunk, self.fields) for chunk in (0, 1)]
+        return [self.decode(words[2 * word + i], field, addends[i]) for word, field in places for i in (0, 1)]
 
     def addend(self, zero: Value | None) -> Value | float:
         """For `decode` to take an integer zero point off 16-bit weights, which it does exactly."""

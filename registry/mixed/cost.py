@@ -24,6 +24,8 @@ _MMA_SHAPES = (
     (64, 128, 64, 32),
     (128, 128, 64, 32),
 )
+_MOST_DEPTHS_AHEAD = 8
+"""A longer ring of weights is slower."""
 
 # Times are in cycles, and rates are for one multiprocessor and one cycle.
 _WGMMA = 2048
@@ -52,7 +54,8 @@ def _candidates(p: MixedGemm) -> Iterator[GemmConfig]:
     for m, stages in product((8, 16, 32, 64, 96, 128, 192, 256), (6, 4, 3)):
         if is_free and m // 2 < max(p.m, 8):
             for k, across in (depth, 1), (2 * depth, 1) if m <= space.LOW_TILE else (depth, 2):
-                yield GemmConfig("wgmma", m, 128, k, stages, cluster_n=across, swap=True)
+                if k * stages <= _MOST_DEPTHS_AHEAD * depth:
+                    yield GemmConfig("wgmma", m, 128, k, stages, cluster_n=across, swap=True)
 
 
 def _step(p: MixedGemm, c: GemmConfig, target: Target, together: int) -> float:
@@ -92,7 +95,7 @@ def _estimate(p: MixedGemm, c: GemmConfig, target: Target) -> float:
 def ranked(p: MixedGemm, target: Target) -> list[MixedConfig]:
     """The configurations, the most promising first. Rounding keeps the order the same on every machine.
 
-    Where `wgmma` is valid it goes before `mma`, which on an H200 is far slower even for one row.
+    Where `wgmma` is valid it goes before `mma`, which is far slower even for one row.
     """
     space.check_target(p, target)
     schedules: list[dict[str, Any]] = [
@@ -109,9 +112,7 @@ def ranked(p: MixedGemm, target: Target) -> list[MixedConfig]:
 
 
 def _for_few_rows(p: MixedGemm, target: Target) -> list[GemmConfig]:
-    """The loop for few rows, with as deep a ring as fits. Only `wgmma` beats it, beyond 8 rows."""
-    if p.m > 8 and target.name == "sm_90a":
-        return []
+    """The loop for few rows, with as deep a ring as fits."""
     depths = range(RowStream.kind(target).most_stages, 2, -1)
     configs = (space.few_rows_config(8 if p.m <= 8 else 16, stages) for stages in depths)
     return [c for c in configs if space.is_valid(p, c, 1, target)][:1]

@@ -137,22 +137,14 @@ class MixedLoop:
         zeros = self.zeros.read(stage, ks.start) if self.zeros else (None, None)
         addends = [self.codes.addend(zero) for zero in zeros]
         for first in range(0, len(ks), _SLICES_TOGETHER):
-            fragments = {k: self._decode(words, k, addends) for k in ks[first : first + _SLICES_TOGETHER]}
+            together = ks[first : first + _SLICES_TOGETHER]
+            fragments = {k: self.codes.fragment(words, k // self.atom.k, addends) for k in together}
             wgmma.fence(self.b)
             for k, weights in fragments.items():
                 adds = k > ks.start or not self.p.folds_each_step
                 wgmma.multiply(self.atom, sums, weights, x.at(0, k), accumulate=adds)
             wgmma.commit(self.b)
         wgmma.wait(self.b)
-
-    def _decode(self, words: list[Value], k: int, addends: Sequence[Value | float]) -> list[Value]:
-        """`words` has the upper row's and the lower row's for each 16 bytes."""
-        places = [divmod(2 * k // self.atom.k + chunk, self.codes.fields) for chunk in (0, 1)]
-        return [
-            self.codes.decode(words[2 * word + i], field, addends[i])
-            for word, field in places
-            for i in (0, 1)
-        ]
 
     def _fold(
         self, totals: Sequence[Var], sums: Sequence[Value], stage: Index, k: int, rows: Sequence[Value]

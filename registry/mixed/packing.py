@@ -1,5 +1,6 @@
 """From plain arrays to the buffers of a `MixedGemm`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ E8M0_BIAS = 127
 
 
 def pack(
-    layer: Layer,
+    layer: Layer | Mapping[str, Any] | str,
     weights: Any,
     scales: Any = None,
     zeros: Any = None,
@@ -27,6 +28,7 @@ def pack(
     `zeros` are `[n / block, k / group]`, rounded up. e2m1 weights may also be given as uint8 `[n, k / 2]`,
     the first in the low bits, and e8m0 scales as their uint8 exponents, which is how checkpoints hold them.
     """
+    layer = Layer.parse(layer)
     given = {"scales": scales, "zeros": zeros, "tensor_scale": tensor_scale, "bias": bias}
     for name, array in given.items():
         setting, cure = getattr(layer, name), "give" if array is None else "omit"
@@ -132,12 +134,13 @@ def _integers(name: str, values: Array, bits: int) -> Array:
 
 
 def _stored(name: str, values: Array, dtype: DType) -> Array:
-    """Only f32, f16 and bf16 may round."""
+    """Only f32, f16 and bf16 may round, and no scale to zero."""
     wide = values.astype(np.float64)
     with np.errstate(all="ignore"):
         stored = wide.astype(dtype.numpy)
     back = stored.astype(np.float64)
-    _require(name, np.isfinite(back) & ((back == wide) | (dtype in FLOATS.values())), values, dtype.name)
+    may_round = (dtype in FLOATS.values()) & ((back != 0) | ("scale" not in name))
+    _require(name, np.isfinite(back) & ((back == wide) | may_round), values, dtype.name)
     return stored
 
 

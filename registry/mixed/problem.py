@@ -190,7 +190,7 @@ class MixedConfig(Settings):
 
 
 def is_for_few_rows(c: GemmConfig) -> bool:
-    """On `mma`, the weights are the 16-row operand only in `few_rows.py`."""
+    """On `mma`, the weights are the 16-row operand only in `few_rows/`."""
     return c.engine == "mma" and c.swap
 
 

@@ -9,7 +9,7 @@ from ptxgen.registry.gemm.config import GemmConfig
 from ptxgen.registry.gemm.groups import table_bytes
 from ptxgen.registry.gemm.space import BARRIER_BYTES, Rules, first_broken
 from ptxgen.registry.gemm.staging import STAGING_BYTES
-from ptxgen.registry.mixed import few_rows
+from ptxgen.registry.mixed.few_rows import layout as few_rows
 from ptxgen.registry.mixed.hopper import BOX_ALIGNMENT, X_GROUPS
 from ptxgen.registry.mixed.multistage import atom_for
 from ptxgen.registry.mixed.problem import (

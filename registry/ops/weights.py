@@ -79,15 +79,15 @@ def embedding(
     w: Any,
     *,
     format: str | None = None,
-    dtype: Any = None,
+    out_dtype: Any = None,
     out: Any = None,
     device: DeviceLike = "auto",
 ) -> Any:
     """The rows of `w` that int32 or int64 `ids` pick, decoded. An id out of range gives zeros.
 
-    The result's type is `dtype`, or else that of `out`, or else that of `w` (f32 if it is quantised).
+    The result's type is `out_dtype`, or else that of `out`, or else that of `w` (f32 if it is quantised).
     """
-    return run(_choose_embedding, (format, dtype), device, ids=ids, w=w, out=out)
+    return run(_choose_embedding, (format, out_dtype), device, ids=ids, w=w, out=out)
 
 
 def _choose_embedding(call: Call, named: str | None, wanted: Any) -> Choice:

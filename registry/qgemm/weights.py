@@ -8,12 +8,12 @@ import math
 
 from ptxgen.blocks import tma
 from ptxgen.blocks.pipeline import Slot
-from ptxgen.blocks.tile_copy import copy_chunk
+from ptxgen.blocks.tile_copy import copy_chunk, copy_chunk_now
 from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile
 from ptxgen.dtypes import u8, u32, u64
 from ptxgen.formats import Group, QuantizedFormat
 from ptxgen.formats.base import SLICE_COLUMNS
-from ptxgen.ptx import Builder, Index, Value, minimum
+from ptxgen.ptx import Builder, Index, Pointer, Value, minimum
 from ptxgen.registry.gemm.scheduler import Work
 from ptxgen.registry.qgemm.problem import STEP, QuantizedGemm
 
@@ -91,12 +91,22 @@ class Weights:
                     b.when(place < self.rows if first + down > self.rows else None),
                     b.when(own < rest if rest < _COPIERS * CHUNK_BYTES else None),
                 ):
+                    nbytes = None if left is None else left - offset
                     for index, w in enumerate(self.buffers):
-                        to, nbytes = (
-                            self._stages[0, index, place, own],
-                            None if left is None else left - offset,
+                        self._copy_chunk(
+                            self._stages[0, index, place, own] + offset, w, start, offset, nbytes
                         )
-                        copy_chunk(b, to + offset, w + start + offset, None, nbytes)
+
+    def _copy_chunk(self, to: Pointer, w: Pointer, start: Value, offset: int, nbytes: Value | None) -> None:
+        """`cp.async` can read part of a chunk, but at a buffer's end compute-sanitizer counts all of it."""
+        b, source, total = self.b, w + start + offset, math.prod(self.layout.shape)
+        if total % CHUNK_BYTES == 0 or not b.supports("cp.async"):
+            copy_chunk(b, to, source, None, nbytes)
+            return
+        with b.when(start + offset < total - total % CHUNK_BYTES, "last_bytes"):
+            copy_chunk(b, to, source, None, nbytes)
+        with b.otherwise():
+            copy_chunk_now(to, source, None, nbytes)
 
     def read(self, work: Work, step: Value, stage: Index, column: Value) -> list[Group]:
         """This lane's quarter of a step, in the row of weights that makes the tile's `column`."""

@@ -1,7 +1,7 @@
 import pytest
 
 from ptxgen import TARGETS, UnsupportedError
-from ptxgen.registry.mixed import Layer
+from ptxgen.mixed import Layer
 from ptxgen.registry.mixed.cost import ranked
 from ptxgen.registry.mixed.problem import MixedGemm
 from tests.ptxas.test_gemm import assembles_cleanly

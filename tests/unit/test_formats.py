@@ -59,7 +59,7 @@ def test_embedding_picks_rows_and_gives_zeros_out_of_range(name, index_dtype, de
     w = format.random(np.random.default_rng(2), 5, 3 * format.block)
     far = np.iinfo(index_dtype).max // 2 + 1  # as an int64, its low half is the valid id 0
     y = ops.embedding(
-        np.array([[4, 0, 4], [5, -1, far]], index_dtype), w, format=name, dtype="f32", device=device
+        np.array([[4, 0, 4], [5, -1, far]], index_dtype), w, format=name, out_dtype="f32", device=device
     )
     np.testing.assert_array_equal(y[0], format.decode(w)[[4, 0, 4]])
     assert y.shape == (2, 3, 3 * format.block) and not y[1].any()

@@ -1,6 +1,8 @@
 """The names that every later release must keep. Whatever is not listed here may change."""
 
 import importlib
+import subprocess
+import sys
 
 import pytest
 
@@ -9,7 +11,7 @@ import ptxgen
 # Each of these packages lists exactly these names in its `__all__`.
 PACKAGES = {
     "ptxgen": """
-        KernelType build variants find_variant Kernel TARGETS FORMATS ops epilogue
+        KernelType build variants find_variant Kernel TARGETS FORMATS ops epilogue mixed
         Device Gpu Simulator resolve_device native_target
         Program launch TensorMapOf DeviceArray empty to_device Stream Event Graph capture
         Request read_spec export read_export Exported
@@ -18,7 +20,7 @@ PACKAGES = {
         shard_rows shard_columns shard_range
         PtxgenError UsageError EmitError UnsupportedError DeviceError SimulatorError
     """,
-    "ptxgen.registry.ops": """
+    "ptxgen.ops": """
         linear embedding gemm moe route rms_norm layer_norm softmax rope swiglu
         attention decode_attention cache_write argmax sample
     """,
@@ -36,7 +38,7 @@ PACKAGES = {
     "ptxgen.formats": "FORMATS WeightFormat QuantizedFormat Group",
     "ptxgen.sim": "Simulator Finding Profile",
     "ptxgen.llm": "load Model Tensor Tokenizer Decoder Sampling Plan",
-    "ptxgen.registry.mixed": "Layer Computation MixedConfig pack pack_int4 from_gptq from_awq",
+    "ptxgen.mixed": "Layer Computation MixedConfig pack pack_int4 from_gptq from_awq",
     "ptxgen.pytorch": "QuantizedLinear",
 }
 
@@ -74,3 +76,9 @@ def test_every_name_resolves(module):
 
 def test_only_the_public_names_are_imported_lazily():
     assert sorted(" ".join(ptxgen._HOMES.values()).split()) == sorted(ptxgen.__all__) == dir(ptxgen)
+
+
+def test_dotted_names_need_only_a_bare_import():
+    names = "ptxgen.checking.check, ptxgen.expr.ceil_div, ptxgen.__version__"
+    script = f"import ptxgen; {names}; assert not hasattr(ptxgen, 'nothing')"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,5 +1,6 @@
 """`emit --spec` and `verify --manifest`, on a folder that also holds other people's files."""
 
+import errno
 import json
 from pathlib import Path
 
@@ -103,6 +104,27 @@ def test_a_link_is_not_written_through(run):
     NORM.symlink_to("../theirs.ptx")
     write_spec("kernel: rms-norm, id: norm, hidden_size: 48")
     assert "in the way" in run(EMIT, code=2).stderr and "hidden_size = 40" in NORM.read_text()
+
+
+def test_a_full_disk_leaves_the_folder_alone(monkeypatch):
+    before, write = contents(), Path.write_bytes
+
+    def until_the_manifest(path, data):
+        if data.startswith(b"{"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(path, data)
+
+    write_spec("kernel: Silu, id: other, n: 48")
+    monkeypatch.setattr(Path, "write_bytes", until_the_manifest)
+    with pytest.raises(ptxgen.UsageError, match="no space left"):
+        ptxgen.export(ptxgen.read_spec("spec.yaml"), OUT)
+    assert contents() == before
+
+
+def test_export_says_what_it_takes():
+    for wrong in ([ptxgen.build("Silu")], ptxgen.build("Silu"), "kernels.yaml"):
+        with pytest.raises(ptxgen.UsageError, match="read_spec"):
+            ptxgen.export(wrong, OUT)
 
 
 def test_a_kernel_that_cannot_be_built_leaves_the_folder_alone(run):

@@ -2,11 +2,13 @@ import numpy as np
 import pytest
 
 import ptxgen
-from ptxgen.registry import mixed
+from ptxgen import mixed
 from tests.unit.mixed.cases import SCHEMES, build, verified
 
+each_way_to_fetch_x = pytest.mark.parametrize(("m", "target"), [(8, "sm_80"), (16, "sm_90a")])
 
-def picked(layer, m, target="sm_90", device="sim", **options):
+
+def picked(layer, m, target="sm_90a", device="sim", **options):
     kernel = build(layer, None, target, device, m=m, **options)
     assert "x16x2048" in kernel.ptx, "the cost model picked another loop"
     return kernel
@@ -19,6 +21,7 @@ def picked(layer, m, target="sm_90", device="sim", **options):
         (SCHEMES["gptq_w4a16"], 16, "sm_90"),
         (SCHEMES["awq_w4a16"], 5, "sm_80"),
         ("group=128,activations=bf16,scales=bf16", 1, "sm_90"),
+        (SCHEMES["gptq_w4a16"], 8, "sm_100"),
         ("group=128,activations=bf16,scales=f32,zeros=bf16,tensor_scale", 11, "sm_90"),
     ],
 )
@@ -27,11 +30,40 @@ def test_several_panels_and_a_last_window_in_part(layer, m, target, multiprocess
     verified(picked(f"n=150,k=2304,{layer}", m, target, device, constant_weights=multiprocessors == 1), on)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 9])
-def test_fewer_rows_and_a_fused_tail(rows, device):
-    kernel = picked("n=21,k=256,group=128", 16, device=device, epilogue="gelu(acc) + residual")
+@each_way_to_fetch_x
+@pytest.mark.parametrize("k", [2048, 4096])
+def test_whole_windows(k, m, target, device):
+    on = ptxgen.Simulator(1) if device == "sim" else device
+    verified(picked(f"n=144,k={k},group=128,activations=bf16", m, target, device), on)
+
+
+def test_a_warp_past_k_adds_nothing_even_if_no_scale_is_zero(device):
+    layer = mixed.Layer(n=16, k=256, group=128, activations="bf16", scales="e8m0")
+    buffers = mixed.pack(layer, np.ones((16, 256)), np.full((16, 2), 2.0**-120))
+    kernel = picked(layer, 1, device=device)
+    x = np.full((1, 256), 2.0**100).astype(kernel.sample_inputs()["x"].dtype)
+    assert (kernel(x=x, **buffers, device=device).astype(float) == 2.0**-12).all()
+
+
+@each_way_to_fetch_x
+@pytest.mark.parametrize("rows", [0, 1, 7])
+def test_fewer_rows_and_a_fused_tail(rows, m, target, device):
+    kernel = picked("n=21,k=256,group=128", m, target, device, epilogue="gelu(acc) + residual")
     inputs = kernel.sample_inputs()
     verified(kernel, device, x=inputs["x"][:rows], residual=inputs["residual"][:rows])
+
+
+@pytest.mark.parametrize("zero", [None, -3])
+@pytest.mark.parametrize(("activations", "outlier"), [("f16", 6e4), ("bf16", 2.6e4), ("bf16", 1e37)])
+def test_an_outlier_that_meets_weights_of_zero_leaves_no_trace(activations, outlier, zero, device):
+    layer = mixed.Layer(n=16, k=256, group=128, activations=activations, zeros="int8" if zero else "none")
+    w = np.random.default_rng(0).integers(-8, 8, (16, 256))
+    w[:, 5] = zero or 0
+    buffers = mixed.pack(layer, w, np.full((16, 2), 1 / 64), zero and np.full((16, 2), zero))
+    kernel = picked(layer, 16, device=device)
+    x = kernel.sample_inputs()["x"]
+    x[:, 5] = outlier
+    verified(kernel, device, x=x, **buffers)
 
 
 @pytest.mark.parametrize("activations", ["f16", "bf16"])

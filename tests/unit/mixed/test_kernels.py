@@ -7,8 +7,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import ptxgen
-from ptxgen import UnsupportedError, UsageError
-from ptxgen.registry import mixed
+from ptxgen import UnsupportedError, UsageError, mixed
 from ptxgen.registry.mixed.cost import ranked
 from ptxgen.registry.mixed.problem import NUMBERS, SCALE_TYPES, ZERO_TYPES, MixedGemm
 from tests.unit.mixed.cases import MMA, SCHEMES, WGMMA, build, each_engine, each_scheme, verified
@@ -129,11 +128,12 @@ def test_f16_sums_are_rougher_and_within_their_limit(device):
     assert report.outputs["y"].error > 1e-4
 
 
-def test_batch_invariance_across_kernels_built_for_other_rows(device):
+@pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
+def test_batch_invariance_across_kernels_built_for_other_rows(target, device):
     layer, results = "n=32,k=512,group=256,output=f32", []
     inputs = build(layer, m=65).sample_inputs()
-    for m in (1, 9, 65):
-        kernel = build(layer, target="sm_90a", device=device, m=m, computation="batch_invariant")
+    for m in (1, 2, 9, 65):
+        kernel = build(layer, target=target, device=device, m=m, computation="batch_invariant")
         results.append(kernel(**{**inputs, "x": inputs["x"][:m]}, device=device)[0].tobytes())
     assert len(set(results)) == 1
 

@@ -4,8 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from ptxgen import UsageError, compare
-from ptxgen.registry import mixed
+from ptxgen import UsageError, compare, mixed
 from ptxgen.registry.mixed.reference import plain_arrays
 from tests.unit.mixed.cases import MMA, build, each_scheme
 
@@ -98,6 +97,7 @@ def test_mxfp4_as_checkpoints_hold_it():
         ("weights=e2m1", ([[0, 5]], [[1]]), "is 5"),
         ("weights=e4m3", ([[np.nan, 0]], [[1]]), "is nan"),
         ("", ([[0, 0]], [[1e6]]), "no finite value of f16"),
+        ("", ([[0, 0]], [[1e-9]]), r"scales\[0, 0\] is 1e-09"),
         ("scales=e8m0", ([[0, 0]], [[3]]), "e8m0"),
         ("zeros=int8", ([[0, 0]], [[1]], [[0.5]]), r"zeros\[0, 0\] is 0.5"),
         ("", ([[0], [0]], [[1]]), r"shape \(1, 2\)"),
@@ -108,7 +108,7 @@ def test_mxfp4_as_checkpoints_hold_it():
 )
 def test_arrays_that_do_not_fit_are_refused(layer, arrays, reason):
     with pytest.raises(UsageError, match=reason):
-        mixed.pack(mixed.Layer.parse(f"n=1,k=2,{layer}"), *arrays)
+        mixed.pack(f"n=1,k=2,{layer}", *arrays)
 
 
 @pytest.mark.parametrize(

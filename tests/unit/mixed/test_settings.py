@@ -4,8 +4,8 @@ import json
 import pytest
 
 from ptxgen import UsageError
+from ptxgen.mixed import Layer
 from ptxgen.registry.gemm.config import GemmConfig
-from ptxgen.registry.mixed import Layer
 from ptxgen.registry.mixed.problem import Computation, MixedConfig
 from tests.unit.mixed.cases import SCHEMES, build
 

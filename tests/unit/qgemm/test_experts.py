@@ -25,7 +25,7 @@ def leaves_other_rows_alone(kernel, device, **given):
 
 @each_engine
 @pytest.mark.parametrize("counts", [[16, 0, 1], [0, 3, 0], [0, 0, 0]], ids=str)
-@pytest.mark.parametrize("routing", ["contiguous", "masked"])
+@pytest.mark.parametrize("routing", ["contiguous", "indexed", "masked"])
 def test_empty_experts_and_the_last_one(routing, counts, target, device):
     kernel = ptxgen.build(
         "ExpertGemm", m=17, n=64, k=256, experts=3, routing=routing, format="q8_0", target=target
@@ -39,6 +39,8 @@ def test_empty_experts_and_the_last_one(routing, counts, target, device):
             "x": np.ones((sum(counts), 256), np.float32),
             "offsets": np.cumsum([0, *counts], dtype=np.int32),
         }
+    if routing == "indexed":
+        given["indices"] = np.arange(sum(counts), dtype=np.int32)[::-1].copy()
     expected = leaves_other_rows_alone(kernel, device, w=w, **given)
     assert np.count_nonzero(expected == 256) == 64 * sum(counts)
 

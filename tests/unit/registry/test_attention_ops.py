@@ -12,10 +12,11 @@ def normal(*shape, dtype=np.float16):
     return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
 
 
-def formula(q, k, v, causal=False):
+def formula(q, k, v, causal=False, soft_cap=0):
     """The result and the log-sum-exp, for [..., heads, tokens, head_dim]."""
     q, k, v = (x.astype(np.float64).repeat(q.shape[-3] // x.shape[-3], -3) for x in (q, k, v))
-    weights = np.exp(q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1]))
+    scores = q @ k.swapaxes(-1, -2) / np.sqrt(q.shape[-1])
+    weights = np.exp(soft_cap * np.tanh(scores / soft_cap) if soft_cap else scores)
     weights = np.tril(weights, k.shape[-2] - q.shape[-2]) if causal else weights
     return weights @ v / weights.sum(-1, keepdims=True), np.log(weights.sum(-1))
 
@@ -36,6 +37,14 @@ def test_attention(leading, head_dim, dtype, limit, device):
     assert y.dtype == dtype
     for got, expected in zip((y, lse), formula(q, k, v, causal=True), strict=True):
         assert_close(got, expected, limit)
+
+
+def test_a_soft_cap_in_prefill_and_decode(device):
+    q, (k, v) = normal(1, 4, 1, 32), normal(2, 1, 2, 20, 32)
+    expected = formula(q, k, v, soft_cap=0.5)[0]
+    assert_close(ops.attention(q, k, v, soft_cap=0.5, device=device), expected)
+    y = ops.decode_attention(q[:, :, 0], k, v, np.array([20]), soft_cap=0.5, device=device)
+    assert_close(y, expected[:, :, 0])
 
 
 def test_a_packed_batch_fills_out_and_zeroes_its_padding(device):

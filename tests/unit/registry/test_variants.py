@@ -1,5 +1,7 @@
 """Every variant gives its reference's numbers: in the simulator, and on the GPU if there is one."""
 
+import pickle
+
 import numpy as np
 import pytest
 
@@ -20,6 +22,12 @@ def test_verify(case, target):
 def test_verify_on_the_gpu(case, target):
     report = built(case, target, "cuda").verify("cuda", seed=1)
     assert report, str(report)
+
+
+@every_case
+def test_a_pickled_kernel_is_the_same(case):
+    kernel = built(case, "sm_90a")
+    assert pickle.loads(pickle.dumps(kernel)).ptx == kernel.ptx
 
 
 def row_counts(kernel):

@@ -1,0 +1,7 @@
+"""Describing and packing the layers of `MixedGemm`. `docs/mixed.md` is the guide."""
+
+from ptxgen.registry.mixed.checkpoints import from_awq, from_gptq
+from ptxgen.registry.mixed.packing import pack, pack_int4
+from ptxgen.registry.mixed.problem import Computation, Layer, MixedConfig
+
+__all__ = ["Computation", "Layer", "MixedConfig", "from_awq", "from_gptq", "pack", "pack_int4"]

@@ -1,0 +1,27 @@
+"""Functions on arrays that choose their own kernel. `docs/ops.md` describes them."""
+
+from ptxgen.registry.ops.attention import attention, cache_write, decode_attention
+from ptxgen.registry.ops.experts import moe, route
+from ptxgen.registry.ops.gemm import gemm
+from ptxgen.registry.ops.norms import layer_norm, rms_norm, softmax
+from ptxgen.registry.ops.pointwise import rope, swiglu
+from ptxgen.registry.ops.sampling import argmax, sample
+from ptxgen.registry.ops.weights import embedding, linear
+
+__all__ = [
+    "argmax",
+    "attention",
+    "cache_write",
+    "decode_attention",
+    "embedding",
+    "gemm",
+    "layer_norm",
+    "linear",
+    "moe",
+    "rms_norm",
+    "rope",
+    "route",
+    "sample",
+    "softmax",
+    "swiglu",
+]
