@@ -35,15 +35,17 @@ golden: $(VENV)/.installed
 	$(BIN)/python docs/make_chart.py
 
 ## Run every variant under NVIDIA's compute-sanitizer. It needs a GPU and the CUDA toolkit.
+## racecheck is spared the GEMVs whose ring wraps, where it raises a false alarm: see docs/limits.md.
 SANITIZERS ?= memcheck synccheck racecheck
+SANITIZED := gemm/test_kernels qgemm/test_kernels mixed/test_few_rows registry/test_gemv
 sanitize: $(VENV)/.installed-test
 	for tool in $(SANITIZERS); do \
 		compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(BIN)/python -m ptxgen.cli verify --all --device cuda --target sm_75,native || exit 1; \
+			$(BIN)/python -m ptxgen.cli verify --all --device cuda --target sm_75,sm_80,native || exit 1; \
+		cases='every_kind or real_weights or few_rows'; \
+		[ $$tool = racecheck ] || cases="$$cases or any_alignment"; \
 		compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(BIN)/python -m pytest -q -m gpu tests/unit/gemm/test_kernels.py tests/unit/registry/test_gemv.py \
-			tests/unit/qgemm/test_kernels.py tests/unit/mixed/test_few_rows.py \
-			-k 'every_kind or real_weights or any_alignment or few_rows' || exit 1; \
+			$(BIN)/python -m pytest -q -m gpu $(SANITIZED:%=tests/unit/%.py) -k "$$cases" || exit 1; \
 	done
 
 clean:

@@ -34,7 +34,7 @@ def chart() -> str:
     measured, bottom, level = ratios(), TOP + PITCH * len(BARS), LEFT + PIXELS_PER_ONE
     shapes = [
         '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="12" y="22" font-weight="bold">Speed over the peer\'s, on an NVIDIA H200</text>',
+        '<text x="12" y="22" font-weight="bold">Speed over the peer\'s, on an NVIDIA H100</text>',
     ]
     for index, (case, (label, peer)) in enumerate(BARS.items()):
         top, length = TOP + PITCH * index, round(float(measured[case]) * PIXELS_PER_ONE)
