@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import ClassVar, NamedTuple
 
+from ptxgen.blocks import tma
 from ptxgen.blocks.pipeline import Ring, publish_barriers
 from ptxgen.blocks.vectors import load_words, store_words
 from ptxgen.dtypes import u8, u32, u64
@@ -148,6 +149,10 @@ class BulkStream(_MBarrierStream):
             self.oldest = self.slot.ring.slot(behind=in_flight) if in_flight < self.stages else None
             yield
 
+    def release_stage(self) -> None:
+        tma.finish_reads(self.b)
+        super().release_stage()
+
     def _copy(self, units: _Units) -> None:
         b, slot = self.b, self.slot
         to, full = self.ring[slot.stage, self.row()], slot.full
@@ -158,7 +163,7 @@ class BulkStream(_MBarrierStream):
         if units.leftover:
             with b.when(units.has_leftover, "no_leftover"):
                 _store_leftover(to, units)
-                b.asm("fence.proxy.async.shared::cta")
+                tma.publish_writes(b)
         full.arrive_expecting(units.nbytes)
         # sm_90's text can only name the cluster's memory, for which sm_120 would make a slow call.
         space = "cta" if b.target.sm >= 100 else "cluster"

@@ -90,6 +90,15 @@ def publish_writes(b: Builder) -> None:
     b.asm("fence.proxy.async.shared::cta")
 
 
+def finish_reads(b: Builder) -> None:
+    """Order this thread's reads of shared memory before a later bulk copy over the same bytes.
+
+    The copy writes through the async proxy, which an mbarrier alone does not order with `ld.shared` or
+    `ldmatrix`. Call this before the stage is released. `wgmma` reads through that proxy, so it needs none.
+    """
+    b.asm("fence.proxy.async.shared::cta")
+
+
 def commit_stores(b: Builder) -> None:
     """Close a group of this thread's stores."""
     b.asm("cp.async.bulk.commit_group")

@@ -147,7 +147,7 @@ class _Incoming(_Slots):
             (down, across): elements.fetch(tile.at(mine, down, across // self.span), 2 // self.span, is_read)
             for down, across in blocks
         }
-        tma.publish_writes(b)  # which orders reads before the next copy's writes, too
+        tma.finish_reads(b)
         b.sync_warp()
         if index + self.count < len(place.pieces):
             with b.when(is_read), b.when(tma.elect(b)):

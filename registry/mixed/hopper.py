@@ -121,6 +121,7 @@ class MixedLoop:
                 if folds:
                     b.comment("Scale the sums into the totals")
                     self._fold(totals, sums, slot.stage, k, self._x_group_scales(slot.stage, step, k))
+            tma.finish_reads(b)
             b.sync_warp()
             release(slot.stage)
             slot.advance()

@@ -6,7 +6,7 @@ its own, of pieces. A warpgroup decodes each piece's weights while `wgmma` multi
 
 from collections.abc import Callable
 
-from ptxgen.blocks import wgmma
+from ptxgen.blocks import tma, wgmma
 from ptxgen.blocks.mma import find_atom
 from ptxgen.blocks.pipeline import Ring, Slot
 from ptxgen.dtypes import f16, u32
@@ -55,6 +55,7 @@ class DecodingLoop:
             b.comment("Take a step of weights into registers")
             slot.wait_full()
             strip.take(*(self.w.read(work, step, slot.stage, column + down) for down in (0, 8)))
+            tma.finish_reads(b)
             b.sync_warp()
             release(slot.stage)
             slot.advance()

@@ -8,7 +8,7 @@ each row of x is a box of its own, and a last window in part is read from furthe
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.tile_copy import copy_chunk
 from ptxgen.blocks.tiles import SharedTile, load_matrices
-from ptxgen.blocks.tma import TensorMap
+from ptxgen.blocks.tma import TensorMap, finish_reads
 from ptxgen.dtypes import u32
 from ptxgen.ptx import Builder, Pointer, Value, minimum
 from ptxgen.registry.mixed.few_rows.layout import LINE, WARP_COLUMNS, WARPS, WINDOW, X_LINES, meet_consumers
@@ -58,6 +58,8 @@ class Activations:
         line = (column - self._first_column(window)) // LINE
         rows = (minimum(self.b.lane % 8 + first, self.m - 1) for first in range(0, self.rows, 8))
         x = [self._fragments(row * X_LINES + line) for row in rows]
+        if self.map:
+            finish_reads(self.b)
         meet_consumers(self.b)
         return x
 
