@@ -3,5 +3,15 @@
 from ptxgen.registry.mixed.checkpoints import from_awq, from_gptq
 from ptxgen.registry.mixed.packing import pack, pack_int4
 from ptxgen.registry.mixed.problem import Computation, Layer, MixedConfig
+from ptxgen.registry.mixed.quantization_config import from_checkpoint
 
-__all__ = ["Computation", "Layer", "MixedConfig", "from_awq", "from_gptq", "pack", "pack_int4"]
+__all__ = [
+    "Computation",
+    "Layer",
+    "MixedConfig",
+    "from_awq",
+    "from_checkpoint",
+    "from_gptq",
+    "pack",
+    "pack_int4",
+]

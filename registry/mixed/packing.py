@@ -1,8 +1,10 @@
 """From plain arrays to the buffers of a `MixedGemm`."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from ptxgen.dtypes import Array, DType, f32
@@ -25,8 +27,8 @@ def pack(
     """The kernel's buffers, by name. With experts, every array has a leading axis for them.
 
     `weights` is `[n, k]`: values that the layer's type holds exactly, so integers are signed. `scales` and
-    `zeros` are `[n / block, k / group]`, rounded up. e2m1 weights may also be given as uint8 `[n, k / 2]`,
-    the first in the low bits, and e8m0 scales as their uint8 exponents, which is how checkpoints hold them.
+    `zeros` are `[n / block, k / group]`, rounded up. For a float type of 8 bits or fewer, uint8 holds
+    its bytes, as in checkpoints: e2m1 weights are then `[n, k / 2]`, the first in the low bits.
     """
     layer = Layer.parse(layer)
     given = {"scales": scales, "zeros": zeros, "tensor_scale": tensor_scale, "bias": bias}
@@ -61,12 +63,26 @@ def pack_int4(values: Any) -> Array:
 
 def numbers(name: str, given: Any) -> Array:
     try:
-        array = np.asarray(given)
+        array = _from_torch(given) if _is_torch(given) else np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
         raise UsageError(f"{name} must be a numpy array: {error}") from None
     if not np.can_cast(array.dtype, np.float64):
         raise UsageError(f"{name} must hold real numbers, not {array.dtype}.")
     return array
+
+
+def _is_torch(given: object) -> bool:
+    return isinstance(given, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _from_torch(tensor: Any) -> Array:
+    """torch gives numpy none of the floats that numpy itself lacks, so those go across as bits."""
+    torch, name = sys.modules["torch"], str(tensor.dtype).removeprefix("torch.")
+    tensor = tensor.detach().cpu().resolve_neg()
+    dtype = np.uint8 if name == "float4_e2m1fn_x2" else getattr(ml_dtypes, name, None)
+    if dtype is None:
+        return np.asarray(tensor)
+    return np.asarray(tensor.view(torch.uint8 if tensor.itemsize == 1 else torch.int16)).view(dtype)
 
 
 def shaped(name: str, array: Array, shape: tuple[int, ...]) -> Array:
@@ -135,6 +151,8 @@ def _integers(name: str, values: Array, bits: int) -> Array:
 
 def _stored(name: str, values: Array, dtype: DType) -> Array:
     """Only f32, f16 and bf16 may round, and no scale to zero."""
+    if values.dtype == np.uint8 and dtype.is_float and dtype.bits == 8:
+        values = values.view(dtype.numpy)
     wide = values.astype(np.float64)
     with np.errstate(all="ignore"):
         stored = wide.astype(dtype.numpy)

@@ -38,7 +38,7 @@ PACKAGES = {
     "ptxgen.formats": "FORMATS WeightFormat QuantizedFormat Group",
     "ptxgen.sim": "Simulator Finding Profile",
     "ptxgen.llm": "load Model Tensor Tokenizer Decoder Sampling Plan",
-    "ptxgen.mixed": "Layer Computation MixedConfig pack pack_int4 from_gptq from_awq",
+    "ptxgen.mixed": "Layer Computation MixedConfig pack pack_int4 from_gptq from_awq from_checkpoint",
     "ptxgen.pytorch": "QuantizedLinear",
 }
 

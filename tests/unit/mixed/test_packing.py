@@ -9,6 +9,7 @@ from ptxgen.registry.mixed.reference import plain_arrays
 from tests.unit.mixed.cases import MMA, build, each_scheme
 
 N, K, GROUP = 24, 256, 64
+ONES = {4: 0x11111111, 8: 0x01010101}
 X = np.random.default_rng(1).standard_normal((5, K)).astype(np.float16)
 
 
@@ -60,8 +61,8 @@ def assert_multiplies(packed, w, device, bias=0):
 def test_gptq(bits, v2, act_order, device):
     q, zeros, scales = quantised(bits)
     g_idx = (np.random.default_rng(2).permutation(K) if act_order else np.arange(K)) // GROUP
-    tensors = words(q.T, bits).T, words((zeros - (not v2)) % (1 << bits), bits), scales, g_idx
-    packed = mixed.from_gptq(*tensors, bits=bits, group_size=GROUP, v2=v2, sort_columns=True)
+    tensors = words(q.T, bits).T, words(zeros, bits) - (0 if v2 else ONES[bits]), scales, g_idx
+    packed = mixed.from_gptq(*tensors, bits=bits, group_size=GROUP, v2=v2, v1_zeros="word", sort_columns=True)
     assert (packed.order is not None) == act_order
     assert_multiplies(packed, (q - zeros[g_idx]) * scales[g_idx].astype(float), device)
 
@@ -127,4 +128,4 @@ def test_checkpoints_that_do_not_fit_are_refused(changes, reason):
     q, zeros, scales = quantised(4)
     tensors = {"qweight": words(q.T, 4).T, "qzeros": words(zeros, 4), "scales": scales, "group_size": GROUP}
     with pytest.raises(UsageError, match=reason):
-        mixed.from_gptq(**tensors | changes)
+        mixed.from_gptq(**tensors | changes, v2=True)
