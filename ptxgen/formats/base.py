@@ -130,6 +130,11 @@ class QuantizedFormat(WeightFormat):
     def _float_fields(self) -> list[str]:
         return [name for name in self.layout.names or () if self.layout[name] == np.float16]
 
+    @property
+    def has_wide_scales(self) -> bool:
+        """Whether scales may span all of f32's range. Those that are stored as f16 cannot."""
+        return not self._float_fields
+
     def run_column(self, part: Value | int, run: Value | int) -> Value | int:
         """Where the `run`th 16 weights of a part's groups start. Small blocks count as parts of 64 too."""
         return 16 * run + SLICE_COLUMNS * part

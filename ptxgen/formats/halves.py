@@ -5,20 +5,23 @@ the kernel takes out of its f32 sums again.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
 from ptxgen.blocks.vectors import narrow
-from ptxgen.dtypes import f16, f16x2, f32, u32
-from ptxgen.formats.base import Group
-from ptxgen.ptx import Value, fma, maximum, permute_bytes, reciprocal
+from ptxgen.dtypes import f16, f16x2, f32, s32, u32
+from ptxgen.formats.base import Group, QuantizedFormat
+from ptxgen.ptx import Value, fma, maximum, minimum, permute_bytes, reciprocal
 
-CODE_UNIT = 2.0**-24
+_CODE_UNIT = 2.0**-24
 """A code in the low byte of an f16 is a subnormal: the code times this."""
 
 _ROUNDER = 2.0**23
 """Adding this leaves a small number, rounded, in a float's low bits."""
 _TOP_EXPONENT = 14
 """Values are scaled so that the largest has this exponent, one short of the f16's last."""
+_EXPONENT_BITS, _ONE, _MODERATE = 0x7F800000, 127 << 23, 60 << 23
 
 
 def peak_scale(groups: Sequence[Group]) -> Value:
@@ -30,23 +33,66 @@ def peak_scale(groups: Sequence[Group]) -> Value:
 
 def powers_of_two(largest: Value) -> tuple[Value, Value]:
     """The one that brings `largest` to the top of an f16's range, and its inverse."""
-    exponent = maximum(largest.view(u32) & 0x7F800000, _TOP_EXPONENT + 1 << 23)
+    exponent = maximum(largest.view(u32) & _EXPONENT_BITS, _TOP_EXPONENT + 1 << 23)
     return ((254 + _TOP_EXPONENT << 23) - exponent).view(f32), (exponent - (_TOP_EXPONENT << 23)).view(f32)
 
 
-def decode_halves(group: Group, zero: int, up: Value) -> Iterator[Value]:
-    """The weights times `up` times `CODE_UNIT`, in pairs. Each is emitted when it is asked for."""
+class RowScaling:
+    """The power of two that brings one row's largest scale to the top of an f16's range.
+
+    With wide scales, that factor or its inverse may not fit in an f32. It is then applied in two steps:
+    `_excess` is whatever lies beyond 2^-60 to 2^60, and comes off first and goes back on last. So no
+    intermediate overflows or vanishes unless the result does.
+    """
+
+    def __init__(self, format: QuantizedFormat, amax: Value) -> None:
+        self._zero, self._excess = format.zero, None
+        if format.has_wide_scales:
+            exponent = amax.view(u32) & _EXPONENT_BITS
+            moderate = minimum(maximum(exponent, _ONE - _MODERATE), _ONE + _MODERATE)
+            amax, self._excess = moderate.view(f32), exponent - moderate
+        self._up, self._down = powers_of_two(amax)
+
+    def decode(self, group: Group) -> Iterator[Value]:
+        """The scaled weights, in pairs. Each is emitted when it is asked for."""
+        if self._excess is not None:
+            inverse = (_ONE - self._excess).view(f32)
+            offset = None if group.offset is None else group.offset * inverse
+            group = replace(group, scale=group.scale * inverse, offset=offset)
+        return _decode_halves(group, self._zero, self._up)
+
+    def ratio_to(self, earlier: "RowScaling") -> Value:
+        """What turns accumulators that were scaled by `earlier`, for a smaller amax, into ours."""
+        ratio = self._up * earlier._down
+        if self._excess is None or earlier._excess is None:
+            return ratio
+        return ratio * maximum((_ONE + earlier._excess - self._excess).view(s32), 0).view(f32)
+
+    def unscale(self, acc: Value, x_scale: Value, addend: Value | None = None) -> Value:
+        """The true value of an accumulator whose row of x must be multiplied by `x_scale`, plus `addend`."""
+        down, excess = self._inverses
+        acc, last = (acc * down, x_scale) if excess is None else (acc * down * x_scale, excess)
+        return acc * last if addend is None else fma(acc, last, addend)
+
+    @cached_property
+    def _inverses(self) -> tuple[Value, Value | None]:
+        excess = None if self._excess is None else (_ONE + self._excess).view(f32)
+        return self._down * (1 / _CODE_UNIT), excess
+
+
+def _decode_halves(group: Group, zero: int, up: Value) -> Iterator[Value]:
+    """The weights times `up` times `_CODE_UNIT`."""
     pairs = (permute_bytes(word, 0, pick).view(f16x2) for word in group.codes for pick in (0x4140, 0x4342))
     scale = _twice(group.scale * up)
     if group.offset is None:
-        offset = scale * (-zero * CODE_UNIT)  # exact, as zero points are powers of two
+        offset = scale * (-zero * _CODE_UNIT)  # exact, as zero points are powers of two
         yield from (fma(pair, scale, offset) for pair in pairs)
         return
     # Rounding a whole offset to f16 would swamp the weights near zero, which outliers of x then magnify.
     # So the code nearest to zero is subtracted first, exactly, and only the rest of the offset is rounded.
     share = _clamped_product(group.offset * (1 / 256), -reciprocal(group.scale), zero / 256)
     rounded = fma(share, 256, _ROUNDER)
-    rest = _twice(fma(rounded - (_ROUNDER + zero), group.scale, group.offset) * (up * CODE_UNIT))
+    rest = _twice(fma(rounded - (_ROUNDER + zero), group.scale, group.offset) * (up * _CODE_UNIT))
     centre = permute_bytes(rounded.view(u32), 0, 0x1010).view(f16x2)
     yield from (fma(pair - centre, scale, rest) for pair in pairs)
 

@@ -13,6 +13,8 @@ from ptxgen.registry.gemv.engine import LANE_COLUMNS, PIECE_COLUMNS, Engine, Pie
 from ptxgen.registry.gemv.parameters import Gemv
 from ptxgen.registry.gemv.totals import Totals
 
+_GAMMA_PIECES = 4
+
 
 class Activations:
     def __init__(self, b: Builder, p: Gemv, rows: Expr | None, in_passes: bool) -> None:
@@ -49,7 +51,8 @@ class Activations:
             )
             pieces = self._load(self.first_row() + token, columns, start, shape.count * shape.columns)
             if self.gamma is not None:
-                pieces = self._weigh(pieces, start, totals.squares[token, window * runs + run])
+                pieces, squares = self._weigh(pieces, start, shape.count > 1)
+                totals.add_squares(token, run, window, squares)
             engine.store(token, pieces)
         if engine.partner:
             engine.partner.receive(self.p.m // 2 * runs * (run_columns * f16.bytes + f32.bytes))
@@ -77,18 +80,19 @@ class Activations:
             pieces.append(Piece(column, load_words(source + step, LANE_COLUMNS // 4, where), scale))
         return pieces
 
-    def _weigh(self, pieces: list[Piece], start: Value, squares: Pointer) -> list[Piece]:
-        """Multiply by gamma. The norm's divisor can wait for the end, since the product is linear in x."""
+    def _weigh(self, pieces: list[Piece], start: Value, in_loop: bool) -> tuple[list[Piece], Value]:
+        """x times gamma, and its sum of squares. The divisor can wait, since the product is linear in x."""
         assert self.gamma is not None
         weighed, sums = [], []
         for i, (column, values, _) in enumerate(pieces):
+            if i == _GAMMA_PIECES and in_loop and len(self.p.projections) > 1:
+                self.b.sync_warp()  # ptxas moves no load across this, so gamma takes half the registers.
             gamma = self._floats(self.gamma[start], start, i * PIECE_COLUMNS, None, None)
             weighed.append(Piece(column, [x * g for x, g in zip(values, gamma, strict=True)]))
             sums.append(
                 tree_reduce([fma(x, x, y * y) for x, y in zip(values[::2], values[1::2], strict=True)])
             )
-        squares.store(warp_reduce(tree_reduce(sums)), where=self.b.lane == 0)
-        return weighed
+        return weighed, warp_reduce(tree_reduce(sums))
 
     def _floats(
         self, source: Pointer, start: Value, step: int, exists: Value | None, padded: int | None

@@ -1,7 +1,7 @@
 """Engines for many rows of x: 16-bit floats on the matrix instructions, eight rows of x to each."""
 
 from collections.abc import Sequence
-from itertools import cycle
+from itertools import chain, cycle
 
 from ptxgen.blocks.mma import largest_warp_atom
 from ptxgen.blocks.reduce import tree_reduce
@@ -9,8 +9,8 @@ from ptxgen.blocks.vectors import load_words, narrow, store_words
 from ptxgen.dtypes import DType, f16, f32, u8
 from ptxgen.formats import QuantizedFormat
 from ptxgen.formats.fetch import fetch_words
-from ptxgen.formats.halves import CODE_UNIT, decode_halves, peak_scale, powers_of_two
-from ptxgen.ptx import Index, Pointer, Value, Var, fma, minimum
+from ptxgen.formats.halves import RowScaling, peak_scale, powers_of_two
+from ptxgen.ptx import Index, Pointer, Value, Var, minimum
 from ptxgen.registry.gemv.chunks import Chunks, Slice, team_size
 from ptxgen.registry.gemv.engine import (
     CELL_COLUMNS,
@@ -130,16 +130,16 @@ class HalfEngine(DirectEngine):
         assert isinstance(format, QuantizedFormat)
         rows = [[format.read_groups(each.blocks[half], each.part) for each in slices] for half in range(2)]
         release()
-        powers = [powers_of_two(peak_scale([group for groups in row for group in groups])) for row in rows]
+        scalings = [RowScaling(format, peak_scale(list(chain(*row)))) for row in rows]
         chains = [self.zeros() for _ in range(2 * len(self.eights))]
         turns = cycle(chains)  # so that no instruction waits for the sums of the one before
         for each, *groups in zip(slices, *rows, strict=True):
             for pair in zip(*groups, strict=True):
-                upper, lower = (list(decode_halves(pair[i], format.zero, powers[i][0])) for i in range(2))
+                upper, lower = (list(scalings[i].decode(pair[i])) for i in range(2))
                 for i in range(0, len(upper), 8):
                     column = each.column + pair[0].column + 2 * i
                     self.multiply_cell(next(turns), upper[i : i + 8], lower[i : i + 8], column, first)
         x_scales = self.x_scales[(slices[0].column + first) // self.run_columns]
         for i, (total, *parts) in enumerate(zip(sums, *chains, strict=True)):
             x_scale = x_scales[self.token(self.atom.sum_place(self.b.lane, i)[1])].load()
-            total.set(fma(tree_reduce(parts) * (powers[i // 2 % 2][1] * (1 / CODE_UNIT)), x_scale, total))
+            total.set(scalings[i // 2 % 2].unscale(tree_reduce(parts), x_scale, total))

@@ -78,7 +78,7 @@ def gemv(b: Builder, p: Gemv) -> None:
         _produce(Walk(b, plan.window), plan, matrices, stream)
     with b.otherwise():
         b.comment("Consumers")
-        with b.hoisting() if warps <= 8 else nullcontext():  # more warps have no registers to spare
+        with b.hoisting() if plan.hoists else nullcontext():
             _Consumers(plan.engine(b, p, plan.window, warp, partner), plan, stream, x).emit(matrices)
     for matrix in matrices:
         matrix.tail.finish_reductions()
@@ -90,7 +90,7 @@ def _declare(b: Builder, p: Gemv, projection: Projection, chunks: Chunks, rows: 
         b.input(name, format.storage, format.shape(n, p.k), align=UNIT, read_early=p.constant_weights)
         for name in projection.weights
     ]
-    tail = projection.epilogue.declare(b, rows=rows, columns=n * span, dtype=p.dtype)
+    tail = projection.epilogue.declare(b, rows=rows, columns=n * span, dtype=p.dtype, row_strides=p.strided)
     return Matrix([buffer.cast(u8) for buffer in buffers], n, p.outputs_per_block // span, chunks, tail)
 
 
@@ -127,12 +127,15 @@ class _Consumers:
         if is_whole:
             self._bring_x(0)
         for matrix in matrices:
-            holds_x = is_whole and self.engine.hold_x(matrix.chunks, self.plan.spare_registers)
-            unrolled = holds_x or (is_whole and matrix.chunks.count <= _MOST_UNROLLED_CHUNKS)
-            for turn in self.walk.turns(matrix.tiles, self._bring_x):
-                with self.totals.adding_up(matrix.tail, turn) as publish:
-                    for tile in self.walk.tiles(turn):
-                        publish(self._multiply(matrix, turn, tile, unrolled))
+            self._consume(matrix, is_whole)
+
+    def _consume(self, matrix: Matrix, is_whole: bool) -> None:
+        holds_x = is_whole and self.engine.hold_x(matrix.chunks, self.plan.spare_registers)
+        unrolled = holds_x or (is_whole and matrix.chunks.count <= _MOST_UNROLLED_CHUNKS)
+        for turn in self.walk.turns(matrix.tiles, self._bring_x):
+            with self.totals.adding_up(matrix.tail, turn) as publish:
+                for tile in self.walk.tiles(turn):
+                    publish(self._multiply(matrix, turn, tile, unrolled))
 
     def _bring_x(self, window: Index) -> None:
         self.b.comment("Bring x into shared memory")

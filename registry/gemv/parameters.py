@@ -8,11 +8,14 @@ from ptxgen.dtypes import DType, f32
 from ptxgen.errors import UsageError
 from ptxgen.formats import WeightFormat
 from ptxgen.formats.base import format_option
-from ptxgen.options import count, element_type, flag, real
+from ptxgen.options import choice, count, element_type, flag, real
+from ptxgen.registry.strides import strided_option
 
 PASS_ROWS = 16
 """The rows of x that one pass over the weights serves."""
 MOST_ROWS = 65535 * PASS_ROWS
+ARITHMETIC = ("fastest", "f16", "f32")
+"""Those that users may choose. The presets that round x to int8 have "dp4a"."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,12 @@ class Gemv:
     constant_weights: bool = flag(
         False, "no kernel in flight writes the weights, so on sm_90 and later they may be read early"
     )
+    arithmetic: str = choice(
+        "fastest",
+        "with quantised weights, f16 and f32 keep small values of x beside an outlier",
+        ARITHMETIC,
+    )
+    strided: bool = strided_option("y and of the epilogue's tensors")
     num_warps: int = count(8, "the warps that share a row", at_most=16)
     outputs_per_block: int = count(16, "the rows of weights that a block takes at a time", at_most=16)
     kv_dim: int = count(1024, "the rows of w_k and of w_v", at_most=2**29)
@@ -47,7 +56,6 @@ class Gemv:
 
     outputs: Literal["y", "gate_up", "qkv"] = "y"
     has_row_axis: bool = False
-    arithmetic: Literal["fastest", "f32", "dp4a"] = "fastest"
     takes_q8: bool = False
     """Whether the caller quantises x, for dp4a."""
     exact_warps: bool = False

@@ -1,7 +1,7 @@
 """Choosing a GEMV's arithmetic, and fitting its warps, its ring and its copy of x into shared memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ptxgen.blocks.row_stream import RowStream
@@ -43,6 +43,8 @@ class Plan:
     stages_in_flight: int
     paired: bool
     """Whether each two blocks share the conversion of x."""
+    hoists: bool
+    """Whether a consumer has the registers to hold its addresses from the start."""
 
     @property
     def pitch(self) -> int:
@@ -68,10 +70,10 @@ def make_plan(p: Gemv, target: Target) -> Plan:
 
 def _engine(p: Gemv, target: Target) -> type[Engine]:
     formats = [projection.format for projection in p.projections]
-    if p.arithmetic != "fastest":
+    if p.arithmetic in ("dp4a", "f32"):
         return Dp4aEngine if p.arithmetic == "dp4a" else FloatEngine
     if all(isinstance(format, QuantizedFormat) for format in formats):
-        if p.m > _MOST_INTEGER_ROWS:
+        if p.m > _MOST_INTEGER_ROWS or p.arithmetic == "f16":
             return HalfEngine
         return Int16MmaEngine if target.sm >= 80 else Int16Dp4aEngine
     as_given = p.dtype.bits == 16 and all(format.storage == p.dtype for format in formats) and not p.norm
@@ -95,12 +97,23 @@ def _candidates(p: Gemv, engine: type[Engine], target: Target) -> Iterator[Plan]
                 stages = min((target.shared_bytes_each(blocks) - used) // stage_bytes, most_stages)
                 in_flight = _stages_in_flight(p, engine, target, stage_bytes)
                 paired = engine is HalfEngine and window.count == 1 and _suits_pairs(p, target)
-                yield Plan(engine, chunks, window, stages, blocks, in_flight, paired)
+                hoists = _has_registers_to_hoist(p, chunks, window, blocks)
+                yield Plan(engine, chunks, window, stages, blocks, in_flight, paired, hoists)
+
+
+def _has_registers_to_hoist(p: Gemv, chunks: Sequence[Chunks], window: Window, blocks: int) -> bool:
+    """Each format has addresses of its own, and a partial last chunk adds more."""
+    formats = len({each.format.name for each in chunks})
+    if window.warps > 8 or (len(chunks) > 1 and window.count > 1):
+        return False
+    if blocks == 2 and p.m > 1:
+        return formats == 1 and p.k % chunks[0].columns == 0
+    return formats == 1 or p.m <= 8
 
 
 def _suits_two_blocks(p: Gemv, target: Target) -> bool:
     """Two blocks have 96 registers a thread: too few for several rows with a norm or an integer engine."""
-    is_lean = p.m == 1 or (p.m > _MOST_INTEGER_ROWS and p.arithmetic == "fastest" and not p.norm)
+    is_lean = p.m == 1 or (p.m > _MOST_INTEGER_ROWS and p.arithmetic in ("fastest", "f16") and not p.norm)
     return is_lean and p.weight_bytes <= _SMALL_WEIGHTS and target.sm in (90, 100)
 
 

@@ -8,7 +8,7 @@ from ptxgen.blocks.row_stream import ROWS
 from ptxgen.blocks.vectors import load_floats
 from ptxgen.dtypes import f32, u32
 from ptxgen.epilogue import Tail
-from ptxgen.ptx import Value, Var, rsqrt
+from ptxgen.ptx import Index, Value, Var, rsqrt
 from ptxgen.registry.gemv.engine import PIECE_COLUMNS, Engine, Window
 from ptxgen.registry.gemv.parameters import Gemv
 from ptxgen.registry.gemv.walk import PANEL_TILES, Turn
@@ -27,14 +27,21 @@ class Totals:
         if self.window.count > 1:
             self.carried = b.shared("carried_sums", f32, (PANEL_TILES, p.m, ROWS))
         if p.norm:
-            self.runs = self.window.count * self.window.columns // (engine.run_pieces * PIECE_COLUMNS)
+            self.runs = self.window.columns // (engine.run_pieces * PIECE_COLUMNS)
             self.squares = b.shared("squares", f32, (p.m, self.runs))
 
     @staticmethod
     def shared_bytes(p: Gemv, window: Window) -> int:
-        squares = window.count * window.columns // PIECE_COLUMNS * p.norm
+        squares = window.columns // PIECE_COLUMNS * p.norm
         by_warp, carried = window.turn_tiles * window.warps * _PITCH, PANEL_TILES * ROWS * (window.count > 1)
         return 4 * p.m * (by_warp + carried + squares)
+
+    def add_squares(self, token: Index, run: Value, window: Index, squares: Value) -> None:
+        """For the norm. The same warp takes a run in every window, so it can add to its own entry."""
+        entry, leads = self.squares[token, run], self.b.lane == 0
+        if self.window.count > 1:
+            squares += entry.load(where=leads & (self.b.value(window) > 0))
+        entry.store(squares, where=leads)
 
     def meet(self) -> None:
         self.b.barrier(_CONSUMERS, 32 * self.window.warps)

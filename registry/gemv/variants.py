@@ -43,7 +43,7 @@ _QKV = "q, k, v = x @ w_q.T, x @ w_k.T, x @ w_v.T"
 _TRANSPOSED = "y = x @ w, with f32 weights [k, n]"
 
 _NORM = "epsilon gamma_dtype"
-_ANY_FUSION = f"m epilogue norm {_NORM}"
+_ANY_FUSION = f"m epilogue norm {_NORM} arithmetic strided"
 _SWIGLU = Epilogue("swiglu")
 
 

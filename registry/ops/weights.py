@@ -1,5 +1,6 @@
 """Ops on weight matrices in any format."""
 
+import math
 from typing import Any
 
 from ptxgen.blocks.vectors import VECTOR_BYTES
@@ -8,7 +9,8 @@ from ptxgen.epilogue import Epilogue
 from ptxgen.errors import UsageError
 from ptxgen.formats import FORMATS, QuantizedFormat, WeightFormat
 from ptxgen.formats.base import parse_format
-from ptxgen.registry.gemv.parameters import MOST_ROWS, PASS_ROWS
+from ptxgen.options import options_of
+from ptxgen.registry.gemv.parameters import MOST_ROWS, PASS_ROWS, Gemv
 from ptxgen.registry.ops.call import Call, size_class
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.gemm import with_config
@@ -27,19 +29,20 @@ def linear(
     format: str | None = None,
     residual: Any = None,
     constant_weights: bool = False,
+    arithmetic: str = "fastest",
     out: Any = None,
     device: DeviceLike = "auto",
 ) -> Any:
     """x · wᵀ + bias + residual, for x `[..., k]` and `n` stored rows `w`. `out` may be `residual`.
 
     Quantised weights are uint8 rows as GGUF stores them, and need their `format`. Up to 16 rows of x take
-    the GEMV, and more a GEMM.
+    the GEMV, and more a GEMM. One or two rows are rounded to int16 unless `arithmetic` is "f16" or "f32".
     """
-    options = (format, constant_weights)
+    options = (format, constant_weights, arithmetic)
     return run(_choose_linear, options, device, x=x, w=w, bias=bias, residual=residual, out=out)
 
 
-def _choose_linear(call: Call, named: str | None, constant_weights: bool) -> Choice:
+def _choose_linear(call: Call, named: str | None, constant_weights: bool, arithmetic: str) -> Choice:
     dtype, x = call.dtype("x"), call.rows("x")
     format, n, k = stored_weights(call, named)
     if k != x.columns:
@@ -52,25 +55,42 @@ def _choose_linear(call: Call, named: str | None, constant_weights: bool) -> Cho
     if "residual" in call:
         call.rows("residual", shape=shape)
     call.result("out", "y", shape)
-    problem = {"k": k, "n": n, "dtype": dtype, "epilogue": epilogue}
+    problem = {
+        "k": k,
+        "n": n,
+        "dtype": dtype,
+        "epilogue": epilogue,
+        "strided": are_apart(call, "residual", "out"),
+    }
+    arithmetic = options_of(Gemv)["arithmetic"].read(arithmetic)
     if x.count > PASS_ROWS and _is_aligned(call):
-        if isinstance(format, QuantizedFormat):
+        if isinstance(format, QuantizedFormat) and arithmetic != "f32":
             return "QuantizedGemm", problem | {"format": format, "m": size_class(x.count, _GEMM_ROWS)}
-        if format.storage == dtype and x.dense:
+        if format.storage == dtype:
             return _dense_gemm(call, problem | {"m": x.count, "transpose_b": True, "batch": 0})
-    rows = size_class(x.count, _GEMV_ROWS)
-    return "QuantizedGemv", problem | {"format": format, "m": rows, "constant_weights": constant_weights}
+    problem |= {"m": size_class(x.count, _GEMV_ROWS), "constant_weights": constant_weights}
+    return "QuantizedGemv", problem | {"format": format, "arithmetic": arithmetic}
+
+
+def are_apart(call: Call, *names: str) -> bool:
+    """Whether any of these arrays has gaps between its rows. The host's are made dense on their way."""
+    return any(name in call and call[name].device and not call.views[name].dense for name in names)
 
 
 def _is_aligned(call: Call) -> bool:
     """A GEMM moves its results in vectors. The GEMV takes them at any address."""
-    return all(call.address(name) % VECTOR_BYTES == 0 for name in call.views if call[name].device)
+    starts = [call.address(name) for name in call.views if call[name].device]
+    strides = [view.strides[0] for name, view in call.views.items() if are_apart(call, name)]
+    return all(nbytes % VECTOR_BYTES == 0 for nbytes in (*starts, *strides))
 
 
 def _dense_gemm(call: Call, problem: dict[str, Any]) -> Choice:
     renamed = {"x": "a", "w": "b", "y": "c"}
     call.buffers = {name: renamed.get(buffer, buffer) for name, buffer in call.buffers.items()}
     call.results = {renamed[buffer]: shape for buffer, shape in call.results.items()}
+    if are_apart(call, *call.views):
+        align = call.alignment("x", "w", "residual", "out")
+        problem |= {"strided": True, "align": math.gcd(align, problem["n"] * problem["dtype"].bytes)}
     return "Gemm", with_config(call, problem, None)
 
 

@@ -29,6 +29,7 @@ def on_tensor_cores(b: Builder, p: QuantizedGemm) -> None:
     schedule = Schedule(b, c, rows=rows, columns=p.columns, depth=p.k, groups=x.groups)
     rectangle = warp_rectangle(c) if c.engine == "wgmma" else (c.part_m, c.part_n)
     frame: dict[str, Any] = {"rows": rows, "columns": p.columns, "dtype": p.dtype, "align": VECTOR_BYTES}
+    frame["row_strides"] = p.strided
     frame["batch" if p.is_masked else "groups"] = p.experts or None
     output = Output(b, schedule, p.epilogue, rectangle, **frame)
 

@@ -4,6 +4,7 @@ A block takes eight rows of weights and a few of x. Sixteen threads share each r
 slices to f32, and add up their sums at the end. Eight lanes read the same x, so those loads are broadcasts.
 """
 
+import math
 from collections.abc import Sequence
 
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
@@ -14,6 +15,8 @@ from ptxgen.expr import Size, ceil_div
 from ptxgen.ptx import Builder, Index, Pointer, Value, fma, minimum, select
 from ptxgen.registry.indices import load_index
 from ptxgen.registry.qgemm.problem import QuantizedGemm
+from ptxgen.registry.qgemm.routing import id_of_pair
+from ptxgen.registry.strides import row_strides
 
 _WARPS = 4
 _COLUMNS = 8
@@ -32,22 +35,22 @@ def on_cuda_cores(b: Builder, p: QuantizedGemm) -> None:
 def expert_gemv(b: Builder, p: QuantizedGemm) -> None:
     """Row i of y is row i // top_k of x with the ith of all the ids. An id out of range picks zeros."""
     rows = b.size("m", at_most=p.m)
-    x, w = _declare(b, p, rows)
-    ids = b.input("ids", p.index_dtype, (rows, p.top_k))
+    x, w = _declare(b, p, rows * p.top_k if p.row_per_id else rows)
+    ids = b.input("ids", p.index_dtype, (rows, p.top_k), strides=row_strides(b, "ids", p.strided_inputs))
     tail = p.epilogue.declare(b, rows=rows * p.top_k, columns=p.columns, dtype=p.dtype, groups=p.experts)
     pair, left = _launch(b, p, rows * p.top_k, resident_blocks=5)
-    wanted = load_index(ids + pair).view(u32)
+    wanted = load_index(id_of_pair(ids, pair)).view(u32)
     exists = wanted < p.experts
     expert = select(exists, wanted, 0)
-    (total,) = _multiply(b, p, [x[pair // p.top_k]], [matrices[expert] for matrices in w], left)
+    row = x[pair if p.row_per_id else pair // p.top_k]
+    (total,) = _multiply(b, p, [row], [matrices[expert] for matrices in w], left)
     _finish(b, tail, [select(exists, total, 0.0)], pair, left, expert)
 
 
 def _declare(b: Builder, p: QuantizedGemm, rows: Size) -> tuple[Pointer, list[Pointer]]:
-    x, shape = (
-        b.input("x", p.dtype, (rows, p.k), align=VECTOR_BYTES),
-        (*p.expert_axis, *p.format.shape(p.n, p.k)),
-    )
+    strides = row_strides(b, "x", p.strided_inputs, math.gcd(p.k, VECTOR_BYTES // p.dtype.bytes))
+    x = b.input("x", p.dtype, (rows, p.k), strides=strides, align=VECTOR_BYTES)
+    shape = (*p.expert_axis, *p.format.shape(p.n, p.k))
     return x, [b.input(name, p.format.storage, shape, align=VECTOR_BYTES) for name in p.matrices]
 
 

@@ -48,7 +48,7 @@ class DecodingLoop:
     def multiply(
         self, work: Work, slot: Slot, first_row: Index, release: Callable[[Value], None]
     ) -> list[list[Value]]:
-        b, strip = self.b, Strip(self.b, self.w.format.zero, self.config.tile_m)
+        b, strip = self.b, Strip(self.b, self.w.format, self.config.tile_m)
         column = b.thread.x // 32 % 4 * 16 + b.lane // 4 + first_row
         in_use, leads = b.var(u32, 0), b.lane == 0
         for step in b.range(work.first_step, work.end_step, name="multiply"):

@@ -63,7 +63,7 @@ class Multistage:
         for stage in range(c.stages - 1):
             self._copy_piece(pieces, first * PIECES + stage, stage)
             commit_copies(b)
-        strips = [Strip(b, self.w.format.zero, c.part_m) for _ in range(0, c.part_n, 16)]
+        strips = [Strip(b, self.w.format, c.part_m) for _ in range(0, c.part_n, 16)]
         reading, writing = b.var(u32, 0), b.var(u32, c.stages - 1)
         for step in b.range(work.first_step, work.end_step, name="steps"):
             goes_on = step + 1 < work.end_step

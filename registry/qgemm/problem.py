@@ -7,10 +7,11 @@ from ptxgen.dtypes import DType, f32, s32, s64
 from ptxgen.errors import UsageError
 from ptxgen.formats import WeightFormat
 from ptxgen.formats.base import format_option
-from ptxgen.options import choice, count, element_type
+from ptxgen.options import choice, count, element_type, flag
 from ptxgen.registry.gemm.config import GemmConfig
 from ptxgen.registry.gemm.problem import MOST_GROUPS, config_option
 from ptxgen.registry.gemv.parameters import MOST_ROWS, Gemv
+from ptxgen.registry.strides import strided_option
 
 STEP = 256
 """The columns that are decoded together: 64 for each of the four lanes that share a row of weights."""
@@ -31,10 +32,13 @@ class QuantizedGemm:
     dtype: DType = element_type(f32, "of x and y")
     epilogue: ep.Epilogue = ep.option()
     config: GemmConfig | None = config_option("wgmma,tile=256x128x256,swap")
+    strided: bool = strided_option("y and of the epilogue's tensors")
     experts: int = count(0, "the matrices in w", at_most=MOST_GROUPS)
     routing: str = choice("contiguous", "how the rows of x find their experts", ROUTINGS)
     top_k: int = count(2, "the experts that each row of x meets", at_most=MOST_CHOSEN)
     index_dtype: DType = element_type(s32, "of ids", (s32, s64))
+    strided_inputs: bool = strided_option("x and of ids")
+    row_per_id: bool = flag(False, "x has a row for each id, as a down projection's has, not for each token")
     tile_m: int = count(8, "the rows of x that each decoded weight serves", at_most=32)
 
     interleaved: bool = False
@@ -85,4 +89,5 @@ class QuantizedGemm:
     @property
     def as_gemv(self) -> Gemv:
         """The same product, with the same buffers."""
-        return Gemv(self.k, self.n, self.m, self.format, self.dtype, self.epilogue, has_row_axis=True)
+        same = self.k, self.n, self.m, self.format, self.dtype, self.epilogue
+        return Gemv(*same, strided=self.strided, has_row_axis=True)

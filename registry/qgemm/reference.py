@@ -39,7 +39,7 @@ def expert_gemm_reference(p: QuantizedGemm, x: Array, **inputs: Any) -> dict[str
 
 def expert_gemv_reference(p: QuantizedGemm, x: Array, ids: Array, **inputs: Any) -> dict[str, Array]:
     ids = ids.reshape(-1)
-    product = _routed(p, x.repeat(p.top_k, axis=0), ids, inputs)
+    product = _routed(p, x if p.row_per_id else x.repeat(p.top_k, axis=0), ids, inputs)
     return p.epilogue.reference(product, inputs, np.where((ids >= 0) & (ids < p.experts), ids, 0))
 
 

@@ -16,6 +16,7 @@ class MultipliedOut(Q4_K):
     """Scales and offsets are f32, since offsets rounded to f16 are too coarse for real outliers."""
 
     layout = np.dtype([("factors", "<f4", (8, 2)), ("qs", "u1", 128)])
+    has_wide_scales = False
 
     def decode_blocks(self, blocks: Array) -> Array:
         weights: Array = scaled(self.codes(blocks), blocks["factors"][..., 0]) + blocks["factors"][..., 1:]

@@ -17,10 +17,11 @@ from ptxgen.dtypes import Array, DType, f32, s32, s64, u32
 from ptxgen.errors import UsageError
 from ptxgen.expr import ceil_div
 from ptxgen.options import count, element_type, flag
-from ptxgen.ptx import Builder, Value, exp2, fma, minimum, select, shuffle
+from ptxgen.ptx import Builder, Pointer, Value, exp2, fma, minimum, select, shuffle
 from ptxgen.registry.gemm.problem import MOST_GROUPS
 from ptxgen.registry.indices import load_index
 from ptxgen.registry.qgemm.problem import MOST_CHOSEN
+from ptxgen.registry.strides import row_strides, strided_option
 from ptxgen.variant import Family
 
 _THREADS = 256
@@ -28,21 +29,34 @@ _WARPS = _THREADS // 32
 
 
 @dataclass(frozen=True)
-class Routing:
+class Sorting:
+    """`top_k` may exceed `experts`: under expert parallelism most ids belong to other ranks."""
+
     experts: int = count(8, "how many there are", at_most=MOST_GROUPS)
     top_k: int = count(2, "the experts that each token meets", at_most=MOST_CHOSEN)
+    index_dtype: DType = element_type(s32, "of ids", (s32, s64))
+    strided: bool = strided_option("the input")
+
+
+@dataclass(frozen=True)
+class Routing(Sorting):
     normalize: bool = flag(True, "the softmax is over the chosen experts; otherwise over all")
     dtype: DType = element_type(f32, "of the logits")
-    index_dtype: DType = element_type(s32, "of ids", (s32, s64))
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
             raise UsageError(f"top_k is {self.top_k}, but there are only {self.experts} experts.")
 
 
+def id_of_pair(ids: Pointer, pair: Value) -> Pointer:
+    """In `ids[tokens, top_k]`. Rows that lie end to end need no division."""
+    top_k = ids.shape[1]
+    return ids + pair if isinstance(ids.strides[0], int) else ids[pair // top_k, pair % top_k]
+
+
 def route(b: Builder, p: Routing) -> None:
     tokens = b.size("tokens")
-    logits = b.input("logits", p.dtype, (tokens, p.experts))
+    logits = b.input("logits", p.dtype, (tokens, p.experts), strides=row_strides(b, "logits", p.strided))
     ids, weights = b.output("ids", s32, (tokens, p.top_k)), b.output("weights", f32, (tokens, p.top_k))
     b.launch(ceil_div(tokens, _WARPS), _THREADS)
     b.release_next_kernel()
@@ -78,10 +92,11 @@ def _route_reference(p: Routing, logits: Array) -> dict[str, Array]:
     return {"ids": ids.astype(np.int32), "weights": np.exp(chosen - chosen[:, :1]) / total}
 
 
-def sort(b: Builder, p: Routing) -> None:
+def sort(b: Builder, p: Sorting) -> None:
     """A block for each expert, and one more for the ids out of range, which go last."""
     tokens = b.size("tokens", at_most=(2**31 - 1) // MOST_CHOSEN)
-    ids, pairs = b.input("ids", p.index_dtype, (tokens, p.top_k)), tokens * p.top_k
+    ids = b.input("ids", p.index_dtype, (tokens, p.top_k), strides=row_strides(b, "ids", p.strided))
+    pairs = tokens * p.top_k
     offsets, indices = b.output("offsets", s32, (p.experts + 1,)), b.output("indices", s32, (pairs,))
     places = b.output("places", s32, (tokens, p.top_k))
     b.launch(p.experts + 1, _THREADS)
@@ -92,7 +107,7 @@ def sort(b: Builder, p: Routing) -> None:
     def own_pairs(name: str) -> Iterator[tuple[Value, Value]]:
         first = b.thread.x * each
         for pair in b.range(first, minimum(first + each, pairs), name=name, unroll=True):
-            yield pair, minimum(load_index(ids + pair).view(u32), p.experts)
+            yield pair, minimum(load_index(id_of_pair(ids, pair)).view(u32), p.experts)
 
     b.comment("Count the pairs of earlier experts, and this one's")
     earlier, found = b.var(u32, 0), b.var(u32, 0)
@@ -116,7 +131,7 @@ def sort(b: Builder, p: Routing) -> None:
             place += 1
 
 
-def _sort_reference(p: Routing, ids: Array) -> dict[str, Array]:
+def _sort_reference(p: Sorting, ids: Array) -> dict[str, Array]:
     experts = np.where((ids >= 0) & (ids < p.experts), ids, p.experts)
     order = np.argsort(experts, axis=None, kind="stable")
     return {
@@ -126,7 +141,7 @@ def _sort_reference(p: Routing, ids: Array) -> dict[str, Array]:
     }
 
 
-def _sort_sample(p: Routing, rng: "np.random.Generator") -> dict[str, Any]:
+def _sort_sample(p: Sorting, rng: "np.random.Generator") -> dict[str, Any]:
     return {"ids": rng.integers(-1, p.experts + 1, (300, p.top_k), np.int32).astype(p.index_dtype.numpy)}
 
 
@@ -138,16 +153,19 @@ class Combination:
         True, "places says which row of x each pair has; otherwise the rows are in their order"
     )
     dtype: DType = element_type(f32, "of x and y")
+    f32_x: bool = flag(False, "x is f32 whatever dtype is, so that only the weighted sum must fit in dtype")
+    strided: bool = strided_option("weights and of y")
 
 
 def combine(b: Builder, p: Combination) -> None:
     """A place out of range adds nothing."""
     tokens, width = b.size("tokens", at_most=(2**31 - 1) // MOST_CHOSEN), math.gcd(p.n, 4)
-    weights = b.input("weights", f32, (tokens, p.top_k))
+    weights = b.input("weights", f32, (tokens, p.top_k), strides=row_strides(b, "weights", p.strided))
     places = b.input("places", s32, (tokens, p.top_k)) if p.sorted else None
     rows = b.size("rows")
-    x = b.input("x", p.dtype, (rows, p.n), align=VECTOR_BYTES)
-    y = b.output("y", p.dtype, (tokens, p.n), align=width * p.dtype.bytes)
+    x = b.input("x", f32 if p.f32_x else p.dtype, (rows, p.n), align=VECTOR_BYTES)
+    strides = row_strides(b, "y", p.strided, multiple_of=width)
+    y = b.output("y", p.dtype, (tokens, p.n), strides=strides, align=width * p.dtype.bytes)
     b.launch((tokens, ceil_div(p.n, _THREADS * width)), _THREADS)
     b.release_next_kernel()
     token, column = b.block.x, (b.block.y * _THREADS + b.thread.x) * width
@@ -178,5 +196,5 @@ def _combine_sample(p: Combination, rng: "np.random.Generator") -> dict[str, Any
 
 
 ROUTE = Family(Routing, route, _route_reference)
-SORT = Family(Routing, sort, _sort_reference, _sort_sample)
+SORT = Family(Sorting, sort, _sort_reference, _sort_sample)
 COMBINE = Family(Combination, combine, _combine_reference, _combine_sample)

@@ -9,16 +9,16 @@ from collections.abc import Sequence
 from itertools import chain
 
 from ptxgen.dtypes import f32, pred
-from ptxgen.formats import Group
-from ptxgen.formats.halves import CODE_UNIT, decode_halves, peak_scale, powers_of_two
+from ptxgen.formats import Group, QuantizedFormat
+from ptxgen.formats.halves import RowScaling, peak_scale
 from ptxgen.ptx import Builder, Value, maximum
 from ptxgen.ptx.functions import WHOLE_WARP
 
 
 class Strip:
-    def __init__(self, b: Builder, zero: int, width: int) -> None:
-        """`zero` is the format's, and `width` counts the rows of x."""
-        self.b, self.zero = b, zero
+    def __init__(self, b: Builder, format: QuantizedFormat, width: int) -> None:
+        """`width` counts the rows of x."""
+        self.b, self.format = b, format
         self.sums = [b.var(f32, 0) for _ in range(width // 2)]
         """For each eight rows of x: two in the lane's upper row of weights, then two in its lower one."""
         self._peaks = [b.var(f32, 0) for _ in range(2)]
@@ -27,11 +27,11 @@ class Strip:
         """Turn to a new step. `rescale` must follow before it is multiplied."""
         self._ratios, self._pairs = [], []
         for groups, peak in zip((upper, lower), self._peaks, strict=True):
-            _, down_so_far = powers_of_two(peak)
+            so_far = RowScaling(self.format, peak)
             peak.set(maximum(peak, peak_scale(groups)))
-            up, _ = powers_of_two(peak)
-            self._ratios.append(up * down_so_far)
-            self._pairs.append(chain(*[decode_halves(group, self.zero, up) for group in groups]))
+            scaling = RowScaling(self.format, peak)
+            self._ratios.append(scaling.ratio_to(so_far))
+            self._pairs.append(chain(*map(scaling.decode, groups)))
 
     def rescale(self) -> None:
         """No multiply may be under way."""
@@ -47,5 +47,5 @@ class Strip:
 
     def unscaled(self, x_scales: Sequence[Sequence[Value]]) -> list[Value]:
         """The true sums."""
-        downs = [powers_of_two(peak)[1] * (1 / CODE_UNIT) for peak in self._peaks]
-        return [total * downs[i // 2 % 2] * x_scales[i // 4][i % 2] for i, total in enumerate(self.sums)]
+        rows = [RowScaling(self.format, peak) for peak in self._peaks]
+        return [rows[i // 2 % 2].unscale(acc, x_scales[i // 4][i % 2]) for i, acc in enumerate(self.sums)]
