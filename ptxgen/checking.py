@@ -1,17 +1,20 @@
 """Comparing a kernel's outputs with a reference, row by row and element by element."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ptxgen.device import Device
 from ptxgen.dtypes import Array, DType, parse_dtype
-from ptxgen.errors import UsageError
+from ptxgen.errors import DeviceError, SimulatorError, UsageError
 from ptxgen.runtime import Gpu, Program, resolve_device
 from ptxgen.runtime.devices import DeviceLike, device_name
 from ptxgen.runtime.manifest import Workspace
+from ptxgen.shifting import Shifted
 
 EXACT = 0.0
 F16_LIMIT = 2e-3
@@ -164,11 +167,14 @@ def check(
     expected: Mapping[str, Array],
     limits: Mapping[str, float],
     device: DeviceLike = "auto",
+    *,
+    shifted: bool = False,
 ) -> Report:
     """Run a program on numpy `inputs`, which stay as they are, and compare every output with `expected`.
 
     An output that is not among the inputs starts as poison. To check a kernel in place, give the output
-    the very array of the input that it may be.
+    the very array of the input that it may be. With `shifted`, a program that is right runs again with every
+    buffer at the least alignment that its manifest allows.
     """
     declared, place = program.declared, resolve_device(device)
     for name in declared.outputs:
@@ -185,19 +191,74 @@ def check(
     launches = 2 if any(workspace.zeroed for workspace in declared.of_kind(Workspace).values()) else 1
     faults: list[str] = []
     for turn in range(launches):
-        arguments = _fresh_arguments(program, inputs, expected)
-        # The simulator needs no guard bytes: it stops at the first access outside an allocation.
-        staged = program.stage(place, arguments, _GUARD_BYTES if isinstance(place, Gpu) else 0)
-        staged()
-        outputs = {name: compare(arguments[name], expected[name], limits[name]) for name in declared.outputs}
-        for name in staged.damaged():
-            faults.append(
-                f"wrote outside {name}" if name in outputs else f"wrote in or around the input {name}"
-            )
+        outputs, faults = _trial(program, inputs, expected, limits, place)
         if faults or not all(outputs.values()):
             faults += ["right once, but wrong when launched again on the same workspace"] * turn
             break
+    else:
+        if shifted:
+            faults = faults_when_shifted(program, inputs, expected, limits, place, declared.buffers)
     return Report(declared.kernel, str(declared.target), device_name(place), outputs, tuple(faults))
+
+
+def faults_when_shifted(
+    program: Program,
+    inputs: Mapping[str, Any],
+    expected: Mapping[str, Array],
+    limits: Mapping[str, float],
+    device: Device,
+    shifted: Collection[str],
+) -> list[str]:
+    """What goes wrong when these buffers start at an odd multiple of the alignment in the manifest."""
+    declared = program.declared
+    try:
+        with _unprofiled(device):
+            outputs, faults = _trial(program, inputs, expected, limits, device, shifted)
+    except (SimulatorError, DeviceError) as error:
+        outputs, faults = {}, [str(error)]
+    faults = [f"{name} {comparison}" for name, comparison in outputs.items() if not comparison] + faults
+    claims = ", ".join(f"{name} at {declared.alignment(declared.buffers[name])}" for name in shifted)
+    return [f"wrong at the least alignment that the manifest allows ({claims} bytes): {f}" for f in faults]
+
+
+@contextmanager
+def _unprofiled(device: Any) -> Iterator[None]:
+    """A simulator's profile is to describe the usual launch."""
+    if (profile := getattr(device, "profile", None)) is None:
+        yield
+        return
+    device.profile = None
+    try:
+        yield
+    finally:
+        device.profile = profile
+
+
+def _trial(
+    program: Program,
+    inputs: Mapping[str, Any],
+    expected: Mapping[str, Array],
+    limits: Mapping[str, float],
+    device: Device,
+    shifted: Collection[str] = (),
+) -> tuple[dict[str, Comparison], list[str]]:
+    """One launch: how each output compares, and what the kernel did besides."""
+    arguments = _fresh_arguments(program, inputs, expected)
+    # The simulator needs no guard bytes: it stops at the first access outside an allocation.
+    guard = _GUARD_BYTES if isinstance(device, Gpu) else 0
+    staged = (
+        Shifted(program, device, arguments, guard, shifted)
+        if shifted
+        else program.stage(device, arguments, guard)
+    )
+    staged()
+    outputs = {
+        name: compare(arguments[name], expected[name], limits[name]) for name in program.declared.outputs
+    }
+    return outputs, [
+        f"wrote outside {name}" if name in outputs else f"wrote in or around the input {name}"
+        for name in staged.damaged()
+    ]
 
 
 def _fresh_arguments(

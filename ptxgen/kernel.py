@@ -98,26 +98,41 @@ class Kernel:
 
     def sample_inputs(self, seed: int = 0, **given: Any) -> dict[str, Any]:
         """Seeded inputs. Those given by name are kept, and so is a run-time size such as `rows`."""
+        return self._sample_inputs(seed, given)
+
+    def _sample_inputs(
+        self, seed: int, given: Mapping[str, Any], device: Device | None = None
+    ) -> dict[str, Any]:
+        """A job that is too large for `device` is refused before its arrays are drawn."""
+        from ptxgen.job_size import refuse_if_too_large
+
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise UsageError(f"a seed is a whole number, 0 or more, not {seed!r:.60}.")
         given, declared = self.program.respell(given), self.program.declared
         for name in declared.shaping & given.keys():
             declared.scalars[name].check(given[name])
         rng, sample = np.random.default_rng(seed), self.variant.family.sample
-        drawn = sample(self._p, rng) if sample else {}
-        return complete_inputs(self._module.manifest, {**drawn, **given}, rng)
+        refuse_if_too_large(self, given, device)
+        chosen = {**(sample(self._p, rng) if sample else {}), **given}
+        refuse_if_too_large(self, chosen, device)  # the family's sample may have set sizes
+        return complete_inputs(self._module.manifest, chosen, rng)
 
     def verify(
         self, device: str | Device = "auto", seed: int = 0, *, program: Program | None = None, **given: Any
     ) -> Report:
         """Run on `sample_inputs(seed, **given)` and compare with the reference.
 
-        `program` runs in the kernel's place, to check text that was exported earlier.
+        It runs again with every buffer at the least alignment that the manifest allows. `program` runs in
+        the kernel's place, to check text that was exported earlier.
         """
         from ptxgen.checking import check
+        from ptxgen.runtime import resolve_device
 
-        inputs = self.sample_inputs(seed, **given)
-        return check(program or self.program, inputs, self._expected(inputs), self.limits, device)
+        place = resolve_device(device)
+        inputs = self._sample_inputs(seed, given, place)
+        return check(
+            program or self.program, inputs, self._expected(inputs), self.limits, place, shifted=True
+        )
 
     def measure(self, device: str | Device = "cuda", **given: Any) -> Measurement:
         """Verify on `sample_inputs(**given)`, then time the kernel on the same inputs. It needs a GPU."""

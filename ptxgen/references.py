@@ -9,7 +9,7 @@ from ptxgen.dtypes import Array
 from ptxgen.errors import UsageError
 from ptxgen.runtime import Program, resolve_device
 from ptxgen.runtime.layout import Layout, dense_strides
-from ptxgen.runtime.manifest import Buffer
+from ptxgen.runtime.manifest import Buffer, Manifest
 from ptxgen.runtime.plan import check_complete
 from ptxgen.runtime.shapes import Shapes
 
@@ -18,34 +18,75 @@ def expected_outputs(
     program: Program, reference: Callable[..., Array | Mapping[str, Array]], given: Mapping[str, Any]
 ) -> dict[str, Array]:
     """`reference` gets what `Family.reference` promises: float64 for floats, and every axis."""
-    declared, given = program.declared, program.respell(given)
-    buffers = declared.buffers
-    arrays = {
-        name: _numbers(buffer, given[name]) for name, buffer in buffers.items() if given.get(name) is not None
-    }
-    scalars = {name: given[name] for name in declared.scalars if name in given}
-    checked = {name: declared.scalars[name].check(value) for name, value in scalars.items()}
-    check_complete(declared, arrays, scalars)
-    layouts = {name: _layout(buffers[name], array) for name, array in arrays.items()}
-    sizes = {name: checked[name] for name in declared.shaping & checked.keys()}
-    layouts = Shapes(declared, resolve_device("sim"), layouts, sizes).layouts
+    declared = program.declared
+    arrays, scalars = _arguments(program, given)
+    layouts = call_shapes(program, arrays | scalars).layouts
 
     inputs: dict[str, Any] = {n: s.default for n, s in declared.scalars.items() if s.default is not None}
     inputs |= scalars
     for name, array in arrays.items():
-        buffer = buffers[name]
+        buffer = declared.buffers[name]
         if buffer.direction != "out":
             wide = array.astype(np.float64, copy=buffer.written) if buffer.dtype.is_float else array
             inputs[name] = wide[None] if array.ndim < len(buffer.shape) else wide
     with np.errstate(all="ignore"):
-        results = reference(**inputs)
-    named = results if isinstance(results, Mapping) else {declared.outputs[0]: results}
-    if missing := [name for name in declared.outputs if name not in named]:
-        raise UsageError(f"the reference of {declared.kernel} must return a dict that holds {missing[0]}.")
-    return {
-        name: named[name][0] if len(layouts[name].shape) < len(buffers[name].shape) else named[name]
-        for name in declared.outputs
+        results = _by_name(declared, reference(**inputs))
+    return {name: _fitted(declared, name, results[name], layouts[name].shape) for name in declared.outputs}
+
+
+def call_shapes(program: Program, given: Mapping[str, Any]) -> Shapes:
+    """The sizes of a call on these arguments, and the shapes of all its buffers."""
+    declared = program.declared
+    arrays, scalars = _arguments(program, given)
+    checked = {name: declared.scalars[name].check(value) for name, value in scalars.items()}
+    check_complete(declared, arrays, scalars)
+    layouts = {name: _layout(declared.buffers[name], array) for name, array in arrays.items()}
+    sizes = {name: checked[name] for name in declared.shaping & checked.keys()}
+    return Shapes(declared, resolve_device("sim"), layouts, sizes)
+
+
+def _arguments(program: Program, given: Mapping[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
+    buffers, given = program.declared.buffers, program.respell(given)
+    arrays = {
+        name: _numbers(buffer, given[name]) for name, buffer in buffers.items() if given.get(name) is not None
     }
+    return arrays, {name: given[name] for name in program.declared.scalars if name in given}
+
+
+def _by_name(declared: Manifest, results: Any) -> Mapping[str, Any]:
+    outputs = declared.outputs
+    if not isinstance(results, Mapping):
+        if len(outputs) > 1:
+            raise UsageError(
+                f"the reference of {declared.kernel} must return a dict that holds {' and '.join(outputs)}, "
+                f"but it returned one {type(results).__name__}."
+            )
+        return dict.fromkeys(outputs, results)
+    if missing := [name for name in outputs if name not in results]:
+        raise UsageError(
+            f"the reference of {declared.kernel} must return a dict that holds {missing[0]}, but that output "
+            f"is missing: it holds {', '.join(map(str, results)) or 'nothing'}."
+        )
+    return results
+
+
+def _fitted(declared: Manifest, name: str, result: Any, shape: tuple[int, ...]) -> Array:
+    """The reference's result in `shape`, which lacks the row axis if the caller left that out."""
+    whose, buffer = f"the reference of {declared.kernel}", declared.buffers[name]
+    try:
+        array = np.asarray(result)
+    except (TypeError, ValueError, RuntimeError):
+        array = np.asarray(None)
+    if not np.can_cast(array.dtype, np.float64, "same_kind"):
+        found = f"an array of {result.dtype}" if isinstance(result, np.ndarray) else f"{result!r:.60}"
+        raise UsageError(f"{whose} must return an array of real numbers for {name}, not {found}.")
+    full = (1,) * (len(buffer.shape) - len(shape)) + shape
+    if array.shape != full:
+        raise UsageError(
+            f"{whose} returned the wrong shape for {name}: {array.shape}, where the kernel's output has "
+            f"{full}. A reference gets every axis of the inputs, and returns every axis of the outputs."
+        )
+    return array.reshape(shape)
 
 
 def _numbers(buffer: Buffer, value: Any) -> Array:

@@ -25,25 +25,34 @@ def complete_inputs(
     manifest: Mapping[str, Any], given: Mapping[str, Any], rng: "np.random.Generator"
 ) -> dict[str, Any]:
     """`given`, and a random array for each input that it lacks. `given` may set sizes, such as the rows."""
-    arguments = manifest["arguments"]
-    buffers = [argument for argument in arguments if argument["kind"] == "buffer"]
-    sizes = {a["name"]: _some_size(a) for a in arguments if a["kind"] == "size"}
-    sizes |= {name: given[name] for name in sizes if name in given}
-    read_off_arrays = set()
-    for buffer in buffers:
-        shape = _given_shape(buffer, given)
-        for axis, extent in enumerate(buffer["shape"] + buffer["strides"]):
-            if isinstance(extent, dict) and "arg" in extent:
-                if buffer["direction"] != "out" or axis >= len(buffer["shape"]):
-                    read_off_arrays.add(extent["arg"])
-                if axis < len(shape):
-                    sizes[extent["arg"]] = shape[axis]
+    buffers = _of_kind(manifest, "buffer")
+    sizes = sample_sizes(manifest, given)
+    read_off_arrays = {
+        extent["arg"]
+        for buffer in buffers
+        for extent in (buffer["shape"] if buffer["direction"] != "out" else []) + buffer["strides"]
+        if isinstance(extent, dict) and "arg" in extent
+    }
     inputs = {name: value for name, value in {**given, **sizes}.items() if name not in read_off_arrays}
     for buffer in buffers:
         if buffer["direction"] != "out" and buffer["name"] not in inputs:
             shape = tuple(evaluate(from_json(extent), sizes) for extent in buffer["shape"])
             inputs[buffer["name"]] = random_array(rng, parse_dtype(buffer["type"]), shape)
     return inputs
+
+
+def sample_sizes(manifest: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, int]:
+    """The run-time sizes that `complete_inputs` draws for."""
+    sizes = {size["name"]: given.get(size["name"], _some_size(size)) for size in _of_kind(manifest, "size")}
+    for buffer in _of_kind(manifest, "buffer"):
+        for extent, length in zip(buffer["shape"], _given_shape(buffer, given), strict=False):
+            if isinstance(extent, dict) and "arg" in extent:
+                sizes[extent["arg"]] = length
+    return sizes
+
+
+def _of_kind(manifest: Mapping[str, Any], kind: str) -> list[Mapping[str, Any]]:
+    return [argument for argument in manifest["arguments"] if argument["kind"] == kind]
 
 
 def _given_shape(buffer: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[int, ...]:

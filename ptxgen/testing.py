@@ -3,20 +3,45 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ptxgen.files import read_text, write_file
 from ptxgen.ptx_diff import diff
 
 if TYPE_CHECKING:
+    from ptxgen.checking import Report
+    from ptxgen.device import Device
     from ptxgen.kernel import Kernel
 
-__all__ = ["assert_snapshot", "diff"]
+__all__ = ["assert_correct", "assert_snapshot", "diff"]
 
 _UPDATE = "PTXGEN_UPDATE_SNAPSHOTS"
 _MOST_SNAPSHOT_BYTES = 64 << 20
 _MOST_DIFF_LINES = 200
+
+
+def assert_correct(
+    kernel: Kernel,
+    device: str | Device = "auto",
+    seed: int = 0,
+    *,
+    checks: Collection[str] | None = None,
+    **given: Any,
+) -> Report:
+    """The kernel gives its reference's numbers on `sample_inputs(seed, **given)`, and under each of `checks`.
+
+    By default those are all of `fewer_rows`, `no_rows`, `shifted`, `shifted_singly` and `sm_counts`. With
+    `checks=()` the kernel runs only on the inputs as they are. That run's report is returned.
+    """
+    __tracebackhide__ = True
+    from ptxgen.trials import Trials, WrongResult
+
+    try:
+        return Trials(kernel, device, seed, given).run(checks)
+    except WrongResult as wrong:
+        raise AssertionError(f"{kernel!r}\n{wrong}") from wrong.__cause__
 
 
 def assert_snapshot(kernel: Kernel, path: str | Path, *, update: bool | None = None) -> None:

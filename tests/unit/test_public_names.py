@@ -40,6 +40,7 @@ PACKAGES = {
     "ptxgen.llm": "load Model Tensor Tokenizer Decoder Sampling Plan",
     "ptxgen.mixed": "Layer Computation MixedConfig pack pack_int4 from_gptq from_awq from_checkpoint",
     "ptxgen.pytorch": "QuantizedLinear",
+    "ptxgen.testing": "assert_correct assert_snapshot diff",
 }
 
 # These modules hold more, but only what the docs teach is promised.
