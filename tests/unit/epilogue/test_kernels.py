@@ -5,6 +5,7 @@ import pytest
 
 import ptxgen
 from ptxgen.epilogue.functions import ACTIVATIONS
+from ptxgen.testing import assert_correct
 from tests.unit.epilogue.graphs import random_epilogue
 
 ENGINES = {
@@ -27,11 +28,6 @@ def gemm(engine, epilogue, **parameters):
     return ptxgen.build("Gemm", target=target, config=config, epilogue=epilogue, **defaults | parameters)
 
 
-def verify(kernel, device, **given):
-    report = kernel.verify(device, **given)
-    assert report, f"{report}\n{kernel!r}"
-
-
 def small_sums(kernel, **given):
     """Operands whose sums are near 1, where the activations bend."""
     inputs = kernel.sample_inputs(**given)
@@ -49,7 +45,7 @@ def test_random_graphs_on_a_gemm(device, engine, seed):
     m, n = SHAPES[seed % 4]
     n += 2 * (seed % 5 == 0)  # rows that TMA cannot move
     kernel = gemm(engine, random_epilogue(seed), m=m, n=n, out_dtype=["f32", "bf16", "f16"][seed % 3])
-    verify(kernel, device, **small_sums(kernel))
+    assert_correct(kernel, device, checks=(), **small_sums(kernel))
 
 
 @pytest.mark.parametrize("seed", seeds(1, 6))
@@ -58,7 +54,7 @@ def test_random_graphs_on_a_gemm(device, engine, seed):
 def test_random_graphs_follow_batches_and_groups(device, engine, leading, seed):
     epilogue = random_epilogue(500 + 10 * seed + len(engine), axes=(0, 1) if leading == "batch" else (1,))
     kernel = gemm(engine, epilogue, m=70, n=80, out_dtype="f32", **{leading: 3})
-    verify(kernel, device, **small_sums(kernel))
+    assert_correct(kernel, device, checks=(), **small_sums(kernel))
 
 
 @pytest.mark.parametrize("seed", seeds(8, 40))
@@ -68,7 +64,7 @@ def test_random_graphs_on_a_gemv(device, seed):
     kernel = ptxgen.build(
         "QuantizedGemv", m=m, n=n, k=64, format=format, epilogue=random_epilogue(seed), target=target
     )
-    verify(kernel, device, x=kernel.sample_inputs()["x"] / 8)
+    assert_correct(kernel, device, checks=(), x=kernel.sample_inputs()["x"] / 8)
 
 
 @pytest.mark.parametrize("seed", seeds(2, 10))
@@ -84,14 +80,13 @@ def test_random_graphs_on_a_quantised_gemm(device, target, seed):
     }
     kernel = ptxgen.build("QuantizedGemm", **shape, epilogue=random_epilogue(700 + seed), target=target)
     x = kernel.sample_inputs()["x"]
-    verify(kernel, device, x=x / x.dtype.type(16))
+    assert_correct(kernel, device, checks=(), x=x / x.dtype.type(16))
 
 
 @pytest.mark.parametrize("engine", ["wgmma_full", "mma", "fma"])
 def test_an_odd_number_of_columns(device, engine):
-    verify(
-        gemm(engine, "h = acc + bias + residual; dict(y=h, top=amax(h, 0), spread=variance(h))", n=37), device
-    )
+    kernel = gemm(engine, "h = acc + bias + residual; dict(y=h, top=amax(h, 0), spread=variance(h))", n=37)
+    assert_correct(kernel, device, checks=())
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 3])
@@ -99,7 +94,7 @@ def test_an_odd_number_of_columns(device, engine):
 def test_tensor_inputs_arrive_for_tile_after_tile(engine, multiprocessors):
     kernel = gemm(engine, "dict(y=acc * residual, total=add_into(acc))", m=300, n=304, k=32)
     simulator = ptxgen.Simulator(multiprocessors=multiprocessors + (engine == "pingpong"), profile=True)
-    verify(kernel, simulator)
+    assert_correct(kernel, simulator, checks=())
     assert not any(opcode.startswith(("ld.global", "st.global")) for opcode in simulator.profile.instructions)
 
 
@@ -115,22 +110,20 @@ def test_the_result_may_be_the_residual(device, engine):
 @pytest.mark.parametrize("beta", [0, 0.5])
 @pytest.mark.parametrize("engine", ["wgmma_full", "mma"])
 def test_a_beta_of_zero_ignores_the_residual(device, engine, beta):
-    verify(
-        gemm(engine, "linear", m=300),
-        device,
-        beta=beta,
-        residual=np.full((300, 144), beta or np.nan, np.float16),
+    kernel = gemm(engine, "linear", m=300)
+    assert_correct(
+        kernel, device, checks=(), beta=beta, residual=np.full((300, 144), beta or np.nan, np.float16)
     )
 
 
 @pytest.mark.parametrize("engine", ["wgmma", "mma"])
 @pytest.mark.parametrize("value", ["acc", "swiglu(acc)"])
 def test_int8_results(device, engine, value):
-    verify(gemm(engine, f"cast(8 * {value}, s8)", n=160), device)
+    assert_correct(gemm(engine, f"cast(8 * {value}, s8)", n=160), device, checks=())
 
 
 def test_fp8_results(device):
-    verify(gemm("wgmma", "dict(y=cast(40 * acc, e4m3), z=cast(acc, e5m2))", n=160), device)
+    assert_correct(gemm("wgmma", "dict(y=cast(40 * acc, e4m3), z=cast(acc, e5m2))", n=160), device, checks=())
 
 
 @pytest.mark.parametrize("name", ["tanh", "silu", "gelu"])
@@ -139,4 +132,4 @@ def test_the_hardware_tanh_holds_the_limit_of_f16(device, name):
     a = np.zeros((48, 72), np.float16)
     a[:, 0] = np.linspace(-2.5, 8, 48)
     b = np.tile(np.linspace(1, 1.2, 144, dtype=np.float16)[:, None], 72)
-    verify(gemm("wgmma", ACTIVATIONS[name], m=48), device, a=a, b=b)
+    assert_correct(gemm("wgmma", ACTIVATIONS[name], m=48), device, checks=(), a=a, b=b)

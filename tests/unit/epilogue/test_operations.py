@@ -9,6 +9,7 @@ import pytest
 import ptxgen
 from ptxgen import epilogue as ep
 from ptxgen.epilogue.functions import ACTIVATIONS
+from ptxgen.testing import assert_correct
 from tests.unit.epilogue.graphs import random_epilogue
 
 
@@ -132,8 +133,7 @@ def test_column_sums_of_no_rows_are_zero(device):
     "name", ["linear_clamp", "linear_bias_gelu", "geglu", "silu_backward", "bias_residual"]
 )
 def test_ready_made(device, name):
-    report = ptxgen.build("Elementwise", n=50, epilogue=name).verify(device)
-    assert report, str(report)
+    assert_correct(ptxgen.build("Elementwise", n=50, epilogue=name), device, checks=())
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -141,5 +141,4 @@ def test_random_graphs(device, seed):
     rows, n = [(38, 38), (5, 1100), (70, 24)][seed % 3]
     dtype, target = ["f32", "f32", "bf16", "f16"][seed % 4], ["sm_75", "sm_90"][seed % 2]
     kernel = ptxgen.build("Elementwise", n=n, epilogue=random_epilogue(seed), dtype=dtype, target=target)
-    report = kernel.verify(device, seed, batch_size=rows)
-    assert report, f"{report}\n{kernel!r}"
+    assert_correct(kernel, device, seed, checks=(), batch_size=rows)

@@ -7,11 +7,8 @@ import ptxgen
 from ptxgen import Simulator
 from ptxgen.registry.gemm.problem import Gemm
 from ptxgen.registry.gemm.space import configurations
+from ptxgen.testing import assert_correct
 from tests.unit.gemm.cases import build, each_config, each_problem, portable_target
-
-
-def holds(report):
-    assert report, str(report)
 
 
 def small(device, kernel, clusters=3):
@@ -23,25 +20,25 @@ def small(device, kernel, clusters=3):
 @each_config
 def test_every_kind_of_configuration(options, device):
     kernel = build(options)
-    holds(kernel.verify(small(device, kernel)))
+    assert_correct(kernel, small(device, kernel), checks=())
 
 
 @each_config
 def test_one_multiprocessor_and_fewer_rows(options):
     kernel = build(options)
-    holds(kernel.verify(small("sim", kernel, clusters=1), m=70))
+    assert_correct(kernel, small("sim", kernel, clusters=1), checks=(), m=70)
 
 
 @each_problem
 @pytest.mark.parametrize("hopper", [True, False])
 def test_every_kind_of_problem(options, hopper, device):
     kernel = build(options, "sm_90a" if hopper else portable_target(options))
-    holds(kernel.verify(small(device, kernel)))
+    assert_correct(kernel, small(device, kernel), checks=())
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16", "s8"])
 def test_turing(dtype, device):
-    holds(build({"dtype": dtype, "m": 70}, "sm_75").verify(device))
+    assert_correct(build({"dtype": dtype, "m": 70}, "sm_75"), device, checks=())
 
 
 @settings(max_examples=25)
@@ -54,13 +51,13 @@ def test_drawn_shapes_and_configurations(data):
     target = ptxgen.TARGETS[data.draw(st.sampled_from(["sm_90a", "sm_80"]))]
     config = data.draw(st.sampled_from(configurations(Gemm(**options), target)))
     kernel = ptxgen.build("Gemm", target=target, config=config, **options)
-    holds(kernel.verify(small("sim", kernel, clusters=2)))
+    assert_correct(kernel, small("sim", kernel, clusters=2), checks=())
 
 
 @pytest.mark.parametrize(("tile_size", "reg_block"), [(1, 1), (5, 1), (24, 3), (20, 2), (64, 8), (128, 4)])
 def test_any_tile_size_on_cuda_cores(tile_size, reg_block, device):
     options = {"tile_size": tile_size, "reg_block": reg_block}
-    holds(ptxgen.build("GemmOptimized", m=21, n=30, k=19, **options).verify(device))
+    assert_correct(ptxgen.build("GemmOptimized", m=21, n=30, k=19, **options), device, checks=())
 
 
 GROUPED = {"m": 20, "n": 64, "k": 256, "groups": 3}
@@ -128,4 +125,5 @@ def test_integer_sums_are_exact_past_the_reach_of_f32(device):
 
 @pytest.mark.parametrize("config", ["wgmma,tile=8x64x128,swap", "mma,tile=16x16x64,part=16x16"])
 def test_f32_sums_over_a_long_k_keep_their_accuracy(config, device):
-    holds(build({"m": 8, "n": 16, "k": 14336, "out_dtype": "f32", "config": config}).verify(device))
+    kernel = build({"m": 8, "n": 16, "k": 14336, "out_dtype": "f32", "config": config})
+    assert_correct(kernel, device, checks=())

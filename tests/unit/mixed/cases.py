@@ -28,8 +28,3 @@ def build(layer, config=None, target=None, device="sim", **options):
     if device == "cuda" and not ptxgen.TARGETS[target].runs_on(ptxgen.resolve_device(device).capability):
         pytest.skip(f"this GPU cannot run {target}")
     return ptxgen.build("MixedGemm", target=target, layer=layer, config=config, **options)
-
-
-def verified(kernel, device="sim", **given):
-    report = kernel.verify(device, **given)
-    assert report, f"{kernel}: {report}"

@@ -10,7 +10,8 @@ import ptxgen
 from ptxgen import UnsupportedError, UsageError, mixed
 from ptxgen.registry.mixed.cost import ranked
 from ptxgen.registry.mixed.problem import NUMBERS, SCALE_TYPES, ZERO_TYPES, MixedGemm
-from tests.unit.mixed.cases import MMA, SCHEMES, WGMMA, build, each_engine, each_scheme, verified
+from ptxgen.testing import assert_correct
+from tests.unit.mixed.cases import MMA, SCHEMES, WGMMA, build, each_engine, each_scheme
 
 
 @each_engine
@@ -20,7 +21,8 @@ def test_every_scheme(scheme, config, device):
         with pytest.raises(UsageError, match="wgmma has no int4"):
             build(scheme, config)
     else:
-        verified(build(f"n=70,k=480,output=f32,{scheme}", config, device=device, m=19), device)
+        kernel = build(f"n=70,k=480,output=f32,{scheme}", config, device=device, m=19)
+        assert_correct(kernel, device, checks=())
 
 
 @pytest.mark.parametrize(
@@ -36,12 +38,12 @@ def test_every_scheme(scheme, config, device):
     ],
 )
 def test_other_combinations_at_sizes_that_need_padding(layer, device):
-    verified(build(f"n=21,k=150,output=f32,{layer}", MMA, device=device, m=9), device)
+    assert_correct(build(f"n=21,k=150,output=f32,{layer}", MMA, device=device, m=9), device, checks=())
 
 
 @pytest.mark.parametrize("scheme", ["awq_w4a16", "w8a8_int8", "w4a4"])
 def test_sm_75(scheme):
-    verified(build(f"n=40,k=384,{SCHEMES[scheme]}", MMA, "sm_75", m=19))
+    assert_correct(build(f"n=40,k=384,{SCHEMES[scheme]}", MMA, "sm_75", m=19), "sim", checks=())
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,7 @@ def test_sm_75(scheme):
 def test_schedules_that_wrap_the_rings(config, multiprocessors, device):
     layer = "n=136,k=1024,activations=e4m3,weights=e2m1,group=256,x_group=64"
     on = ptxgen.Simulator(multiprocessors=multiprocessors) if device == "sim" else device
-    verified(build(layer, config, device=device, m=20), on)
+    assert_correct(build(layer, config, device=device, m=20), on, checks=())
 
 
 @pytest.mark.parametrize(
@@ -67,7 +69,7 @@ def test_schedules_that_wrap_the_rings(config, multiprocessors, device):
 )
 def test_experts(form, config, device):
     layer = f"n=24,k=256,experts=3,bias,tensor_scale,{SCHEMES['w4a8']}"
-    verified(build(layer, config, device=device, m=21, computation={"form": form}), device)
+    assert_correct(build(layer, config, device=device, m=21, computation={"form": form}), device, checks=())
 
 
 @each_engine
@@ -90,7 +92,9 @@ def test_masked_rows_may_hold_nan_and_counts_are_clamped(config, device):
     scales = kernel.sample_inputs()["x_scales"]
     scales[0], scales[1, 4:] = np.nan, np.nan
     untouched = np.full((3, 9, 16), np.nan, ml_dtypes.bfloat16)
-    verified(kernel, device, x_scales=scales, counts=np.array([-5, 4, 1000], np.int32), y=untouched)
+    assert_correct(
+        kernel, device, checks=(), x_scales=scales, counts=np.array([-5, 4, 1000], np.int32), y=untouched
+    )
 
 
 def test_an_index_out_of_range_gives_a_row_of_zeros():
@@ -123,8 +127,7 @@ def test_e8m0_scales_beyond_the_range_of_f16():
 
 def test_f16_sums_are_rougher_and_within_their_limit(device):
     layer = f"n=32,k=512,output=f32,{SCHEMES['awq_w4a16']}"
-    report = build(layer, MMA, device=device, m=8, computation="f16_sums").verify(device)
-    assert report, str(report)
+    report = assert_correct(build(layer, MMA, device=device, m=8, computation="f16_sums"), device, checks=())
     assert report.outputs["y"].error > 1e-4
 
 
@@ -140,7 +143,8 @@ def test_batch_invariance_across_kernels_built_for_other_rows(target, device):
 
 @each_engine
 def test_a_fused_epilogue(config):
-    verified(build("n=64,k=128,bias", config, m=5, epilogue="swiglu(acc + bias) + residual"))
+    kernel = build("n=64,k=128,bias", config, m=5, epilogue="swiglu(acc + bias) + residual")
+    assert_correct(kernel, "sim", checks=())
 
 
 @pytest.mark.parametrize(
@@ -203,7 +207,7 @@ def problems(draw):
 
 def check_drawn(problem):
     p, config, target = problem
-    verified(build(p.layer, config, target, m=p.m, computation=p.computation))
+    assert_correct(build(p.layer, config, target, m=p.m, computation=p.computation), "sim", checks=())
 
 
 @settings(max_examples=5)

@@ -10,16 +10,12 @@ each_engine = pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
 UNTOUCHED = 77
 
 
-def holds(report):
-    assert report, str(report)
-
-
 def leaves_other_rows_alone(kernel, device, **given):
     inputs = kernel.sample_inputs(**given)
     expected = np.nan_to_num(kernel.reference(**inputs), nan=UNTOUCHED)
     y = ptxgen.to_device(np.full(expected.shape, UNTOUCHED, np.float32), device)
     kernel(**{name: ptxgen.to_device(array, device) for name, array in inputs.items()}, y=y)
-    holds(compare(y.numpy(), expected, F16_LIMIT))
+    assert compare(y.numpy(), expected, F16_LIMIT)
     return expected
 
 
@@ -105,7 +101,7 @@ def moe_in_numpy(x, ids, weights, w_gate, w_up, w_down, format, down_format):
 )
 def test_a_whole_layer(tokens, format, device):
     arrays, formats = layer(tokens, format)
-    holds(compare(ops.moe(**arrays, **formats, device=device), moe_in_numpy(**arrays, **formats), F16_LIMIT))
+    assert compare(ops.moe(**arrays, **formats, device=device), moe_in_numpy(**arrays, **formats), F16_LIMIT)
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
@@ -113,7 +109,7 @@ def test_int64_ids_too_large_for_int32_add_nothing(tokens, device):
     arrays, formats = layer((tokens,))
     wide = np.where(np.arange(3) == 1, 2**32, arrays["ids"].astype(np.int64) % 3)
     expected = moe_in_numpy(**arrays | {"ids": np.where(wide > 2, -1, wide)}, **formats)
-    holds(compare(ops.moe(**arrays | {"ids": wide}, **formats, device=device), expected, F16_LIMIT))
+    assert compare(ops.moe(**arrays | {"ids": wide}, **formats, device=device), expected, F16_LIMIT)
 
 
 @pytest.mark.parametrize(

@@ -8,36 +8,33 @@ import ptxgen
 from ptxgen import Simulator, UnsupportedError, UsageError, compare
 from ptxgen.checking import F16_LIMIT
 from ptxgen.formats import FORMATS
+from ptxgen.testing import assert_correct
 from tests.real_blocks import REAL
 from tests.unit.qgemm.cases import QUANTIZED, build, each_config
 
 each_engine = pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
 
 
-def holds(report):
-    assert report, str(report)
-
-
 @each_config
 @pytest.mark.parametrize("multiprocessors", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_every_kind_of_configuration(target, config, m, multiprocessors, device):
     kernel = build(target, config=config, m=m)
-    holds(kernel.verify(Simulator(multiprocessors) if device == "sim" else device))
+    assert_correct(kernel, Simulator(multiprocessors) if device == "sim" else device, checks=())
 
 
 @pytest.mark.parametrize("target", ["sm_90a", pytest.param("sm_80", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("format", QUANTIZED)
 def test_real_weights_in_every_format(format, target, device):
     y = build(target, format=format, m=8, n=19, k=1536)(x=REAL["x"], w=REAL[f"w.{format}"], device=device)
-    holds(compare(y, REAL[f"y.{format}"], F16_LIMIT))
+    assert compare(y, REAL[f"y.{format}"], F16_LIMIT)
 
 
 @pytest.mark.parametrize("name", ["InterleavedWmmaQ4KGemm", "W4a16WmmaQ4KGemm", "TensorCoreQ4KGemm"])
 def test_prepared_weights_are_the_same_weights(name, device):
     kernel = ptxgen.build(name, m=8, n=19, k=1536, target="sm_90a")
     x, w = REAL["x"], kernel.prepare(REAL["w.q4_k"])
-    holds(compare(kernel(x=x, w=w, device=device), REAL["y.q4_k"], F16_LIMIT))
-    holds(compare(kernel.reference(x=x, w=w), REAL["y.q4_k"], 1e-12))
+    assert compare(kernel(x=x, w=w, device=device), REAL["y.q4_k"], F16_LIMIT)
+    assert compare(kernel.reference(x=x, w=w), REAL["y.q4_k"], 1e-12)
 
 
 @pytest.mark.parametrize("w", [REAL["w.q6_k"], REAL["w.q4_k"].view(np.int8), [1, 2]])
@@ -57,17 +54,17 @@ def test_prepare_refuses_other_weights(w):
 )
 def test_any_shape(target, format, dtype, m, n, k):
     k += -k % FORMATS[format].block
-    holds(build(target, format=format, dtype=dtype, m=m, n=n, k=k).verify(Simulator(3)))
+    assert_correct(build(target, format=format, dtype=dtype, m=m, n=n, k=k), Simulator(3), checks=())
 
 
 @each_engine
 @pytest.mark.parametrize("epilogue", ["swiglu", "h = gelu(acc + bias) + residual; dict(y=h, total=sum(h))"])
 def test_epilogues(target, epilogue, device):
-    holds(build(target, m=20, n=72, k=512, epilogue=epilogue).verify(device))
+    assert_correct(build(target, m=20, n=72, k=512, epilogue=epilogue), device, checks=())
 
 
 def test_plain_weights(device):
-    holds(build("sm_80", format="bf16", m=19, n=5, k=70).verify(device))
+    assert_correct(build("sm_80", format="bf16", m=19, n=5, k=70), device, checks=())
 
 
 @pytest.mark.parametrize("target, k", [("sm_75", 96), ("sm_80", 896), ("sm_90a", 96), ("sm_90a", 896)])
@@ -85,7 +82,7 @@ def test_activations_neither_overflow_nor_vanish(target, device):
     sizes = np.array([[4096], [1e7], [1e36], [1e-30], [0]], np.float32)
     kernel = build(target, format="q4_1", m=5, n=1, k=128)
     y = kernel(x=sizes * (np.arange(128) < 32), w=np.tile(block, 4).view(np.uint8)[None], device=device)
-    holds(compare(y, 32 * sizes.astype(np.float64), F16_LIMIT))
+    assert compare(y, 32 * sizes.astype(np.float64), F16_LIMIT)
 
 
 @each_engine
@@ -97,7 +94,7 @@ def test_weights_beyond_f16_in_any_order(target, device):
     x = rng.standard_normal((16, 1024), np.float32)
     y = build(target, format="mxfp4", m=16, n=24, k=1024)(x=x, w=w, device=device)
     weights = gguf.dequantize(w, gguf.GGMLQuantizationType.MXFP4).astype(np.float64)
-    holds(compare(y.T, weights @ x.T, F16_LIMIT))
+    assert compare(y.T, weights @ x.T, F16_LIMIT)
 
 
 def test_a_nan_stays_in_its_row(device):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import ptxgen
 from ptxgen.sim import Simulator
+from ptxgen.testing import assert_correct
 
 PREFILL_PATHS = {
     "sm_75": {"target": "sm_75"},
@@ -27,11 +28,6 @@ def build(name, device, target="sm_80", **options):
 
 def prefill(path, device, **options):
     return build("FlashAttention", device, **PREFILL_PATHS[path], **options)
-
-
-def check(kernel, device, **given):
-    report = kernel.verify(device, **given)
-    assert report, f"{kernel!r}: {report}"
 
 
 def indices(*values):
@@ -100,7 +96,7 @@ def test_prefill_with_mixed_options(path, seed, device):
     if options["layout"] == "cache":
         first_seen = inputs["seq_len"] - np.diff(inputs["q_offsets"]) + 1 - (options["window"] or 10**6)
         inputs = poisoned(inputs, first_seen)
-    check(kernel, device, **inputs)
+    assert_correct(kernel, device, checks=(), **inputs)
 
 
 @seeded_draws(16)
@@ -125,9 +121,10 @@ def test_decode_with_mixed_options(seed, device):
         options["rope_factors"] = options["rope"] != "none" and pick(False, True)
     kernel = build("DecodeAttention", device, target, **options)
     inputs = kernel.sample_inputs(seed)
-    check(
+    assert_correct(
         kernel,
         device,
+        checks=(),
         **poisoned(inputs, inputs["seq_len"] - (options["window"] or 10**6), options["append"]),
     )
 
@@ -146,7 +143,7 @@ def test_cache_write_with_mixed_options(seed, device):
     }
     options |= pick({}, {"qk_norm": True, "gamma_dtype": pick("f32", "bf16")})
     options |= pick({}, {"queries": True, "n_heads": pick(3, 6, 21), "q_out_dtype": pick("same", "f16")})
-    check(build("CacheWrite", device, "sm_89", **options), device, seed=seed)
+    assert_correct(build("CacheWrite", device, "sm_89", **options), device, checks=(), seed=seed)
 
 
 @pytest.mark.parametrize("path", ["mma", "wgmma"])
@@ -160,7 +157,7 @@ def test_prefill_of_any_lengths(path, device):
     def right_for(lengths, padding):
         q_offsets, kv_offsets = np.cumsum([(0, 0), *lengths], axis=0, dtype=np.int32).T.copy()
         sizes = {"tokens": int(q_offsets[-1]) + padding, "kv_tokens": int(kv_offsets[-1])}
-        check(kernel, device, q_offsets=q_offsets, kv_offsets=kv_offsets, **sizes)
+        assert_correct(kernel, device, checks=(), q_offsets=q_offsets, kv_offsets=kv_offsets, **sizes)
 
     right_for()
 
@@ -174,7 +171,7 @@ def test_decode_of_any_lengths(dtype, device):
     @settings(max_examples=10)
     @given(st.lists(st.integers(-2, 203) | st.sampled_from([0, 1, 200, 2**31 - 1]), min_size=3, max_size=3))
     def right_for(lengths):
-        check(kernel, device, seq_len=indices(*lengths))
+        assert_correct(kernel, device, checks=(), seq_len=indices(*lengths))
 
     right_for()
 
@@ -183,13 +180,14 @@ def test_decode_of_any_lengths(dtype, device):
 @pytest.mark.parametrize("options", [{}, {"layout": "cache", "page_size": 16}], ids=["dense", "paged"])
 def test_the_rings_wrap_and_a_block_takes_several_tiles(multiprocessors, options):
     sizes = {"head_dim": 16, "n_heads": 3, "n_kv_heads": 1, "seq_len": 200, "tile_k": 32}
-    check(prefill("wgmma", "sim", causal=True, **sizes, **options), Simulator(multiprocessors))
+    kernel = prefill("wgmma", "sim", causal=True, **sizes, **options)
+    assert_correct(kernel, Simulator(multiprocessors), checks=())
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 3, 40])
 def test_decode_fills_any_gpu(multiprocessors):
     kernel = build("DecodeAttention", "sim", "sm_90a", head_dim=16, max_seq_len=700, warps=1, **ONE_HEAD)
-    check(kernel, Simulator(multiprocessors))
+    assert_correct(kernel, Simulator(multiprocessors), checks=())
 
 
 # Hard cases. Each `attend` takes one head's [tokens, head_dim] arrays.
@@ -275,8 +273,9 @@ def test_prefill_with_nan_in_the_unused_cache(path, device):
 @pytest.mark.parametrize("head_dim", [1, 7, 46])
 def test_heads_that_no_vector_divides(head_dim, device):
     sizes = {"head_dim": head_dim, "n_heads": 2, "dtype": "bf16"}
-    check(build("DecodeAttention", device, n_kv_heads=1, max_seq_len=90, append=True, **sizes), device)
-    check(build("MultiHeadAttention", device, seq_len=40, **sizes), device)
+    kernel = build("DecodeAttention", device, n_kv_heads=1, max_seq_len=90, append=True, **sizes)
+    assert_correct(kernel, device, checks=())
+    assert_correct(build("MultiHeadAttention", device, seq_len=40, **sizes), device, checks=())
 
 
 def test_a_padding_slot_writes_nothing(device):

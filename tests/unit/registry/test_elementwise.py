@@ -6,15 +6,11 @@ from hypothesis import strategies as st
 
 import ptxgen
 from ptxgen import UsageError, ops
+from ptxgen.testing import assert_correct
 
 DTYPES = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 dtypes = st.sampled_from(list(DTYPES))
 targets = st.sampled_from(["sm_75", "sm_80", "sm_90"])
-
-
-def verify(name, device, target="sm_80", given=None, **parameters):
-    report = ptxgen.build(name, target=target, **parameters).verify(device, **(given or {}))
-    assert report, str(report)
 
 
 def silu(x):
@@ -30,7 +26,7 @@ def test_vectors_of_any_length(device):
         targets,
     )
     def check(name, n, dtype, target):
-        verify(name, device, target, n=n, dtype=dtype)
+        assert_correct(ptxgen.build(name, target=target, n=n, dtype=dtype), device, checks=())
 
     check()
 
@@ -44,7 +40,8 @@ def test_rows_of_any_length(device):
         dtypes,
     )
     def check(name, n, rows, dtype):
-        verify(name, device, given={"batch_size": rows}, n=n, batch_size=70, dtype=dtype)
+        kernel = ptxgen.build(name, n=n, batch_size=70, dtype=dtype)
+        assert_correct(kernel, device, checks=(), batch_size=rows)
 
     check()
 
@@ -53,7 +50,8 @@ def test_the_bias_repeats_whatever_its_length(device):
     @settings(max_examples=25)
     @given(st.integers(1, 2100), st.integers(1, 48), st.sampled_from([0, 1, 2, "silu", "Hardswish"]), dtypes)
     def check(n, bias_size, activation, dtype):
-        verify("BiasActivation", device, n=n, bias_size=bias_size, activation=activation, dtype=dtype)
+        kernel = ptxgen.build("BiasActivation", n=n, bias_size=bias_size, activation=activation, dtype=dtype)
+        assert_correct(kernel, device, checks=())
 
     check()
 
@@ -81,7 +79,7 @@ def test_the_two_forms_of_gelu_differ(device):
 
 
 def test_more_rows_than_a_grid_has_along_y(device):
-    verify("BatchedResidualAdd", device, n=3, batch_size=65537)
+    assert_correct(ptxgen.build("BatchedResidualAdd", n=3, batch_size=65537), device, checks=())
 
 
 @pytest.mark.parametrize("columns", [64, 37])
@@ -105,9 +103,10 @@ def test_scatter_of_any_head_size(device):
     @settings(max_examples=15)
     @given(st.sampled_from(["", "Indirect"]), st.integers(1, 9), st.sampled_from([1, 7, 46, 72, 256]), dtypes)
     def check(suffix, heads, head_dim, dtype):
-        verify(
-            f"KvCacheScatter{suffix}", device, num_kv_heads=heads, head_dim=head_dim, max_len=5, dtype=dtype
+        kernel = ptxgen.build(
+            f"KvCacheScatter{suffix}", num_kv_heads=heads, head_dim=head_dim, max_len=5, dtype=dtype
         )
+        assert_correct(kernel, device, checks=())
 
     check()
 
@@ -128,7 +127,8 @@ def test_q8_of_any_length(device):
         st.sampled_from(["Q8Quantize", "Q8Dequant"]), st.integers(1, 80), st.integers(0, 5), dtypes, targets
     )
     def check(name, blocks, rows, dtype, target):
-        verify(name, device, target, {"rows": rows}, n=32 * blocks, dtype=dtype)
+        kernel = ptxgen.build(name, target=target, n=32 * blocks, dtype=dtype)
+        assert_correct(kernel, device, checks=(), rows=rows)
 
     check()
 
@@ -144,7 +144,7 @@ def test_quantising_zeros_ties_and_extremes(device):
     np.testing.assert_allclose(scale, [0, 1, 1e-38 / 127, 0, 3e38 / 127, 1, np.nan, np.inf], rtol=1e-4)
     assert xq[::32].tolist() == [0, 127, 127, 0, 127, 127, 0, 0]
     assert xq[161:166].tolist() == [0, 2, 2, 0, -2]
-    assert kernel.verify(device, x=x[None])
+    assert_correct(kernel, device, checks=(), x=x[None])
 
 
 def test_q8_needs_whole_blocks():

@@ -10,6 +10,7 @@ from ptxgen.checking import F16_LIMIT, compare
 from ptxgen.formats import FORMATS, QuantizedFormat
 from ptxgen.sim import Simulator
 from ptxgen.targets import TARGETS
+from ptxgen.testing import assert_correct
 from tests.real_blocks import REAL
 
 QUANTIZED = [name for name, format in FORMATS.items() if isinstance(format, QuantizedFormat)]
@@ -18,14 +19,13 @@ ENGINE_ROWS = [1, 9]
 """One row takes the integer engines, and nine the f16 one."""
 
 
-def check(device="sim", kernel="QuantizedGemv", **parameters):
-    report = ptxgen.build(kernel, **parameters).verify(device)
-    assert report, str(report)
-
-
 def assert_near(y, expected, limit=F16_LIMIT):
     comparison = compare(y, np.asarray(expected, np.float64), limit)
     assert comparison.ok, comparison
+
+
+def gemv(**parameters):
+    return ptxgen.build("QuantizedGemv", **parameters)
 
 
 @pytest.mark.parametrize("kernel, format", [("Q4KGemv", "q4_k"), ("Q6KGemv", "q6_k")])
@@ -54,14 +54,16 @@ def test_real_weights_in_every_format(format, rows, device):
 @pytest.mark.parametrize("target", TRANSPORTS)
 def test_rows_of_any_alignment(format, m, target, device):
     k = 2048 + max(FORMATS[format].block, 3)
-    check(device, format=format, k=k, n=19, m=m, target=target, constant_weights=True)
+    kernel = gemv(format=format, k=k, n=19, m=m, target=target, constant_weights=True)
+    assert_correct(kernel, device, checks=())
 
 
 @pytest.mark.parametrize("multiprocessors", [1, 3])
 @pytest.mark.parametrize("target", TRANSPORTS)
 @pytest.mark.parametrize("format, m", [("q4_k", 1), ("q6_k", 5)])
 def test_the_ring_wraps(multiprocessors, target, format, m):
-    check(Simulator(multiprocessors), format=format, k=4352, n=230, m=m, target=target, constant_weights=True)
+    kernel = gemv(format=format, k=4352, n=230, m=m, target=target, constant_weights=True)
+    assert_correct(kernel, Simulator(multiprocessors), checks=())
 
 
 @pytest.mark.parametrize("multiprocessors", [2, 6])
@@ -75,33 +77,37 @@ def test_the_schedule_for_large_weights(format, m, k, multiprocessors, device, m
     if device == "cuda" and not TARGETS["sm_90"].runs_on(ptxgen.resolve_device(device).capability):
         pytest.skip("this GPU does not run sm_90")
     on = Simulator(multiprocessors) if device == "sim" else device
-    check(on, format=format, k=k, n=300, m=m, epilogue="residual", target="sm_90", constant_weights=True)
+    kernel = gemv(format=format, k=k, n=300, m=m, epilogue="residual", target="sm_90", constant_weights=True)
+    assert_correct(kernel, on, checks=())
 
 
 @pytest.mark.parametrize("target", TRANSPORTS)
 def test_x_in_several_windows_and_tiles_in_several_panels(target, device):
     on = Simulator(1) if device == "sim" else device
-    check(on, "ChunkedTiledQ4KGemv", k=4352, n=37, outputs_per_block=4, target=target)
-    check(on, k=9216, n=150, m=16, norm=True, epilogue="bias", format="q4_0", target=target)
+    kernel = ptxgen.build("ChunkedTiledQ4KGemv", k=4352, n=37, outputs_per_block=4, target=target)
+    assert_correct(kernel, on, checks=())
+    kernel = gemv(k=9216, n=150, m=16, norm=True, epilogue="bias", format="q4_0", target=target)
+    assert_correct(kernel, on, checks=())
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])
 @pytest.mark.parametrize("target", TRANSPORTS)
 def test_sixteen_bit_weights_as_given(dtype, target, device):
-    check(device, format=dtype, dtype=dtype, k=1040, n=37, m=11, target=target)
+    assert_correct(gemv(format=dtype, dtype=dtype, k=1040, n=37, m=11, target=target), device, checks=())
 
 
 @pytest.mark.parametrize("m", [1, 6, 35])
 @pytest.mark.parametrize("epilogue", ["bias_residual", "swiglu", "gelu(acc * alpha)"])
 def test_fused_norm_and_tails(m, epilogue, device):
-    check(device, k=512, n=37, m=m, norm=True, epilogue=epilogue, target="sm_90a")
+    assert_correct(gemv(k=512, n=37, m=m, norm=True, epilogue=epilogue, target="sm_90a"), device, checks=())
 
 
 @pytest.mark.parametrize("m", ENGINE_ROWS)
 @pytest.mark.parametrize("formats", [("q4_k", "q8_0", "q6_k"), ("q5_0", "f16", "q2_k")])
 def test_three_formats_in_one_launch(m, formats, device):
     named = dict(zip(("format", "k_format", "v_format"), formats, strict=True))
-    check(device, "QuantizedQkv", k=2304, n=70, kv_dim=20, m=m, norm=True, epilogue="bias", **named)
+    kernel = ptxgen.build("QuantizedQkv", k=2304, n=70, kv_dim=20, m=m, norm=True, epilogue="bias", **named)
+    assert_correct(kernel, device, checks=())
 
 
 @settings(max_examples=25)
@@ -116,19 +122,21 @@ def test_three_formats_in_one_launch(m, formats, device):
 )
 def test_drawn_shapes(format, blocks, n, **parameters):
     # A row of few outputs may be small by chance, and its relative error then says nothing.
-    check(format=format, k=blocks * FORMATS[format].block, n=n + 8, **parameters)
+    kernel = gemv(format=format, k=blocks * FORMATS[format].block, n=n + 8, **parameters)
+    assert_correct(kernel, "sim", checks=())
 
 
 @settings(max_examples=10)
 @given(
-    kernel=st.sampled_from(
+    name=st.sampled_from(
         ["MwvQ4KGemv", "MwvQ6KGemv", "HwDp4aQ6KGemv", "FusedFp32Q4KGemv", "InlineQ8Dp4aQ4KGemv"]
     ),
     blocks=st.integers(1, 20),
     num_warps=st.integers(1, 16),
 )
-def test_drawn_warp_counts(kernel, blocks, num_warps):
-    check(kernel=kernel, k=256 * blocks, n=21, num_warps=num_warps, target="sm_90")
+def test_drawn_warp_counts(name, blocks, num_warps):
+    kernel = ptxgen.build(name, k=256 * blocks, n=21, num_warps=num_warps, target="sm_90")
+    assert_correct(kernel, "sim", checks=())
 
 
 @pytest.mark.parametrize("k", [96, 896])
@@ -179,7 +187,7 @@ def test_nan_and_zeros_stay_in_their_rows(m, target, device):
 )
 def test_dp4a_variants_execute_dp4a(kernel):
     simulator = Simulator(profile=True)
-    check(simulator, kernel, k=256, n=16)
+    assert_correct(ptxgen.build(kernel, k=256, n=16), simulator, checks=())
     executed = {opcode.split(".")[0] for opcode in simulator.profile.instructions}
     assert "dp4a" in executed and "mma" not in executed
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import ptxgen
 from ptxgen.dtypes import parse_dtype
+from ptxgen.testing import assert_correct
 
 LENGTHS = {
     "Softmax": "dim",
@@ -43,8 +44,7 @@ def test_every_schedule_works_in_place(name, schedule, device):
     kernel = build(name, device=device, dtype="f16", **schedule)
     inputs = kernel.sample_inputs(rows=3)
     aliases = {"y": inputs["x"]} | ({"residual_out": inputs["residual"]} if "residual" in inputs else {})
-    report = kernel.verify(device, **inputs, **aliases)
-    assert report, str(report)
+    assert_correct(kernel, device, checks=(), **inputs, **aliases)
 
 
 @settings(max_examples=40)
@@ -58,8 +58,7 @@ def test_every_schedule_works_in_place(name, schedule, device):
     target=st.sampled_from(["sm_75", "sm_80", "sm_90"]),
 )
 def test_any_shape(name, length, rows, **parameters):
-    report = build(name, length, **parameters).verify("sim", rows=rows)
-    assert report, str(report)
+    assert_correct(build(name, length, **parameters), "sim", checks=(), rows=rows)
 
 
 @pytest.mark.parametrize("name", ["RmsNorm", "LayerNorm"])
@@ -67,8 +66,7 @@ def test_any_shape(name, length, rows, **parameters):
 def test_gamma_may_have_a_type_of_its_own(name, dtype, gamma_dtype, device):
     kernel = build(name, 904, device, dtype=dtype, gamma_dtype=gamma_dtype)
     assert kernel.sample_inputs()["gamma"].dtype == parse_dtype(gamma_dtype).numpy
-    report = kernel.verify(device)
-    assert report, str(report)
+    assert_correct(kernel, device, checks=())
 
 
 @pytest.mark.parametrize(
@@ -77,12 +75,11 @@ def test_gamma_may_have_a_type_of_its_own(name, dtype, gamma_dtype, device):
 def test_layer_norm_without_weights(parameters, inputs, device):
     kernel = build("LayerNorm", 100, device, **parameters)
     assert set(kernel.sample_inputs()) == inputs
-    assert kernel.verify(device)
+    assert_correct(kernel, device, checks=())
 
 
 def test_more_rows_than_a_grid_has_along_y(device):
-    report = build("RmsNorm", 8, device).verify(device, rows=65537)
-    assert report, str(report)
+    assert_correct(build("RmsNorm", 8, device), device, checks=(), rows=65537)
 
 
 def test_a_one_dimensional_input_is_one_row(device):
@@ -127,8 +124,7 @@ def test_softmax_of_extreme_logits(schedule, device):
     x[2, ::2], x[2, 1::2] = largest, -largest
     x[3] = x[3] * 20 + 1e4
     x[4], x[5, 7], x[6, -1] = -np.inf, np.nan, np.inf
-    report = kernel.verify(device, x=x)
-    assert report, str(report)
+    assert_correct(kernel, device, checks=(), x=x)
     assert np.isnan(kernel.reference(x=x)[4:]).all()
 
 

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 import ptxgen
 from ptxgen import UsageError, ops
 from ptxgen.registry.rope.reference import rotate
+from ptxgen.testing import assert_correct
 
 SINGLE = ["Rope", "RopeIndirect", "RopeNeox", "RopeNeoxIndirect", "PreciseRopeNeoxIndirect"]
 
@@ -28,8 +29,7 @@ def test_one_token_of_any_shape(device):
     @settings(max_examples=30)
     @given(st.sampled_from(SINGLE), shapes())
     def check(name, shape):
-        report = ptxgen.build(name, **shape).verify(device)
-        assert report, str(report)
+        assert_correct(ptxgen.build(name, **shape), device, checks=())
 
     check()
 
@@ -39,8 +39,7 @@ def test_batches_of_any_shape(device):
     @given(shapes(), st.integers(1, 9), st.booleans(), st.sampled_from(["s32", "s64"]), st.booleans())
     def check(shape, tokens, neox, position_dtype, strided):
         options = {"batch_size": tokens, "neox": neox, "position_dtype": position_dtype, "strided": strided}
-        report = ptxgen.build("BatchedRope", **shape, **options).verify(device)
-        assert report, str(report)
+        assert_correct(ptxgen.build("BatchedRope", **shape, **options), device, checks=())
 
     check()
 

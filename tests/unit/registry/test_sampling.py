@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import ptxgen
 from ptxgen.dtypes import parse_dtype
 from ptxgen.registry.sampling.reference import philox, probabilities
+from ptxgen.testing import assert_correct
 
 SCHEDULES = {
     "block": {"threads": 64, "length": 1000},
@@ -55,7 +56,7 @@ def test_argmax_in_two_launches(length, device):
     first = build("ArgMax", length, device)
     final = ptxgen.build("ArgMaxFinal", num_blocks=-(-length // 1024), target=first.target)
     for x in awkward_rows(length):
-        assert first.verify(device, x=x)
+        assert_correct(first, device, checks=(), x=x)
         assert final(**first(x=x, device=device)._asdict(), device=device) == [x.argmax()]
 
 
@@ -70,8 +71,7 @@ def test_argmax_in_two_launches(length, device):
 )
 def test_argmax_of_any_shape(rows, **parameters):
     kernel = ptxgen.build("BatchedArgMax", **parameters)
-    report = kernel.verify("sim", x=np.round(kernel.sample_inputs(rows=rows)["x"]))
-    assert report, str(report)
+    assert_correct(kernel, "sim", checks=(), x=np.round(kernel.sample_inputs(rows=rows)["x"]))
 
 
 def test_the_generator_gives_the_published_answers():
@@ -83,8 +83,7 @@ def test_the_generator_gives_the_published_answers():
 
 @every_schedule
 def test_every_schedule_draws_the_token_of_the_reference(schedule, device):
-    report = build("Sample", device=device, batch_size=5, **schedule).verify(device)
-    assert report, str(report)
+    assert_correct(build("Sample", device=device, batch_size=5, **schedule), device, checks=())
 
 
 @settings(max_examples=8)
@@ -95,8 +94,7 @@ def test_every_schedule_draws_the_token_of_the_reference(schedule, device):
     target=st.sampled_from(["sm_75", "sm_90"]),
 )
 def test_sampling_from_any_vocabulary(**parameters):
-    report = ptxgen.build("Sample", batch_size=10, **parameters).verify("sim")
-    assert report, str(report)
+    assert_correct(ptxgen.build("Sample", batch_size=10, **parameters), "sim", checks=())
 
 
 def draw(logits, count, device, temperature=1.0, top_k=0, top_p=1.0):
