@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, overload
@@ -25,7 +25,7 @@ from ptxgen.ptx.operands import (
     instruction_type,
     spell_number,
 )
-from ptxgen.ptx.origin import mistake, origin
+from ptxgen.ptx.origin import CallSites, mistake
 from ptxgen.ptx.pointers import Pointer
 from ptxgen.ptx.residue import Residue
 from ptxgen.ptx.values import Operand, Scope, Value, Var
@@ -49,6 +49,10 @@ _EXPR_OPERATIONS: dict[str, Any] = {
 class Line(NamedTuple):
     text: str
     origin: str = ""
+    site: Hashable = None
+    """Equal for the lines that the same chain of Python calls emitted."""
+    heading: str | None = None
+    """The title of the section that starts here."""
 
 
 @dataclass
@@ -61,6 +65,11 @@ class Body:
     """The registers that are loaded on entry (arguments, thread indices), in order of first use."""
     labels: Counter[str] = field(default_factory=Counter)
     variables: set[str] = field(default_factory=set)
+
+    @property
+    def made(self) -> set[str]:
+        """The numbered registers so far."""
+        return {f"%{prefix}{i + 1}" for prefix, count in self.registers.items() for i in range(count)}
 
 
 @dataclass
@@ -89,6 +98,7 @@ class Code:
         self.body = Body()
         self.scopes = [Scope("kernel")]
         self._hoist: Hoist | None = None
+        self._sites = CallSites()
         self.integers: dict[str, Value] = {}
         """The registers of the run-time sizes, which an `Expr` refers to by name."""
 
@@ -122,7 +132,7 @@ class Code:
         {x, y}]`) or a word such as `_`. `returns` makes a fresh register, or a vector of them, and puts it
         first. To write in place, pass a `Var` instead; only then can `where` guard the instruction.
         """
-        if not re.fullmatch(r"[\w.:]+", opcode, re.ASCII) or opcode.split(".")[0] not in isa.MNEMONICS:
+        if not isa.is_opcode(opcode):
             raise mistake(f"{opcode!r} is not a PTX instruction.")
         self.require(opcode)
         if self._hoist and isinstance(returns, DType) and self._hoist.takes(opcode, operands):
@@ -145,15 +155,14 @@ class Code:
 
         ptxas leaves a lane's address arithmetic inside a loop. This takes it out, at the cost of registers.
         """
-        made = {f"%{prefix}{i + 1}" for prefix, count in self.body.registers.items() for i in range(count)}
         outer = self._hoist
-        self._hoist = Hoist(list(self.scopes), len(self.body.lines), made - self.body.variables)
+        self._hoist = Hoist(list(self.scopes), len(self.body.lines), self.body.made - self.body.variables)
         yield
         self._hoist = outer
 
     def comment(self, text: str) -> None:
-        """Head the next phase of the kernel."""
-        self.body.lines.append(Line(""))
+        """Head the next section of the kernel. Its first word goes into the names of its registers."""
+        self.body.lines.append(Line("", heading=text))
         self.write(f"// {comment_text(text)}")
 
     def var(self, dtype: DType, initial: Operand) -> Var:
@@ -207,7 +216,7 @@ class Code:
         return f"${name}_{self.body.labels[name]}"
 
     def write(self, text: str) -> None:
-        self.body.lines.append(Line("    " * len(self.scopes) + text, origin()))
+        self.body.lines.append(Line("    " * len(self.scopes) + text, *self._sites.here()))
 
     def _hoisted(self, hoist: Hoist, opcode: str, operands: Sequence[Any], dtype: DType) -> Value:
         key = (opcode, dtype, *(x.name if isinstance(x, Value) else repr(x) for x in operands))

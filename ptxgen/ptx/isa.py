@@ -74,6 +74,11 @@ class Needs:
 
 
 @cache
+def is_opcode(word: str) -> bool:
+    return re.fullmatch(r"[\w.:]+", word, re.ASCII) is not None and word.split(".")[0] in MNEMONICS
+
+
+@cache
 def needs(opcode: str) -> Needs:
     rows = [(target, version) for pattern, target, version in _FEATURES if re.search(pattern, opcode)]
     return Needs(tuple(target for target, _ in rows), max((version for _, version in rows), default=(0, 0)))

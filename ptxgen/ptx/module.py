@@ -6,7 +6,8 @@ from typing import Any
 
 from ptxgen.expr import to_json
 from ptxgen.ptx.builder import Builder, Entry
-from ptxgen.ptx.code import REGISTER_CLASSES, Line
+from ptxgen.ptx.code import Line
+from ptxgen.ptx.naming import with_final_names
 from ptxgen.ptx.operands import comment_text, identifier
 from ptxgen.targets import STATIC_SHARED_BYTES
 
@@ -29,8 +30,10 @@ def finish(
     version = "{}.{}".format(*b.ptx_version)
     lines = [Line(text) for text in _header(b, name, parameters, summary, version)]
     for entry in b.entries:
+        declarations, body = with_final_names(entry.body)
         lines += [Line(text) for text in _opening(b, entry, entry_name)]
-        lines += [*entry.body.lines, Line("    ret;"), Line("}")]
+        lines += [Line(f"    {text}" if text else "") for text in (*declarations, *_preamble(entry))]
+        lines += [*body, Line("    ret;"), Line("}")]
     manifest = {
         "version": MANIFEST_VERSION,
         "kernel": name,
@@ -86,14 +89,10 @@ def _opening(b: Builder, entry: Entry, entry_name: str) -> Iterator[str]:
     if entry.resident_blocks:
         yield f".minnctapersm {entry.resident_blocks}"
     yield "{"
-    yield from (f"    {text}" if text else "" for text in _preamble(entry))
 
 
 def _preamble(entry: Entry) -> Iterator[str]:
     body = entry.body
-    for prefix, kind in REGISTER_CLASSES.items():
-        if body.registers[prefix]:
-            yield f".reg .{kind} %{prefix}<{body.registers[prefix] + 1}>;"
     for name, value in body.named.items():
         yield f".reg .b{value.dtype.bits} {name};"
     if not _dynamic_bytes(entry):

@@ -2,6 +2,7 @@
 
 import re
 import struct
+from functools import cache
 from numbers import Integral
 
 from ptxgen.dtypes import DType
@@ -17,24 +18,28 @@ _ONE_TYPE = re.compile(
 )
 
 
+@cache
 def instruction_type(opcode: str) -> str:
     match = _TYPE_SUFFIX.search(opcode)
     return match[1] if match else ""
 
 
+@cache
 def access_bytes(opcode: str) -> int:
     """How many bytes a load, store or atomic moves, and so how it must be aligned. 1 for other opcodes."""
     match = _ACCESS.match(opcode)
     return int(match[1] or 1) * int(match[2]) // 8 * (2 if match[3] else 1) if match else 1
 
 
+@cache
 def has_one_type(opcode: str) -> bool:
     return _ONE_TYPE.match(opcode) is not None
 
 
 def check_register_type(opcode: str, dtype: DType) -> None:
-    wanted = instruction_type(opcode)
-    if not has_one_type(opcode) or dtype.kind == "predicate" or wanted in (dtype.name, f"b{dtype.bits}", ""):
+    if not has_one_type(opcode) or dtype.kind == "predicate":
+        return
+    if instruction_type(opcode) in (dtype.name, f"b{dtype.bits}", ""):
         return
     raise mistake(
         f"`{opcode}` was given a {dtype} register; convert it with `.to` or reinterpret it with `.view`."

@@ -3,7 +3,10 @@
 import contextlib
 import os
 import sys
-from types import FrameType
+from collections.abc import Hashable
+from functools import lru_cache
+from itertools import islice
+from types import CodeType, FrameType
 
 from ptxgen.errors import EmitError
 
@@ -28,6 +31,38 @@ def origin() -> str:
     """The kernel's own line and, if a building block emitted the instruction for it, that block's line."""
     own, nearest = caller((*_TOOLKIT, f"{_PACKAGE}epilogue{os.sep}")), caller()
     return own if own == nearest else f"{own} via {nearest.removeprefix(_PACKAGE)}"
+
+
+class CallSites:
+    """Tells apart the chains of calls that emit, from the function that made the builder inwards."""
+
+    def __init__(self) -> None:
+        self._outermost = author_frame(_TOOLKIT).f_code
+        self._seen: dict[tuple[int, ...], tuple[str, Hashable]] = {}
+        self._numbers: dict[Hashable, int] = {}
+        self._alive: dict[int, CodeType] = {}
+        """Holding on to the code keeps its `id` from being used again."""
+
+    def here(self) -> tuple[str, Hashable]:
+        """The caller's `origin`, and a number for its chain of calls."""
+        frame: FrameType | None = sys._getframe(1)
+        codes, offsets = [], []
+        while frame:
+            codes.append(code := frame.f_code)
+            offsets.append(frame.f_lasti)
+            frame = None if code is self._outermost else frame.f_back
+        key = (*map(id, codes), *offsets)
+        if key not in self._seen:
+            self._alive.update(zip(key, codes, strict=False))
+            chain = (key[: len(codes)], *map(_span, codes, offsets))
+            self._seen[key] = origin(), self._numbers.setdefault(chain, len(self._numbers))
+        return self._seen[key]
+
+
+@lru_cache(maxsize=8192)
+def _span(code: CodeType, offset: int) -> Hashable:
+    """One call has several offsets, by Python's version and how warm its code is, but one span of source."""
+    return next(islice(code.co_positions(), offset // 2, None), None)
 
 
 def mistake(message: str, kind: type[EmitError] = EmitError) -> EmitError:

@@ -1,0 +1,117 @@
+"""The final names of registers and labels, chosen so that a small edit to a kernel makes a small diff.
+
+While emitting, registers are numbered in order: `%r1`, `%r2`. In the text, that would let one new instruction
+renumber all that follow. So each gets its section, the instruction that first writes it, and a number that
+counts only its like: `%scores_fma_f12`.
+
+Among those, the registers of a repeated call site (an unrolled loop) are numbered first, in a row. A register
+that has a call site to itself is numbered after them, by a hash of its instruction. One more instruction is
+one more call site, so it takes a free number and seldom moves another. Call sites are only told apart and
+counted: where they are, and what their functions are called, does not reach the text.
+"""
+
+import re
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from ptxgen.ptx.code import REGISTER_CLASSES, Body, Line
+
+# A comment matches whole, so that nothing in it is renamed.
+_TOKEN = re.compile(r"(//.*|%(?:rd|[phrf])\d+\b|\$\w+_\d+(?=_end\b|\b))")
+_MNEMONIC = re.compile(r"\s*(?:@\S+ )?([a-z0-9]*)")
+_WORD = re.compile("[a-z][a-z0-9]*")
+_SECTION_LETTERS = 10
+_HASHED_NUMBERS = 50
+# The last three begin the names of the registers that are loaded on entry.
+_NO_TITLES = frozenset({"a", "an", "the", "this", "each", "every", "its", "of", "arg", "my", "shared"})
+
+
+class Named(NamedTuple):
+    declarations: list[str]
+    lines: list[Line]
+
+
+class _Birth(NamedTuple):
+    """The first mention of a register or label."""
+
+    name: str
+    site: Hashable
+    pieces: list[str]
+    """Its line, split so that the odd pieces are names or a comment."""
+
+
+def with_final_names(body: Body) -> Named:
+    pieces = [_TOKEN.split(line.text) for line in body.lines]
+    mentions = Counter(token for parts in pieces for token in parts[1::2])
+    final: dict[str, str] = {}
+    declared: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for stem, (section, births) in _families(body, pieces).items():
+        numbers = _numbers(births, mentions) if stem.startswith("%") else _in_a_row(births)
+        final |= {name: f"{stem}{number}" for name, number in numbers.items()}
+        if stem.startswith("%"):
+            declared[section, stem.rpartition("_")[2]].append(f"{stem}<{max(numbers.values()) + 1}>")
+    lines = []
+    for line, parts in zip(body.lines, pieces, strict=True):
+        parts[1::2] = [final.get(token, token) for token in parts[1::2]]
+        lines.append(Line("".join(parts), line.origin))
+    declarations = [
+        f".reg .{kind} {', '.join(sorted(declared[section, prefix]))};"
+        for section in dict.fromkeys(section for section, _ in declared)
+        for prefix, kind in REGISTER_CLASSES.items()
+        if (section, prefix) in declared
+    ]
+    return Named(declarations, lines)
+
+
+def _families(body: Body, pieces: list[list[str]]) -> dict[str, tuple[str, list[_Birth]]]:
+    """For each name without its number: the section, and the registers or labels that share it."""
+    families: dict[str, tuple[str, list[_Birth]]] = {}
+    unseen = body.made | {f"${name}_{i + 1}" for name, count in body.labels.items() for i in range(count)}
+    section = ""
+    for line, parts in zip(body.lines, pieces, strict=True):
+        if line.heading is not None:
+            section = _section_prefix(line.heading)
+        for name in parts[1::2]:
+            if name not in unseen:
+                continue
+            unseen.remove(name)
+            kind = name[1:].rstrip("0123456789")
+            role = "" if name[0] == "$" else "var_" if name in body.variables else f"{_mnemonic(line)}_"
+            _, births = families.setdefault(f"{name[0]}{section}{role}{kind}", (section, []))
+            births.append(_Birth(name, line.site, parts))
+    return families
+
+
+def _in_a_row(births: list[_Birth]) -> dict[str, int]:
+    return {birth.name: number for number, birth in enumerate(births, 1)}
+
+
+def _numbers(births: list[_Birth], mentions: Counter[str]) -> dict[str, int]:
+    sites: dict[Hashable, list[_Birth]] = defaultdict(list)
+    for birth in births:
+        sites[birth.site].append(birth)
+    largest_first = sorted(sites.values(), key=len, reverse=True)
+    numbers = _in_a_row([birth for own in largest_first if len(own) > 1 for birth in own])
+    # Rounding up leaves room for an instruction that is added to an unrolled loop.
+    first, taken = 1 + len(numbers) + -len(numbers) % _HASHED_NUMBERS, set[int]()
+    # Where two hashes collide, the register that more lines mention keeps its number.
+    for birth in sorted((own[0] for own in sites.values() if len(own) == 1), key=lambda x: -mentions[x.name]):
+        number = first + zlib.crc32("".join(birth.pieces[::2]).strip().encode()) % _HASHED_NUMBERS
+        while number in taken:
+            number += 1
+        taken.add(number)
+        numbers[birth.name] = number
+    return numbers
+
+
+def _mnemonic(line: Line) -> str:
+    match = _MNEMONIC.match(line.text)
+    return match[1] if match else ""
+
+
+def _section_prefix(heading: str) -> str:
+    """The first word of a heading that says something."""
+    words = (word for word in _WORD.findall(heading.lower()) if word not in _NO_TITLES)
+    return f"{next(words, 'part')[:_SECTION_LETTERS]}_"
