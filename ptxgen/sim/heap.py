@@ -32,7 +32,7 @@ class Buffer:
     data: Array
     label: str
     constant: bool = False
-    """May be read before `griddepcontrol.wait`."""
+    """No kernel that may still be running writes it, so it may be read before `griddepcontrol.wait`."""
     writable: bool = True
 
 

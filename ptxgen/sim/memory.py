@@ -31,7 +31,7 @@ class Access:
     strong: bool = False
     """Atomic, volatile or with a memory order: two of these do not race."""
     proxy: bool = False
-    """Made by the copy engine or `wgmma`, which see plain stores only after a proxy fence."""
+    """Made by the copy engine or `wgmma`, which only a proxy fence orders after plain loads and stores."""
 
     @property
     def noun(self) -> str:
@@ -137,7 +137,7 @@ class Memory:
         self._frame_bytes = round_up(m.program.layout.local_bytes, 32)
         self._local = fresh_bytes(self._frame_bytes * m.batch.size)
         self._early = m.batch.launch.dependent
-        """Whether some warp may still be running beside the previous kernel."""
+        """Whether some warp may still be running beside earlier kernels."""
 
     def load(
         self, access: Access, ids: Array, addresses: Array, size: int, agents: Array | None = None
@@ -252,14 +252,15 @@ class Memory:
 
     def _require_grid_wait(self, ids: Array, access: Access, buffer: Buffer) -> None:
         ordering = self.m.ordering
-        waited = ordering.known(ids, np.asarray(ordering.previous_grid))
+        waited = ordering.known(ids, np.asarray(ordering.earlier_grids))
         if not waited.all():
             problem = (
-                f"this {access.noun}s {buffer.label} before griddepcontrol.wait, while the previous kernel "
-                "may be running. Only a buffer declared constant may be read that early."
+                f"this {access.noun}s {buffer.label} before griddepcontrol.wait, while any earlier kernel of "
+                "the stream, not only the last, may still be running. Only a buffer declared constant, "
+                "which none of them writes, may be read that early."
             )
             raise self.m.finding("grid-dependency", problem, ids[waited.argmin()], buffer.label)
-        self._early = not ordering.clocks[:, 0, ordering.previous_grid].all()
+        self._early = not ordering.clocks[:, 0, ordering.earlier_grids].all()
 
 
 def _turns(index: Array) -> list[Array]:

@@ -33,8 +33,9 @@ class Ordering:
         self._copies = copies
         self.first_mbarrier = self.thread_agents * (2 if copies else 1)
         self.first_warpgroup = self.first_mbarrier + proxy * batch.cluster_size * _MBARRIER_AGENTS
-        self.previous_grid = self.first_warpgroup + proxy * batch.cluster_size * _WARPGROUP_AGENTS
-        self.clocks = np.zeros((batch.warps, 1 + proxy, self.previous_grid + 1), np.int32)
+        self.earlier_grids = self.first_warpgroup + proxy * batch.cluster_size * _WARPGROUP_AGENTS
+        """One agent for all kernels launched before: any of them may run until `griddepcontrol.wait`."""
+        self.clocks = np.zeros((batch.warps, 1 + proxy, self.earlier_grids + 1), np.int32)
         self.copied = np.zeros(batch.size, np.int32)
         """The time up to which each thread has waited for its own copies."""
         self._mbarriers: dict[int, int] = {}
@@ -88,7 +89,8 @@ class Ordering:
 
     def fence_proxy(self, t: Threads) -> None:
         if self.clocks.shape[1] > 1:
-            self.clocks[t.warps, FENCED] = self.clocks[t.warps, PLAIN]
+            # Other lanes' fences may have put more in the second row than the first one holds.
+            self.clocks[t.warps, FENCED] = self.clocks[t.warps].max(axis=1)
             self.sync_warps(t, FENCED)
 
     def learn(self, t: Threads, agents: Array | int, times: Array | int) -> None:

@@ -53,10 +53,11 @@ class Shadow:
         self._require_order(ids, cells, written, access, "write")
         if access.writes:
             self._require_reads_done(ids, cells, access)
+        if access.proxy:
+            self._require_fence(ids, cells, written, access, "write")
+        if access.writes:
             self.writes[cells] = stamps
             return
-        if access.proxy:
-            self._require_fence(ids, cells, written)
         self.reads.reshape(-1)[cells * self.reads.shape[1] + self.slot.take(ids)] = stamps
 
     def _refine(self, cell_bytes: int) -> None:
@@ -73,7 +74,10 @@ class Shadow:
         found = np.flatnonzero(reads != 0)
         if found.size:
             rows = found // self.reads.shape[1]
-            self._require_order(ids.take(rows), cells.take(rows), reads.take(found), access, "read")
+            earlier = ids.take(rows), cells.take(rows), reads.take(found)
+            self._require_order(*earlier, access, "read")
+            if access.proxy:
+                self._require_fence(*earlier, access, "read")
             self.reads[cells] = 0
 
     def _require_order(self, ids: Array, cells: Array, stamps: Array, access: Access, earlier: str) -> None:
@@ -90,18 +94,21 @@ class Shadow:
             at = unordered.argmax()
             raise self._conflict(int(ids[at]), int(cells[at]), int(stamps[at]), access, earlier)
 
-    def _require_fence(self, ids: Array, cells: Array, stamps: Array) -> None:
+    def _require_fence(self, ids: Array, cells: Array, stamps: Array, access: Access, earlier: str) -> None:
         ordering = self.m.ordering
         agents = stamps & _AGENT_MASK
-        generic = agents < ordering.first_mbarrier
+        # A thread's copy agent writes for `cp.async`, in the generic proxy, and reads for bulk copies.
+        generic = agents < (ordering.thread_agents if earlier == "read" else ordering.first_mbarrier)
+        generic &= stamps != 0
         if not np.count_nonzero(generic):
             return
         unfenced = generic & (ordering.known(ids, agents, FENCED) < stamps >> _AGENT_BITS)
         if unfenced.any():
             at = unfenced.argmax()
             problem = (
-                f"this reads by the asynchronous proxy after {self._describe(int(stamps[at]), 'write')} "
-                "with no fence.proxy.async between them. Put one after the write, before the barrier."
+                f"this {access.noun}s by the asynchronous proxy after "
+                f"{self._describe(int(stamps[at]), earlier)} with no fence.proxy.async between them. "
+                f"Put one after the {earlier}, before the barrier."
             )
             raise self._finding("proxy-fence", problem, int(ids[at]), int(cells[at]))
 

@@ -81,7 +81,7 @@ def _tensor_map_fence(d: Decoder) -> None:
 
 def _wait_for_grid(d: Decoder) -> None:
     d.operands(0)
-    d.emit(lambda m, t: m.ordering.learn(t, m.ordering.previous_grid, 1))
+    d.emit(lambda m, t: m.ordering.learn(t, m.ordering.earlier_grids, 1))
 
 
 def _launch_dependents(d: Decoder) -> None:

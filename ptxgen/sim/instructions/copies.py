@@ -38,6 +38,7 @@ _UPDATE_GLOBAL = Access("global", reads=True, writes=True, strong=True)
 _WRITE_SHARED = Access("shared", writes=True)
 _ENGINE_READ = Access("shared", reads=True, proxy=True)
 _ENGINE_WRITE = Access("cluster", writes=True, proxy=True)
+_WRITE_CLUSTER = Access("cluster", writes=True)
 
 
 def load_prefixes(m: Machine, ids: Array, addresses: Array, size: int, lengths: Array) -> Array:
@@ -136,6 +137,7 @@ class Delivery:
     """For each piece, the position in `ids` of the thread that sends it."""
     addresses: Array
     data: Array
+    access: Access = _ENGINE_WRITE
 
     def send(self, m: Machine, masks: Array | None = None) -> None:
         """With `masks`, to the same place in each block whose rank a thread's mask names."""
@@ -165,7 +167,7 @@ class Delivery:
         signalled = list(barriers.find(self.ids, self.barriers, remote=True))
         for barrier, positions in signalled:
             agents[positions] = barrier.agent
-        m.memory.store(_ENGINE_WRITE, senders, self.addresses, self.data, agents.take(self.owners))
+        m.memory.store(self.access, senders, self.addresses, self.data, agents.take(self.owners))
         nbytes = np.bincount(self.owners, minlength=len(self.ids)) * (self.data.nbytes // len(senders))
         for barrier, positions in signalled:
             if total := int(nbytes.take(positions).sum()):
@@ -273,9 +275,11 @@ def _store_async(d: Decoder) -> None:
     (kind, count), (to, origin, signal) = take_vector(d), d.operands(3)
     target, barrier = d.address(to, "cluster"), d.address(signal, "cluster")
     values = gather([d.source(operand, kind) for operand in d.vector(origin, count)], kind)
-    d.emit(
-        lambda m, t: Delivery(t.ids, barrier(m, t), np.arange(t.count), target(m, t), values(m, t)).send(m)
-    )
+
+    def run(m: Machine, t: Threads) -> None:
+        Delivery(t.ids, barrier(m, t), np.arange(t.count), target(m, t), values(m, t), _WRITE_CLUSTER).send(m)
+
+    d.emit(run)
 
 
 DECODERS = {

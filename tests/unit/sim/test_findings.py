@@ -38,6 +38,11 @@ WGMMA_COMMIT = "wgmma.commit_group.sync.aligned;"
 WGMMA_WAIT = "wgmma.wait_group.sync.aligned 0;"
 PRODUCT = fill(2048) + DESCRIPTOR + WGMMA_FENCE
 WRITE_QUAD = "st.shared.v4.b32 [%quad], {%t, %t, %t, %t};"
+FENCE = "fence.proxy.async;"
+LDMATRIX = "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [%quad];"
+BOX_LOAD = f"@%first cp.async.bulk.tensor.1d.{TO_SHARED} [%tile], [%map, {{0}}], [%signal];"
+FILLED = initialize(1) + initialize(128, "%signal+8") + fill(2048)
+HAND_BACK = "mbarrier.arrive.shared.b64 _, [%signal+8];" + wait(0, "%signal+8") + expect(512)
 
 # In each body, «faulty¦mended» marks the difference, and ⚠ the instruction that the finding must point at.
 TWINS = {
@@ -156,6 +161,19 @@ TWINS = {
         f"⚠{BULK_STORE} {BULK_WAIT}",
         "before wgmma": f"{WRITE_QUAD} «¦fence.proxy.async.shared::cta;» {BLOCK_SYNC} {DESCRIPTOR} "
         f"{WGMMA_FENCE} ⚠{WGMMA}",
+        "by readers before they release": f"{FILLED} {READ} «¦{FENCE}» {HAND_BACK} ⚠{BULK_LOAD} {wait()}",
+        "by the producer after it acquires": f"{FILLED} {READ} {HAND_BACK} «¦@%first {FENCE}» "
+        f"⚠{BULK_LOAD} {wait()}",
+        "by the producer alone, before it acquires": f"{FILLED} {READ} @«¦!»%first {FENCE} @%first {FENCE} {HAND_BACK} "
+        f"⚠{BULK_LOAD} {wait()}",
+        "before the read": f"{FILLED} {FENCE} {LDMATRIX} «¦{FENCE}» {HAND_BACK} ⚠{BOX_LOAD} {wait()}",
+        "of global memory alone": f"{FILLED} {READ} fence.proxy.async.«global¦shared::cta»; {HAND_BACK} "
+        f"⚠{BULK_LOAD} {wait()}",
+        "wgmma's reads need none": f"{FILLED} {DESCRIPTOR} {WGMMA_FENCE} {WGMMA} {WGMMA_COMMIT} {WGMMA_WAIT} "
+        f"«{READ}¦» {HAND_BACK} ⚠{BULK_LOAD} {wait()}",
+        "a bulk store's reads need none": f"{FILLED} «{READ}¦» {BULK_STORE} {BULK_WAIT} {HAND_BACK} "
+        f"⚠{BULK_LOAD} {wait()}",
+        "a copy over a store": f"{FILLED} {WRITE} «¦{FENCE}» {HAND_BACK} ⚠{BULK_LOAD} {wait()}",
     },
     "grid-dependency": {
         "a read": "«¦griddepcontrol.wait;» ⚠ld.global.b32 %r0, [%yword];",
@@ -178,7 +196,7 @@ CLUSTER_TWINS = {
     "race": {
         "another block's write": f"{WRITE} «{BLOCK_SYNC}¦{CLUSTER_SYNC}» {PEER} "
         f"⚠ld.shared::cluster.b32 %r0, [%r1]; {CLUSTER_SYNC}",
-        "a multicast over another block's reads": f"{initialize(1)} {WRITE} {CLUSTER_SYNC} {READ} "
+        "a multicast over another block's reads": f"{initialize(1)} {WRITE} {CLUSTER_SYNC} {READ} {FENCE} "
         f"«{BLOCK_SYNC}¦{CLUSTER_SYNC}» {expect(512)} setp.eq.and.u32 %p0, %block, 0, %first; "
         "mov.b16 %h0, 3; "
         f"⚠@%p0 cp.async.bulk.{TO_SHARED}.multicast::cluster [%tile], [%x], 512, [%signal], %h0; {wait()}",
