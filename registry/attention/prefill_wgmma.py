@@ -14,7 +14,7 @@ from ptxgen.blocks.mma import WARPGROUP, find_atom
 from ptxgen.blocks.online_softmax import OnlineSoftmax, correct, needs_correcting
 from ptxgen.blocks.pipeline import Ring, Slot, publish_barriers
 from ptxgen.blocks.tiles import SharedTile, load_matrices
-from ptxgen.blocks.tma import TensorMap, elect, publish_writes
+from ptxgen.blocks.tma import TensorMap, elect, finish_reads, publish_writes
 from ptxgen.blocks.wgmma import Descriptor
 from ptxgen.dtypes import f32, u32
 from ptxgen.errors import UsageError
@@ -201,6 +201,7 @@ class Consumer:
         wgmma.wait(b)
         self._release(self.k_slot)
         if self.kernel.q_in_registers:
+            finish_reads(b)
             b.sync_warp()
             self._release(self.q_slot)
         rows, _ = self._softmax(work, first, products)

@@ -164,8 +164,8 @@ TWINS = {
         "by readers before they release": f"{FILLED} {READ} «¦{FENCE}» {HAND_BACK} ⚠{BULK_LOAD} {wait()}",
         "by the producer after it acquires": f"{FILLED} {READ} {HAND_BACK} «¦@%first {FENCE}» "
         f"⚠{BULK_LOAD} {wait()}",
-        "by the producer alone, before it acquires": f"{FILLED} {READ} @«¦!»%first {FENCE} @%first {FENCE} {HAND_BACK} "
-        f"⚠{BULK_LOAD} {wait()}",
+        "by the producer alone, before it acquires": f"{FILLED} {READ} @«¦!»%first {FENCE} "
+        f"@%first {FENCE} {HAND_BACK} ⚠{BULK_LOAD} {wait()}",
         "before the read": f"{FILLED} {FENCE} {LDMATRIX} «¦{FENCE}» {HAND_BACK} ⚠{BOX_LOAD} {wait()}",
         "of global memory alone": f"{FILLED} {READ} fence.proxy.async.«global¦shared::cta»; {HAND_BACK} "
         f"⚠{BULK_LOAD} {wait()}",
