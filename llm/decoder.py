@@ -122,7 +122,8 @@ class Decoder:
     def _allocate(self) -> dict[str, Any]:
         model, sizes = self.plan.model, {"rows": self.plan.chunk, "context": self.context}
         try:
-            arrays = self._machine.weights({name: tensor.data for name, tensor in model.tensors.items()})
+            weights = {name: tensor.data for name, tensor in model.tensors.items()}
+            arrays = self._machine.weights(weights | self.plan.constants)
             for name, (dtype, shape, constant) in self.plan.buffers.items():
                 extents = [sizes[extent] if isinstance(extent, str) else extent for extent in shape]
                 arrays[name] = self._machine.buffer(extents, dtype, constant)

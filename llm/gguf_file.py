@@ -5,6 +5,7 @@ The `gguf` package's reader makes arrays for each string of a vocabulary, which 
 
 import mmap
 import struct
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -34,8 +35,28 @@ class Metadata(dict[str, Any]):
         """A value of that type. Without a default, it must be there."""
         value = self.get(key, default)
         if type(value) is not kind:
-            raise UsageError(f"the model has no proper {key}. Convert it again.")
+            raise _improper(key)
         return value
+
+    def read_one_of(self, key: str, default: Any, *others: Any) -> Any:
+        """Any value but these would change the results, so it is refused."""
+        value = self.read(key, type(default), default)
+        if value not in (default, *others):
+            supported = " or ".join(map(repr, (default, *others)))
+            raise UsageError(f"the model's {key} is {value!r:.40}, and only {supported} is supported.")
+        return value
+
+    def read_per_token(self, key: str, kind: type, default: Any = None) -> list[Any]:
+        """An array with an item for each token. Without a default item, it must be there."""
+        count = len(self.read("tokenizer.ggml.tokens", list))
+        items: list[Any] = self.read(key, list, None if default is None else [default] * count)
+        if len(items) < count or not all(issubclass(found, kind) for found in set(map(type, items))):
+            raise _improper(key)
+        return items[:count]
+
+
+def _improper(key: str) -> UsageError:
+    return UsageError(f"the model has no proper {key}. Convert it again.")
 
 
 def read_gguf(path: str | Path) -> tuple[Metadata, dict[str, Tensor]]:
@@ -56,12 +77,26 @@ class _Reader:
         if self.number("I") not in (2, 3):
             raise UsageError(f"{self.path} is not little-endian GGUF of version 2 or 3. Convert it again.")
         tensors, keys = self.number("Q"), self.number("Q")
-        metadata = Metadata((self.string(), self.value(self.number("I"))) for _ in range(keys))
-        entries = [(self.string(), self.shape(), self.number("I"), self.number("Q")) for _ in range(tensors)]
-        start = self.at + -self.at % max(1, metadata.read("general.alignment", int, 32))
+        metadata = Metadata(self.unique((self.string(), self.value(self.number("I"))) for _ in range(keys)))
+        entries = self.unique(
+            (self.string(), (self.shape(), self.number("I"), self.number("Q"))) for _ in range(tensors)
+        )
+        alignment = metadata.read("general.alignment", int, 32)
+        if alignment < 1 or alignment.bit_count() != 1:
+            raise UsageError(f"the model's general.alignment is {alignment}, which is not a power of two.")
+        start = self.at + -self.at % alignment
         return metadata, {
-            name: self.tensor(name, shape, kind, start + offset) for name, shape, kind, offset in entries
+            name: self.tensor(name, shape, kind, start + offset)
+            for name, (shape, kind, offset) in entries.items()
         }
+
+    def unique(self, entries: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for name, value in entries:
+            if name in found:
+                raise UsageError(f"{self.path} holds {name!r:.80} twice. Convert it again.")
+            found[name] = value
+        return found
 
     def damaged(self) -> UsageError:
         return UsageError(f"{self.path} is truncated or damaged. Download it again.")
@@ -128,3 +163,10 @@ def _type_name(kind: int) -> str:
 
 def missing(package: str) -> UsageError:
     return UsageError(f"running a model needs {package}, which comes with ptxgen's `models` extra.")
+
+
+def unspellable(character: str) -> UsageError:
+    return UsageError(
+        f"the model's vocabulary cannot spell {character!r} (U+{ord(character):04X}). "
+        "Take it out of the prompt."
+    )

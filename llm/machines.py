@@ -1,5 +1,6 @@
 """Where a plan runs: as kernels on a GPU or in the simulator, or as their numpy references."""
 
+import copy
 import math
 from collections.abc import Callable
 from itertools import accumulate
@@ -84,11 +85,12 @@ class References:
         """A small model's weights are decoded once, and not for each token."""
         if 8 * sum(math.prod(tensor.shape) for tensor in model.tensors.values()) > _MOST_DECODED_BYTES:
             return model
-        decoded = {
+        decoded = copy.copy(model)
+        decoded.tensors = {
             name: Tensor("f32", tensor.shape, FORMATS[tensor.format].decode(tensor.data).astype(np.float64))
             for name, tensor in model.tensors.items()
         }
-        return Model(model.metadata, decoded)
+        return decoded
 
     def weights(self, tensors: dict[str, Array]) -> dict[str, Any]:
         return tensors

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ptxgen import FORMATS, UsageError
 from ptxgen.llm.gguf_file import Metadata, Tensor, read_gguf
+from ptxgen.llm.metadata import Hyperparameters, refuse_unsupported
 
 __all__ = ["Model", "Tensor", "load"]
 
@@ -29,61 +30,50 @@ class Model:
                 f"{', '.join(_ROPE_PAIRS)}."
             )
         self.rope = _ROPE_PAIRS[self.architecture]
-        self.layers = self._size("block_count")
-        self.context = self._size("context_length")
-        self.hidden = self._size("embedding_length")
-        self.feed_forward = self._size("feed_forward_length")
-        self.heads = self._size("attention.head_count")
-        self.kv_heads = self._size("attention.head_count_kv", self.heads)
-        self.head_dim = self._size("attention.key_length", self.hidden // self.heads)
-        self.epsilon = self._real("attention.layer_norm_rms_epsilon")
-        self.theta = self._real("rope.freq_base", 10000.0)
+        refuse_unsupported(self.metadata)
+        keys = Hyperparameters(self.metadata, self.architecture)
+        self.layers = keys.size("block_count")
+        self.context = keys.size("context_length")
+        self.hidden = keys.size("embedding_length")
+        self.feed_forward = keys.size("feed_forward_length")
+        self.heads = keys.size("attention.head_count")
+        self.kv_heads = keys.size("attention.head_count_kv", self.heads)
+        self.head_dim = keys.size("attention.key_length", self.hidden // self.heads)
+        self.epsilon = keys.real("attention.layer_norm_rms_epsilon")
+        self.theta = keys.real("rope.freq_base", 10000.0, positive=True)
+        self.rope_scale = _linear_rope_scale(keys)
+        """RoPE divides positions by this."""
+        self.rope_attn_factor = keys.real("rope.scaling.attn_factor", 1.0, positive=True)
+        """RoPE multiplies queries and keys by this."""
+        keys.one_of("expert_count", 0)
+        keys.one_of("nextn_predict_layers", 0)
+        keys.one_of("classifier_free_guidance", False)
+        keys.one_of("attention.causal", True)
+        keys.one_of("attention.value_length", self.head_dim)
+        keys.one_of("rope.dimension_count", self.head_dim)
         self.vocabulary = self._tensor("token_embd.weight").shape[0]
-        self._check_features()
         self._check_tensors()
+        keys.warn_of_unread()
 
     @property
     def nbytes(self) -> int:
         return sum(tensor.data.nbytes for tensor in self.tensors.values())
 
-    def _size(self, key: str, default: int | None = None) -> int:
-        size: int = self.metadata.read(f"{self.architecture}.{key}", int, default)
-        if size < 1:
-            raise UsageError(f"the model's {key} is {size}. Convert it again.")
-        return size
-
-    def _real(self, key: str, default: float | None = None) -> float:
-        """The file holds an f32, and 1e-05 reads better in a manifest than 9.999999747e-06."""
-        return float(f"{self.metadata.read(f'{self.architecture}.{key}', float, default):.7g}")
-
     def _tensor(self, name: str) -> Tensor:
         if name not in self.tensors:
-            raise UsageError(f"the model has no {name}. If it is split, join it with `llama-gguf-split`.")
+            raise UsageError(f"the model has no {name}. Convert it again.")
         return self.tensors[name]
 
-    def _check_features(self) -> None:
-        """Any of these would change the results without a word, if it were ignored."""
-        only = {
-            "expert_count": 0,
-            "rope.scaling.type": "none",
-            "rope.dimension_count": self.head_dim,
-            "attention.value_length": self.head_dim,
-        }
-        for key, supported in only.items():
-            if (given := self.metadata.get(f"{self.architecture}.{key}", supported)) != supported:
-                raise UsageError(f"the model's {key} is {given!r:.40}, and only {supported!r} is supported.")
-
     def _check_tensors(self) -> None:
-        unused = set(self.tensors)
-        for name, shape in self._shapes():
+        # A tensor that is not supported comes first, since it is often why another is missing.
+        if unused := self.tensors.keys() - (shapes := dict(self._shapes())).keys():
+            raise UsageError(f"the model has a tensor {min(unused)!r:.80}, which is not supported.")
+        for name, shape in shapes.items():
             tensor = self._tensor(name)
             if tensor.shape != shape:
                 raise UsageError(f"{name} has shape {tensor.shape}, but the model's sizes need {shape}.")
             if len(shape) == 1 and tensor.format != "f32":
                 self.tensors[name] = Tensor("f32", shape, FORMATS[tensor.format].decode(tensor.data))
-            unused.remove(name)
-        if unused:
-            raise UsageError(f"the model has a tensor {min(unused)!r:.80}, which is not supported.")
 
     def _shapes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         hidden, q, kv = self.hidden, self.heads * self.head_dim, self.kv_heads * self.head_dim
@@ -106,7 +96,14 @@ class Model:
         }
         if "blk.0.attn_q.bias" in self.tensors:
             layer |= {"attn_q.bias": (q,), "attn_k.bias": (kv,), "attn_v.bias": (kv,)}
-        if "blk.0.attn_q_norm.weight" in self.tensors:
+        if self.architecture == "qwen3" or "blk.0.attn_q_norm.weight" in self.tensors:
             layer |= {"attn_q_norm.weight": (self.head_dim,), "attn_k_norm.weight": (self.head_dim,)}
-        for index in range(self.layers):
+        # Each layer has several tensors, so a damaged count fails on a missing one without a long wait.
+        for index in range(min(self.layers, len(self.tensors))):
             yield from ((f"blk.{index}.{name}", shape) for name, shape in layer.items())
+
+
+def _linear_rope_scale(keys: Hyperparameters) -> float:
+    """As in llama.cpp: the new key overrides the old, 0 means 1, and the type "none" turns both off."""
+    scale = keys.real("rope.scaling.factor", keys.real("rope.scale_linear", 1.0)) or 1.0
+    return scale if keys.one_of("rope.scaling.type", "linear", "none") == "linear" else 1.0

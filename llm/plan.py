@@ -1,15 +1,19 @@
 """Which kernel runs on which tensors, in what order. A plan is data, and touches no device."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 import ptxgen
 from ptxgen import Request
+from ptxgen.llm.gguf_file import Array
 from ptxgen.llm.model import Model
 
-VERSION = 1
+VERSION, VERSION_WITH_CONSTANTS = 1, 2
 CHUNK = 512
 
 _RESIDUAL_F32 = "residual: Tensor[f32]; cast(acc + residual, f32)"
@@ -31,7 +35,7 @@ class Step:
     kernel: str
     """A key of `Plan.kernels`."""
     arguments: dict[str, str]
-    """For each of the kernel's buffers, a tensor of the model or a buffer of the plan."""
+    """For each of the kernel's buffers, a tensor of the model, or a buffer or constant of the plan."""
 
 
 class Plan:
@@ -41,6 +45,8 @@ class Plan:
         self.model, self.target, self.chunk = model, target, chunk
         self.kernels: dict[str, Request] = {}
         self.buffers = self._buffers()
+        self.constants = self._constants()
+        """The f32 arrays that the steps read and that are not in the model's file."""
         self.prefill = list(self._prefill())
         self.decode = list(self._decode())
 
@@ -59,7 +65,19 @@ class Plan:
             "prefill": phase(self.prefill, self.chunk),
             "decode": phase(self.decode, 1),
         }
+        if self.constants:  # other plans stay readable by programs that know only the first version
+            constants = {name: array.tolist() for name, array in self.constants.items()}
+            document |= {"version": VERSION_WITH_CONSTANTS, "constants": constants}
         return json.dumps(document, indent=1) + "\n"
+
+    def _constants(self) -> dict[str, Array]:
+        """Linear RoPE scaling divides every frequency, so it joins the factors that divide each."""
+        m = self.model
+        if m.rope_scale == 1:
+            return {}
+        stored = m.tensors.get("rope_freqs.weight")
+        factors = stored.data if stored else np.ones(m.head_dim // 2)
+        return {"rope_factors": (factors * m.rope_scale).astype(np.float32)}
 
     def _buffers(self) -> dict[str, Buffer]:
         m = self.model
@@ -132,7 +150,8 @@ class Plan:
         arguments, options = self._new_tokens(layer)
         return self._step(
             "decode_attention", "DecodeAttention", arguments | {"seq_len": "length", "y": "attended"},
-            max_seq_len=self.model.context, append=True, constant_cache=True, int64="seq_len", **options,
+            max_seq_len=self.model.context, append=True, constant_cache=True, int64="seq_len",
+            **options, **self._score_scale(),
         )  # fmt: skip
 
     # Prefill.
@@ -189,7 +208,8 @@ class Plan:
         arguments = {"q": "q_f16", "q_offsets": "offsets", "seq_len": "length", "y": "attended_f16"}
         return self._step(
             "flash_attention", "FlashAttention", arguments | _caches(layer),
-            seq_len=self.chunk, layout="cache", causal=True, dtype="f16", int64="seq_len", **self._heads(),
+            seq_len=self.chunk, layout="cache", causal=True, dtype="f16", int64="seq_len",
+            **self._heads(), **self._score_scale(),
         )  # fmt: skip
 
     # What both share.
@@ -211,8 +231,9 @@ class Plan:
         m = self.model
         arguments = {"q": "q", "k": "k", "v": "v", **_caches(layer)}
         options = {**self._heads(), "dtype": "f32", "cache_dtype": "f16", "rope": m.rope, "theta": m.theta}
-        if "rope_freqs.weight" in m.tensors:
-            arguments["factors"] = "rope_freqs.weight"
+        factors = "rope_factors" if "rope_factors" in self.constants else "rope_freqs.weight"
+        if factors in self.constants or factors in m.tensors:
+            arguments["factors"] = factors
             options["rope_factors"] = True
         if "attn_q_norm" in layer:
             arguments |= {"q_gamma": layer["attn_q_norm"], "k_gamma": layer["attn_k_norm"]}
@@ -222,6 +243,11 @@ class Plan:
     def _heads(self) -> dict[str, Any]:
         m = self.model
         return {"head_dim": m.head_dim, "n_heads": m.heads, "n_kv_heads": m.kv_heads}
+
+    def _score_scale(self) -> dict[str, Any]:
+        """RoPE's attention factor multiplies both q and k, so its square multiplies their product."""
+        m = self.model
+        return {"scale": m.rope_attn_factor**2 / math.sqrt(m.head_dim)} if m.rope_attn_factor != 1 else {}
 
     def _norm(self) -> dict[str, Any]:
         return {"norm": True, "epsilon": self.model.epsilon}

@@ -27,6 +27,16 @@ def byte_vocabulary():
     }
 
 
+def sentencepiece_vocabulary(pieces):
+    """Llama 2's layout: three special tokens, a token for each byte, and then `pieces` with their scores."""
+    return {
+        "tokenizer.ggml.model": "llama",
+        "tokenizer.ggml.tokens": ["<unk>", "<s>", "</s>", *(f"<0x{i:02X}>" for i in range(256)), *pieces],
+        "tokenizer.ggml.token_type": [2, 3, 3] + [6] * 256 + [1] * len(pieces),
+        "tokenizer.ggml.scores": [0.0] * 259 + list(pieces.values()),
+    }
+
+
 def random_model(architecture="llama", layers=2, hidden=64, context=256, formats=("q8_0",), **chosen):
     """Each architecture with its own features. Matrices take `formats` in turn, but for those in `chosen`."""
     rng, tensors = np.random.default_rng(0), {}
@@ -98,11 +108,17 @@ def dequantised(model):
     }
 
 
-def forward(model, tokens):
+def with_keys(model, keys):
+    """The model with more metadata under its architecture's prefix."""
+    keys = {f"{model.architecture}.{key}": value for key, value in keys.items()}
+    return Model(model.metadata | keys, model.tensors)
+
+
+def forward(model, tokens, rope_scale=1, attn_factor=1):
     """The logits after each token."""
     w, count, half = dequantised(model), len(tokens), model.head_dim // 2
     frequencies = model.theta ** (-np.arange(half) / half) / w.get("rope_freqs.weight", 1)
-    turns = np.exp(1j * np.arange(count)[:, None] * frequencies)
+    turns = attn_factor * np.exp(1j * np.arange(count)[:, None] / rope_scale * frequencies)
     real, imaginary = (
         (np.s_[::2], np.s_[1::2]) if model.architecture == "llama" else (np.s_[:half], np.s_[half:])
     )

@@ -10,7 +10,7 @@ import gguf
 import pytest
 
 from ptxgen import llm
-from tests.unit.llm.models import decoded, dequantised, divergence, random_model
+from tests.unit.llm.models import decoded, dequantised, divergence, random_model, with_keys
 from tests.unit.llm.test_decoder import MODELS, TOKENS
 
 torch = pytest.importorskip("torch")
@@ -29,10 +29,11 @@ def their_logits(model, tokens):
         num_key_value_heads=model.kv_heads,
         head_dim=model.head_dim,
         rms_norm_eps=model.epsilon,
-        rope_theta=model.theta,
+        rope_parameters={"rope_type": "linear", "factor": model.rope_scale, "rope_theta": model.theta},
         tie_word_embeddings=False,
     )
     theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    theirs.model.rotary_emb.attention_scaling = model.rope_attn_factor
     theirs.model.rotary_emb.inv_freq /= weights.pop("rope_freqs.weight", 1)
     weights.setdefault("output.weight", weights["token_embd.weight"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[model.architecture.upper()], model.layers)
@@ -57,6 +58,12 @@ def divergences(model, tokens, device):
 @pytest.mark.parametrize("architecture", MODELS)
 def test_logits(architecture):
     assert max(divergences(random_model(architecture, **MODELS[architecture]), TOKENS, "auto")) < 1e-4
+
+
+def test_logits_with_linear_rope_scaling():
+    model = with_keys(random_model(), {"rope.scaling.factor": 4.0, "rope.scaling.attn_factor": 1.5})
+    assert (model.rope_scale, model.rope_attn_factor) == (4, 1.5)
+    assert max(divergences(model, TOKENS[:40], "auto")) < 1e-4
 
 
 if __name__ == "__main__":
