@@ -37,7 +37,7 @@ def command(path: str, prompt: str, tokens: int, raw: bool, device: str, **setti
         prompt = tokenizer.chat([{"role": "user", "content": prompt}])
     elif not raw:
         remark("This model has no chat template, so it continues the prompt as it is.")
-    ids = tokenizer.encode(prompt)
+    ids = tokenizer.encode(prompt, add_eos=False)
     if len(ids) > model.context:
         raise UsageError(
             f"the prompt has {len(ids)} tokens, but this model's context holds {model.context}. Shorten it."
@@ -46,9 +46,10 @@ def command(path: str, prompt: str, tokens: int, raw: bool, device: str, **setti
     decoder = llm.Decoder(model, min(len(ids) + tokens, model.context), device, chunk)
     if decoder.device == "reference" and device.strip().lower() == "auto":
         remark("No GPU can be used, so this runs on the kernels' numpy references. `ptxgen doctor` says why.")
+    generated = decoder.generate(ids, tokens, sampling, tokenizer.stop)
     try:
-        for text in tokenizer.decode(decoder.generate(ids, tokens, sampling, tokenizer.stop)):
-            sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "replace"))
+        for text in tokenizer.decode(generated, continuation=True):
+            sys.stdout.buffer.write(text.encode(sys.stdout.encoding, "backslashreplace"))
             sys.stdout.flush()
     finally:
         print(flush=True)

@@ -10,7 +10,7 @@ import pytest
 import ptxgen
 from ptxgen import llm
 from tests.unit.cli.conftest import run  # noqa: F401 - a fixture
-from tests.unit.llm.models import forward, random_model, write_gguf
+from tests.unit.llm.models import forward, random_model, sentencepiece_vocabulary, with_keys, write_gguf
 
 # ruff: noqa: F811
 
@@ -42,6 +42,19 @@ def test_generate_prints_the_greedy_text_and_its_speed(run, path, flag, prompt):
     assert f"prefill {len(prompt)} token" in result.stderr and "decode 4 tokens" in result.stderr
 
 
+@pytest.mark.parametrize("add_bos", [True, False])
+def test_a_continuation_keeps_its_first_space_and_follows_no_eos(run, monkeypatch, add_bos):
+    def generate(decoder, prompt, *settings):
+        assert prompt[-1] == ord("a") + 3
+        decoder.times = [0.0, 1.0]
+        return iter([259, ord("b") + 3])
+
+    monkeypatch.setattr(llm.Decoder, "generate", generate)
+    adds = {"tokenizer.ggml.add_bos_token": add_bos, "tokenizer.ggml.add_eos_token": True}
+    write_gguf("model.gguf", MODEL.metadata | sentencepiece_vocabulary({"▁": 0.0}) | adds, MODEL.tensors)
+    assert run("generate model.gguf --raw -p a --device reference").stdout == " b\n"
+
+
 def test_auto_says_that_it_uses_the_references(run, path, monkeypatch):
     def no_gpu(device):
         raise ptxgen.DeviceError("there is no GPU.")
@@ -64,6 +77,9 @@ def test_a_file_cut_anywhere_is_refused(path):
     [
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba'"),
         ({"qwen2.rope.scaling.type": "yarn"}, {}, "rope.scaling.type is 'yarn'"),
+        ({"qwen2.attention.causal": False}, {}, "qwen2.attention.causal is False"),
+        ({"general.alignment": 24}, {}, "general.alignment is 24"),
+        ({"tokenizer.chat_template": "{{ 'ab' * 500000 }}"}, {}, "longer than the limit"),
         ({"qwen2.block_count": 3}, {}, "no blk.2.attn_norm.weight"),
         ({"qwen2.block_count": "two"}, {}, "no proper qwen2.block_count"),
         ({"qwen2.feed_forward_length": 96}, {}, "ffn_gate.weight has shape (128, 64)"),
@@ -110,8 +126,9 @@ def test_ctrl_c_stops_cleanly(path):
     assert child.returncode == 130
 
 
-def test_the_exported_plan_runs_from_its_files_alone(run, tmp_path):
-    model = random_model(layers=1)
+@pytest.mark.parametrize("keys, version", [({}, 1), ({"rope.scale_linear": 4.0}, 2)])
+def test_the_exported_plan_runs_from_its_files_alone(run, tmp_path, keys, version):
+    model = with_keys(random_model(layers=1), keys)
     write_gguf("model.gguf", model.metadata, model.tensors)
     run("emit --gguf model.gguf -o out --target sm_80")
     plan = json.loads((tmp_path / "out/plan.json").read_text())
@@ -121,6 +138,8 @@ def test_the_exported_plan_runs_from_its_files_alone(run, tmp_path):
     )
 
     arrays = {name: model.tensors[name].data for name in plan["tensors"]}
+    assert plan["version"] == version and ("constants" in plan) == (version == 2)
+    arrays |= {name: np.array(values, np.float32) for name, values in plan.get("constants", {}).items()}
     for name, buffer in plan["buffers"].items():
         shape = [{"rows": 1, "context": 4}.get(extent, extent) for extent in buffer["shape"]]
         arrays[name] = np.zeros(shape, buffer["type"].replace("f", "float").replace("s", "int"))

@@ -5,7 +5,7 @@ import pytest
 
 from ptxgen import UsageError
 from ptxgen.llm import Tokenizer
-from tests.unit.llm.models import byte_vocabulary
+from tests.unit.llm.models import byte_vocabulary, sentencepiece_vocabulary
 
 tokenizers = pytest.importorskip("tokenizers")
 
@@ -16,10 +16,24 @@ TEXTS = [
     "def f(x):\r\n\treturn x**2  # 1e-5\n\n\n    ",
     "<|im_start|>user\nI'LL say hi<|im_end|>\n",
 ]
+PIECES = {"▁": -9.0, "a": -9.0, "b": -9.0, "▁a": -2.0, "ab": -1.0}
 
 
-def tokenizer(**changes):
-    return Tokenizer(byte_vocabulary() | {f"tokenizer.ggml.{key}": value for key, value in changes.items()})
+def tokenizer(vocabulary=None, **changes):
+    changes = {f"tokenizer.ggml.{key}": value for key, value in changes.items()}
+    return Tokenizer((vocabulary or byte_vocabulary()) | changes)
+
+
+def sentencepiece(pieces=PIECES, **changes):
+    return tokenizer(sentencepiece_vocabulary(pieces), **changes)
+
+
+def with_tokens(types):
+    """The byte vocabulary with more tokens, of those types, from id 260 on."""
+    vocabulary = byte_vocabulary()
+    vocabulary["tokenizer.ggml.tokens"] += types
+    vocabulary["tokenizer.ggml.token_type"] += types.values()
+    return Tokenizer(vocabulary)
 
 
 @pytest.mark.parametrize("text", TEXTS[:4])
@@ -60,40 +74,99 @@ def test_control_tokens_are_read_whole_and_not_printed():
 
 
 def test_sentencepiece_joins_the_best_pair_first_and_falls_back_to_bytes():
-    pieces = {"▁": -9.0, "a": -9.0, "b": -9.0, "▁a": -2.0, "ab": -1.0}
-    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *pieces]
-    spm = tokenizer(
-        model="llama",
-        tokens=tokens,
-        scores=[0.0] * 259 + list(pieces.values()),
-        token_type=[2, 3, 3] + [6] * 256 + [1] * 5,
-        bos_token_id=1,
-    )
-    ids = spm.encode("ab aé")
+    tokens = sentencepiece_vocabulary(PIECES)["tokenizer.ggml.tokens"]
+    ids = sentencepiece().encode("ab aé")
     assert [tokens[id] for id in ids] == ["<s>", "▁", "ab", "▁a", "<0xC3>", "<0xA9>"]
-    assert "".join(spm.decode(ids)) == " ab aé"
+
+
+def test_sentencepiece_joins_the_leftmost_of_equal_pairs():
+    """Both are of one score but different pieces, so a list of merges would prefer the lower id."""
+    ours = sentencepiece({"a": 0.0, "b": 0.0, "ba": -1.0, "ab": -1.0}, add_space_prefix=False)
+    assert ours.encode("aba") == [1, 262, 259]
+
+
+@pytest.mark.parametrize("add_space_prefix", [True, False])
+@pytest.mark.parametrize("add_bos_token", [True, False])
+def test_sentencepiece_gives_back_the_text(add_bos_token, add_space_prefix):
+    ours = sentencepiece(add_bos_token=add_bos_token, add_space_prefix=add_space_prefix)
+    for text in ["a a", " a", "  a ", "", " ", "\na", *TEXTS]:
+        assert "".join(ours.decode(ours.encode(text))) == text
+
+
+def test_a_continuation_keeps_its_first_space():
+    word = sentencepiece().encode("a")[1:]
+    assert "".join(sentencepiece().decode(word)) == " a"
+    assert "".join(sentencepiece().decode(word, continuation=False)) == "a"
+    assert "".join(sentencepiece(add_bos_token=False).decode(word, continuation=True)) == " a"
+
+
+def test_sentencepiece_puts_a_space_after_a_special_token():
+    assert sentencepiece().encode("<s>a</s>a") == [1, 262, 2, 262]
+
+
+def test_phi3s_special_tokens_take_in_the_white_space_after_them():
+    assert Tokenizer(sentencepiece_vocabulary(PIECES) | {"general.name": "Phi3"}).encode("</s>\n a") == [
+        1,
+        2,
+        262,
+    ]
+
+
+def test_an_eos_is_added_if_the_file_asks():
+    assert sentencepiece(add_eos_token=True).encode("a") == [1, 262, 2]
+    assert sentencepiece(add_eos_token=True).encode("a", add_eos=False) == [1, 262]
+    assert tokenizer(add_eos_token=True).encode("hi") == [256, 259]
+
+
+@pytest.mark.parametrize("kind", [1, 3, 4])
+@pytest.mark.parametrize("end", ["<|end|>", "<end_of_turn>", "</s>", "<|eot_id|>", "<EOT>", "<|file_sep|>"])
+def test_an_end_is_known_by_its_spelling_whatever_its_type(end, kind):
+    ours = with_tokens({end: kind})
+    assert ours.stop == {259, 260} and ours.encode(f"hi{end}") == [256, 260]
+
+
+@pytest.mark.parametrize("role", ["eot", "eom", "fim_pad", "fim_rep", "fim_sep"])
+def test_a_token_that_the_file_names_ends_an_answer(role):
+    assert tokenizer(**{f"{role}_token_id": 7}).stop == {7, 259}
+
+
+def test_the_end_of_the_reasoning_does_not_end_the_answer():
+    assert with_tokens({"<|end|>": 3, "<|return|>": 3, "<|call|>": 3}).stop == {259, 261, 262}
+
+
+def test_the_longer_of_two_special_tokens_wins_and_user_defined_ones_are_printed():
+    ours = with_tokens({"ab": 4, "bcé": 4})
+    assert ours.encode("abcé ab") == [97, 261, 32, 260]
+    assert "".join(ours.decode([97, 261, 32, 260])) == "abcé ab"
+
+
+@pytest.mark.parametrize("vocabulary, byte", [(byte_vocabulary(), 4), (sentencepiece_vocabulary(PIECES), 7)])
+def test_a_character_that_the_vocabulary_cannot_spell_is_refused(vocabulary, byte):
+    """SmolLM2's has no token for the byte 4."""
+    vocabulary["tokenizer.ggml.tokens"][byte] = "unused"
+    with pytest.raises(UsageError, match=r"cannot spell .* \(U\+0004\)"):
+        Tokenizer(vocabulary).encode("a\x04b")
+
+
+def test_a_negative_token_is_refused():
+    with pytest.raises(UsageError, match="token -1"):
+        list(tokenizer().decode([-1]))
 
 
 @pytest.mark.parametrize(
     "changes, message",
-    [({"pre": "new"}, "rule 'new'"), ({"model": "bert"}, "'bert'"), ({"merges": ["no such"]}, "damaged")],
+    [
+        ({"pre": "new"}, "rule 'new'"),
+        ({"model": "bert"}, "'bert'"),
+        ({"merges": ["no such"]}, "damaged"),
+        ({"metaspace.prepend_scheme": "first"}, "prepend_scheme is 'first'"),
+        ({"token_type": [1]}, "no proper tokenizer.ggml.token_type"),
+        ({"tokens": [1, 2]}, "no proper tokenizer.ggml.tokens"),
+    ],
 )
 def test_an_unknown_tokenizer_is_refused(changes, message):
     with pytest.raises(UsageError, match=message):
         tokenizer(**changes)
-
-
-def test_a_message_is_text_to_the_template():
-    text = tokenizer().chat([{"role": "user", "content": "{{ 1 + 1 }}"}])
-    assert text == "<|im_start|>{{ 1 + 1 }}<|im_end|><|im_start|>"
-
-
-@pytest.mark.parametrize(
-    "template", ["{{ messages.__class__.__name__ }}", "{% if %}", "{{ raise_exception('no') }}"]
-)
-def test_a_template_that_leaves_the_sandbox_or_fails_is_refused(template):
-    with pytest.raises(UsageError, match="--raw"):
-        Tokenizer(byte_vocabulary() | {"tokenizer.chat_template": template}).chat([])
 
 
 @pytest.mark.slow

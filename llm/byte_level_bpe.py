@@ -1,0 +1,104 @@
+"""GPT-2's kind of tokenizer: a rule splits text into words, and a list of merges joins each word's bytes."""
+
+import json
+import unicodedata
+from typing import Any, NamedTuple
+
+from ptxgen import UsageError
+from ptxgen.llm.gguf_file import Metadata, missing, unspellable
+
+# Byte-level vocabularies spell each byte as a printable character.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))
+}
+
+
+class _Rule(NamedTuple):
+    """How a byte-level tokenizer splits text into the words that it then merges."""
+
+    patterns: tuple[str, ...]
+    whole_words: bool = False
+    """A word that is in the vocabulary is taken as it is, whatever the merges would make of it."""
+    composes: bool = False
+    adds_bos: bool = False
+
+
+def _words(digits: str) -> str:
+    contractions, letters = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?\p{L}+"
+    return rf"{contractions}|{letters}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_LLAMA3 = _Rule((_words(r"\p{N}{1,3}"),), whole_words=True, adds_bos=True)
+_QWEN2 = _Rule((_words(r"\p{N}"),), composes=True)
+_RULES = {
+    "gpt-2": _Rule((_GPT2,)),
+    "smollm": _Rule((r"\p{N}", _GPT2)),
+    **dict.fromkeys(("llama-bpe", "llama-v3", "llama3"), _LLAMA3),
+    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
+}
+
+
+class ByteLevelBpe:
+    adds_space = False
+
+    def __init__(self, metadata: Metadata, ids: dict[str, int]) -> None:
+        name = metadata.read("tokenizer.ggml.pre", str)
+        if name not in _RULES:
+            raise UsageError(
+                f"the tokenizer's splitting rule {name!r:.40} is unknown, and a guess gives wrong tokens. "
+                f"The known ones are: {', '.join(_RULES)}."
+            )
+        metadata.read_one_of("tokenizer.ggml.metaspace.prepend_scheme", "never")
+        self._rule = _RULES[name]
+        self.adds_bos = self._rule.adds_bos
+        self._absent_bytes = {byte for character, byte in _BYTES.items() if character not in ids}
+        merges = metadata.read("tokenizer.ggml.merges", list)
+        try:
+            self._tokenizer = self._build(ids, merges)
+        except ImportError:
+            raise missing("tokenizers") from None
+        except Exception as error:  # `tokenizers` raises nothing narrower
+            raise UsageError(f"the model's vocabulary is damaged: {error!s:.200}.") from None
+
+    def encode(self, text: str) -> list[int]:
+        """Of text without special tokens."""
+        if self._absent_bytes:  # `tokenizers` would skip them without a word
+            for character in dict.fromkeys(
+                unicodedata.normalize("NFC", text) if self._rule.composes else text
+            ):
+                if not self._absent_bytes.isdisjoint(character.encode()):
+                    raise unspellable(character)
+        ids: list[int] = self._tokenizer.encode(text).ids
+        return ids
+
+    def to_bytes(self, token: str) -> bytes:
+        spelt = all(character in _BYTES for character in token)
+        return bytes(_BYTES[character] for character in token) if spelt else token.encode()
+
+    def _build(self, ids: dict[str, int], merges: list[str]) -> Any:
+        """By way of a `tokenizer.json`, which changes less between releases than the library's classes."""
+        from tokenizers import Tokenizer
+
+        splits = [
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            for pattern in self._rule.patterns
+        ]
+        to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
+        description: dict[str, Any] = {
+            "version": "1.0",
+            "added_tokens": [],
+            "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}]}
+            if self._rule.composes
+            else None,
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
+            "model": {
+                "type": "BPE",
+                "vocab": ids,
+                "merges": [merge.split(" ") for merge in merges],
+                "ignore_merges": self._rule.whole_words,
+            },
+        }
+        tokenizer = Tokenizer.from_str(json.dumps(description))
+        return tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer  # from release 1.0 on
