@@ -111,7 +111,9 @@ def _one_of(name: str, given: object, *known: object) -> Any:
 def _gptq(source: _Source, config: Config) -> Packed:
     stored = config.get("checkpoint_format") or config.get("format") or "gptq"
     return from_gptq(
-        *(source.take(name) for name in ("qweight", "qzeros", "scales")),
+        source.take("qweight"),
+        source.take("qzeros"),
+        source.take("scales"),
         source.optional("g_idx"),
         source.optional("bias"),
         bits=_setting(config, "bits"),
@@ -126,7 +128,9 @@ def _awq(source: _Source, config: Config) -> Packed:
     _one_of("version", config.get("version") or config.get("format") or "gemm", "gemm")
     _one_of("bits", _setting(config, "bits"), 4)
     return from_awq(
-        *(source.take(name) for name in ("qweight", "qzeros", "scales")),
+        source.take("qweight"),
+        source.take("qzeros"),
+        source.take("scales"),
         source.optional("bias"),
         group_size=_setting(config, "group_size"),
         **source.settings,
