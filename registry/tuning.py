@@ -1,7 +1,7 @@
 """The file of tuned configurations: JSON Lines, one winner a line, the later overriding the earlier.
 
 Writers only ever append a whole line in one write, so they need no lock, and a file that was cut short
-loses nothing but its last line.
+loses nothing but its last line. Readers also take records as `jq` leaves them: sorted, indented or in a list.
 """
 
 from __future__ import annotations
@@ -9,7 +9,9 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Iterable, Mapping
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -29,6 +31,8 @@ SHIPPED = Path(specs.__file__).with_name("tuning.jsonl")
 
 _MOST_BYTES = 1 << 24
 _OPENING = '{"version"'
+_RECORD_START = re.compile(r"^(?=[ \t]*\{)", re.MULTILINE)
+_NO_SEPARATOR = re.compile(r"[^\s,\[\]]")
 _FEW_ROWS = (8, 16, 32, 48, 64, 96)
 _NO_MATTER = ("config", "strided")
 """The parameters that a winner holds for, whatever their values."""
@@ -92,7 +96,7 @@ class Tuning:
             Path(path).open("ab").close()
         except (OSError, ValueError) as error:
             raise UsageError(f"cannot write {path}: {getattr(error, 'strerror', error)}.") from None
-        _lines(path)
+        _records(path)
 
     def config(
         self, variant: Variant, options: Mapping[str, Any], target: str, gpu: str | None = None
@@ -114,8 +118,11 @@ class Tuning:
 def usual_tuning() -> Tuning:
     """The shipped winners, overridden by the user's own. A damaged file must not stop a model."""
     winners = _read(SHIPPED)
-    with suppress(UsageError):
-        winners += _read(Tuning.own_file())
+    if os.path.exists(own := Tuning.own_file()):
+        try:
+            winners += _read(own)
+        except UsageError as error:
+            warnings.warn(f"{error} Its configurations are not used.", stacklevel=2)
     return Tuning(winners)
 
 
@@ -127,26 +134,61 @@ def _key(variant: Variant, options: Mapping[str, Any], target: str) -> tuple[Any
     return variant.name, parse_target(target).name, *kept
 
 
-def _lines(path: str | Path) -> list[str]:
-    lines = [line.strip() for line in read_text(path, _MOST_BYTES).split("\n") if line.strip()]
-    if lines and not any(line.startswith(_OPENING) for line in lines) and not _OPENING.startswith(lines[0]):
+def _values(text: str) -> Iterator[tuple[int, Any]]:
+    """Each JSON value with its line, or None for damaged text, which ends where a line opens a record."""
+    line, decoder = 1, json.JSONDecoder()
+    for part in _RECORD_START.split(text):
+        end = 0
+        while start := _NO_SEPARATOR.search(part, end):
+            try:
+                value, end = decoder.raw_decode(part, start.start())
+            except (ValueError, RecursionError):
+                value = None
+            yield line, value
+            if not isinstance(value, dict):
+                break
+        line += part.count("\n")
+
+
+def _records(path: str | Path) -> list[tuple[int, Any]]:
+    text = read_text(path, _MOST_BYTES)
+    records = list(_values(text))
+    is_ours = (
+        _OPENING.startswith(text.strip())
+        or any(line.lstrip().startswith(_OPENING) for line in text.split("\n"))
+        or any(isinstance(record, dict) and {"version", "config"} <= record.keys() for _, record in records)
+    )
+    if not is_ours:
         raise UsageError(f"{path} is not a tuning file. `ptxgen tune` makes those.")
-    return lines
+    return records
+
+
+def _winner(record: Any) -> Winner:
+    match record:
+        case {"version": version} if version != VERSION:
+            raise UsageError(f"it has version {version!r:.20}, not {VERSION}.")
+        case {
+            "gpu": str(gpu),
+            "target": str(target),
+            "kernel": str(kernel),
+            "parameters": dict(parameters),
+            "config": str(config),
+        }:
+            _key(find_variant(kernel), parameters | {"config": config}, target)  # refuses what it cannot read
+            return Winner(gpu, target, kernel, parameters, config, record.get("microseconds", 0))
+    raise UsageError("it is cut short or damaged.")
 
 
 def _read(path: str | Path) -> list[Winner]:
-    winners, other_versions = [], []
-    for line in _lines(path):
+    records, winners, skipped = _records(path), [], []
+    for line, record in records:
         try:
-            record = json.loads(line)
-        except (ValueError, RecursionError):
-            continue  # cut short
-        match record:
-            case {"version": version} if version != VERSION:
-                other_versions.append(version)
-            case {"gpu": str(gpu), "target": str(target), "kernel": str(kernel), "parameters": dict(given)}:
-                if isinstance(config := record.get("config"), str):
-                    winners.append(Winner(gpu, target, kernel, given, config, record.get("microseconds", 0)))
-    if other_versions and not winners:
-        raise UsageError(f"{path} has version {other_versions[0]!r:.20}, not {VERSION}. Tune again.")
+            winners.append(_winner(record))
+        except PtxgenError as error:
+            skipped.append(f"{path}:{line}: this record is skipped: {error}")
+    versions = [record.get("version", VERSION) for _, record in records if isinstance(record, dict)]
+    if not winners and (others := [version for version in versions if version != VERSION]):
+        raise UsageError(f"{path} has version {others[0]!r:.20}, not {VERSION}. Tune again.")
+    if skipped:
+        warnings.warn(skipped[0] + f" So are {len(skipped) - 1} more." * (len(skipped) > 1), stacklevel=3)
     return winners

@@ -21,7 +21,10 @@ from ptxgen.registry.tuning import Winner, row_class
 
 GEMM = ptxgen.find_variant("Gemm")
 CONFIG = "mma,tile=32x32x32,stages=5,part=16x16"
+LATER = CONFIG.replace("stages=5", "stages=4")
 WINNER = Winner("A GPU", "sm_80", "Gemm", {"m": 100, "n": 64}, CONFIG, 1.5)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*tuning.jsonl")  # test_tuning_files.py checks these
 
 
 def winner_for(n):
@@ -41,11 +44,11 @@ def test_row_classes_hold_their_rows_and_waste_little():
 
 def test_a_winner_is_for_one_target_and_problem_and_its_own_gpu_first(tmp_path):
     WINNER.append_to(path := tmp_path / "new" / "tuning.jsonl")
-    replace(WINNER, gpu="Another", config="later").append_to(path)
+    replace(WINNER, gpu="Another", config=LATER).append_to(path)
     found = Tuning.read(path)
     assert found.config(GEMM, {"N": "64", "m": 128, "dtype": "half"}, "sm_80", "A GPU") == CONFIG
-    assert found.config(GEMM, WINNER.parameters, "sm_80") == "later"
-    assert found.config(GEMM, WINNER.parameters, "sm_80", "A third") == "later"
+    assert found.config(GEMM, WINNER.parameters, "sm_80") == LATER
+    assert found.config(GEMM, WINNER.parameters, "sm_80", "A third") == LATER
     assert found.config(GEMM, WINNER.parameters, "sm_86") is None
     assert found.config(GEMM, {"m": 129, "n": 64}, "sm_80") is None
 
