@@ -3,8 +3,9 @@
 import codecs
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from ptxgen.errors import UsageError
@@ -71,6 +72,26 @@ def drafted(path: str | Path, content: str | bytes) -> Iterator[Callable[[], Non
     finally:
         if os.path.exists(draft):
             draft.unlink()
+
+
+@contextmanager
+def locked_folder(folder: Path, create: bool) -> Iterator[None]:
+    """Wait for any other process or thread that holds the folder. This leaves no lock file behind.
+
+    Nothing is locked on Windows, on a file system without `flock`, or if the folder is missing.
+    """
+    if create:
+        with _writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+    with ExitStack() as held:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                descriptor = os.open(folder, os.O_RDONLY)
+                held.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 @contextmanager

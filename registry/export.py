@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from ptxgen.errors import UsageError
-from ptxgen.files import drafted, read_bytes, read_text
+from ptxgen.files import drafted, locked_folder, read_bytes, read_text
 from ptxgen.kernel import Kernel
 from ptxgen.registry.catalog import build
 from ptxgen.registry.request import Request, located
@@ -101,13 +101,21 @@ def export(
 
     `header` adds `kernels.h` for C programs, `cubins` what ptxas makes of each kernel, and `plan` a model's
     `plan.json` with that text. Everything is written before the first file is replaced, so a bad request
-    or a full disk leaves the folder as it was.
+    or a full disk leaves the folder as it was. Exports into one folder take turns.
     """
     folder = Path(folder)
     if os.path.exists(folder) and not folder.is_dir():
         raise UsageError(f"{folder} is a file. A spec is emitted into a folder.")
-    listed = _listed(folder) if os.path.lexists(folder / MANIFEST) else {}
     wanted = {folder / name: content for name, content in _files(requests, header, cubins, plan).items()}
+    with locked_folder(folder, create=not check):
+        changes = _changes(folder, wanted)
+        if not check:
+            _apply(changes)
+    return changes
+
+
+def _changes(folder: Path, wanted: dict[Path, str | bytes]) -> list[Change]:
+    listed = _listed(folder) if os.path.lexists(folder / MANIFEST) else {}
     stale = {path: _read(path) for path in listed if path not in wanted and path.is_file()}
     changes = [Change(path, old, None, _digest(old) != listed[path]) for path, old in stale.items()]
     for path, content in wanted.items():
@@ -119,8 +127,6 @@ def export(
                     f"{path} is in the way, and ptxgen did not write it. Move it, or change the id."
                 )
             changes.append(Change(path, old, content))
-    if not check:
-        _apply(changes)
     return changes
 
 
@@ -218,7 +224,7 @@ def _apply(changes: list[Change]) -> None:
         replacements = [drafts.enter_context(drafted(c.path, c.new)) for c in changes if c.new is not None]
         for path in (c.path for c in changes if c.new is None and not c.edited):
             try:
-                path.unlink()
+                path.unlink(missing_ok=True)
             except OSError as error:
                 raise UsageError(f"cannot delete {path}: {error.strerror}.") from None
         for put_in_place in replacements:
