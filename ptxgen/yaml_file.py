@@ -43,14 +43,14 @@ class Node:
     def error(self, message: str) -> UsageError:
         return UsageError(f"{self.where}: {message}")
 
-    def text(self, what: str) -> str:
+    def text(self, what: str, longest: int = _LONGEST_TEXT) -> str:
         if not self.is_text:
             raise self.error(f"{what} must be a plain value, not a {'list' if self.is_list else 'mapping'}.")
         if self._node.tag == _NULL:
             raise self.error(f"{what} has no value.")
-        if len(self._node.value) > _LONGEST_TEXT:
-            raise self.error(f"{what} is longer than {_LONGEST_TEXT} characters.")
-        return str(self._node.value).strip()
+        if len(text := str(self._node.value).strip()) > longest:
+            raise self.error(f"{what} is longer than {longest} characters.")
+        return text
 
     def count(self) -> int:
         return len(self._node.value) if self.is_list else 1

@@ -57,7 +57,7 @@ class Term:
         self.operands = operands
         self.detail = detail
         """A constant's value, an `Input`, a cast's type or a reduction's axis."""
-        self.depth: int = 1 + max((operand.depth for operand in operands), default=0)
+        self.depth: int = max((operand.depth + 1 for operand in operands), default=0)
         self.span: int = _span(op, operands)
         """How many of the accumulator's columns make one value: 1, 2, or 0 if it does not depend on them."""
 
