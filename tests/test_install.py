@@ -1,4 +1,7 @@
-"""Installing as users do, and running outside the checkout. The network is not used."""
+"""Installing as users do, and running outside the checkout.
+
+Only the test of the oldest dependencies uses the package index.
+"""
 
 import os
 import shutil
@@ -6,6 +9,7 @@ import site
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from pathlib import Path
 
@@ -76,3 +80,47 @@ def test_an_installed_ptxgen_verifies_a_kernel(source, checkout, tmp_path):
     )
     assert (packages / "ptxgen" / "specs" / "variants.yaml").is_file()
     assert run(command, "verify", "q4k-gemv", cwd=home).startswith("ok ")
+
+
+# Between them, these call into every dependency.
+USERS_OF_DEPENDENCIES = [
+    "tests/unit/cli/test_commands.py",
+    "tests/unit/llm/test_tokenizer.py",
+    "tests/unit/registry/test_spec.py",
+    "tests/unit/runtime/test_driver.py",
+    "tests/unit/test_formats.py",
+]
+
+
+@pytest.mark.slow
+def test_the_oldest_dependencies_that_are_allowed_work(tmp_path):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    if project["requires-python"] != ">={}.{}".format(*sys.version_info):
+        pytest.skip("the oldest dependencies have wheels for the oldest Python alone")
+    stated = [*project["dependencies"], *project["optional-dependencies"]["models"]]
+    assert all(">=" in requirement for requirement in stated)
+    oldest = [requirement.replace(">=", "==") for requirement in stated]
+
+    venv.create(tmp_path / "venv", symlinks=True)
+    python = tmp_path / "venv" / "bin" / "python"
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        "--only-binary=:all:",
+        "--no-compile",
+    ]
+    run(*install, *oldest, "pytest", "hypothesis", "jsonschema", "matplotlib", cwd=tmp_path)
+    run(python, "-c", "import cuda.bindings.driver", cwd=tmp_path)  # its tests would be skipped without it
+    options = [
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        "not slow and not gpu",
+        f"--basetemp={tmp_path / 'runs'}",
+    ]
+    run(python, "-m", "pytest", *options, *USERS_OF_DEPENDENCIES, cwd=ROOT)
