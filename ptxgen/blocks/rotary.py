@@ -143,6 +143,7 @@ def _series(square: Value, first_power: int) -> Value:
 
 
 def _reciprocal(x: Value) -> Value:
-    """Of an f32, in f64: one Newton step doubles the digits of the hardware's."""
+    """Of an f32, in f64: one Newton step doubles the digits of the hardware's. That of infinity is 0."""
     guess = reciprocal(x).to(f64)
-    return fma(guess, fma((-x).to(f64), guess, 1), guess)
+    finite = select(abs(x) < math.inf, x, 0.0)  # the step would otherwise multiply infinity by 0
+    return fma(guess, fma((-finite).to(f64), guess, 1), guess)

@@ -22,8 +22,8 @@ _CUBIC = 0.044715 * _LINEAR
 _TAIL_SCALE = 0.35
 _TAIL = (0.0431459978, -0.179940017, 0.205937249, 0.0116229957, 0.142549037, 0.136904204, 0.139779868)
 
-_TANH_SERIES = (-17 / 315, 2 / 15, -1 / 3, 1.0)
-_TANH_SERIES_REACH = 0.25
+TANH_SERIES = (-17 / 315, 2 / 15, -1 / 3, 1.0)
+TANH_SERIES_REACH = 0.25
 
 
 def _fma(a: Operand, b: Operand, c: Operand) -> Term:
@@ -69,8 +69,8 @@ class _Formulas:
         return 2 * self.relu(x)
 
     def tanh(self, x: Term) -> Term:
-        near_zero = x * _polynomial(_TANH_SERIES, x * x)
-        return select(abs(x) < _TANH_SERIES_REACH, near_zero, _fma(self._sigmoid_of(x, 2), 2, -1))
+        near_zero = x * _polynomial(TANH_SERIES, x * x)
+        return select(abs(x) < TANH_SERIES_REACH, near_zero, _fma(self._sigmoid_of(x, 2), 2, -1))
 
     def tanh_slope(self, x: Term) -> Term:
         return 4 * self._sigmoid_of(x, 2) * self._sigmoid_of(x, -2)
