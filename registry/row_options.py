@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ptxgen import options
 from ptxgen.blocks.row_tile import RowSchedule
@@ -10,11 +11,11 @@ from ptxgen.blocks.team import WARP
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import DType, f32
 from ptxgen.errors import UsageError
-from ptxgen.expr import Size
 from ptxgen.ptx import Builder, Pointer
+from ptxgen.registry.row_axes import RowAxes, row_axes_option, sample_sizes
 
 LONGEST_ROW = 1 << 30
-LAYOUT = ("dtype", "strided", "alignment", "threads", "cluster")
+LAYOUT = ("dtype", "strided", "alignment", "threads", "cluster", "row_axes")
 """What every variant takes."""
 BATCH_CLASSES = (128, 4096)
 """A batch size for each schedule: the shortest wait for a few rows, and the most bytes a second."""
@@ -44,6 +45,7 @@ class RowOptions:
     alignment: int = options.choice(16, "The most bytes that addresses must be multiples of.", (2, 4, 8, 16))
     threads: int = options.count(0, "A block's threads for one row, a power of two; 0 chooses.", 0, 512)
     cluster: int = options.count(0, "Blocks for one row (sm_90), a power of two; 0 chooses.", 0, 8)
+    row_axes: int = row_axes_option()
 
     def __post_init__(self) -> None:
         for name in ("threads", "cluster"):
@@ -55,6 +57,11 @@ class RowOptions:
     @property
     def few_rows(self) -> bool:
         return self.batch_size <= BATCH_CLASSES[0]
+
+    @property
+    def sample_sizes(self) -> dict[str, int]:
+        """The rows that `verify` tries."""
+        return sample_sizes(self.row_axes, self.batch_size)
 
     def width(self, length: int) -> int:
         """The elements of one access."""
@@ -85,21 +92,17 @@ class RowOptions:
 
 
 class Buffers:
-    """Declares the argument `rows`, and arrays that have the same columns."""
+    """Declares the count of rows, and arrays that have the same columns."""
 
     def __init__(self, b: Builder, p: RowOptions, length: int) -> None:
         self.b, self.p, self.length = b, p, length
-        self.rows = b.size("rows")
+        self.rows = RowAxes(b, p.row_axes)
 
     def input(self, name: str) -> Pointer:
-        shape, dtype = (self.rows, self.length), self.p.dtype
-        return self.b.input(name, dtype, shape, strides=self._strides(name), align=self._align(dtype))
+        return self.b.input(name, self.p.dtype, **self._layout(name))
 
     def output(self, name: str, may_alias: Sequence[str]) -> Pointer:
-        shape, dtype, strides = (self.rows, self.length), self.p.dtype, self._strides(name)
-        return self.b.output(
-            name, dtype, shape, strides=strides, align=self._align(dtype), may_alias=may_alias
-        )
+        return self.b.output(name, self.p.dtype, may_alias=may_alias, **self._layout(name))
 
     def per_column(self, name: str, dtype: DType) -> Pointer:
         return self.b.input(name, dtype, (self.length,), align=self._align(dtype))
@@ -107,10 +110,12 @@ class Buffers:
     def _align(self, dtype: DType) -> int:
         return min(self.p.width(self.length) * dtype.bytes, self.p.alignment, VECTOR_BYTES)
 
-    def _strides(self, name: str) -> tuple[Size, int] | None:
-        if not self.p.strided:
-            return None
-        return self.b.size(f"{name}_stride", multiple_of=self.p.width(self.length)), 1
+    def _layout(self, name: str) -> dict[str, Any]:
+        width = self.p.width(self.length)
+        layout = self.rows.layout(name, (self.length,), width)
+        if self.p.strided and not self.p.row_axes:
+            layout["strides"] = self.b.size(f"{name}_stride", multiple_of=width), 1
+        return layout | {"align": self._align(self.p.dtype)}
 
 
 def _power_of_two(at_least: float) -> int:

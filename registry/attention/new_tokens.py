@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
 from ptxgen.blocks.rotary import Angles, Rotary, Turn
-from ptxgen.dtypes import DType, f32, s32, u32
+from ptxgen.dtypes import DType, f32, s32, s64, u32
 from ptxgen.epilogue import elements
 from ptxgen.expr import ceil_div
 from ptxgen.ptx import Builder, Operand, Pointer, Value, fma, minimum, rsqrt
-from ptxgen.registry.attention.buffers import cache_scales, declare_indices, run_time_strides
+from ptxgen.registry.attention.buffers import cache_scales, run_time_strides
 from ptxgen.registry.attention.parameters import CacheWrite, NewTokens
 from ptxgen.registry.indices import load_index
+from ptxgen.registry.row_axes import RowAxes
 
 HeadFunction: TypeAlias = Callable[[Sequence[Value]], list[Value]]
 
@@ -100,38 +101,49 @@ def _rotated(head: list[Value], turns: Sequence[Turn]) -> list[Value]:
 
 def cache_write(b: Builder, p: CacheWrite) -> None:
     """A warp takes one KV head of one token, and the query heads that share it."""
-    tokens = b.size("tokens", p.tokens)
+    tokens = RowAxes(b, p.row_axes, "tokens", p.tokens)
 
-    def heads(name: str, count: int) -> Pointer:
-        strides = run_time_strides(b, name, ("token", "head"), p.dtype, 0)
-        return b.input(name, p.dtype, (tokens, count, p.head_dim), strides=strides)
+    def heads(name: str, count: int) -> dict[str, Any]:
+        along_tokens = tokens.strides(name) if p.row_axes else [b.size(f"{name}_token_stride")]
+        strides = [*along_tokens, *run_time_strides(b, name, ("head",), p.dtype, 0)]
+        return {"shape": (*tokens.shape, count, p.head_dim), "strides": strides}
 
-    k, v = heads("k", p.n_kv_heads), heads("v", p.n_kv_heads)
-    q = heads("q", p.n_heads) if p.queries else None
-    slots = declare_indices(b, p, "slots", (tokens,))
-    positions = declare_indices(b, p, "positions", (tokens,)) if p.rotates else None
+    def indices(name: str) -> Pointer:
+        return b.input(name, s64 if name in p.int64 else s32, **tokens.layout(name))
+
+    k, v = (b.input(name, p.dtype, **heads(name, p.n_kv_heads)) for name in "kv")
+    q = b.input("q", p.dtype, **heads("q", p.n_heads)) if p.queries else None
+    slots, positions = indices("slots"), indices("positions") if p.rotates else None
     transform, (k_scale, v_scale) = declare_transform(b, p, p.queries), cache_scales(b, p)
     pages, page_size = b.size("pages"), b.size("page_size")
     shape = (pages, p.n_kv_heads, page_size, p.head_dim)
     strides = run_time_strides(b, "cache", ("page", "head", "key"), p.kv_dtype, 0)
     k_cache, v_cache = (b.inout(name, p.kv_dtype, shape, strides=strides) for name in ("k_cache", "v_cache"))
-    q_out = b.output("q_out", p.q_out_dtype or p.dtype, q.shape) if q else None
+    q_out = None
+    if q:
+        layout = heads("q_out", p.n_heads) if p.row_axes else {"shape": q.shape}
+        q_out = b.output("q_out", p.q_out_dtype or p.dtype, **layout)
 
-    b.launch(ceil_div(tokens * p.n_kv_heads, WARPS), 32 * WARPS)
+    b.launch(ceil_div(tokens.count * p.n_kv_heads, WARPS), 32 * WARPS)
     b.release_next_kernel()
     b.wait_for_previous_kernel()
     unit, lanes = b.block.x * WARPS + b.thread.x // 32, HeadInWarp(b, p)
-    token, kv_head = unit // p.n_kv_heads, unit % p.n_kv_heads
-    b.exit(where=token >= tokens)
-    slot, key, value = load_index(slots[token]), lanes.load(k[token, kv_head]), lanes.load(v[token, kv_head])
+    number, kv_head = unit // p.n_kv_heads, unit % p.n_kv_heads
+    b.exit(where=number >= tokens.count)
+    token = tokens.index(number)
+    slot, key, value = (
+        load_index(slots[token]),
+        lanes.load(k[*token, kv_head]),
+        lanes.load(v[*token, kv_head]),
+    )
     for_queries, for_keys = transform.at(lanes, load_index(positions[token]) if positions else 0)
 
     if q and q_out:
         b.comment("The queries, a few heads at a time.")
         together = math.gcd(p.group, 4)
         for first in b.range(kv_head * p.group, (kv_head + 1) * p.group, together, name="heads"):
-            for i, head in enumerate([lanes.load(q[token, first + i]) for i in range(together)]):
-                lanes.store(q_out[token, first + i], for_queries(head))
+            for i, head in enumerate([lanes.load(q[*token, first + i]) for i in range(together)]):
+                lanes.store(q_out[*token, first + i], for_queries(head))
 
     b.comment("The key and the value. A slot outside the cache, such as -1, is padding.")
     b.exit(where=(slot < 0) | (b.value(page_size) == 0))

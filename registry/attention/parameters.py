@@ -8,6 +8,7 @@ from ptxgen.dtypes import DType, bf16, e4m3, e5m2, f16, f32
 from ptxgen.errors import UsageError
 from ptxgen.names import look_up
 from ptxgen.options import choice, count, element_type, flag, options_of, parsed, real
+from ptxgen.registry.row_axes import row_axes_option
 
 LARGEST_HEAD = 256
 PAGE_MULTIPLE = 16
@@ -140,6 +141,7 @@ class CacheWrite(NewTokens):
     tokens: int = count(512, "The most tokens in a call.")
     queries: bool = flag(False, "Also normalise and rotate `q`, into `q_out`.")
     q_out_dtype: DType | None = _optional(element_type(f16, "Type of `q_out`; by default, dtype."), "same")
+    row_axes: int = row_axes_option()
 
     def __post_init__(self) -> None:
         self.refuse_unless(self.queries, "queries", "n_heads", "q_out_dtype")

@@ -87,7 +87,7 @@ def _store(p: NewTokens, given: dict[str, Any], page: int, row: int, k: Array, v
 def cache_write(p: CacheWrite, k: Array, v: Array, slots: Array, **given: Any) -> dict[str, Array]:
     positions, (pages, _, page_size, _) = given.get("positions", 0), given["k_cache"].shape
     k = _transformed(p, "k", k, positions, given)
-    for token, slot in enumerate(slots):
+    for token, slot in np.ndenumerate(slots):
         if 0 <= slot < pages * page_size:
             _store(p, given, slot // page_size, slot % page_size, k[token], v[token])
     return given | {"q_out": _transformed(p, "q", given["q"], positions, given)} if p.queries else given

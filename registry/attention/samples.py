@@ -15,6 +15,7 @@ from ptxgen.registry.attention.parameters import (
     Prefill,
     Scoring,
 )
+from ptxgen.registry.row_axes import sample_sizes
 
 _ANY = 1 << 20
 """A limit above this stands for "any", and is no size to try."""
@@ -73,9 +74,16 @@ def decode(p: Decode, rng: "np.random.Generator") -> dict[str, Any]:
 
 def cache_write(p: CacheWrite, rng: "np.random.Generator") -> dict[str, Any]:
     """The last of several tokens is padding."""
-    tokens, page_size = _size(p.tokens, 5), 16
+    shape = tuple(sample_sizes(p.row_axes, _size(p.tokens, 5)).values())
+    tokens, page_size = math.prod(shape), 16
     pages = tokens // page_size + 2
     slots = rng.permutation(pages * page_size)[:tokens]
     slots[max(tokens - 1, 1) :] = -1
-    drawn = {"slots": slots, "pages": pages, "page_size": page_size, **_scales(p), **_factors(p, rng)}
-    return _typed(p, drawn | ({"positions": rng.integers(0, 1 << 20, tokens)} if p.rotates else {}))
+    drawn = {
+        "slots": slots.reshape(shape),
+        "pages": pages,
+        "page_size": page_size,
+        **_scales(p),
+        **_factors(p, rng),
+    }
+    return _typed(p, drawn | ({"positions": rng.integers(0, 1 << 20, shape)} if p.rotates else {}))

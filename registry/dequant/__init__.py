@@ -18,7 +18,7 @@ VARIANTS = (
     Variant(
         "Embedding",
         DEQUANT,
-        ["k", "n", "format", "dtype", "index_dtype"],
+        ["k", "n", "format", "dtype", "index_dtype", "row_axes", "alignment"],
         "y[i] = w[ids[i]], from any format; an id out of range gives zeros",
         _SCHEDULE,
         {"gathers": True},

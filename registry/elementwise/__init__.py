@@ -76,7 +76,7 @@ VARIANTS = (
     Variant(
         "Elementwise",
         ROWS,
-        ("n", "epilogue", "dtype", "strided", "align"),
+        ("n", "epilogue", "dtype", "strided", "align", "batched"),
         "any epilogue, of any number of rows",
         _ROWS_SCHEDULE,
     ),

@@ -42,6 +42,7 @@ class Map:
     align: int = choice(
         VECTOR_BYTES, "the most bytes of one access, which must divide addresses", (2, 4, 8, 16)
     )
+    batched: bool = flag(False, "give each array a leading axis of `batches`, with a run-time stride")
 
     def __post_init__(self) -> None:
         if self.align < self.dtype.bytes:
@@ -79,16 +80,26 @@ def map_rows(b: Builder, p: Map) -> None:
     stretches = math.ceil(p.n / stretch)
 
     rows = b.size("batch_size", p.batch_size)
+    batches = b.size("batches") if p.batched else None
     share = Share(1, min(lanes, 32) * width, lanes_across=min(lanes, 32))
     tail = p.epilogue.declare(
-        b, rows=rows, columns=p.n, dtype=p.dtype, width=width, row_strides=p.strided, share=share
+        b,
+        rows=rows,
+        columns=p.n,
+        dtype=p.dtype,
+        width=width,
+        row_strides=p.strided,
+        batch=batches,
+        share=share,
     )
-    b.launch(ceil_div(rows, block_rows) * stretches, _THREADS)
+    blocks = ceil_div(rows, block_rows) * stretches
+    b.launch(blocks if batches is None else blocks * batches, _THREADS)
     b.release_next_kernel()
     b.wait_for_previous_kernel()
-    row = fma(b.block.x // stretches, block_rows, b.thread.x // lanes)
-    column = fma(b.block.x % stretches, stretch, b.thread.x % lanes * width)
-    patch = tail.patch(row, column, check_rows=block_rows > 1, check_columns=p.n % stretch > 0)
+    batch, block = (b.block.x // blocks, b.block.x % blocks) if p.batched else (0, b.block.x)
+    row = fma(block // stretches, block_rows, b.thread.x // lanes)
+    column = fma(block % stretches, stretch, b.thread.x % lanes * width)
+    patch = tail.patch(row, column, batch=batch, check_rows=block_rows > 1, check_columns=p.n % stretch > 0)
     b.comment("load")
     loaded = [patch.run(across=across) for across in range(0, stretch, lanes * width)]
     b.comment("compute and store")

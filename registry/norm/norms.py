@@ -49,11 +49,12 @@ def norm(b: Builder, p: Norm) -> None:
     inputs = [buffers.input(name) for name in names]
     weights = [buffers.per_column(name, p.gamma_dtype or p.dtype) for name in p.weights]
     outputs = [buffers.output(name, may_alias=names) for name in ("y", "residual_out")[: len(names)]]
-    rows = Rows(b, p.schedule(b, p.hidden_size, _APPETITE), buffers.rows)
+    rows = Rows(b, p.schedule(b, p.hidden_size, _APPETITE), buffers.rows.count)
+    index = buffers.rows.index(rows.index)
 
     b.comment("Read the row")
     factors = [rows.load(weight, in_order=p.few_rows) for weight in weights]
-    x, *residual = (rows.load(matrix[rows.index], in_order=p.few_rows) for matrix in inputs)
+    x, *residual = (rows.load(matrix[index], in_order=p.few_rows) for matrix in inputs)
     y = total = x.map(lambda v, r: v + r, *residual) if residual else x
     if p.centred:
         b.comment("Take its mean away")
@@ -66,7 +67,7 @@ def norm(b: Builder, p: Norm) -> None:
     b.comment("Scale and store")
     if factors:
         y = y.map(fma if len(factors) == 2 else lambda v, gamma: v * gamma, *factors)
-    rows.store(*((matrix[rows.index], tile) for matrix, tile in zip(outputs, (y, total), strict=False)))
+    rows.store(*((matrix[index], tile) for matrix, tile in zip(outputs, (y, total), strict=False)))
 
 
 def _divide(x: RowTile, p: Norm) -> RowTile:
@@ -106,9 +107,9 @@ def reference(
     p: Norm, x: Array, gamma: Any = 1.0, beta: Any = 0.0, residual: Any = 0.0, **strides: int
 ) -> dict[str, Array]:
     total = x + residual
-    centred = total - total.mean(axis=1, keepdims=True) if p.centred else total
-    y = centred / np.sqrt(np.mean(centred**2, axis=1, keepdims=True) + p.epsilon) * gamma + beta
+    centred = total - total.mean(axis=-1, keepdims=True) if p.centred else total
+    y = centred / np.sqrt(np.mean(centred**2, axis=-1, keepdims=True) + p.epsilon) * gamma + beta
     return {"y": y, "residual_out": total} if p.residual else {"y": y}
 
 
-NORM = Family(Norm, norm, reference, sample=lambda p, rng: {"rows": p.batch_size})
+NORM = Family(Norm, norm, reference, sample=lambda p, rng: p.sample_sizes)

@@ -29,8 +29,9 @@ class Softmax(RowOptions):
 def softmax(b: Builder, p: Softmax) -> None:
     buffers = Buffers(b, p, p.dim)
     x, y = buffers.input("x"), buffers.output("y", may_alias=["x"])
-    rows = Rows(b, p.schedule(b, p.dim, _APPETITE), buffers.rows)
-    row = rows.load(x[rows.index])
+    rows = Rows(b, p.schedule(b, p.dim, _APPETITE), buffers.rows.count)
+    index = buffers.rows.index(rows.index)
+    row = rows.load(x[index])
 
     @cache  # a row that stays in registers is weighed once
     def weigh(pieces: Pieces) -> tuple[Value, list[list[Value]]]:
@@ -47,7 +48,7 @@ def softmax(b: Builder, p: Softmax) -> None:
     peak, total = rows.reduce(summarise, _merge)
 
     b.comment("Normalise and store")
-    scale, result = reciprocal(total), y[rows.index]
+    scale, result = reciprocal(total), y[index]
     for pieces in rows.spans("store"):
         own, weights = weigh(pieces)
         factor = _exp(own - peak) * scale
@@ -65,9 +66,9 @@ def _merge(states: Sequence[State], lanes: int) -> State:
 
 
 def reference(p: Softmax, x: Array, **strides: int) -> Array:
-    weights = np.exp(x - x.max(axis=1, keepdims=True))
-    result: Array = weights / weights.sum(axis=1, keepdims=True)
+    weights = np.exp(x - x.max(axis=-1, keepdims=True))
+    result: Array = weights / weights.sum(axis=-1, keepdims=True)
     return result
 
 
-SOFTMAX = Family(Softmax, softmax, reference, sample=lambda p, rng: {"rows": p.batch_size})
+SOFTMAX = Family(Softmax, softmax, reference, sample=lambda p, rng: p.sample_sizes)

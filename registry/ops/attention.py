@@ -9,6 +9,7 @@ from ptxgen.options import LARGEST_COUNT
 from ptxgen.registry.attention.parameters import CACHE_TYPES, INDICES
 from ptxgen.registry.ops.call import Call
 from ptxgen.registry.ops.dispatch import Choice, run
+from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
 from ptxgen.runtime.devices import DeviceLike
 
 Options = dict[str, Hashable]
@@ -247,16 +248,16 @@ def _choose_decode(
 
 
 def _choose_write(call: Call, rope: str, theta: float, eps: float) -> Choice:
-    k = call.rows("k", axes=2)
-    call.rows("v", shape=k.shape, axes=2)
+    k = rows_of(call, "k", axes=2)
+    call.whole("v", shape=k.shape)
     _need(call, str(rope).lower() != "none", 'with rope="plain" or "neox"', "positions")
     for name in ("slots", "positions"):
         if name in call:
-            call.rows(name, shape=k.leading, axes=0)
+            call.whole(name, shape=k.leading)
     options = _caches(call, "k_cache") | _new_tokens(call, rope, theta, eps)
     if "q" in call:
-        q = call.rows("q", axes=2)
-        call.result("out", "q_out", q.shape, axes=2)
+        q = rows_of(call, "q", axes=2)
+        output(call, "out", "q_out", q.shape)
         options |= {
             "queries": True,
             "n_heads": q.trailing[0],
@@ -264,5 +265,11 @@ def _choose_write(call: Call, rope: str, theta: float, eps: float) -> Choice:
         }
     else:
         _need(call, False, "with q", "out")
+    unstrided, arrays = ("slots", "positions", "out"), ["k", "v", "slots", "positions", "q", "out"]
+    if "q" in call and q.leading != k.leading:  # such as [tokens] beside [1, tokens]
+        call.rows("q", axes=2)
+        call.result("out", "q_out", q.shape, axes=2)
+        arrays = arrays[:-2]
+    options["row_axes"] = pass_rows(call, k, arrays, unstrided)
     sizes = {"head_dim": k.columns, "dtype": call.dtype("k"), "tokens": LARGEST_COUNT}
     return "CacheWrite", options | sizes | {"int64": _int64(call)}

@@ -6,6 +6,7 @@ from typing import Any
 from ptxgen.errors import UsageError
 from ptxgen.registry.ops.call import Call, Rows, size_class
 from ptxgen.registry.ops.dispatch import Choice, run
+from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
 from ptxgen.registry.row_options import BATCH_CLASSES
 from ptxgen.runtime.devices import DeviceLike
 
@@ -58,7 +59,7 @@ def softmax(x: Any, dim: int = -1, *, out: Any = None, device: DeviceLike = "aut
 
 
 def last_axis(call: Call, name: str, dim: object = -1) -> Rows:
-    rows = call.rows(name)
+    rows = rows_of(call, name)
     call.dtype(name)
     if dim not in (-1, len(rows.leading)):
         raise UsageError(f"this op works along the last axis, not dim={dim!r:.40}. Move that axis last.")
@@ -68,18 +69,25 @@ def last_axis(call: Call, name: str, dim: object = -1) -> Rows:
 
 
 def row_layout(call: Call, x: Rows, *vectorised: str) -> dict[str, Hashable]:
-    """The parameters that every kernel over rows takes."""
+    """Pass the call's rows, and give the parameters that every kernel over rows takes.
+
+    An array that is not `vectorised` has one number for each row.
+    """
+    matrices = [name for name in vectorised if name not in ("weight", "bias")]
+    per_row = [name for name in call.buffers if name not in vectorised and x.leading]
+    row_axes = pass_rows(call, x, matrices + per_row, unstrided=per_row)
     return {
         "batch_size": size_class(x.count, BATCH_CLASSES),
         "dtype": x.dtype,
         "strided": True,
+        "row_axes": row_axes,
         "alignment": max(call.alignment(*vectorised), 2),
     }
 
 
 def _norm(call: Call, eps: float) -> dict[str, Hashable]:
     x = last_axis(call, "x")
-    call.result("out", "y", x.shape)
+    output(call, "out", "y", x.shape)
     parameters: dict[str, Hashable] = {"hidden_size": x.columns, "epsilon": eps, "affine": "weight" in call}
     if "weight" in call:
         call.whole("weight", "gamma", x.trailing)
@@ -92,8 +100,8 @@ def _rms_norm(call: Call, eps: float) -> Choice:
 
 
 def _fused_rms_norm(call: Call, eps: float) -> Choice:
-    call.rows("residual", shape=call["x"].shape)
-    call.result("residual_out", "residual_out", call["x"].shape)
+    call.whole("residual", shape=call["x"].shape)
+    output(call, "residual_out", "residual_out", call["x"].shape)
     return "BatchedFusedResidualRmsNorm", _norm(call, eps)
 
 
@@ -108,5 +116,5 @@ def _layer_norm(call: Call, eps: float) -> Choice:
 
 def _softmax(call: Call, dim: int) -> Choice:
     x = last_axis(call, "x", dim)
-    call.result("out", "y", x.shape)
+    output(call, "out", "y", x.shape)
     return "Softmax", {"dim": x.columns, **row_layout(call, x, "x", "out")}

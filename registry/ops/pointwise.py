@@ -7,6 +7,7 @@ from ptxgen.options import LARGEST_COUNT
 from ptxgen.registry.elementwise import SWIGLU
 from ptxgen.registry.ops.call import Call
 from ptxgen.registry.ops.dispatch import Choice, run
+from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
 from ptxgen.runtime.devices import DeviceLike
 
 
@@ -16,9 +17,10 @@ def swiglu(gate: Any, up: Any, *, out: Any = None, device: DeviceLike = "auto") 
 
 
 def _choose_swiglu(call: Call) -> Choice:
-    dtype, gate = call.dtype("gate"), call.rows("gate")
-    call.rows("up", shape=gate.shape)
-    call.result("out", "y", gate.shape)
+    dtype, gate = call.dtype("gate"), rows_of(call, "gate")
+    call.whole("up", shape=gate.shape)
+    output(call, "out", "y", gate.shape)
+    batched = pass_rows(call, gate, ("gate", "up", "out"), max_axes=2) == 2
     align = call.alignment("gate", "up", "out")
     return "Elementwise", {
         "n": gate.columns,
@@ -26,6 +28,7 @@ def _choose_swiglu(call: Call) -> Choice:
         "dtype": dtype,
         "strided": True,
         "align": align,
+        "batched": batched,
     }
 
 
@@ -50,9 +53,9 @@ def rope(
 
 
 def _choose_rope(call: Call, theta: float, neox: bool, rotary_size: int | None) -> Choice:
-    x = call.rows("x", axes=2)
-    call.rows("positions", "position", shape=x.leading, axes=0)
-    call.result("out", "y", x.shape, axes=2)
+    x = rows_of(call, "x", axes=2)
+    call.whole("positions", "position", x.leading)
+    output(call, "out", "y", x.shape)
     if "factors" in call:
         call.dtype("factors", among=(f32,))
     return "BatchedRope", {
@@ -66,4 +69,5 @@ def _choose_rope(call: Call, theta: float, neox: bool, rotary_size: int | None) 
         "neox": neox,
         "position_dtype": call.dtype("positions", among=(s32, s64)),
         "strided": True,
+        "row_axes": pass_rows(call, x, ("x", "positions", "out"), unstrided=["positions"]),
     }

@@ -14,6 +14,7 @@ from ptxgen.registry.gemv.parameters import MOST_ROWS, PASS_ROWS, Gemv
 from ptxgen.registry.ops.call import Call, size_class
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.gemm import with_config
+from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
 from ptxgen.runtime.devices import DeviceLike
 
 _GEMV_ROWS = (1, 2, 4, 8, PASS_ROWS, MOST_ROWS)
@@ -111,12 +112,14 @@ def embedding(
 
 
 def _choose_embedding(call: Call, named: str | None, wanted: Any) -> Choice:
-    index_dtype, ids = call.dtype("ids", among=(s32, s64)), call.rows("ids", axes=0)
+    index_dtype, ids = call.dtype("ids", among=(s32, s64)), rows_of(call, "ids", axes=0)
     format, n, k = stored_weights(call, named)
     natural = call.dtype("out") if "out" in call else format.storage if format.storage.is_float else f32
-    call.result("out", "y", (*ids.leading, k))
+    output(call, "out", "y", (*ids.leading, k))
     dtype = natural if wanted is None else parse_dtype(wanted)
-    return "Embedding", {"k": k, "n": n, "format": format, "dtype": dtype, "index_dtype": index_dtype}
+    problem = {"k": k, "n": n, "format": format, "dtype": dtype, "index_dtype": index_dtype}
+    row_axes = pass_rows(call, ids, ("ids", "out"), unstrided=("ids", "out"))
+    return "Embedding", problem | {"row_axes": row_axes, "alignment": call.alignment("out")}
 
 
 def stored_weights(

@@ -24,7 +24,7 @@ VARIANTS = (
     Variant(
         "BatchedRope",
         ROPE,
-        (*_TAKES, "batch_size", "neox", "position_dtype", "strided"),
+        (*_TAKES, "batch_size", "neox", "position_dtype", "strided", "row_axes"),
         _MATHS.format("pair i of each token") + ", with a position for each token",
         "a thread works out a few angles once, and turns those pairs of up to four heads",
         {"batched": True, "indirect": True},

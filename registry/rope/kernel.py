@@ -9,10 +9,10 @@ import numpy as np
 from ptxgen.blocks.rotary import HeadSlice, Rotary
 from ptxgen.dtypes import Array, DType, f32, s32, s64
 from ptxgen.errors import UsageError
-from ptxgen.expr import Size
 from ptxgen.options import count, element_type, flag, real
 from ptxgen.ptx import Builder, Pointer, Value, fma
 from ptxgen.registry.rope.reference import rotate
+from ptxgen.registry.row_axes import RowAxes, row_axes_option, sample_sizes
 from ptxgen.variant import Family
 
 _MOST_THREADS = 128
@@ -32,6 +32,7 @@ class Rope:
     neox: bool = flag(False, "pair element i with i + rotary_size / 2, not 2i with 2i + 1")
     position_dtype: DType = element_type(s32, "of the positions", among=(s32, s64))
     strided: bool = flag(False, "take the strides between tokens and between heads at run time")
+    row_axes: int = row_axes_option()
     batched: bool = False
     indirect: bool = False
     precise: bool = False
@@ -50,9 +51,15 @@ class Rope:
 
 def rope(b: Builder, p: Rope) -> None:
     rotary = Rotary(p.head_dim, p.size, p.theta, p.dtype, p.neox, p.precise)
-    tokens = b.size("batch_size", p.batch_size) if p.batched else 1
+    tokens = RowAxes(b, p.row_axes, "batch_size", p.batch_size) if p.batched else None
     x = b.input("x", p.dtype, **_layout(b, p, "x", tokens, rotary))
-    position = b.input("position", p.position_dtype, (tokens,)) if p.indirect else b.scalar("position", s32)
+    position: Pointer | Value
+    if p.indirect:
+        position = b.input(
+            "position", p.position_dtype, **(tokens.layout("position") if tokens else {"shape": (1,)})
+        )
+    else:
+        position = b.scalar("position", s32)
     factors = b.input("factors", f32, (p.size // 2,)) if p.factors else None
     y = b.output("y", p.dtype, may_alias=["x"], **_layout(b, p, "y", tokens, rotary))
 
@@ -60,30 +67,35 @@ def rope(b: Builder, p: Rope) -> None:
     workers = p.num_heads // heads * rotary.threads
     threads = min(_MOST_THREADS, workers + -workers % 32)
     blocks = math.ceil(workers / threads)
-    b.launch(tokens * blocks, threads)
+    b.launch((tokens.count if tokens else 1) * blocks, threads)
     b.release_next_kernel()
 
     b.comment("this thread's pairs and their frequencies")
     token, worker = b.block.x // blocks, fma(b.block.x % blocks, threads, b.thread.x)
+    index = tokens.index(token) if tokens else token
     part, first_head = HeadSlice(rotary, worker % rotary.threads), worker // rotary.threads * heads
     b.wait_for_previous_kernel()
     if workers % threads:
         b.exit(worker >= workers)
 
     b.comment("load, turn, store")
-    source, result = (_from_head(array[token] if p.batched else array, first_head) for array in (x, y))
+    source, result = (_from_head(array[index] if p.batched else array, first_head) for array in (x, y))
     values = [part.load(source[head]) for head in range(heads)]
-    turns = part.turns(position[token].load() if isinstance(position, Pointer) else position, factors)
+    turns = part.turns(position[index].load() if isinstance(position, Pointer) else position, factors)
     for head in range(heads):
         part.store(result[head], part.rotate(values[head], turns))
 
 
-def _layout(b: Builder, p: Rope, name: str, tokens: Size, rotary: Rotary) -> dict[str, Any]:
-    shape = (tokens, p.num_heads, p.head_dim) if p.batched else (p.num_heads, p.head_dim)
-    if not p.strided:
+def _layout(b: Builder, p: Rope, name: str, tokens: RowAxes | None, rotary: Rotary) -> dict[str, Any]:
+    shape = (*(tokens.shape if tokens else ()), p.num_heads, p.head_dim)
+    if tokens and p.row_axes:
+        strides = tokens.strides(name, rotary.run)
+    elif p.strided:
+        strides = [b.size(f"{name}_stride", multiple_of=rotary.run)]
+    else:
         return {"shape": shape, "align": rotary.align}
-    strides = [b.size(f"{name}_{axis}", multiple_of=rotary.run) for axis in ("stride", "head_stride")]
-    return {"shape": shape, "strides": [*strides, 1], "align": rotary.align}
+    strides += [b.size(f"{name}_head_stride", multiple_of=rotary.run), 1]
+    return {"shape": shape, "strides": strides, "align": rotary.align}
 
 
 def _from_head(heads: Pointer, first: Value) -> Pointer:
@@ -97,7 +109,8 @@ def reference(p: Rope, x: Array, position: Array | int, factors: Array | float =
 
 def sample(p: Rope, rng: np.random.Generator) -> dict[str, Any]:
     tokens = (p.batch_size if p.batch_size <= 4096 else 5) if p.batched else 1
-    positions = rng.integers(1, _FARTHEST_SAMPLE, tokens, p.position_dtype.numpy, endpoint=True)
+    shape = tuple(sample_sizes(p.row_axes, tokens).values())
+    positions = rng.integers(1, _FARTHEST_SAMPLE, shape, p.position_dtype.numpy, endpoint=True)
     factors = {"factors": rng.uniform(1, 8, p.size // 2).astype(np.float32)} if p.factors else {}
     return {"position": positions if p.indirect else int(positions[0]), **factors}
 

@@ -27,10 +27,11 @@ class ArgMax(RowOptions):
 
 def whole_rows(b: Builder, p: ArgMax) -> None:
     buffers = Buffers(b, p, p.length)
-    x, index = buffers.input("x"), b.output("index", p.index_dtype, (buffers.rows,))
-    rows = Rows(b, p.schedule(b, p.length, _APPETITE), buffers.rows)
-    _, column = argmax(rows.load(x[rows.index]))
-    index[rows.index].store(column.to(p.index_dtype), where=rows.leader)
+    x, index = buffers.input("x"), b.output("index", p.index_dtype, **buffers.rows.layout("index"))
+    rows = Rows(b, p.schedule(b, p.length, _APPETITE), buffers.rows.count)
+    row = buffers.rows.index(rows.index)
+    _, column = argmax(rows.load(x[row]))
+    index[row].store(column.to(p.index_dtype), where=rows.leader)
 
 
 def runs(b: Builder, p: ArgMax) -> None:
@@ -62,7 +63,7 @@ def _runs_reference(p: ArgMax, x: Array) -> dict[str, Array]:
 
 
 WHOLE_ROWS = Family(
-    ArgMax, whole_rows, lambda p, x, **strides: x.argmax(axis=1), sample=lambda p, rng: {"rows": p.batch_size}
+    ArgMax, whole_rows, lambda p, x, **strides: x.argmax(axis=-1), sample=lambda p, rng: p.sample_sizes
 )
 RUNS = Family(ArgMax, runs, _runs_reference, limit=lambda p: 0.0)
 FINAL = Family(ArgMax, final, lambda p, values, indices: indices[[values.argmax()]])

@@ -1,5 +1,6 @@
 """Sampling in numpy, by sorting, with the same random numbers as the kernel."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -37,22 +38,27 @@ def probabilities(logits: Array, temperature: float, top_k: int, top_p: float) -
 
 
 def reference(p: Sample, logits: Array, **given: Any) -> dict[str, Array]:
-    columns = [np.broadcast_to(given[name], len(logits)).tolist() for name in SETTINGS]
+    shape, logits = logits.shape[:-1], logits.reshape(-1, p.vocab_size)
+    columns = [np.broadcast_to(given[name], shape).ravel().tolist() for name in SETTINGS]
     tokens = np.empty(len(logits), np.int64)
     for row, (temperature, top_k, top_p, seed, counter) in enumerate(zip(*columns, strict=True)):
         stream = row if "random_seed" in p.scalars else 0
         words = [np.arange(-(-p.vocab_size // 4)), stream, counter & 0xFFFFFFFF, counter >> 32 & 0xFFFFFFFF]
         uniform = (philox(words, seed).reshape(-1)[: p.vocab_size] + 0.5) / 2**32
         tokens[row] = np.argmax(probabilities(logits[row], temperature, top_k, top_p) / -np.log1p(-uniform))
-    return {"token": tokens} if "counter" in p.scalars else {"counter": given["counter"] + 1, "token": tokens}
+    return {"token": tokens.reshape(shape)} | (
+        {} if "counter" in p.scalars else {"counter": given["counter"] + 1}
+    )
 
 
 def sample_inputs(p: Sample, rng: "np.random.Generator") -> dict[str, Any]:
     """The rows take turns at both filters, each alone, none, and the greedy choice."""
     cases = [(0.8, 40, 0.9), (1.3, 0, 0.3), (0.7, 5, 1.0), (1.0, 0, 1.0), (0.0, 40, 0.9)]
-    filters = zip(*(cases[row % len(cases)] for row in range(p.batch_size)), strict=True)
-    columns = [*filters, *rng.integers(-(2**63), 2**63 - 1, (2, p.batch_size))]
+    shape = tuple(p.sample_sizes.values())
+    filters = zip(*(cases[row % len(cases)] for row in range(math.prod(shape))), strict=True)
+    columns = [*filters, *rng.integers(-(2**63), 2**63 - 1, (2, math.prod(shape)))]
     arrays = {
-        name: np.array(values, SETTINGS[name].numpy) for name, values in zip(SETTINGS, columns, strict=True)
+        name: np.array(values, SETTINGS[name].numpy).reshape(shape)
+        for name, values in zip(SETTINGS, columns, strict=True)
     }
-    return {"rows": p.batch_size} | {n: a[0].item() if n in p.scalars else a for n, a in arrays.items()}
+    return p.sample_sizes | {n: a.item(0) if n in p.scalars else a for n, a in arrays.items()}

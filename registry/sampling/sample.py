@@ -54,17 +54,19 @@ def sample(b: Builder, p: Sample) -> None:
     declared: dict[str, Any] = {
         name: b.scalar(name, dtype, **_SCALAR_LIMITS.get(name, {}))
         if name in p.scalars
-        else (b.inout if name == "counter" else b.input)(name, dtype, (buffers.rows,))
+        else (b.inout if name == "counter" else b.input)(name, dtype, **buffers.rows.layout(name))
         for name, dtype in SETTINGS.items()
     }
-    token = b.output("token", p.index_dtype, (buffers.rows,))
-    rows = Rows(b, p.schedule(b, p.vocab_size, _APPETITE, fewest_threads=64), buffers.rows, resident_blocks=1)
+    token = b.output("token", p.index_dtype, **buffers.rows.layout("token"))
+    schedule = p.schedule(b, p.vocab_size, _APPETITE, fewest_threads=64)
+    rows = Rows(b, schedule, buffers.rows.count, resident_blocks=1)
+    index = buffers.rows.index(rows.index)
 
     b.comment("Read the row and its settings, and find the greedy choice")
-    start = logits[rows.index]
+    start = logits[index]
     row = rows.load(start)
     temperature, top_k, top_p, seed, counter = (
-        setting if name in p.scalars else setting[rows.index].load() for name, setting in declared.items()
+        setting if name in p.scalars else setting[index].load() for name, setting in declared.items()
     )
     peak, greedy = argmax(row)
     winner = b.var(u32, greedy)
@@ -89,10 +91,10 @@ def sample(b: Builder, p: Sample) -> None:
             leave((above < top_p * total) | (floor > peak))
 
     b.comment("Store the token")
-    token[rows.index].store(winner.to(p.index_dtype), where=rows.leader)
+    token[index].store(winner.to(p.index_dtype), where=rows.leader)
     if "counter" not in p.scalars:
         rows.team.sync()
-        declared["counter"][rows.index].store(counter + 1, where=rows.leader)
+        declared["counter"][index].store(counter + 1, where=rows.leader)
 
 
 def _kth_largest(row: RowTile, k: Value, bits: int) -> Value:

@@ -118,7 +118,6 @@ X = normal(2, 3, 8)
         (lambda: ops.softmax(X, dim=1), "last axis"),
         (lambda: ops.softmax(X[..., :0]), "at least one element"),
         (lambda: ops.softmax(X[0, 0, 0, ...]), "at least 1 dimension"),
-        (lambda: ops.softmax(X[:, :2]), "not evenly spaced"),
         (lambda: ops.softmax(ptxgen.to_device(X, "sim")[0, :, ::2]), "contiguous copy"),
         (lambda: ops.softmax(X, out=np.empty((3, 2, 8), np.float32)), r"out must have shape \(2, 3, 8\)"),
         (lambda: ops.softmax(X, out=np.empty_like(X, np.float16)), "must hold float32"),

@@ -1,0 +1,68 @@
+"""Passing arrays that share their leading axes to a kernel that has the parameter `row_axes`."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from ptxgen.errors import UsageError
+from ptxgen.options import LARGEST_COUNT
+from ptxgen.registry.ops.call import Call, Rows
+from ptxgen.registry.row_axes import MAX_ROW_AXES
+
+
+def rows_of(call: Call, name: str, axes: int = 1) -> Rows:
+    """An array's shape, split before its last `axes` axes."""
+    layout = call[name]
+    if (split := len(layout.shape) - axes) < 0:
+        raise UsageError(f"{name} has shape {layout.shape}, but needs at least {axes} dimension(s).")
+    return Rows(layout.dtype, layout.shape[:split], layout.shape[split:], layout.dense or not layout.device)
+
+
+def output(call: Call, name: str, buffer: str, shape: tuple[int, ...]) -> None:
+    """An output of this shape: the array `name` if the caller gave one, else a new one."""
+    if name in call:
+        call.whole(name, buffer, shape)
+    else:
+        call.results[buffer] = shape
+
+
+def pass_rows(
+    call: Call,
+    rows: Rows,
+    names: Sequence[str],
+    unstrided: Collection[str] = (),
+    max_axes: int = MAX_ROW_AXES,
+) -> int:
+    """Pass those of these arrays that the call has, whose shapes have been checked, and give `row_axes`.
+
+    That is 0 wherever it can be: the rows of each array are then evenly spaced, and those that the kernel
+    takes `unstrided` are dense.
+    """
+    split = len(rows.leading)
+    layouts = {name: call[name] for name in names if name in call}
+    axes: list[tuple[int, list[int]]] = []  # an extent, and each array's stride along it
+    for axis, extent in enumerate(rows.leading):
+        strides = [layout.strides[axis] for layout in layouts.values()]
+        if extent > 1 and axes and axes[-1][1] == [extent * stride for stride in strides]:
+            axes[-1] = axes[-1][0] * extent, strides
+        elif extent > 1:
+            axes.append((extent, strides))
+    has_gaps = any(layouts[name].device and not layouts[name].dense for name in unstrided if name in layouts)
+    if not rows.count or (len(axes) <= 1 and not has_gaps):
+        for name, layout in layouts.items():
+            call.rows(name, call.buffers[name], axes=len(layout.shape) - split)
+        return 0
+    if len(axes) > max_axes:
+        raise UsageError(
+            f"the rows of {', '.join(layouts)} lie along {len(axes)} axes with strides of their own, "
+            f"and this op takes {max_axes}. Pass a contiguous copy."
+        )
+    if rows.count > LARGEST_COUNT:
+        raise UsageError(f"an op takes at most {LARGEST_COUNT:,} rows, not {rows.count:,}.")
+    axes = axes or [(1, [0] * len(layouts))]
+    for i, (name, layout) in enumerate(layouts.items()):
+        call.views[name] = replace(
+            layout,
+            shape=(*(extent for extent, _ in axes), *layout.shape[split:]),
+            strides=(*(strides[i] for _, strides in axes), *layout.strides[split:]),
+        )
+    return len(axes)
