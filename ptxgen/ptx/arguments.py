@@ -8,6 +8,7 @@ from typing import Any, Literal
 from ptxgen.device import TENSOR_MAP_BYTES
 from ptxgen.dtypes import DType, u32, u64
 from ptxgen.expr import Expr, Size, to_json
+from ptxgen.ptx.alignment import Allocation, Route
 from ptxgen.ptx.control import ControlFlow
 from ptxgen.ptx.operands import identifier
 from ptxgen.ptx.origin import mistake
@@ -42,6 +43,7 @@ class Arguments(ControlFlow):
         """
         divisibility = {"multiple_of": multiple_of} if multiple_of > 1 else {}
         self._declare(name, "size", u32, f"at most {at_most}", type="u32", max=at_most, **divisibility)
+        self.sizes[name] = self.arguments[name].manifest
         self.integers[name] = self._loaded(name, u32, Residue.multiple_of(multiple_of))
         return Expr("arg", name)
 
@@ -62,8 +64,10 @@ class Arguments(ControlFlow):
         align: int = 0,
         read_early: bool = False,
     ) -> Pointer:
-        """A buffer that the kernel only reads. `align` is in bytes, and by default that of one element.
+        """A buffer that the kernel only reads.
 
+        `strides` are in elements, and dense by default. `align` is the alignment in bytes that callers must
+        give and that `load_floats` may count on. Without it, callers must give that of the widest access.
         `read_early` declares that the kernel reads it before `wait_for_previous_kernel`.
         """
         return self._buffer(name, "in", dtype, shape, strides, align, read_early=read_early)
@@ -103,7 +107,8 @@ class Arguments(ControlFlow):
             nbytes = extent * nbytes
         remark = f"workspace of {nbytes} bytes" + ", zeroed once" * zeroed
         self._declare(name, "workspace", u64, remark, bytes=to_json(nbytes), alignment=256, zeroed=zeroed)
-        return Pointer(name, "global", dtype, self._address(name, 256)).cast(dtype, shape)
+        routes = (Route(Allocation(name, 256)),)
+        return Pointer(name, "global", dtype, self._address(name, 256), routes=routes).cast(dtype, shape)
 
     def tensor_map(
         self,
@@ -151,7 +156,7 @@ class Arguments(ControlFlow):
         read_early: bool = False,
     ) -> Pointer:
         steps = dense_strides(shape) if strides is None else tuple(strides)
-        align = max(align, dtype.bytes)
+        is_open, align = not align, max(align, dtype.bytes)
         self._declare(
             name,
             "buffer",
@@ -168,7 +173,9 @@ class Arguments(ControlFlow):
         fixed = [extent for extent in shape if isinstance(extent, int)]
         extent = math.prod(fixed) * dtype.bytes if strides is None and len(fixed) == len(shape) else None
         base = self._address(name, align)
-        return Pointer(name, "global", dtype, base, 0, tuple(shape), steps, direction != "in", extent)
+        routes = (Route(Allocation(name, align, self.arguments[name].manifest if is_open else None)),)
+        writable = direction != "in"
+        return Pointer(name, "global", dtype, base, 0, tuple(shape), steps, writable, extent, routes=routes)
 
     def _declare(self, name: str, kind: str, passed_as: DType | None, remark: str, **fields: Any) -> None:
         """`passed_as` is None for a tensor map."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from ptxgen.dtypes import DType, u32
 from ptxgen.errors import UnsupportedError
 from ptxgen.expr import Expr, Size
+from ptxgen.ptx.alignment import Allocation, Route
 from ptxgen.ptx.arguments import Arguments
 from ptxgen.ptx.code import Body
 from ptxgen.ptx.functions import WHOLE_WARP, shuffle
@@ -135,7 +136,8 @@ class Builder(Arguments):
             )
         entry.shared.append(SharedArray(name, offset, nbytes, align))
         base = Value(self, u32, f"%shared_{name}", None, Residue.multiple_of(align))
-        return Pointer(name, "shared", dtype, base, extent=nbytes).cast(dtype, shape)
+        routes = (Route(Allocation(name, align)),)
+        return Pointer(name, "shared", dtype, base, extent=nbytes, routes=routes).cast(dtype, shape)
 
     def barrier(self, number: Index = 0, threads: int | None = None, *, wait: bool = True) -> None:
         """Meet the whole block, or `threads` of it, at a numbered barrier. Without `wait`, only arrive."""
@@ -158,10 +160,12 @@ class Builder(Arguments):
         self.asm("bar.warp.sync", WHOLE_WARP)
 
     def wait_for_previous_kernel(self) -> None:
-        """Let this kernel start early, and wait here until the previous one's results can be read.
+        """Let this kernel start early, and wait here for earlier ones: programmatic dependent launch (PDL).
 
-        Every global access must come after this, but reads of `read_early` buffers. Later loads must not
-        carry the "nc" hint, which lets ptxas move them above the wait. Before sm_90 it emits nothing.
+        Before the wait, data written by any earlier kernel in the stream may still be in flight, however many
+        launches ago that was. So every global access must come after it, except reads of `read_early`
+        buffers, which no kernel still running may write. Later loads must not carry the "nc" hint, which lets
+        ptxas move them above the wait. Before sm_90 it emits nothing.
         """
         if self.supports("griddepcontrol.wait"):
             self.entry.dependent = True

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, overload
+from functools import wraps
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, overload
 
 import numpy as np
 
 from ptxgen.dtypes import DType, pred, u32
-from ptxgen.errors import UnsupportedError
+from ptxgen.errors import EmitError, UnsupportedError
 from ptxgen.expr import Expr
 from ptxgen.ptx import isa
 from ptxgen.ptx.functions import maximum, minimum
 from ptxgen.ptx.operands import (
+    access_alignment,
     access_bytes,
     check_register_type,
     comment_text,
@@ -91,6 +93,31 @@ class Hoist:
         )
 
 
+_Self = TypeVar("_Self", bound="Code")
+_Given = TypeVar("_Given")
+_Rest = ParamSpec("_Rest")
+
+
+def opens_block(
+    method: Callable[Concatenate[_Self, _Rest], Iterator[_Given]],
+) -> Callable[Concatenate[_Self, _Rest], Iterator[_Given]]:
+    """Make it an error to call a generator and never run it, as `b.when(p)` without `with` does."""
+    call = f"b.{method.__name__}(...)"
+    statement = f"for i in {call}:" if method.__name__ == "range" else f"with {call}:"
+
+    @wraps(method)
+    def call_method(code: _Self, /, *args: _Rest.args, **kwargs: _Rest.kwargs) -> Iterator[_Given]:
+        def run() -> Iterator[_Given]:
+            del code.unentered[key]
+            yield from method(code, *args, **kwargs)
+
+        key = object()
+        code.unentered[key] = mistake(f"`{call}` does nothing by itself; write `{statement}`.")
+        return run()
+
+    return call_method
+
+
 class Code:
     def __init__(self, target: Target) -> None:
         self.target = target
@@ -101,6 +128,10 @@ class Code:
         self._sites = CallSites()
         self.integers: dict[str, Value] = {}
         """The registers of the run-time sizes, which an `Expr` refers to by name."""
+        self.sizes: dict[str, dict[str, Any]] = {}
+        """Their entries in the manifest."""
+        self.unentered: dict[object, EmitError] = {}
+        """For each block that was asked for and has not begun, the error to raise if it never does."""
 
     def supports(self, opcode: str) -> bool:
         return isa.needs(opcode).unmet_by(self.target) is None
@@ -143,6 +174,12 @@ class Code:
         if returns is not None:
             results = self.fresh(returns) if isinstance(returns, DType) else [self.fresh(t) for t in returns]
             operands = (results, *operands)
+        for position, operand in enumerate(operands):
+            if isinstance(operand, Pointer):
+                if has_one_type(opcode) or opcode.startswith(("mov.", "cvt.", "shfl.", "mma.")):
+                    raise operand.not_loaded()
+                operand.check_access(opcode, access_bytes(opcode))
+                operand.check_alignment(access_alignment(opcode, operands, position))
         guard = "" if where is None else f"@{self._spell(self.value(where, pred), '')} "
         text = f"{guard}{opcode} {', '.join(self._spell(operand, opcode) for operand in operands)}".rstrip()
         decimals = ", ".join(f"{operand:.7g}" for operand in operands if isinstance(operand, float))
@@ -150,6 +187,7 @@ class Code:
         return results
 
     @contextmanager
+    @opens_block
     def hoisting(self) -> Iterator[None]:
         """Move the block's arithmetic that depends on nothing inside it to its start, and emit each once.
 
@@ -245,7 +283,6 @@ class Code:
                 check_register_type(opcode, operand.dtype)
                 return operand.name
             case Pointer():
-                operand.check_access(access_bytes(opcode), opcode)
                 offset = f"+{operand.offset}" if operand.offset else ""
                 return f"[{self._spell(operand.base, '')}{offset}]"
             case int() if has_one_type(opcode) and instruction_type(opcode) in ("f32", "f64"):
@@ -274,7 +311,9 @@ class Code:
             )
 
 
-def _number(number: int | float, dtype: DType) -> int | float:
+def _number(number: object, dtype: DType) -> int | float:
+    if isinstance(number, Pointer):
+        raise number.not_loaded()
     if not isinstance(number, int | float | np.integer | np.floating):
         raise mistake(f"{number!r} is neither a register nor a number.")
     if dtype.is_float:

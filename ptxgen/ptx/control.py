@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from ptxgen.dtypes import pred, u32
 from ptxgen.ptx.carried import Names
-from ptxgen.ptx.code import Code, Line
+from ptxgen.ptx.code import Code, Line, opens_block
 from ptxgen.ptx.operands import check_magnitude
 from ptxgen.ptx.origin import caller, mistake
 from ptxgen.ptx.pointers import Index
@@ -17,6 +17,7 @@ class ControlFlow(Code):
     """The label that ended the latest `when`, and its line, for an `otherwise` to attach to."""
 
     @contextmanager
+    @opens_block
     def when(self, condition: Value | bool | None, name: str = "skip") -> Iterator[None]:
         """Run the block in the threads where `condition` holds. None and True stand for all threads."""
         if condition is None or condition is True:
@@ -31,6 +32,7 @@ class ControlFlow(Code):
         self._last_branch = end, self.body.lines[-1]
 
     @contextmanager
+    @opens_block
     def otherwise(self) -> Iterator[None]:
         """Run the block in the threads that skipped the `when` just before it."""
         if self._last_branch is None or self.body.lines[-1] is not self._last_branch[1]:
@@ -43,6 +45,7 @@ class ControlFlow(Code):
             yield
         self._place(end)
 
+    @opens_block
     def range(
         self,
         start: Index,
@@ -83,6 +86,7 @@ class ControlFlow(Code):
             self._place(f"{top}_end")
 
     @contextmanager
+    @opens_block
     def loop(self, name: str = "loop") -> Iterator[Callable[[Value], None]]:
         """Repeat the block for ever. It gives a function that leaves the loop where its argument holds."""
         top = self.label(name)
@@ -104,6 +108,8 @@ class ControlFlow(Code):
         self.asm("ret", where=where)
 
     def check_closed(self) -> None:
+        for error in self.unentered.values():
+            raise error
         if len(self.scopes) > 1:
             raise _left_open(self.scopes[-1])
 

@@ -15,6 +15,9 @@ def _alike(*operands: Operand) -> tuple[Value, list[Value | int | float]]:
     for model in operands:
         if isinstance(model, Value):
             return model, [model.code.operand(operand, model.dtype) for operand in operands]
+    for operand in operands:
+        if hasattr(operand, "not_loaded"):
+            raise operand.not_loaded()
     raise mistake("at least one operand must be a register, to give the type.")
 
 

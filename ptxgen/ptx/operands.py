@@ -2,6 +2,7 @@
 
 import re
 import struct
+from collections.abc import Sequence
 from functools import cache
 from numbers import Integral
 
@@ -29,6 +30,18 @@ def access_bytes(opcode: str) -> int:
     """How many bytes a load, store or atomic moves, and so how it must be aligned. 1 for other opcodes."""
     match = _ACCESS.match(opcode)
     return int(match[1] or 1) * int(match[2]) // 8 * (2 if match[3] else 1) if match else 1
+
+
+def access_alignment(opcode: str, operands: Sequence[object], position: int) -> int:
+    """The power of two that must divide the address that is operand number `position`."""
+    if opcode.startswith(("cp.async.ca", "cp.async.cg")) and len(operands) > 2:
+        return operands[2] if isinstance(operands[2], int) and operands[2] in (4, 8, 16) else 1
+    if opcode.startswith(("ldmatrix", "stmatrix")):
+        return 16
+    if opcode.startswith(("cp.async.bulk", "cp.reduce.async.bulk")):
+        # A bulk copy's third address is that of its mbarrier.
+        return 16 if position < 2 else 8
+    return 8 if opcode.startswith("mbarrier") else access_bytes(opcode)
 
 
 @cache

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Integral
-from typing import Literal, TypeAlias
+from numbers import Integral, Real
+from typing import TYPE_CHECKING, Literal, NoReturn, TypeAlias
 
 from ptxgen.dtypes import DType, s32, s64, u32, u64
 from ptxgen.expr import Expr, Size
+from ptxgen.ptx.alignment import Route, misaligned
 from ptxgen.ptx.functions import fma, select
 from ptxgen.ptx.origin import mistake
 from ptxgen.ptx.residue import Residue
@@ -49,6 +50,8 @@ class Pointer:
     """The array's size in bytes, while `base` is still its start."""
     stepped_from: Pointer | None = field(default=None, repr=False)
     """What `+` was last applied to, by which a loop notices `p += 1`."""
+    routes: tuple[Route, ...] = field(default=(), repr=False)
+    """One for each allocation that it may point into."""
 
     @property
     def residue(self) -> Residue:
@@ -65,7 +68,8 @@ class Pointer:
 
     def at(self, address: Value) -> Pointer:
         """The same kind of pointer to a computed address."""
-        return replace(self, base=address, offset=0, extent=None)
+        routes = tuple(route.lost() for route in self.routes)
+        return replace(self, base=address, offset=0, extent=None, routes=routes)
 
     def cast(self, dtype: DType, shape: Sequence[Size] = ()) -> Pointer:
         """The same address as the start of a dense array of another type or shape."""
@@ -73,9 +77,14 @@ class Pointer:
 
     def unless(self, condition: Value, other: Pointer) -> Pointer:
         """This pointer, or `other` where `condition` holds."""
-        return self.at(select(condition, other.address, self.address))
+        routes = [r.stepped(Residue.of(p.offset), 1, 1) for p in (self, other) for r in p.routes]
+        return replace(self.at(select(condition, other.address, self.address)), routes=tuple(routes))
 
     def __getitem__(self, indices: Index | tuple[Index, ...]) -> Pointer:
+        if isinstance(indices, tuple) and len(indices) > max(len(self.shape), 1):
+            raise mistake(
+                f"too many indices: {len(indices)} for `{self.name}`, whose shape here is {list(self.shape)}."
+            )
         pointer = self
         for index in indices if isinstance(indices, tuple) else (indices,):
             plain = int(index) if isinstance(index, Integral) else index  # numpy's are constants too
@@ -84,6 +93,38 @@ class Pointer:
 
     def __add__(self, elements: Index) -> Pointer:
         return replace(self._advance(elements, 1), shape=(), strides=(), stepped_from=self)
+
+    def __setitem__(self, indices: object, value: object) -> NoReturn:
+        raise mistake(f"`{self.name}[...] = value` stores nothing; write `{self.name}[...].store(value)`.")
+
+    def __iter__(self) -> NoReturn:
+        raise mistake(f"Python cannot loop over the pointer `{self.name}`; index it in a loop over a range.")
+
+    def not_loaded(self) -> Exception:
+        return mistake(f"`{self.name}[...]` is a pointer, not the element there; read that with `.load()`.")
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, Value | Expr | Real):
+            raise self.not_loaded()
+        return self is other
+
+    __hash__ = object.__hash__
+
+    if not TYPE_CHECKING:  # so that type checkers go on refusing what follows
+
+        def _used_as_number(self, *_):
+            raise self.not_loaded()
+
+        __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __neg__ = __abs__ = __invert__ = _used_as_number
+        __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _used_as_number
+        __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _used_as_number
+        __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _used_as_number
+        __lt__ = __le__ = __gt__ = __ge__ = to = view = _used_as_number
+
+        def __getattr__(self, name):
+            if name == "code":  # which `sqrt` and its like ask of a register
+                raise self.not_loaded()
+            raise AttributeError(f"'Pointer' object has no attribute {name!r}", name=name, obj=self)
 
     def _index_first_axis(self, index: Index) -> Pointer:
         extent = self.shape[0]
@@ -100,9 +141,12 @@ class Pointer:
                 if abs(offset) <= _LARGEST_IMMEDIATE
                 else self.at(self.base + offset)
             )
+        if isinstance(index, float) or (isinstance(index, Value) and not index.dtype.is_integer):
+            raise mistake(
+                f"the pointer `{self.name}` steps by integers only; convert an index with `.to(u32)`, "
+                "or read the element with `.load()` before adding to it."
+            )
         count = index if isinstance(index, Value) else code.value(index)
-        if not count.dtype.is_integer:
-            raise mistake(f"`{self.name}` was indexed by a {count.dtype}; convert it with `.to(u32)`.")
         if self.space == "shared":
             base = fma(count.to(u32), step, self.base)
         elif count.dtype.bits == 32 and isinstance(step, int) and step <= _LARGEST_IMMEDIATE:
@@ -111,7 +155,8 @@ class Pointer:
             base = self.base + distance.known(count.residue * Residue.of(step))
         else:
             base = fma(count.to(s64 if count.dtype.kind == "signed" else u64).view(u64), step, self.base)
-        return replace(self, base=base, extent=None)
+        routes = tuple(route.stepped(count.residue, stride, self.dtype.bytes) for route in self.routes)
+        return replace(self, base=base, extent=None, routes=routes)
 
     @property
     def register_type(self) -> DType:
@@ -160,26 +205,24 @@ class Pointer:
         )
         return ".".join(part for part in parts if part)
 
-    def check_access(self, nbytes: int, opcode: str) -> None:
+    def check_access(self, opcode: str, nbytes: int) -> None:
         """Refuse an access that is wrong for certain."""
         space = re.match(r"(?:ld|st|atom|red)\..*?\b(global|shared)\b", opcode)
         if space and space[1] != self.space:
             raise mistake(f"`{opcode}` was given `{self.name}`, which is in {self.space} memory.")
         if not self.writable and opcode.startswith(("st.", "atom.", "red.")):
             raise mistake(f"`{self.name}` is an input; declare it with `b.output` or `b.inout` to write it.")
-        if self.residue.remainder % min(nbytes, self.residue.modulus):
-            raise mistake(
-                f"a {nbytes}-byte access to `{self.name}` is misaligned: "
-                f"the address is a multiple of {self.alignment} only."
-            )
-        if self.extent is None:
-            return
-        if nbytes > self.base.residue.modulus:
-            raise mistake(
-                f"a {nbytes}-byte access to `{self.name}` needs `align={nbytes}` in its declaration."
-            )
-        if not 0 <= self.offset <= self.extent - nbytes:
+        if self.extent is not None and not 0 <= self.offset <= self.extent - nbytes:
             raise mistake(
                 f"bytes {self.offset} to {self.offset + nbytes} are outside `{self.name}`, "
                 f"which has {self.extent}."
             )
+
+    def check_alignment(self, nbytes: int) -> None:
+        """Refuse an access that is misaligned for certain, and record what any other asks of the caller."""
+        residue = self.residue
+        if residue.remainder % min(nbytes, residue.modulus):
+            raise misaligned(self.name, nbytes, residue.alignment)
+        if residue.modulus < nbytes:
+            for route in self.routes:
+                route.require(self.offset, nbytes, self.base.code.sizes)

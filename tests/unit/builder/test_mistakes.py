@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 from ptxgen import Builder, EmitError, UnsupportedError
+from ptxgen.blocks.reduce import warp_reduce
 from ptxgen.dtypes import bf16, f16, f32, pred, s32, u8, u32
 from ptxgen.expr import MULTIPROCESSORS
-from ptxgen.ptx import fma, maximum, select
+from ptxgen.ptx import fma, maximum, select, sqrt
 from ptxgen.ptx.module import finish
 
 
@@ -121,8 +122,8 @@ def test_misaligned_in_the_escape_hatch(b, x):
 
 
 @refused("needs `align=16`")
-def test_alignment_that_was_not_declared(b, x):
-    b.input("loose", f32, (8,)).load_vector(4)  # here
+def test_alignment_that_was_declared_too_low(b, x):
+    b.input("loose", f32, (8,), align=8).load_vector(4)  # here
 
 
 @refused("is in global memory")
@@ -249,7 +250,91 @@ def test_a_name_may_be_reused_in_a_loop():
     assert finish(b, "Reuse", "reuse", {}).manifest["launches"]
 
 
+@refused("write `with b.when")
+def test_branch_without_with(b, x):
+    b.when(b.lane == 0)  # here
+    finish(b, "Test", "test", {})
+
+
+@refused("write `with b.when")
+def test_branch_under_pythons_if(b, x):
+    if b.when(b.lane == 0):  # here
+        b.exit()
+    b.launch(1, 32, name="second")
+
+
+@refused("write `with b.otherwise")
+def test_otherwise_without_with(b, x):
+    with b.when(b.lane == 0):
+        b.exit()
+    b.otherwise()  # here
+    finish(b, "Test", "test", {})
+
+
+@refused("write `with b.loop")
+def test_open_loop_without_with(b, x):
+    b.loop()  # here
+    finish(b, "Test", "test", {})
+
+
+@refused("write `with b.hoisting")
+def test_hoisting_without_with(b, x):
+    b.hoisting()  # here
+    finish(b, "Test", "test", {})
+
+
+@refused("write `for i in b.range")
+def test_counted_loop_without_for(b, x):
+    b.range(4)  # here
+    finish(b, "Test", "test", {})
+
+
+def test_a_block_may_be_made_before_it_is_entered():
+    b = Builder()
+    b.launch(1, 32)
+    first_lane = b.when(b.lane == 0)
+    b.sync_warp()
+    with first_lane:
+        b.exit()
+    assert "bra $skip_1" in finish(b, "Later", "later", {}).ptx
+
+
+@refused(r"write `y\[...\].store\(value\)`")
+def test_assignment_to_an_element(b, x):
+    y = b.output("y", f32, (64,))
+    y[b.lane] = x[0, b.lane].load()  # here
+
+
 NONSENSE = {
+    "too many indices": [
+        lambda b, x: x[b.lane, 0],
+        lambda b, x: b.input("matrix", f32, (8, 8))[b.lane, 0, 5],
+        lambda b, x: b.shared("s", f32, (8, 8))[1][2, 3],
+        lambda b, x: (x + 1)[0, 1],
+    ],
+    r"with `\.load\(\)`": [
+        lambda b, x: b.shared("s", f32, (4,))[0].store(x[0]),
+        lambda b, x: b.shared("s", f32, (4,))[0].store([x[0], x[1]]),
+        lambda b, x: x[0] * 2,
+        lambda b, x: 2 * x[0],
+        lambda b, x: x[0] + 0.5,
+        lambda b, x: x[0] + x[1],
+        lambda b, x: x[0] + x[1].load(),
+        lambda b, x: x[0].load() + x[1],
+        lambda b, x: x[0] < 1,
+        lambda b, x: x[0] == 0,
+        lambda b, x: x[0] != b.lane,
+        lambda b, x: x[x[0]],
+        lambda b, x: x[0].to(f16),
+        lambda b, x: sqrt(x[0]),
+        lambda b, x: fma(x[0], x[1], 1.0),
+        lambda b, x: select(b.lane == 0, x[0], 0.0),
+        lambda b, x: b.var(f32, x[0]),
+        lambda b, x: next(b.range(x[0])),
+        lambda b, x: b.asm("add.rn.f32", x[0], 1.0, returns=f32),
+        lambda b, x: warp_reduce(x[0]),
+    ],
+    "cannot loop over the pointer": [lambda b, x: sum(x)],
     "outside the range of a u32": [
         lambda b, x: b.thread.x > -1,
         lambda b, x: maximum(b.thread.x, -1),
