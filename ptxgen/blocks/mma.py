@@ -51,8 +51,11 @@ class Atom:
     """
 
     m: int
+    """The rows of `a` and of the accumulators."""
     n: int
+    """The columns of `b` and of the accumulators."""
     k: int
+    """The length of each dot product."""
     a: str
     b: str
     sums: DType
@@ -61,6 +64,7 @@ class Atom:
 
     @property
     def shape(self) -> str:
+        """As PTX spells it, such as "m16n8k16"."""
         return f"m{self.m}n{self.n}k{self.k}"
 
     @property
@@ -69,6 +73,7 @@ class Atom:
 
     @property
     def opcode(self) -> str:
+        """The whole instruction, with its types."""
         if self.threads == WARPGROUP:
             return f"wgmma.mma_async.sync.aligned.{self.shape}.{self.sums}.{self.a}.{self.b}"
         return f"mma.sync.aligned.{self.shape}.row.col.{self.sums}.{self.a}.{self.b}.{self.sums}"
@@ -78,15 +83,17 @@ class Atom:
 
     @property
     def a_registers(self) -> int:
+        """How many 32-bit registers a thread's fragment of `a` has."""
         return self.m * self.k * self.bits // (32 * self.threads)
 
     @property
     def b_registers(self) -> int:
-        """None for `wgmma`, which reads `b` from shared memory."""
+        """The same for `b`. It is 0 for `wgmma`, which reads `b` from shared memory."""
         return 0 if self.threads == WARPGROUP else self.n * self.k * self.bits // (32 * 32)
 
     @property
     def sum_registers(self) -> int:
+        """How many registers a thread's accumulators take."""
         return self.m * self.n * self.sums.bits // (32 * self.threads)
 
     @property
@@ -111,7 +118,7 @@ class Atom:
         return lane // 32 * 16 + lane % 32 // 4 if self.threads == WARPGROUP else lane // 4
 
     def zeros(self, b: Builder) -> list[Var]:
-        """Sums to accumulate into."""
+        """A fragment of accumulators, set to zero."""
         return [b.var(self.sum_register_type, 0) for _ in range(self.sum_registers)]
 
     def multiply(
@@ -151,7 +158,10 @@ def atoms(target: str | Target | None = None) -> tuple[Atom, ...]:
 
 @cache
 def find_atom(shape: str, a: str | DType, b: str | DType | None = None, sums: DType | None = None) -> Atom:
-    """`b` is by default like `a`, and `sums` f32 or s32."""
+    """The instruction of a shape such as "m16n8k16", for types such as `f16`, "tf32" or "s4".
+
+    `b` is by default like `a`, and `sums`, the accumulators' type, f32 or s32.
+    """
     typed = _of_types(a, b, sums)
     for atom in typed:
         if atom.shape == shape:

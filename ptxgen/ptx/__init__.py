@@ -2,8 +2,10 @@
 
 from ptxgen.ptx.builder import Builder
 from ptxgen.ptx.functions import (
+    exp,
     exp2,
     fma,
+    log,
     log2,
     maximum,
     minimum,
@@ -14,7 +16,9 @@ from ptxgen.ptx.functions import (
     select,
     shuffle,
     shuffle_xor,
+    sigmoid,
     sqrt,
+    tanh,
     unpack,
 )
 from ptxgen.ptx.pointers import Index, Pointer
@@ -27,8 +31,10 @@ __all__ = [
     "Pointer",
     "Value",
     "Var",
+    "exp",
     "exp2",
     "fma",
+    "log",
     "log2",
     "maximum",
     "minimum",
@@ -39,6 +45,8 @@ __all__ = [
     "select",
     "shuffle",
     "shuffle_xor",
+    "sigmoid",
     "sqrt",
+    "tanh",
     "unpack",
 ]

@@ -39,7 +39,8 @@ class Arguments(ControlFlow):
     def size(self, name: str, at_most: int = LARGEST_SIZE, multiple_of: int = 1) -> Expr:
         """A run-time count or stride. Where it stands in a buffer's shape or strides, callers never pass it.
 
-        Use it in shapes and grids, and beside registers as an operand.
+        Use it in shapes and grids, and beside registers as an operand. Calls that break `at_most` or
+        `multiple_of` are refused, and a vector access along a stride may raise `multiple_of`.
         """
         divisibility = {"multiple_of": multiple_of} if multiple_of > 1 else {}
         self._declare(name, "size", u32, f"at most {at_most}", type="u32", max=at_most, **divisibility)
@@ -68,7 +69,8 @@ class Arguments(ControlFlow):
 
         `strides` are in elements, and dense by default. `align` is the alignment in bytes that callers must
         give and that `load_floats` may count on. Without it, callers must give that of the widest access.
-        `read_early` declares that the kernel reads it before `wait_for_previous_kernel`.
+        `read_early` declares that the kernel reads it before `wait_for_previous_kernel`, so callers must not
+        let any earlier kernel that may still be running write it.
         """
         return self._buffer(name, "in", dtype, shape, strides, align, read_early=read_early)
 
@@ -119,7 +121,7 @@ class Arguments(ControlFlow):
         box: Sequence[int],
         swizzle: Literal[0, 32, 64, 128] = 0,
     ) -> Value:
-        """The address of a tensor map over a declared buffer, whose elements are `buffer.dtype`.
+        """The address of a TMA tensor map over a declared buffer, whose elements are `buffer.dtype`.
 
         Axes are innermost first. `strides` are in bytes, without the innermost axis.
         """

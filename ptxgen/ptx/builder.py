@@ -9,13 +9,14 @@ from ptxgen.dtypes import DType, u32
 from ptxgen.errors import UnsupportedError
 from ptxgen.expr import Expr, Size
 from ptxgen.ptx.alignment import Allocation, Route
-from ptxgen.ptx.arguments import Arguments
+from ptxgen.ptx.barriers import BARRIERS, NamedBarrier
 from ptxgen.ptx.code import Body
 from ptxgen.ptx.functions import WHOLE_WARP, shuffle
 from ptxgen.ptx.operands import identifier
 from ptxgen.ptx.origin import mistake
 from ptxgen.ptx.pointers import Index, Pointer
 from ptxgen.ptx.residue import Residue
+from ptxgen.ptx.statics import Statics
 from ptxgen.ptx.values import Scope, Value
 from ptxgen.targets import (
     MAX_BLOCK,
@@ -25,8 +26,6 @@ from ptxgen.targets import (
     Target,
     parse_target,
 )
-
-_BARRIERS = 16
 
 
 class Axes(NamedTuple):
@@ -55,25 +54,30 @@ class Entry:
     cooperative: bool
     dependent: bool = False
     shared: list[SharedArray] = field(default_factory=list)
+    numbered_barriers: set[int] = field(default_factory=lambda: {0})
+    """The ids that `barrier` was given. 0 is always the whole CTA's."""
+    named_barriers: set[int] = field(default_factory=set)
+    """The ids that `named_barrier` gave out."""
 
     @property
     def shared_bytes(self) -> int:
         return self.shared[-1].offset + self.shared[-1].nbytes if self.shared else 0
 
 
-class Builder(Arguments):
+class Builder(Statics):
     """Declare the arguments, say how the kernel is launched, then write what one thread does."""
 
     def __init__(self, target: str | Target = "sm_80") -> None:
         super().__init__(parse_target(target))
         self.entries: list[Entry] = []
         self.thread = self._axes("tid")
-        """This thread's index in its block."""
+        """This thread's index in its block (CTA), as `.x`, `.y` and `.z`: CUDA's `threadIdx`."""
         self.block = self._axes("ctaid")
-        """This block's index in the grid."""
+        """This block's index in the grid: CUDA's `blockIdx`."""
         self.grid = self._axes("nctaid")
-        """How many blocks the grid has."""
+        """How many blocks the grid has: CUDA's `gridDim`."""
         self.lane = self.special("laneid")
+        """This thread's index in its warp, from 0 to 31."""
 
     def launch(
         self,
@@ -87,11 +91,13 @@ class Builder(Arguments):
     ) -> None:
         """Start an entry. A kernel of several launches calls this for each, and names the later ones.
 
-        `resident_blocks` makes ptxas keep the registers few enough for that many blocks on a multiprocessor.
+        `grid` counts blocks (CTAs), `block` threads and `cluster` blocks, each along one to three axes.
+        `resident_blocks` makes ptxas limit the registers so that this many CTAs fit on an SM, as the second
+        argument of CUDA's `__launch_bounds__` does. A `cooperative` launch has all its CTAs resident at once.
         """
         blocks, threads = _three("grid", grid, int | Expr), _three("block", block, int)
-        peers = None if cluster is None else _three("cluster", cluster, int)
-        self._check_shape(blocks, threads, peers)
+        clustered = None if cluster is None else _three("cluster", cluster, int)
+        self._check_shape(blocks, threads, clustered)
         suffix = f"_{identifier(name)}" if name else ""
         if any(entry.suffix == suffix for entry in self.entries):
             raise mistake("each launch of a kernel needs a `name` of its own.")
@@ -100,7 +106,9 @@ class Builder(Arguments):
             self.body, self.scopes = Body(), [Scope("launch")]
         if resident_blocks is not None:
             resident_blocks = min(resident_blocks, self.target.resident_threads // math.prod(threads))
-        self.entries.append(Entry(suffix, self.body, blocks, threads, peers, resident_blocks, cooperative))
+        self.entries.append(
+            Entry(suffix, self.body, blocks, threads, clustered, resident_blocks, cooperative)
+        )
 
     @property
     def entry(self) -> Entry:
@@ -140,23 +148,50 @@ class Builder(Arguments):
         return Pointer(name, "shared", dtype, base, extent=nbytes, routes=routes).cast(dtype, shape)
 
     def barrier(self, number: Index = 0, threads: int | None = None, *, wait: bool = True) -> None:
-        """Meet the whole block, or `threads` of it, at a numbered barrier. Without `wait`, only arrive."""
-        if isinstance(number, int) and not 0 <= number < _BARRIERS:
-            raise mistake(f"a block has barriers 0 to {_BARRIERS - 1}, not {number}.")
-        if threads is not None and (threads % 32 or not 0 < threads <= self.threads):
-            raise mistake(
-                f"a barrier counts whole warps of the block's {self.threads} threads, not {threads}."
-            )
+        """Wait for the whole block, as `__syncthreads` does, or for `threads` of it at a named barrier.
+
+        `number` is the barrier's id, from 0 to 15. With `wait=False`, a thread arrives and goes on.
+        """
+        if isinstance(number, int) and not 0 <= number < BARRIERS:
+            raise mistake(f"a block has barriers 0 to {BARRIERS - 1}, not {number}.")
+        if threads is not None:
+            self._check_whole_warps(threads)
+        if isinstance(number, int) and number:
+            if number in self.entry.named_barriers:
+                raise mistake(
+                    f"barrier {number} belongs to a `b.named_barrier`; get this one from there too."
+                )
+            self.entry.numbered_barriers.add(number)
         if threads is None and wait:
             self.asm("bar.sync", number)
         else:
             self.asm("bar.sync" if wait else "bar.arrive", number, threads or self.threads)
 
+    def named_barrier(self, threads: int, count: int = 1) -> NamedBarrier:
+        """Allocate a barrier for `threads` threads, or `count` of them to be picked by index.
+
+        It avoids the ids that `barrier` was given as constants, but cannot know those given in registers.
+        """
+        self._check_whole_warps(threads)
+        if count < 1:
+            raise mistake(f"a count of barriers is 1 or more, not {count}.")
+        taken = self.entry.numbered_barriers | self.entry.named_barriers
+        for first in range(1, BARRIERS - count + 1):
+            if taken.isdisjoint(ids := range(first, first + count)):
+                self.entry.named_barriers.update(ids)
+                return NamedBarrier(self, first, threads, count)
+        raise mistake(
+            f"a CTA has {BARRIERS - 1} named barriers, {len(taken) - 1} are taken, and {count} more in a row "
+            "do not fit.",
+            UnsupportedError,
+        )
+
     def warp_index(self) -> Value:
-        """In a one-dimensional block. The shuffle shows ptxas that branches on it never diverge."""
+        """This warp's index in a one-dimensional block, made so that ptxas knows it is warp-uniform."""
         return shuffle(self.thread.x // 32, 0)
 
     def sync_warp(self) -> None:
+        """Wait for the whole warp, and order its memory accesses, as `__syncwarp` does."""
         self.asm("bar.warp.sync", WHOLE_WARP)
 
     def wait_for_previous_kernel(self) -> None:
@@ -172,9 +207,15 @@ class Builder(Arguments):
             self.asm("griddepcontrol.wait")
 
     def release_next_kernel(self) -> None:
-        """Let the next kernel start, and run as far as its own wait. Before sm_90 it emits nothing."""
+        """Let the next kernel start and run as far as its own wait (PDL). Before sm_90 it emits nothing."""
         if self.supports("griddepcontrol.launch_dependents"):
             self.asm("griddepcontrol.launch_dependents")
+
+    def _check_whole_warps(self, threads: int) -> None:
+        if threads % 32 or not 0 < threads <= self.threads:
+            raise mistake(
+                f"a barrier counts whole warps of the block's {self.threads} threads, not {threads}."
+            )
 
     def _axes(self, name: str) -> Axes:
         return Axes(*(self.special(f"{name}.{axis}") for axis in "xyz"))
@@ -185,10 +226,10 @@ class Builder(Arguments):
                 f"a block has 1 to {MAX_BLOCK_THREADS} threads ({MAX_BLOCK[2]} along z), not {tuple(block)}.",
                 UnsupportedError,
             )
-        for axis, extent, largest in zip("xyz", grid, MAX_GRID, strict=True):
-            if isinstance(extent, int) and extent > largest:
+        for axis, extent, limit in zip("xyz", grid, MAX_GRID, strict=True):
+            if isinstance(extent, int) and extent > limit:
                 raise mistake(
-                    f"a grid has at most {largest} blocks along {axis}, not {extent}.", UnsupportedError
+                    f"a grid has at most {limit} blocks along {axis}, not {extent}.", UnsupportedError
                 )
         if cluster is not None:
             self.require("barrier.cluster")

@@ -1,7 +1,8 @@
 """Catching `total = total + x` in a run-time loop.
 
-Python runs a loop's body once, so that line reads the same old register on every turn. If the sum is used
-after the loop, its scope gives it away. If it is used only inside, the one trace is the rebound name.
+Python runs a loop's body once, so that line reads the same old register in every iteration. If the sum
+is used after the loop, the check of scopes finds that. If it is used only inside, the only sign is that the
+Python name was rebound, which is what this module looks for.
 """
 
 import re

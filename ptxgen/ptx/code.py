@@ -76,7 +76,7 @@ class Body:
 
 @dataclass
 class Hoist:
-    """The place to which `hoisting` moves instructions, and the results that are there already."""
+    """The position to which `hoisting` moves instructions, and the results that are there already."""
 
     scopes: list[Scope]
     position: int
@@ -134,6 +134,7 @@ class Code:
         """For each block that was asked for and has not begun, the error to raise if it never does."""
 
     def supports(self, opcode: str) -> bool:
+        """Whether the target has this instruction, as in `b.supports("cp.async.commit_group")`."""
         return isa.needs(opcode).unmet_by(self.target) is None
 
     def require(self, opcode: str) -> None:

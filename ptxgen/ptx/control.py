@@ -28,7 +28,7 @@ class ControlFlow(Code):
         self._branch(end, self.value(condition, pred), taken_if=False)
         with self._scope("branch"):
             yield
-        self._place(end)
+        self._put_label(end)
         self._last_branch = end, self.body.lines[-1]
 
     @contextmanager
@@ -40,10 +40,10 @@ class ControlFlow(Code):
         self.body.lines.pop()
         end = self.label("join")
         self.asm("bra", end)
-        self._place(self._last_branch[0])
+        self._put_label(self._last_branch[0])
         with self._scope("branch"):
             yield
-        self._place(end)
+        self._put_label(end)
 
     @opens_block
     def range(
@@ -74,7 +74,7 @@ class ControlFlow(Code):
         always_runs = isinstance(first, int) and isinstance(limit, int) and first < limit
         if not always_runs:
             self._branch(f"{top}_end", counter >= limit)
-        self._place(top)
+        self._put_label(top)
         with self._loop_scope():
             if not unroll:
                 self.write('.pragma "nounroll";')
@@ -83,28 +83,28 @@ class ControlFlow(Code):
             counter += stride
             self._branch(top, counter < limit)
         if not always_runs:
-            self._place(f"{top}_end")
+            self._put_label(f"{top}_end")
 
     @contextmanager
     @opens_block
     def loop(self, name: str = "loop") -> Iterator[Callable[[Value], None]]:
         """Repeat the block for ever. It gives a function that leaves the loop where its argument holds."""
         top = self.label(name)
-        self._place(top)
+        self._put_label(top)
         with self._loop_scope():
             yield lambda condition: self._branch(f"{top}_end", self.value(condition, pred))
             self.asm("bra", top)
-        self._place(f"{top}_end")
+        self._put_label(f"{top}_end")
 
     def spin_until(self, done: Callable[[], Value]) -> None:
         """Repeat what `done` emits until the predicate that it returns holds."""
         top = self.label("wait")
-        self._place(top)
+        self._put_label(top)
         with self._scope("loop"):
             self._branch(top, self.value(done(), pred), taken_if=False)
 
     def exit(self, where: Value | None = None) -> None:
-        """End these threads."""
+        """End the threads where `where` holds, or all that get here."""
         self.asm("ret", where=where)
 
     def check_closed(self) -> None:
@@ -129,14 +129,14 @@ class ControlFlow(Code):
             yield
         if name := names.carried(self.body.lines[start:]):
             raise mistake(
-                f"this loop rebinds `{name}` to a value made from it, which its next turn would never see. "
+                f"this loop rebinds `{name}` to a value made from it, which the next iteration never sees. "
                 "To carry it, make it a `b.var` and assign with `+=` or `.set`; else use another name."
             )
 
     def _branch(self, label: str, condition: Value, taken_if: bool = True) -> None:
         self.write(f"@{'' if taken_if else '!'}{self._spell(condition, '')} bra {label};")
 
-    def _place(self, label: str) -> None:
+    def _put_label(self, label: str) -> None:
         self.write(f"{label}:")
 
 

@@ -1,5 +1,6 @@
-"""The one-instruction operations that Python has no operator for."""
+"""The operations that Python has no operator for."""
 
+import math
 from collections.abc import Sequence
 
 from ptxgen.dtypes import DType, f32, pred, u32
@@ -8,6 +9,11 @@ from ptxgen.ptx.origin import mistake
 from ptxgen.ptx.values import Operand, Value, residue_of, select_opcode
 
 WHOLE_WARP = 0xFFFFFFFF
+
+_LOG2_E = math.log2(math.e)
+# The Taylor series of tanh(x) / x in x², highest power first, and the |x| up to which it is enough for f32.
+_TANH_SERIES = (-1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)
+_TANH_SERIES_REACH = 0.4
 
 
 def _alike(*operands: Operand) -> tuple[Value, list[Value | int | float]]:
@@ -39,12 +45,12 @@ def _pick(mnemonic: str, a: Operand, b: Operand) -> Value:
 
 
 def minimum(a: Operand, b: Operand) -> Value:
-    """A NaN loses to a number."""
+    """The smaller of the two. A NaN loses to a number."""
     return _pick("min", a, b)
 
 
 def maximum(a: Operand, b: Operand) -> Value:
-    """A NaN loses to a number."""
+    """The larger of the two. A NaN loses to a number."""
     return _pick("max", a, b)
 
 
@@ -58,33 +64,66 @@ def select(condition: Value, a: Operand, b: Operand) -> Value:
     return result.known(residue_of(x).either(residue_of(y)))
 
 
+def _single(x: Value) -> Value:
+    model, _ = _alike(x)
+    if model.dtype != f32:
+        raise mistake(f"this function takes an f32, but was given a {x.dtype} register; use `.to(f32)`.")
+    return x
+
+
 def _unary(mnemonic: str, x: Value) -> Value:
-    return x.code.asm(f"{mnemonic}.f32", x, returns=f32)
+    return _single(x).code.asm(f"{mnemonic}.f32", x, returns=f32)
 
 
 def sqrt(x: Value) -> Value:
-    """Correctly rounded."""
+    """The square root of an f32, correctly rounded."""
     return _unary("sqrt.rn", x)
 
 
 def rsqrt(x: Value) -> Value:
-    """Approximate, to about 2 ulp."""
+    """1 / sqrt(x) of an f32, to about 2 ulp."""
     return _unary("rsqrt.approx", x)
 
 
 def reciprocal(x: Value) -> Value:
-    """Approximate, to 1 ulp; subnormals count as zero."""
+    """1 / x of an f32, to 1 ulp; subnormals count as zero."""
     return _unary("rcp.approx.ftz", x)
 
 
 def exp2(x: Value) -> Value:
-    """Approximate, to 2 ulp; subnormals count as zero."""
+    """2^x of an f32, to 2 ulp; subnormals count as zero."""
     return _unary("ex2.approx.ftz", x)
 
 
 def log2(x: Value) -> Value:
-    """Approximate, to about 2^-22; subnormals count as zero."""
+    """The base-2 logarithm of an f32, to about 2^-22; subnormals count as zero."""
     return _unary("lg2.approx.ftz", x)
+
+
+def exp(x: Value) -> Value:
+    """e^x of an f32, as `exp2(x * log2(e))`. Its error is about 2 + 1.2 |x| ulp; subnormals count as zero."""
+    return exp2(_single(x) * _LOG2_E)
+
+
+def log(x: Value) -> Value:
+    """The natural logarithm of an f32, as `log2(x) * ln(2)`. Near 1 its error is absolute, about 2^-22."""
+    return log2(x) * math.log(2)
+
+
+def sigmoid(x: Value) -> Value:
+    """1 / (1 + e^-x) of an f32, about as accurate as `exp`. Large arguments give 0 and 1, never NaN."""
+    return reciprocal(exp2(_single(x) * -_LOG2_E) + 1)
+
+
+def tanh(x: Value) -> Value:
+    """tanh of an f32, to a relative error of 2e-6. The hardware's `tanh.approx` is quicker, with 5e-4."""
+    square = _single(x) * x
+    series: Operand = _TANH_SERIES[0]
+    for coefficient in _TANH_SERIES[1:]:
+        series = fma(series, square, coefficient)
+    # Near zero, 2 * sigmoid(2x) - 1 would lose its digits to cancellation.
+    far = fma(reciprocal(exp2(x * (-2 * _LOG2_E)) + 1), 2, -1)
+    return select(abs(x) < _TANH_SERIES_REACH, x * series, far)
 
 
 def permute_bytes(low: Value, high: Operand, selector: Operand) -> Value:

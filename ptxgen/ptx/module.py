@@ -9,6 +9,7 @@ from ptxgen.ptx.builder import Builder, Entry
 from ptxgen.ptx.code import Line
 from ptxgen.ptx.naming import with_final_names
 from ptxgen.ptx.operands import comment_text, identifier
+from ptxgen.ptx.statics import TABLE_ALIGNMENT, Table
 from ptxgen.targets import STATIC_SHARED_BYTES
 
 MANIFEST_VERSION = 1
@@ -74,6 +75,21 @@ def _header(
     yield from ("// Emitted by ptxgen.", "", f".version {version}", f".target {b.target}", ".address_size 64")
     if aligns := [array.align for entry in b.entries if _dynamic_bytes(entry) for array in entry.shared]:
         yield from ("", f".extern .shared .align {max(aligns)} .b8 dynamic_shared[];")
+    if b.prints:
+        yield from ("", ".extern .func (.param .b32 status) vprintf(.param .b64 format, .param .b64 values);")
+    for symbol, table in b.tables.items():
+        yield from _table(symbol, table)
+
+
+def _table(symbol: str, table: Table) -> Iterator[str]:
+    size = table.values.itemsize
+    words = [f"0x{word:0{2 * size}X}" for word in table.values.reshape(-1).view(f"u{size}").tolist()]
+    yield from ("", f"// {table.remark}")
+    yield f".global .align {TABLE_ALIGNMENT} .b{8 * size} {symbol}[{len(words)}] = {{"
+    each = 16 if size < 4 else 32 // size
+    for start in range(0, len(words), each):
+        yield f"    {', '.join(words[start : start + each])}{',' * (start + each < len(words))}"
+    yield "};"
 
 
 def _opening(b: Builder, entry: Entry, entry_name: str) -> Iterator[str]:

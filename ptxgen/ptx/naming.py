@@ -38,22 +38,22 @@ class _Birth(NamedTuple):
 
     name: str
     site: Hashable
-    pieces: list[str]
-    """Its line, split so that the odd pieces are names or a comment."""
+    tokens: list[str]
+    """Its line, split so that the odd items are names or a comment."""
 
 
 def with_final_names(body: Body) -> Named:
-    pieces = [_TOKEN.split(line.text) for line in body.lines]
-    mentions = Counter(token for parts in pieces for token in parts[1::2])
+    tokens = [_TOKEN.split(line.text) for line in body.lines]
+    mentions = Counter(token for parts in tokens for token in parts[1::2])
     final: dict[str, str] = {}
     declared: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for stem, (section, births) in _families(body, pieces).items():
+    for stem, (section, births) in _families(body, tokens).items():
         numbers = _numbers(births, mentions) if stem.startswith("%") else _in_a_row(births)
         final |= {name: f"{stem}{number}" for name, number in numbers.items()}
         if stem.startswith("%"):
             declared[section, stem.rpartition("_")[2]].append(f"{stem}<{max(numbers.values()) + 1}>")
     lines = []
-    for line, parts in zip(body.lines, pieces, strict=True):
+    for line, parts in zip(body.lines, tokens, strict=True):
         parts[1::2] = [final.get(token, token) for token in parts[1::2]]
         lines.append(Line("".join(parts), line.origin))
     declarations = [
@@ -65,12 +65,12 @@ def with_final_names(body: Body) -> Named:
     return Named(declarations, lines)
 
 
-def _families(body: Body, pieces: list[list[str]]) -> dict[str, tuple[str, list[_Birth]]]:
+def _families(body: Body, tokens: list[list[str]]) -> dict[str, tuple[str, list[_Birth]]]:
     """For each name without its number: the section, and the registers or labels that share it."""
     families: dict[str, tuple[str, list[_Birth]]] = {}
     unseen = body.made | {f"${name}_{i + 1}" for name, count in body.labels.items() for i in range(count)}
     section = ""
-    for line, parts in zip(body.lines, pieces, strict=True):
+    for line, parts in zip(body.lines, tokens, strict=True):
         if line.heading is not None:
             section = _section_prefix(line.heading)
         for name in parts[1::2]:
@@ -98,7 +98,7 @@ def _numbers(births: list[_Birth], mentions: Counter[str]) -> dict[str, int]:
     first, taken = 1 + len(numbers) + -len(numbers) % _HASHED_NUMBERS, set[int]()
     # Where two hashes collide, the register that more lines mention keeps its number.
     for birth in sorted((own[0] for own in sites.values() if len(own) == 1), key=lambda x: -mentions[x.name]):
-        number = first + zlib.crc32("".join(birth.pieces[::2]).strip().encode()) % _HASHED_NUMBERS
+        number = first + zlib.crc32("".join(birth.tokens[::2]).strip().encode()) % _HASHED_NUMBERS
         while number in taken:
             number += 1
         taken.add(number)
@@ -114,4 +114,4 @@ def _mnemonic(line: Line) -> str:
 def _section_prefix(heading: str) -> str:
     """The first word of a heading that says something."""
     words = (word for word in _WORD.findall(heading.lower()) if word not in _NO_TITLES)
-    return f"{next(words, 'part')[:_SECTION_LETTERS]}_"
+    return f"{next(words, 'section')[:_SECTION_LETTERS]}_"

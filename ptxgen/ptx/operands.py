@@ -60,7 +60,7 @@ def check_register_type(opcode: str, dtype: DType) -> None:
 
 
 def check_magnitude(constant: object, dtype: DType) -> None:
-    """Where size matters and not only bits: as a u32, -1 would be the largest number there is."""
+    """Refuse a constant outside the type in a comparison or division: as a u32, -1 would be the maximum."""
     low = -(1 << dtype.bits - 1) if dtype.kind == "signed" else 0
     if dtype.is_integer and isinstance(constant, Integral) and not 0 <= int(constant) - low < 1 << dtype.bits:
         raise mistake(f"{constant} is outside the range of a {dtype}; convert the register with `.to` first.")

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Literal, NoReturn, TypeAlias
 
 from ptxgen.dtypes import DType, s32, s64, u32, u64
 from ptxgen.expr import Expr, Size
+from ptxgen.ptx import atomics
 from ptxgen.ptx.alignment import Route, misaligned
 from ptxgen.ptx.functions import fma, select
 from ptxgen.ptx.origin import mistake
@@ -17,8 +18,9 @@ from ptxgen.ptx.residue import Residue
 from ptxgen.ptx.values import Operand, Value
 
 Index: TypeAlias = Value | Expr | int
+"""An integer register, a run-time size or a Python integer."""
 
-_LARGEST_IMMEDIATE = 2**31 - 1
+_MAX_IMMEDIATE = 2**31 - 1
 
 
 def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
@@ -32,8 +34,9 @@ def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
-    """`p[i, j]` indexes the array's axes; past them, `p[i]` and `p + i` step by elements, as in C.
+    """The address of an element or of a part of an array. Only `load` and `store` touch the memory.
 
+    `p[i, j]` indexes the array's axes. `p + i` steps by elements, as does `p[i]` when no axis is left.
     A constant index costs nothing: it becomes the offset in `[base+offset]`. So index by the run-time
     part once, and by constants from there.
     """
@@ -41,6 +44,7 @@ class Pointer:
     name: str
     space: Literal["global", "shared"]
     dtype: DType
+    """The type of an element."""
     base: Value
     offset: int = 0
     shape: tuple[Size, ...] = ()
@@ -137,9 +141,7 @@ class Pointer:
         if isinstance(index, int) and (index == 0 or isinstance(step, int)):
             offset = self.offset + (index * step if isinstance(step, int) else 0)
             return (
-                replace(self, offset=offset)
-                if abs(offset) <= _LARGEST_IMMEDIATE
-                else self.at(self.base + offset)
+                replace(self, offset=offset) if abs(offset) <= _MAX_IMMEDIATE else self.at(self.base + offset)
             )
         if isinstance(index, float) or (isinstance(index, Value) and not index.dtype.is_integer):
             raise mistake(
@@ -149,7 +151,7 @@ class Pointer:
         count = index if isinstance(index, Value) else code.value(index)
         if self.space == "shared":
             base = fma(count.to(u32), step, self.base)
-        elif count.dtype.bits == 32 and isinstance(step, int) and step <= _LARGEST_IMMEDIATE:
+        elif count.dtype.bits == 32 and isinstance(step, int) and step <= _MAX_IMMEDIATE:
             # ptxas makes one instruction of this pair, but three of a `mad.wide` by a power of two.
             distance = code.asm(f"mul.wide.{count.dtype}", count, step, returns=u64)
             base = self.base + distance.known(count.residue * Residue.of(step))
@@ -166,13 +168,17 @@ class Pointer:
         return s32 if self.dtype.kind == "signed" else u32
 
     def load(self, where: Value | None = None, otherwise: Operand = 0, hint: str = "") -> Value:
-        """`hint` holds further qualifiers, such as "nc" or "volatile"."""
+        """Read the element. Threads outside `where` read nothing and get `otherwise`.
+
+        `hint` holds further qualifiers, such as "nc" or "volatile". Integers of 8 and 16 bits, and the bits
+        of FP8, arrive in 32-bit registers.
+        """
         return self.load_vector(1, where, otherwise, hint)[0]
 
     def load_vector(
         self, count: int, where: Value | None = None, otherwise: Operand = 0, hint: str = ""
     ) -> list[Value]:
-        """1, 2 or 4 neighbouring elements in one instruction. Threads outside `where` get `otherwise`."""
+        """Read 1, 2 or 4 neighbouring elements, of at most 16 bytes in all, in one instruction."""
         code, dtype = self.base.code, self.register_type
         values = [code.fresh(dtype) for _ in range(count)]
         if where is not None:
@@ -182,12 +188,47 @@ class Pointer:
         return values
 
     def store(self, values: Operand | Sequence[Operand], where: Value | None = None, hint: str = "") -> None:
-        """One element, or a list of 2 or 4 neighbours in one instruction."""
+        """Write one element, or a list of 2 or 4 neighbours, in the threads where `where` holds or in all."""
         code = self.base.code
         operands = values if isinstance(values, Sequence) else [values]
         registers = [code.value(operand, self.register_type) for operand in operands]
         source = registers if len(registers) > 1 else registers[0]
         code.asm(self._opcode("st", len(registers), hint), self, source, where=where)
+
+    def atomic(
+        self,
+        operation: atomics.Operation,
+        value: Operand,
+        where: Value | None = None,
+        order: atomics.Order = "relaxed",
+    ) -> Value:
+        """Combine `value` into the element atomically, and give its old value (0 in threads outside `where`).
+
+        | `operation` | element types |
+        |---|---|
+        | "add" | 32- and 64-bit integers, f16, f16x2, f32, f64; from sm_90, bf16 and bf16x2 |
+        | "min", "max" | 32- and 64-bit integers; f32, but for NaN |
+        | "and", "or", "xor" | 32- and 64-bit integers |
+        | "exchange" | 32- and 64-bit integers, f32, f64 |
+
+        `order` is "relaxed", "acquire", "release" or "acq_rel", among the GPU's threads in global memory and
+        the CTA's in shared. Threads come in any order, so a sum of floats differs from run to run.
+        """
+        return atomics.update(self, operation, value, where, order)
+
+    def atomic_cas(
+        self,
+        expected: Operand,
+        desired: Operand,
+        where: Value | None = None,
+        order: atomics.Order = "relaxed",
+    ) -> Value:
+        """Compare and swap: store `desired` if the element has the bits of `expected`.
+
+        It gives the old value. The element is a 32- or 64-bit integer, f32 or f64. `where` and `order` are as
+        for `atomic`.
+        """
+        return atomics.compare_and_swap(self, expected, desired, where, order)
 
     def _opcode(self, mnemonic: str, count: int, hint: str) -> str:
         if count not in (1, 2, 4) or count * self.dtype.bytes > 16:
@@ -211,7 +252,9 @@ class Pointer:
         if space and space[1] != self.space:
             raise mistake(f"`{opcode}` was given `{self.name}`, which is in {self.space} memory.")
         if not self.writable and opcode.startswith(("st.", "atom.", "red.")):
-            raise mistake(f"`{self.name}` is an input; declare it with `b.output` or `b.inout` to write it.")
+            raise mistake(
+                f"`{self.name}` is an input or a constant; to write it, use `b.output` or `b.inout`."
+            )
         if self.extent is not None and not 0 <= self.offset <= self.extent - nbytes:
             raise mistake(
                 f"bytes {self.offset} to {self.offset + nbytes} are outside `{self.name}`, "

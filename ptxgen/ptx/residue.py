@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-_WIDEST = 1 << 16
+_MAX_MODULUS = 1 << 16
 
 
 def _low_bit(number: int) -> int:
-    return min(number & -number, _WIDEST) if number else _WIDEST
+    return min(number & -number, _MAX_MODULUS) if number else _MAX_MODULUS
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Residue:
 
     @staticmethod
     def of(constant: int) -> Residue:
-        return Residue(_WIDEST, constant % _WIDEST)
+        return Residue(_MAX_MODULUS, constant % _MAX_MODULUS)
 
     @staticmethod
     def multiple_of(factor: int) -> Residue:
@@ -46,7 +46,7 @@ class Residue:
         return _reduced(min(self.modulus, other.modulus), self.remainder - other.remainder)
 
     def __mul__(self, other: Residue) -> Residue:
-        modulus = min(self.modulus * other.alignment, other.modulus * self.alignment, _WIDEST)
+        modulus = min(self.modulus * other.alignment, other.modulus * self.alignment, _MAX_MODULUS)
         return _reduced(modulus, self.remainder * other.remainder)
 
     def __and__(self, other: Residue) -> Residue:

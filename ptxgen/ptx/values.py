@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ptxgen.ptx.code import Code
 
 Operand: TypeAlias = Union["Value", Expr, int, float]
+"""A register, a run-time size or a Python number."""
 Rounding: TypeAlias = Literal["rn", "rz", "rm", "rp"]
 
 _RESIDUES: dict[str, Callable[[Residue, Residue], Residue]] = {
@@ -49,7 +50,18 @@ def select_opcode(dtype: DType) -> str:
 
 
 class Value:
-    """A register that is written once. `Var` is the kind that can be assigned again."""
+    """A typed register that is written once. `Var` is the kind that can be assigned again.
+
+    Each operator emits one instruction, and takes a register of the same type, a size or a Python number.
+
+    | operators | on |
+    |---|---|
+    | `+ - *`, unary `-`, `abs` | numbers. Floats round to nearest even, and are never fused |
+    | `/` | f32 and f64, correctly rounded |
+    | `// % << >>` | integers. Signed division rounds towards zero, as in C |
+    | `& ^ ~` and bitwise or | integers and predicates |
+    | `< <= > >= == !=` | numbers, giving a predicate |
+    """
 
     __array_ufunc__ = None  # numpy scalars then leave `scalar * value` to us
 
@@ -64,6 +76,7 @@ class Value:
     ) -> None:
         self.code = code
         self.dtype = dtype
+        """The register's type."""
         self.name = name
         self.scope = scope
         """None for a register that `loaded_by` fills on entry, which is usable everywhere."""
@@ -86,7 +99,10 @@ class Value:
         return self.known(Residue.multiple_of(factor))
 
     def to(self, dtype: DType, rounding: Rounding = "rn") -> Value:
-        """Convert. Floats round to nearest even unless told otherwise, to integers too."""
+        """Convert. Floats round to nearest even, to integers too.
+
+        `rounding` may instead be "rz", "rm" or "rp": towards zero, down or up.
+        """
         source = self.dtype
         if dtype == source:
             return self
@@ -108,7 +124,7 @@ class Value:
         return self.code.asm(f"cvt{mode}.{dtype}.{source}", self, returns=dtype)
 
     def _convert_bf16(self, dtype: DType, rounding: Rounding) -> Value:
-        """By way of f32, of which a bf16 is the upper half."""
+        """Convert to or from bf16 by way of f32, of which a bf16 is the upper half."""
         code = self.code
         if self.dtype == bf16:
             return (code.asm("cvt.u32.u16", self, returns=u32) << 16).view(f32).to(dtype, rounding)
@@ -272,7 +288,7 @@ class Value:
     __hash__ = object.__hash__
 
     def _update(self, mnemonic: str, other: Operand) -> Value:
-        """Augmented assignment makes a new register, which the loop's next turn would never see."""
+        """Augmented assignment makes a new register, which the loop's next iteration would never see."""
         scopes = self.code.scopes
         entered_since = scopes[scopes.index(self.scope) + 1 :] if self.scope in scopes else scopes
         if any(scope.kind == "loop" for scope in entered_since):
@@ -310,6 +326,7 @@ class Var(Value):
     """A register that `+=`, `-=`, `*=`, `&=`, `|=`, `^=` and `set` change in place."""
 
     def set(self, source: Operand, where: Value | None = None) -> None:
+        """Assign, in the threads where `where` holds or in all."""
         self.code.move(self, source, where)
 
     def copy(self) -> Value:

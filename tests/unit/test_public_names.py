@@ -32,7 +32,7 @@ PACKAGES = {
     """,
     "ptxgen.ptx": """
         Builder Value Var Pointer Operand Index
-        fma minimum maximum select sqrt rsqrt reciprocal exp2 log2
+        fma minimum maximum select sqrt rsqrt reciprocal exp2 log2 exp log tanh sigmoid
         pack unpack permute_bytes shuffle shuffle_xor
     """,
     "ptxgen.formats": "FORMATS WeightFormat QuantizedFormat Group",
@@ -53,7 +53,8 @@ MODULES = {
     "ptxgen.formats.fetch": "fetch_words fetch_half",
     "ptxgen.blocks.reduce": "warp_reduce",
     "ptxgen.blocks.vectors": "load_floats store_floats",
-    "ptxgen.blocks.mma": "atoms find_atom",
+    "ptxgen.blocks.mma": "Atom atoms find_atom",
+    "ptxgen.blocks.tiles": "load_matrices",
 }
 
 
