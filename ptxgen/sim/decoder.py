@@ -1,54 +1,34 @@
 """Turns an instruction's operands into functions that read and write them, ahead of the run."""
 
+import contextlib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NoReturn
 
-import ml_dtypes
 import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.sim.findings import Finding
-from ptxgen.sim.heap import LOCAL_WINDOW, SHARED_WINDOW, WINDOW_BITS
 from ptxgen.sim.layout import RANK_SHIFT, Layout
+from ptxgen.sim.linker import DEPTH, CallGraph
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.special import FIXED, TIMERS, SpecialRegisters
+from ptxgen.sim.special import FIXED, TIMERS, UNMODELLED, SpecialRegisters
 from ptxgen.sim.steps import Action, Reader, Step, Writer
-from ptxgen.sim.syntax import TYPE_BYTES, Address, Instruction, Name, Number, Operand, Scope, Variable, Vector
+from ptxgen.sim.syntax import (
+    TYPE_BYTES,
+    Address,
+    Name,
+    Number,
+    Operand,
+    Routine,
+    Scope,
+    Variable,
+    Vector,
+)
 from ptxgen.sim.threads import Threads
+from ptxgen.sim.values import RAW, Registers, constant_bits
 
-RAW: dict[str, np.dtype[Any]] = {
-    "pred": np.dtype(np.bool_),
-    **{kind: np.dtype(f"u{size}") for kind, size in TYPE_BYTES.items()},
-}
-"""The numpy type that holds the bits of each PTX type."""
-
-WINDOW_STARTS = {"shared": SHARED_WINDOW << WINDOW_BITS, "local": LOCAL_WINDOW << WINDOW_BITS}
-"""What `cvta` adds. Addresses in the other spaces are generic already."""
-
-_FLOATS: dict[str, Any] = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "f32": np.float32,
-    "f64": np.float64,
-}
 _SINK = Name("_")
-
-
-def constant_bits(number: Number, kind: str) -> Array:
-    """A constant as one element of a type."""
-    raw, value = RAW[kind], number.value
-    if kind == "pred":
-        return np.array([value != 0])
-    if number.float_bytes and number.float_bytes != raw.itemsize:
-        value = float(np.array(value, f"u{number.float_bytes}").view(f"f{number.float_bytes}"))
-    if isinstance(value, float) or (kind in _FLOATS and not number.float_bytes):
-        floating = _FLOATS.get(kind.replace("b", "f") if kind in ("b32", "b64") else kind)
-        if floating is None:
-            raise Finding("malformed", f"a .{kind} operand cannot be the float {value}.")
-        with np.errstate(all="ignore"):
-            return np.array([float(value)]).astype(floating).view(raw)
-    return np.array([value % (1 << 8 * raw.itemsize)], raw)
 
 
 def flatten(operands: Sequence[Operand]) -> list[Operand]:
@@ -58,34 +38,6 @@ def flatten(operands: Sequence[Operand]) -> list[Operand]:
 def spread(values: Array, t: Threads) -> Array:
     """An operand with an element for each thread, even if it is a constant."""
     return values if len(values) == t.count else values.repeat(t.count)
-
-
-class Registers:
-    """Gives each register that an entry uses a *slot*: its position in the machine's list of arrays."""
-
-    def __init__(self) -> None:
-        self.names: list[str] = []
-        self.dtypes: list[np.dtype[Any]] = []
-        self._slots: dict[tuple[Scope, str], int] = {}
-
-    def slot(self, scope: Scope, name: str) -> int | None:
-        if (scope, name) not in self._slots:
-            for owner in scope.chain():
-                if kind := owner.register_type(name):
-                    if (owner, name) not in self._slots:
-                        self._slots[owner, name] = len(self.names)
-                        self.names.append(name)
-                        self.dtypes.append(RAW[kind])
-                    self._slots[scope, name] = self._slots[owner, name]
-                    break
-        return self._slots.get((scope, name))
-
-    @property
-    def thread_bytes(self) -> int:
-        return sum(dtype.itemsize for dtype in self.dtypes)
-
-    def allocate(self, threads: int) -> list[Array]:
-        return [np.zeros(threads, dtype) for dtype in self.dtypes]
 
 
 @functools.cache
@@ -104,9 +56,14 @@ def _slot_writer(slot: int) -> Writer:
 class Decoder:
     """One instruction on its way to steps. Its family takes the modifiers that it knows, and emits."""
 
-    def __init__(self, instruction: Instruction, registers: Registers, layout: Layout) -> None:
-        self.instruction = instruction
-        self.opcode = instruction.opcode
+    def __init__(self, graph: CallGraph, position: int, registers: Registers, layout: Layout) -> None:
+        self.graph = graph
+        self.position = position
+        self.routine, self.instruction = graph.instructions[position]
+        self.opcode = self.instruction.opcode
+        self.guard = self.instruction.guard
+        self.scope = self.instruction.scope
+        """Where names are looked up."""
         self.modifiers: list[str] = []
         """Those not taken yet. Any left at the end make the instruction unsupported."""
         self.registers = registers
@@ -158,21 +115,26 @@ class Decoder:
             self.malformed(f"{self.opcode} takes a small constant integer here.")
         return operand.value
 
+    @contextlib.contextmanager
+    def within(self, scope: Scope) -> Iterator[None]:
+        """Look names up in another scope, such as that of a function that this instruction calls."""
+        outer, self.scope = self.scope, scope
+        yield
+        self.scope = outer
+
     def label(self, name: str) -> int:
-        for scope in self.instruction.scope.chain():
+        for scope in self.scope.chain():
             if name in scope.labels:
-                return scope.labels[name]
+                return self.graph.starts[self.routine] + scope.labels[name]
         self.malformed(f"there is no label {name}.")
 
     def slot(self, operand: Operand) -> int | None:
         """The slot of an operand that is a register."""
-        return (
-            self.registers.slot(self.instruction.scope, operand.text) if isinstance(operand, Name) else None
-        )
+        return self.registers.slot(self.scope, operand.text) if isinstance(operand, Name) else None
 
     def variable(self, operand: Operand) -> Variable | None:
         if isinstance(operand, Name) and self.slot(operand) is None:
-            for scope in self.instruction.scope.chain():
+            for scope in self.scope.chain():
                 if operand.text in scope.variables:
                     return scope.variables[operand.text]
         return None
@@ -193,6 +155,10 @@ class Decoder:
             return _slot_reader(slot) if held == raw else lambda m, t: m.registers[slot][t.index].astype(raw)
         if name in FIXED or name in TIMERS:
             return lambda m, t: m.unit(SpecialRegisters).read(name)[t.index].astype(raw)
+        if UNMODELLED.fullmatch(name):
+            self.unsupported(f"it has no {name}")
+        if name in self.layout.module.functions and not self.variable(operand):
+            return self.source(Number(self.layout.module.functions[name]), kind)
         address = self._location(operand, "")
         return lambda m, t: address(m, t).astype(raw)
 
@@ -223,12 +189,16 @@ class Decoder:
         return held
 
     def address(self, operand: Operand, space: str) -> Reader:
-        """The address in `[...]`, as an int64 for each thread."""
+        """The address in `[...]`, as an int64 for each thread. For "param" and "const" it is made generic."""
         if not isinstance(operand, Address):
             self.malformed(f"{self.opcode} takes an address in brackets here.")
         if isinstance(operand.base, Number):
-            return self.numbers(operand.base, "s64")
-        return self._location(operand.base, space)
+            address = self.numbers(operand.base, "s64")
+        else:
+            address = self._location(operand.base, space)
+        if space in ("param", "const"):
+            return lambda m, t: m.layout.to_generic(space, address(m, t))
+        return address
 
     def _location(self, name: Name, space: str) -> Reader:
         if abs(name.offset) >= 2**32:
@@ -247,18 +217,28 @@ class Decoder:
             return lambda m, t: (read(m, t) + step).astype(np.int32).astype(np.int64)
         variable = self.variable(name) or self.malformed(f"{name.text} is not declared.")
         start = self.layout.addresses[variable] + name.offset
-        if space == "generic":
-            start += WINDOW_STARTS.get(variable.space, 0)
+        if space in ("generic", "global"):
+            start = int(self.layout.to_generic(variable.space, np.array(start)))
         if variable.space == "shared":
             return lambda m, t: (m.batch.rank[t.index] << RANK_SHIFT) + start
+        if variable in self.layout.stacked:
+            function, stride = self.layout.stacked[variable]
+            depth = _slot_reader(self.hidden_slot(function, DEPTH))
+            return lambda m, t: (depth(m, t).astype(np.int64) - 1) * stride + start
         return lambda m, t: np.full(t.count, start)
+
+    def hidden_slot(self, function: Routine, name: str) -> int:
+        """That of a register which the linker gave a function."""
+        slot = self.registers.slot(function.scope, name)
+        assert slot is not None
+        return slot
 
     def emit(self, run: Action | None = None, **fields: Any) -> Step:
         """Add a step that reads and writes the operands decoded since the last."""
         step = Step(self.opcode, self.instruction.line, run, counted=not self.steps, **fields)
         step.reads, step.writes = self._reads, self._writes
         self._reads, self._writes = [], []
-        if guard := self.instruction.guard:
+        if guard := self.guard:
             step.guard, step.guard_slot = self.source(guard, "pred"), self.slot(guard)
             self._reads = []
         self.steps.append(step)

@@ -22,6 +22,9 @@ Kind: TypeAlias = Literal[
     "step-limit",
 ]
 
+IGNORABLE = ("race", "uninitialized", "async", "proxy-fence", "grid-dependency")
+"""The kinds after which a kernel can go on running."""
+
 
 class Finding(SimulatorError):
     """A fault and its place. Code raises it with what it knows, and its callers fill in the rest."""

@@ -10,6 +10,7 @@ from ptxgen.errors import SimulatorError
 WINDOW_BITS = 36
 """The generic address space is cut into windows. Each holds one state space, or one buffer in its middle."""
 SHARED_WINDOW, LOCAL_WINDOW, PARAMETER_WINDOW, _FIRST_BUFFER_WINDOW = 1, 2, 3, 4
+WINDOW_STARTS = {"shared": SHARED_WINDOW << WINDOW_BITS, "local": LOCAL_WINDOW << WINDOW_BITS}
 MAX_BUFFER_BYTES = 1 << (WINDOW_BITS - 1)
 
 FRESH_BYTE = 0xFF
@@ -32,7 +33,7 @@ class Buffer:
     data: Array
     label: str
     constant: bool = False
-    """No kernel that may still be running writes it, so it may be read before `griddepcontrol.wait`."""
+    """It may be read before `griddepcontrol.wait`, but not where a kernel that may still be running wrote."""
     writable: bool = True
 
 
@@ -53,9 +54,10 @@ class Heap:
         self.buffers[window] = buffer
         return buffer
 
-    def free(self, address: int) -> None:
+    def free(self, address: int, label: str | None = None) -> None:
+        """With a label, the buffer must have it."""
         buffer = self.buffers.get(address >> WINDOW_BITS)
-        if buffer is None or buffer.address != address:
+        if buffer is None or buffer.address != address or label not in (None, buffer.label):
             raise SimulatorError(f"cannot free {address:#x}: no buffer starts there.")
         del self.buffers[address >> WINDOW_BITS]
 

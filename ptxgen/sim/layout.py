@@ -1,10 +1,12 @@
 """Where an entry's parameters and variables lie."""
 
 import bisect
-from collections.abc import Iterable, Mapping
 
-from ptxgen.sim.heap import PARAMETER_WINDOW, window_middle
-from ptxgen.sim.syntax import Variable
+from ptxgen.dtypes import Array
+from ptxgen.sim.heap import PARAMETER_WINDOW, WINDOW_STARTS, window_middle
+from ptxgen.sim.linker import MAX_RECURSION, CallGraph
+from ptxgen.sim.syntax import Routine, Variable
+from ptxgen.sim.variables import ModuleVariables
 
 RANK_SHIFT = 24
 """A shared address holds its block's rank in the cluster above this bit, as on the GPU."""
@@ -12,6 +14,7 @@ SHARED_START = 1024
 """The GPU keeps the first kilobyte of shared memory for itself."""
 _SHARED_GAP = 128
 """Left after each shared variable to catch overruns. It keeps every variable in the same banks."""
+_GENERIC_STARTS = {**WINDOW_STARTS, "param": window_middle(PARAMETER_WINDOW)}
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -19,10 +22,20 @@ def round_up(value: int, multiple: int) -> int:
 
 
 class Layout:
-    def __init__(self, variables: Iterable[Variable], in_global_memory: Mapping[Variable, int]) -> None:
-        self.addresses = dict(in_global_memory)
+    def __init__(self, graph: CallGraph, module: ModuleVariables) -> None:
+        self.module = module
+        self.addresses = dict(module.addresses)
         """Each variable's address in its own state space."""
-        self._variables = list(variables)
+        self._variables = graph.variables
+        for variable in self._variables:
+            module.require(variable)
+        self.stacked: dict[Variable, tuple[Routine, int]] = {
+            variable: (function, round_up(variable.nbytes, variable.alignment))
+            for function in graph.recursive
+            for variable in function.variables
+            if variable.space == "local"
+        }
+        """A recursive function's local variables have a copy for each depth, so many bytes apart."""
         self.parameter_bytes = self._place("param", 0)
         self.local_bytes = self._place("local", 0)
         static_end = self._place("shared", SHARED_START, _SHARED_GAP)
@@ -37,13 +50,23 @@ class Layout:
         self.shared_starts = [*(self.addresses[variable] for variable in self.static), self.dynamic_start]
 
     def _place(self, space: str, end: int, gap: int = 0) -> int:
-        base = window_middle(PARAMETER_WINDOW) if space == "param" else 0
         for variable in self._variables:
             if variable.space == space and (variable.nbytes or space != "shared"):
                 start = round_up(end, variable.alignment)
-                self.addresses[variable] = base + start
-                end = start + variable.nbytes + gap
+                self.addresses[variable] = start
+                stacked = self.stacked.get(variable)
+                end = start + (stacked[1] * MAX_RECURSION if stacked else variable.nbytes) + gap
         return end
+
+    def to_generic(self, space: str, addresses: Array) -> Array:
+        if space == "const":
+            return self.module.constant_to_generic(addresses)
+        return addresses + _GENERIC_STARTS.get(space, 0)
+
+    def from_generic(self, space: str, addresses: Array) -> Array:
+        if space == "const":
+            return self.module.generic_to_constant(addresses)
+        return addresses - _GENERIC_STARTS.get(space, 0)
 
     def shared_variable(self, offset: int) -> tuple[str, int]:
         """The name of the variable that an offset is in or just beyond, and the offset from its start."""

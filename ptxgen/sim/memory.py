@@ -1,41 +1,21 @@
 """Loads and stores in every state space, checked. Each call serves many threads, given by their ids."""
 
-from __future__ import annotations
-
 import bisect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ptxgen.dtypes import Array
+from ptxgen.sim.context import Access, Context
 from ptxgen.sim.findings import Finding, Kind
 from ptxgen.sim.heap import LOCAL_WINDOW, PARAMETER_WINDOW, SHARED_WINDOW, WINDOW_BITS, Buffer, fresh_bytes
 from ptxgen.sim.layout import RANK_SHIFT, round_up
+from ptxgen.sim.ordering import PLAIN
 from ptxgen.sim.races import Shadow
-
-if TYPE_CHECKING:
-    from ptxgen.sim.machine import Machine
 
 _WINDOW_MASK = (1 << WINDOW_BITS) - 1
 _UNITS = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "V16", 32: "V32"}
-
-
-@dataclass(frozen=True)
-class Access:
-    space: str
-    """"global", "shared", "cluster" (the shared memory of any block in it), "local" or "generic"."""
-    reads: bool = False
-    writes: bool = False
-    strong: bool = False
-    """Atomic, volatile or with a memory order: two of these do not race."""
-    proxy: bool = False
-    """Made by the copy engine or `wgmma`, which only a proxy fence orders after plain loads and stores."""
-
-    @property
-    def noun(self) -> str:
-        return "write" if self.writes else "read"
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,9 +38,9 @@ def _extent(values: Array) -> tuple[int, int]:
 class SharedMemory:
     """That of all blocks, in one array. An *offset* into it tells the block too."""
 
-    def __init__(self, m: Machine) -> None:
+    def __init__(self, m: Context) -> None:
         self.m = m
-        layout, dynamic_bytes = m.program.layout, m.batch.launch.shared_bytes
+        layout, dynamic_bytes = m.layout, m.batch.launch.shared_bytes
         sizes = [*(variable.nbytes for variable in layout.static), dynamic_bytes]
         self.starts = layout.shared_starts
         self.ends = [0, *(start + size for start, size in zip(self.starts, sizes, strict=True))]
@@ -68,10 +48,10 @@ class SharedMemory:
         self.stride = round_up(self.ends[-1], 128)
         self.data = fresh_bytes(self.stride * m.batch.blocks)
         self.base = m.batch.block * self.stride
-        self.shadow = Shadow(m, len(self.data))
+        self.shadow = Shadow(m, len(self.data), self.finding)
 
     def finding(self, kind: Kind, problem: str, thread: int, offset: int) -> Finding:
-        name, byte = self.m.program.layout.shared_variable(offset % self.stride)
+        name, byte = self.m.layout.shared_variable(offset % self.stride)
         return self.m.finding(kind, f"{problem} (At byte {byte} of {name}.)", thread, name)
 
     def offsets(self, ids: Array, addresses: Array, size: int, *, remote: bool) -> Array:
@@ -104,7 +84,7 @@ class SharedMemory:
         outside |= addresses < 0
         if outside.any():
             at = outside.argmax()
-            name, byte = self.m.program.layout.shared_variable(int(addresses[at]))
+            name, byte = self.m.layout.shared_variable(int(addresses[at]))
             index = self.starts.index(int(addresses[at]) - byte)
             nbytes = self.ends[index + 1] - self.starts[index]
             problem = (
@@ -129,13 +109,15 @@ class SharedMemory:
 
 
 class Memory:
-    def __init__(self, m: Machine, buffers: dict[int, Buffer], parameters: Buffer) -> None:
+    def __init__(self, m: Context) -> None:
         self.m = m
-        self.buffers = buffers
-        self.parameters = parameters
+        self.buffers = m.environment.heap.buffers
+        self.parameters = m.environment.parameters
         self.shared = SharedMemory(m)
-        self._frame_bytes = round_up(m.program.layout.local_bytes, 32)
+        self._frame_bytes = round_up(m.layout.local_bytes, 32)
         self._local = fresh_bytes(self._frame_bytes * m.batch.size)
+        self.frames = self._local.reshape(m.batch.size, self._frame_bytes)
+        """A row of local memory for each thread, for unchecked access."""
         self._early = m.batch.launch.dependent
         """Whether some warp may still be running beside earlier kernels."""
 
@@ -168,7 +150,9 @@ class Memory:
                 if kept.tobytes() != mine.tobytes():
                     at = (kept != mine).argmax()
                     problem = "several threads write different values to the same shared memory here."
-                    raise self.shared.finding("race", problem, ids[part.pick][at], int(part.offsets[at]))
+                    self.m.report(
+                        self.shared.finding("race", problem, ids[part.pick][at], int(part.offsets[at]))
+                    )
 
     def update(
         self, access: Access, ids: Array, addresses: Array, size: int, new: Callable[[Array, Array], Array]
@@ -226,14 +210,16 @@ class Memory:
         self._require_aligned(ids, offsets, size, buffer.label)
         if access.writes and not buffer.writable:
             raise m.finding("invalid", f"{buffer.label} is read-only.", ids[0], buffer.label)
-        if self._early and (access.writes or not buffer.constant):
-            self._require_grid_wait(ids, access, buffer)
+        if self._early:
+            self._require_grid_wait(ids, access, buffer, offsets, size)
+        if access.writes and buffer.constant:
+            m.environment.chain.record(buffer, offsets, size)
         if m.profile and buffer.writable:
             m.profile.count_global(m.step, ids, offsets, size)
         return buffer.data, offsets
 
     def _locate_local(self, ids: Array, addresses: Array, size: int) -> Array:
-        nbytes = self.m.program.layout.local_bytes
+        nbytes = self.m.layout.local_bytes
         outside = (addresses < 0) | (addresses > nbytes - size)
         if outside.any():
             at = outside.argmax()
@@ -250,17 +236,31 @@ class Memory:
             problem = f"this touches {size} bytes at byte {offsets[at]} of {label}, not a multiple of {size}."
             raise self.m.finding("misaligned", problem, ids[at], label)
 
-    def _require_grid_wait(self, ids: Array, access: Access, buffer: Buffer) -> None:
-        ordering = self.m.ordering
-        waited = ordering.known(ids, np.asarray(ordering.earlier_grids))
-        if not waited.all():
-            problem = (
-                f"this {access.noun}s {buffer.label} before griddepcontrol.wait, while any earlier kernel of "
-                "the stream, not only the last, may still be running. Only a buffer declared constant, "
-                "which none of them writes, may be read that early."
-            )
-            raise self.m.finding("grid-dependency", problem, ids[waited.argmin()], buffer.label)
-        self._early = not ordering.clocks[:, 0, ordering.earlier_grids].all()
+    def _require_grid_wait(
+        self, ids: Array, access: Access, buffer: Buffer, offsets: Array, size: int
+    ) -> None:
+        m, ordering = self.m, self.m.ordering
+        if access.writes or not buffer.constant:
+            waited = ordering.waited_for_grids(ids)
+            if not waited.all():
+                problem = (
+                    f"this {access.noun}s {buffer.label} before griddepcontrol.wait, while any earlier "
+                    "kernel of the stream, not only the last, may still be running. Only a buffer declared "
+                    "constant, which none of them writes, may be read that early."
+                )
+                m.report(m.finding("grid-dependency", problem, ids[waited.argmin()], buffer.label))
+            self._early = not ordering.clocks[:, PLAIN, ordering.earlier_grids].all()
+            return
+        for entry, overlaps in m.environment.chain.writers(buffer, offsets, size).items():
+            early = overlaps & ~ordering.waited_for_grids(ids)
+            if early.any():
+                at = early.argmax()
+                problem = (
+                    f"this reads byte {offsets[at]} of {buffer.label} before griddepcontrol.wait, but an "
+                    f"earlier launch of {entry} wrote it and may still be running: no kernel since then has "
+                    "waited before it let the next one start."
+                )
+                m.report(m.finding("grid-dependency", problem, ids[at], buffer.label))
 
 
 def _turns(index: Array) -> list[Array]:

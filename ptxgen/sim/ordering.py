@@ -38,6 +38,8 @@ class Ordering:
         self.clocks = np.zeros((batch.warps, 1 + proxy, self.earlier_grids + 1), np.int32)
         self.copied = np.zeros(batch.size, np.int32)
         """The time up to which each thread has waited for its own copies."""
+        self.released_early = np.zeros(batch.blocks, np.bool_)
+        """The CTAs that let the next grid start before they had waited for the earlier ones."""
         self._mbarriers: dict[int, int] = {}
 
     def blank(self) -> Array:
@@ -103,6 +105,18 @@ class Ordering:
         _, rows, width = self.clocks.shape
         times: Array = self.clocks.take(ids // WARP * (rows * width) + row % rows * width + agents)
         return times
+
+    def waited_for_grids(self, ids: Array) -> Array:
+        """For each thread, whether it is ordered after a `griddepcontrol.wait`."""
+        return np.asarray(self.clocks[:, PLAIN, self.earlier_grids].take(ids // WARP) != 0)
+
+    def release_next_grid(self, t: Threads) -> None:
+        self.released_early[self.batch.block[t.index][~self.waited_for_grids(t.ids)]] = True
+
+    def holds_next_grid_back(self) -> bool:
+        """Whether some CTA has waited for the earlier grids, and did not let the next one start before."""
+        waited = self.clocks[:, PLAIN, self.earlier_grids].reshape(-1, self.batch.blocks).any(axis=0)
+        return bool((waited & ~self.released_early).any())
 
     def is_own(self, ids: Array, agents: Array, times: Array) -> Array:
         """Whether each access is the thread's own, or that of a copy that it has waited for."""

@@ -1,53 +1,32 @@
 """PTX text to a `Module`. Whatever the text, the only error is a `Finding` with a line."""
 
 import functools
-import math
 import re
 from collections.abc import Callable
 from typing import NoReturn
 
 from ptxgen.sim.findings import Finding
-from ptxgen.sim.syntax import (
-    TYPE_BYTES,
-    Address,
-    Entry,
-    Instruction,
-    Module,
-    Name,
-    Number,
-    Operand,
-    Scope,
-    Variable,
-    Vector,
-)
+from ptxgen.sim.operands import COUNT, ID, parse_call, parse_operands, parse_variables, pattern
+from ptxgen.sim.syntax import TYPE_BYTES, Instruction, Module, Name, Routine, Scope
 
-MAX_VARIABLE_BYTES = 1 << 30
+_COMMENT = pattern(r'"[^"\n]*"|//[^\n]*|/\*[\s\S]*?\*/')
+_SPACE = pattern(r"\s*")
+_DIRECTIVE = pattern(r"\.(\w+)")
+_LABEL = pattern(rf"({ID})\s*:(?!:)")
+_INSTRUCTION = pattern(rf"(?:@\s*(!?)\s*({ID})\s+)?([a-z]\w*(?:(?:\.|::)\w+)*)([^;]*);")
+_ATTRIBUTE = pattern(rf"\.(\w+)((?:\s*,?\s*{COUNT})*)")
+_REST = pattern(r"([^;]*);")
+_REGISTER = pattern(rf"\s*({ID})\s*(?:<\s*({COUNT})\s*>\s*)?$")
+_TYPED_REGISTER = pattern(rf"\s*\.([\w. ]+?)\s+({ID})\s*$")
+_HEADER = pattern(rf"(?:\.attribute\s*\([^()]*\([^()]*\)\s*\)\s*)?(?:\(([^()]*)\))?\s*({ID})")
+_PROTOTYPE = pattern(r"(?:\s*\([^()]*\))?[\s\w.,]*;")
+_PARENTHESES = pattern(r"\(([^()]*)\)")
+_FORMAL = pattern(r"\s*\.(param|reg)\b([\s\S]*)")
+_CALL_TARGETS = pattern(r"\s*\.call(?:prototype|targets)[^;]*;")
+_BRACE = pattern("[{}]")
 
-_ID = r"[A-Za-z_$%][\w$]*"
-_COUNT = r"\d{1,10}"
-
-
-def _pattern(text: str) -> re.Pattern[str]:
-    return re.compile(text, re.ASCII)
-
-
-_COMMENT = _pattern(r'"[^"\n]*"|//[^\n]*|/\*[\s\S]*?\*/')
-_SPACE = _pattern(r"\s*")
-_DIRECTIVE = _pattern(r"\.(\w+)")
-_LABEL = _pattern(rf"({_ID})\s*:(?!:)")
-_INSTRUCTION = _pattern(rf"(?:@\s*(!?)\s*({_ID})\s+)?([a-z]\w*(?:(?:\.|::)\w+)*)([^;]*);")
-_ATTRIBUTE = _pattern(rf"\.(\w+)((?:\s*,?\s*{_COUNT})*)")
-_REST = _pattern(r"([^;]*);")
-_QUALIFIERS = _pattern(rf"\s*(?:\.align\s+({_COUNT})|\.(\w+))")
-_DECLARATOR = _pattern(rf"\s*({_ID})\s*((?:\[\s*(?:{_COUNT}\s*)?\]\s*)*)(?:=([\s\S]+))?$")
-_REGISTER = _pattern(rf"\s*({_ID})\s*(?:<\s*({_COUNT})\s*>\s*)?$")
-_NAME = _pattern(rf"(!?)\s*({_ID}(?:\.[xyzw])?)\s*(?:([+-])\s*(\S.*))?$")
-_INTEGER = _pattern(r"(0[xX][0-9a-fA-F]{1,16}|0[bB][01]{1,64}|0[0-7]{0,22}|[1-9]\d{0,19})U?$")
-_FLOAT_BITS = _pattern(r"0(?:[fF]([0-9a-fA-F]{8})|[dD]([0-9a-fA-F]{16}))$")
-_DECIMAL = _pattern(r"(?:\d+\.\d*|\.\d+|\d+(?=[eE]))(?:[eE][+-]?\d+)?$")
-_OPERAND = _pattern(r"((?:[^,{}\[\]]|\{[^{}]*\}|\[[^\[\]]*\])+)(,|$)")
-
-_ENTRY_ATTRIBUTES = {
+_ATTRIBUTES = {
+    *("noreturn", "abi_preserve", "abi_preserve_control"),
     *("maxntid", "reqntid", "minnctapersm", "maxnreg"),
     *("reqnctapercluster", "explicitcluster", "maxclusterrank"),
 }
@@ -57,50 +36,10 @@ def parse(text: str) -> Module:
     return _Parser(text).parse()
 
 
-def _number(text: str) -> Number:
-    digits = text.removeprefix("-").strip()
-    sign = -1 if text.startswith("-") else 1
-    if integer := _INTEGER.match(digits):
-        return Number(sign * int(integer[1], 8 if integer[1][0] == "0" and integer[1].isdigit() else 0))
-    if bits := _FLOAT_BITS.match(digits):
-        nbytes = 4 if bits[1] else 8
-        return Number(int(bits[1] or bits[2], 16) ^ (sign < 0) << (8 * nbytes - 1), nbytes)
-    if _DECIMAL.match(digits):
-        return Number(sign * float(digits))
-    raise Finding("malformed", f"cannot read the operand {text!r}.")
-
-
-@functools.lru_cache(maxsize=1 << 14)
-def _scalar(text: str) -> Name | Number:
-    text = text.strip()
-    name = _NAME.match(text)
-    if not name:
-        return _number(text)
-    offset = _number(name[4].strip()).value if name[3] else 0
-    if not isinstance(offset, int):
-        raise Finding("malformed", f"the offset in {text!r} is not an integer.")
-    return Name(name[2], bool(name[1]), -offset if name[3] == "-" else offset)
-
-
-def _operand(text: str) -> Operand:
-    text = text.strip()
-    if text.startswith("{") and text.endswith("}"):
-        return Vector(tuple(map(_scalar, text[1:-1].split(","))))
-    if text.startswith("[") and text.endswith("]"):
-        base, comma, rest = text[1:-1].partition(",")
-        return Address(_scalar(base), tuple(map(_scalar, rest.strip("{} \t\n").split(","))) if comma else ())
-    return Vector(tuple(map(_scalar, text.split("|")))) if "|" in text else _scalar(text)
-
-
-def _operands(text: str) -> tuple[Operand, ...]:
-    operands, position, more = [], 0, bool(text)
-    while more:
-        found = _OPERAND.match(text, position)
-        if not found:
-            raise Finding("malformed", f"cannot read the operands {text[:80]!r}; is a ';' missing?")
-        operands.append(_operand(found[1]))
-        position, more = found.end(), bool(found[2])
-    return tuple(operands)
+def _register_type(kind: str) -> str:
+    if kind != "pred" and kind not in TYPE_BYTES:
+        raise Finding("unsupported", f"the simulator has no .{kind} registers.")
+    return kind
 
 
 def _blank_comment(found: re.Match[str]) -> str:
@@ -115,8 +54,9 @@ class _Parser:
         self.counted = 0
         self.module = Module()
         self.scope = Scope()
-        self.entry: Entry | None = None
+        self.routine: Routine | None = None
         self.versioned = False
+        self.aliases: dict[str, str] = {}
         self.files: dict[str, str] = {}
         self.location: tuple[str, str] | None = None
         self.locations: dict[int, tuple[str, str]] = {}
@@ -124,30 +64,33 @@ class _Parser:
             **dict.fromkeys(("visible", "extern", "weak", "common"), lambda: None),
             **{
                 space: functools.partial(self.variable, space)
-                for space in ("global", "const", "shared", "local")
+                for space in ("global", "const", "shared", "local", "param")
             },
             "version": self.version,
             "target": self.target,
-            "address_size": lambda: self.expect(r"64\b", "64: addresses of 32 bits are not supported"),
+            "address_size": self.address_size,
             "file": self.file,
             "loc": self.loc,
             "pragma": lambda: self.expect(_REST, "';'"),
             "section": lambda: self.expect(r"[^{]*\{[^}]*\}", "a section's body"),
             "reg": self.registers,
-            "entry": self.open_entry,
+            "entry": functools.partial(self.definition, self.module.entries),
+            "func": functools.partial(self.definition, self.module.functions),
+            "alias": self.alias,
         }
 
     def parse(self) -> Module:
         try:
             while self.more():
                 self.statement()
-            if self.entry:
-                self.fail(f"the body of {self.entry.name} has no closing '}}'.")
             if not (self.versioned and self.module.target):
                 self.fail("a module starts with .version and .target.")
         except Finding as finding:
             finding.line = self.line
             raise
+        for alias, name in self.aliases.items():
+            if name in self.module.functions:
+                self.module.functions[alias] = self.module.functions[name]
         for line, (file, number) in self.locations.items():
             self.module.origins[line] = f"{self.files.get(file, file)}:{number}"
         return self.module
@@ -164,14 +107,14 @@ class _Parser:
         self.counted = self.position
         return True
 
-    def accept(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        if found := pattern.match(self.text, self.position):
+    def accept(self, wanted: re.Pattern[str]) -> re.Match[str] | None:
+        if found := wanted.match(self.text, self.position):
             self.position = found.end()
         return found
 
-    def expect(self, pattern: re.Pattern[str] | str, what: str) -> re.Match[str]:
+    def expect(self, wanted: re.Pattern[str] | str, what: str) -> re.Match[str]:
         self.more()
-        found = self.accept(_pattern(pattern) if isinstance(pattern, str) else pattern)
+        found = self.accept(pattern(wanted) if isinstance(wanted, str) else wanted)
         return found or self.fail(f"expected {what}.")
 
     def statement(self) -> None:
@@ -179,11 +122,12 @@ class _Parser:
         if first == ".":
             name = self.expect(_DIRECTIVE, "a directive")[1]
             if name not in self.directives:
-                cure = ": inline every function" if name in ("func", "param") else ""
-                raise Finding("unsupported", f"the simulator does not know .{name} here{cure}.")
+                raise Finding("unsupported", f"the simulator does not know .{name} here.")
             self.directives[name]()
-        elif not self.entry:
-            self.fail("expected a directive; instructions belong in an .entry.")
+        elif first == "#":
+            raise Finding("unsupported", "the simulator has no preprocessor.")
+        elif not self.routine:
+            self.fail("expected a directive; instructions belong in an .entry or a .func.")
         elif first == "{":
             self.position += 1
             self.scope = Scope(self.scope)
@@ -191,11 +135,19 @@ class _Parser:
             self.position += 1
             self.scope = self.scope.chain()[1]
             if not self.scope.parent:
-                self.entry = None
+                self.routine = None
         elif label := self.accept(_LABEL):
-            self.label(self.entry, label[1])
+            self.label(self.routine, label[1])
         else:
-            self.instruction(self.entry)
+            self.instruction(self.routine)
+
+    def address_size(self) -> None:
+        if self.expect(r"(32|64)\b", "32 or 64")[0] == "32":
+            raise Finding("unsupported", "the simulator has no 32-bit addresses.")
+
+    def alias(self) -> None:
+        found = self.expect(rf"({ID})\s*,\s*({ID})\s*;", "two functions' names")
+        self.aliases[found[1]] = found[2]
 
     def version(self) -> None:
         self.expect(r"\d+\.\d+", "a version such as 8.0")
@@ -212,64 +164,74 @@ class _Parser:
         found = self.expect(r"(\d+)[ \t]+(\d+)[^\n]*", "a file number and a line")
         self.location = found[1], found[2]
 
-    def open_entry(self) -> None:
-        if self.entry or not (self.versioned and self.module.target):
-            self.fail("an .entry stands outside other entries, after .version and .target.")
-        entry = Entry(self.expect(_ID, "the entry's name")[0], self.line)
-        self.scope = Scope(self.scope)
-        if self.more() and self.accept(_pattern(r"\(")) and not self.accept(_pattern(r"\s*\)")):
-            while True:
-                found = self.expect(r"\.param\b([^,()]*)([,)])", "a .param and then ',' or ')'")
-                entry.parameters.append(self.declare("param", found[1]))
-                if found[2] == ")":
-                    break
+    def definition(self, routines: dict[str, Routine]) -> None:
+        """An entry or a function. A fault in it is kept for later, since another entry may not need it."""
+        if self.routine or not (self.versioned and self.module.target):
+            self.fail("an .entry or a .func stands outside the others, after .version and .target.")
+        line, outer = self.line, self.scope
+        header = self.expect(_HEADER, "a name")
+        start = self.position
+        if self.accept(_PROTOTYPE):
+            return
+        self.scope = Scope(outer)
+        self.routine = routine = routines[header[2]] = Routine(header[2], line, self.scope)
+        space, self.location = "param" if routines is self.module.entries else "local", None
+        try:
+            routine.results = self.formals(space, header[1] or "")
+            if self.more() and (parameters := self.accept(_PARENTHESES)):
+                routine.parameters = self.formals(space, parameters[1])
+            self.attributes(routine)
+            self.expect(r"\{", "'{'")
+            while self.routine and self.more():
+                self.statement()
+            if self.routine:
+                self.fail(f"the body of {routine.name} has no closing '}}'.")
+        except Finding as finding:
+            finding.line, routine.problem = self.line, finding
+            self.position = max(self.position, self.end_of_body(start, finding))
+            self.routine, self.scope = None, outer
+
+    def end_of_body(self, start: int, otherwise: Finding) -> int:
+        depth = 0
+        for brace in _BRACE.finditer(self.text, start):
+            depth += 1 if brace[0] == "{" else -1
+            if depth <= 0:
+                return brace.end()
+        raise otherwise
+
+    def formals(self, space: str, text: str) -> list[Name]:
+        names = []
+        for declaration in text.split(",") if text.strip() else ():
+            found = _FORMAL.match(declaration) or self.fail("expected a .param and then ',' or ')'.")
+            if found[1] == "reg" and space == "local":
+                register = _TYPED_REGISTER.match(found[2]) or self.fail("expected a type and a register.")
+                self.scope.registers[register[2]] = _register_type(register[1])
+                names.append(Name(register[2]))
+            else:
+                names += self.declare(space, found[2])
+        return names
+
+    def attributes(self, routine: Routine) -> None:
         while self.more() and (attribute := self.accept(_ATTRIBUTE)):
             values = tuple(map(int, attribute[2].replace(",", " ").split()))
             if attribute[1] == "pragma":
                 self.expect(_REST, "';'")
-            elif attribute[1] in _ENTRY_ATTRIBUTES and len(values) <= 3 and all(values):
-                entry.attributes[attribute[1]] = values
+            elif attribute[1] in _ATTRIBUTES and len(values) <= 3 and all(values):
+                routine.attributes[attribute[1]] = values
             else:
                 raise Finding("unsupported", f"the simulator does not know the attribute {attribute[0]}.")
-        self.expect(r"\{", "'{'")
-        self.entry, self.location = entry, None
-        self.module.entries.append(entry)
 
     def variable(self, space: str) -> None:
-        variable = self.declare(space, self.expect(_REST, "';'")[1])
-        (self.entry or self.module).variables.append(variable)
+        self.declare("local" if space == "param" else space, self.expect(_REST, "';'")[1])
 
-    def declare(self, space: str, text: str) -> Variable:
-        alignment, kind, lanes, position, pointer = 0, "", 1, 0, False
-        while qualifier := _QUALIFIERS.match(text, position):
-            position = qualifier.end()
-            # What follows .ptr describes the memory pointed at, not the parameter.
-            pointer = pointer or qualifier[2] == "ptr"
-            if pointer:
-                continue
-            if qualifier[1]:
-                alignment = int(qualifier[1])
-            elif qualifier[2] in ("v2", "v4"):
-                lanes = int(qualifier[2][1])
-            else:
-                kind = qualifier[2]
-        found = _DECLARATOR.match(text, position)
-        if not found or kind not in TYPE_BYTES or alignment & (alignment - 1) or alignment > 1 << 16:
-            self.fail(f"cannot read the declaration .{space} {text.strip()[:80]}")
-        values = _operands(re.sub(r"[{}]", " ", found[3]).strip()) if found[3] else ()
-        counts = [int(count.strip() or len(values)) for count in re.findall(r"\[([^\]]*)\]", found[2])]
-        element = TYPE_BYTES[kind] * lanes
-        nbytes = element * math.prod(counts)
-        if nbytes > MAX_VARIABLE_BYTES or len(values) * TYPE_BYTES[kind] > nbytes:
-            self.fail(f"{found[1]} is over {MAX_VARIABLE_BYTES} bytes, or has too many initial values.")
-        variable = Variable(found[1], space, kind, nbytes, alignment or element, self.line, values)
-        self.scope.variables[variable.name] = variable
-        return variable
+    def declare(self, space: str, text: str) -> list[Name]:
+        variables = parse_variables(space, text, self.line)
+        (self.routine or self.module).variables.extend(variables)
+        self.scope.variables.update((variable.name, variable) for variable in variables)
+        return [Name(variable.name) for variable in variables]
 
     def registers(self) -> None:
-        kind = self.expect(_DIRECTIVE, "a type")[1]
-        if kind != "pred" and kind not in TYPE_BYTES:
-            raise Finding("unsupported", f"the simulator has no .{kind} registers.")
+        kind = _register_type(self.expect(_DIRECTIVE, "a type")[1])
         for text in self.expect(_REST, "';'")[1].split(","):
             found = _REGISTER.match(text) or self.fail(f"cannot read the register {text.strip()[:80]!r}.")
             if found[2]:
@@ -277,20 +239,21 @@ class _Parser:
             else:
                 self.scope.registers[found[1]] = kind
 
-    def label(self, entry: Entry, name: str) -> None:
+    def label(self, routine: Routine, name: str) -> None:
         if name in self.scope.labels:
             self.fail(f"the label {name} is defined twice.")
-        if table := self.accept(_pattern(r"\s*\.branchtargets([^;]*);")):
+        if table := self.accept(pattern(r"\s*\.branchtargets([^;]*);")):
             self.scope.branch_tables[name] = tuple(label.strip() for label in table[1].split(","))
-        else:
-            self.scope.labels[name] = len(entry.instructions)
+        elif not self.accept(_CALL_TARGETS):
+            self.scope.labels[name] = len(routine.instructions)
 
-    def instruction(self, entry: Entry) -> None:
+    def instruction(self, routine: Routine) -> None:
         found = self.accept(_INSTRUCTION) or self.fail("expected an instruction that ends with ';'.")
         negated, guard, opcode, operands = found.groups()
         predicate = Name(guard, bool(negated)) if guard else None
-        entry.instructions.append(
-            Instruction(opcode, _operands(operands.strip()), predicate, self.line, self.scope)
+        read = parse_call if opcode.partition(".")[0] == "call" else parse_operands
+        routine.instructions.append(
+            Instruction(opcode, read(operands.strip()), predicate, self.line, self.scope)
         )
         if self.location:
             self.locations[self.line] = self.location

@@ -1,19 +1,13 @@
 """What a kernel's launches did, counted by source line: a profile that needs no GPU."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ptxgen.dtypes import Array
+from ptxgen.sim.source import Site, Source
 from ptxgen.sim.threads import WARP
-
-if TYPE_CHECKING:
-    from ptxgen.sim.program import Source
-    from ptxgen.sim.steps import Step
 
 SECTOR_BYTES = 32
 BANKS = 32
@@ -71,19 +65,19 @@ class Profile:
     def start(self, source: Source) -> None:
         self._origins = source.origins
 
-    def _key(self, step: Step) -> tuple[str, str]:
+    def _key(self, step: Site) -> tuple[str, str]:
         return self._origins.get(step.line, f"PTX line {step.line}"), step.opcode
 
-    def count_instruction(self, step: Step, warps: int) -> None:
+    def count_instruction(self, step: Site, warps: int) -> None:
         self.instructions[step.opcode] += warps
 
-    def count_global(self, step: Step, ids: Array, offsets: Array, size: int) -> None:
+    def count_global(self, step: Site, ids: Array, offsets: Array, size: int) -> None:
         row = self.traffic.setdefault(self._key(step), Traffic())
         distinct = np.unique((ids // WARP << _KEY_BITS) + offsets)
         row.bytes_used += len(distinct) * size
         row.sectors += len(np.unique(distinct // SECTOR_BYTES))
 
-    def count_shared(self, step: Step, ids: Array, offsets: Array, size: int) -> None:
+    def count_shared(self, step: Site, ids: Array, offsets: Array, size: int) -> None:
         row = self.banking.setdefault(self._key(step), Banking())
         # Wide accesses are served a half or a quarter of a warp at a time.
         width = max(size, BANK_BYTES)

@@ -1,82 +1,95 @@
-"""An entry of a module, decoded and ready to run."""
+"""A module's entries, each decoded into steps when it is first asked for."""
 
-import dataclasses
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 
 from ptxgen.errors import SimulatorError
-from ptxgen.sim.decoder import Decoder, Registers
+from ptxgen.sim.decoder import Decoder
 from ptxgen.sim.findings import Finding
+from ptxgen.sim.heap import Heap
 from ptxgen.sim.instructions import decode
 from ptxgen.sim.instructions.wgmma import watch_accumulators
 from ptxgen.sim.layout import Layout
+from ptxgen.sim.linker import CallGraph
+from ptxgen.sim.machine import Resources
+from ptxgen.sim.source import Source
 from ptxgen.sim.steps import Step
-from ptxgen.sim.syntax import Entry, Instruction, Module, Name, Scope, Variable
+from ptxgen.sim.syntax import Module
 from ptxgen.sim.unwritten import watch_registers
-from ptxgen.targets import Target
+from ptxgen.sim.values import Registers
+from ptxgen.sim.variables import ModuleVariables
+from ptxgen.targets import TARGETS, Target
 
 
-@dataclass
-class Source:
-    """A module's text, for the findings in it."""
+class DecodedEntry:
+    """An entry and the functions that it calls, ready to run."""
 
-    lines: list[str]
-    origins: dict[int, str]
-
-    def annotate(self, finding: Finding) -> Finding:
-        if finding.line is not None:
-            finding.text = " ".join(self.lines[finding.line - 1].split())[:200]
-            finding.origin = self.origins.get(finding.line)
-        return finding
-
-
-class Program:
-    def __init__(
-        self, module: Module, entry: Entry, source: Source, target: Target, addresses: Mapping[Variable, int]
-    ) -> None:
-        self.name = entry.name
-        self.attributes = entry.attributes
-        self.source = source
+    def __init__(self, graph: CallGraph, variables: ModuleVariables, source: Source, target: Target) -> None:
+        self.name = graph.entry.name
+        self.attributes = graph.entry.attributes
         self.target = target
-        self.layout: Layout = Layout(
-            [*entry.parameters, *_used(module.variables, entry), *entry.variables], addresses
-        )
-        self.registers = Registers()
-        self.steps = self._decode(entry)
-        self.doubtful = watch_registers(self.steps)
+        self.layout = Layout(graph, variables)
+        registers = Registers()
+        self.steps = _decode(graph, registers, self.layout)
+        tracked = watch_registers(self.steps)
         watch_accumulators(self.steps)
         self.polls = any(step.polls for step in self.steps)
-        self._opcodes = {step.opcode for step in self.steps}
+        opcodes = {step.opcode for step in self.steps}
+        self.resources = Resources(source, self.attributes, self.layout, registers, tracked, opcodes)
 
-    def uses(self, *prefixes: str) -> bool:
-        return any(opcode.startswith(prefixes) for opcode in self._opcodes)
 
-    def _decode(self, entry: Entry) -> list[Step]:
-        last = (
-            entry.instructions[-1] if entry.instructions else Instruction("", (), None, entry.line, Scope())
-        )
-        falling_off_the_end = dataclasses.replace(last, opcode="exit", operands=(), guard=None)
-        steps: list[Step] = []
-        first_step = []
-        for instruction in [*entry.instructions, falling_off_the_end]:
-            first_step.append(len(steps))
+class LoadedModule(Mapping[str, DecodedEntry]):
+    """Only an entry that is used need be one that the simulator can run."""
+
+    def __init__(self, module: Module, source: Source, heap: Heap) -> None:
+        self._module, self._source = module, source
+        self._variables = ModuleVariables(module, heap)
+        self._decoded: dict[str, DecodedEntry] = {}
+        if len(module.entries) == 1:  # it is sure to be used, so report its faults now
+            self[next(iter(module.entries))]
+
+    def __getitem__(self, name: str) -> DecodedEntry:
+        if name not in self._decoded:
             try:
-                steps += decode(Decoder(instruction, self.registers, self.layout))
+                graph = CallGraph(self._module, self._module.entries[name])
+                target = _limits(self._module.target)
+                self._decoded[name] = DecodedEntry(graph, self._variables, self._source, target)
             except Finding as finding:
-                finding.line = instruction.line
-                raise
-            except SimulatorError as error:
-                raise Finding("unsupported", str(error), instruction.line) from None
-        for step in steps:
-            if step.targets:
-                step.targets = tuple(first_step[target] for target in step.targets)
-        return steps
+                raise self._source.annotate(finding) from None
+        return self._decoded[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._module.entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._module.entries)
+
+    def __len__(self) -> int:
+        return len(self._module.entries)
 
 
-def _used(variables: list[Variable], entry: Entry) -> list[Variable]:
-    """Those of a module's variables that an entry names: only they take up its shared memory."""
-    if not variables:
-        return []
-    operands = (getattr(operand, "base", operand) for each in entry.instructions for operand in each.operands)
-    names = {operand.text for operand in operands if isinstance(operand, Name)}
-    return [variable for variable in variables if variable.name in names]
+def _limits(name: str) -> Target:
+    """The known target that is nearest below a `.target`."""
+    sm = int(name.removeprefix("sm_").rstrip("af"))
+    return TARGETS.get(name) or [TARGETS["sm_75"], *(t for t in TARGETS.values() if t.sm <= sm)][-1]
+
+
+def _decode(graph: CallGraph, registers: Registers, layout: Layout) -> list[Step]:
+    start = graph.starts[graph.entry]
+    # Running begins at step 0, and any functions come before the entry.
+    steps = [Step("bra", graph.entry.line, targets=(start,), counted=False)] if start else []
+    first_step = []
+    for position, (_, instruction) in enumerate(graph.instructions):
+        first_step.append(len(steps))
+        try:
+            steps += decode(Decoder(graph, position, registers, layout))
+        except Finding as finding:
+            finding.line = instruction.line
+            raise
+        except SimulatorError as error:
+            raise Finding("unsupported", str(error), instruction.line) from None
+    for step in steps:
+        if step.returns:
+            step.targets = tuple(first_step[call + 1] - 1 for call in step.targets)
+        elif step.targets:
+            step.targets = tuple(first_step[target] for target in step.targets)
+    return steps

@@ -1,19 +1,14 @@
 """Checks each access to shared memory against the earlier accesses to the same bytes."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import numpy as np
 
 from ptxgen.dtypes import Array
+from ptxgen.sim.context import Access, Context
 from ptxgen.sim.findings import Finding, Kind
 from ptxgen.sim.ordering import FENCED, PLAIN
 from ptxgen.sim.threads import WARP
-
-if TYPE_CHECKING:
-    from ptxgen.sim.machine import Machine
-    from ptxgen.sim.memory import Access
 
 # A stamp is an access's time and agent in one integer.
 _AGENT_BITS = 20
@@ -28,7 +23,9 @@ class Shadow:
     A cell is as large as the smallest store so far, so two stores either share it or do not overlap.
     """
 
-    def __init__(self, m: Machine, nbytes: int) -> None:
+    def __init__(self, m: Context, nbytes: int, finding: Callable[[Kind, str, int, int], Finding]) -> None:
+        """`finding` makes one from its kind, its words, a thread and an offset in shared memory."""
+        self._finding_at = finding
         self.m = m
         self.cell_bytes = _LARGEST_CELL
         self.writes = np.full(nbytes // _LARGEST_CELL, _NEVER, np.int64)
@@ -48,7 +45,7 @@ class Shadow:
             ids, stamps = ids.repeat(each), stamps.repeat(each)
 
         written = self.writes.take(cells)
-        if not access.reads:
+        if not access.reads or "uninitialized" in m.environment.ignored:
             written[written == _NEVER] = 0
         self._require_order(ids, cells, written, access, "write")
         if access.writes:
@@ -90,6 +87,10 @@ class Shadow:
         if access.strong:
             for time in np.unique(times[unordered & (stamps != _NEVER)]).tolist():
                 unordered &= (times != time) | (not m.history[time].strong)
+        if "race" in m.environment.ignored:
+            unordered &= (agents >= m.ordering.thread_agents) | (stamps == _NEVER)
+        if "async" in m.environment.ignored:
+            unordered &= (agents < m.ordering.thread_agents) | (stamps == _NEVER)
         if unordered.any():
             at = unordered.argmax()
             raise self._conflict(int(ids[at]), int(cells[at]), int(stamps[at]), access, earlier)
@@ -110,7 +111,7 @@ class Shadow:
                 f"{self._describe(int(stamps[at]), earlier)} with no fence.proxy.async between them. "
                 f"Put one after the {earlier}, before the barrier."
             )
-            raise self._finding("proxy-fence", problem, int(ids[at]), int(cells[at]))
+            self.m.report(self._finding("proxy-fence", problem, int(ids[at]), int(cells[at])))
 
     def _conflict(self, thread: int, cell: int, stamp: int, access: Access, earlier: str) -> Finding:
         if stamp == _NEVER:
@@ -133,4 +134,4 @@ class Shadow:
         return f"{text} by thread {thread}" + (f" of rank {rank}" if m.batch.cluster_size > 1 else "")
 
     def _finding(self, kind: Kind, problem: str, thread: int, cell: int) -> Finding:
-        return self.m.memory.shared.finding(kind, problem, thread, cell * self.cell_bytes)
+        return self._finding_at(kind, problem, thread, cell * self.cell_bytes)

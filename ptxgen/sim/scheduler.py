@@ -23,9 +23,9 @@ def _add(queue: dict[int, Threads], pc: int, threads: Threads) -> None:
 
 
 class Scheduler:
-    def __init__(self, m: Machine, step_limit: int) -> None:
+    def __init__(self, m: Machine, steps: list[Step], step_limit: int) -> None:
         self.m = m
-        self.steps = m.program.steps
+        self.steps = steps
         self.step_limit = step_limit
         self.taken = 0
         self.ready = {0: m.live}
@@ -117,5 +117,5 @@ class Scheduler:
             )
         pc, threads = stuck[0]
         m.step = self.steps[pc]
-        thread, problem = explain_wait(m, threads)
+        thread, problem = explain_wait(m, self.steps[pc], threads)
         return m.finding("barrier", f"{problem} Threads waiting: {places}.", thread)

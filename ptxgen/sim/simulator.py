@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from numbers import Integral
 
 import numpy as np
@@ -11,18 +11,19 @@ from ptxgen.device import Device, Dim3, Launch, TensorMap
 from ptxgen.dtypes import Array
 from ptxgen.errors import SimulatorError
 from ptxgen.sim import tensor_maps
-from ptxgen.sim.decoder import constant_bits
-from ptxgen.sim.findings import Finding
+from ptxgen.sim.context import Environment
+from ptxgen.sim.findings import IGNORABLE, Finding
 from ptxgen.sim.heap import PARAMETER_WINDOW, Buffer, Heap, fresh_bytes, window_middle
 from ptxgen.sim.layout import round_up
 from ptxgen.sim.machine import Machine
 from ptxgen.sim.parser import parse
+from ptxgen.sim.pdl import GridChain
 from ptxgen.sim.profile import Profile
-from ptxgen.sim.program import Program, Source
+from ptxgen.sim.program import DecodedEntry, LoadedModule
 from ptxgen.sim.scheduler import Scheduler
-from ptxgen.sim.syntax import Module, Number, Variable
+from ptxgen.sim.source import Source
 from ptxgen.sim.threads import WARP, Batch
-from ptxgen.targets import MAX_BLOCK_THREADS, TARGETS, Target
+from ptxgen.targets import MAX_BLOCK_THREADS
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
@@ -39,7 +40,8 @@ class Simulator(Device):
     """Runs PTX text in numpy and raises a `Finding` at the first fault. A launch is over when it returns.
 
     `step_limit` bounds the instructions that one batch of blocks may run. With `profile`,
-    the attribute of that name adds up what all launches did.
+    the attribute of that name adds up what all launches did. `ignore` names kinds of finding to pass over,
+    from "race", "uninitialized", "async", "proxy-fence" and "grid-dependency".
     """
 
     def __init__(
@@ -49,6 +51,7 @@ class Simulator(Device):
         capability: tuple[int, int] = (9, 0),
         step_limit: int = 5_000_000,
         profile: bool = False,
+        ignore: str | Collection[str] = (),
     ) -> None:
         for what, count in {"multiprocessor": multiprocessors, "step": step_limit}.items():
             if not isinstance(count, Integral) or count < 1:
@@ -57,12 +60,18 @@ class Simulator(Device):
                 )
         if not isinstance(capability, tuple) or [type(part) for part in capability] != [int, int]:
             raise SimulatorError(f"a capability is a pair of integers such as (9, 0), not {capability!r}.")
+        kinds = ignore if isinstance(ignore, Collection) and not isinstance(ignore, str) else [ignore]
+        for kind in kinds:
+            if kind not in IGNORABLE:
+                raise SimulatorError(f"the simulator can ignore {', '.join(IGNORABLE)}, but not {kind!r}.")
         self.name = "simulator"
         self.capability = capability
         self.multiprocessors = multiprocessors
         self.step_limit = step_limit
         self.profile = Profile() if profile else None
+        self._ignored = frozenset(kinds)
         self._heap = Heap()
+        self._chain = GridChain()
 
     def allocate(self, nbytes: int, label: str = "", *, constant: bool = False) -> int:
         return self._heap.allocate(nbytes, label, constant=constant).address
@@ -71,39 +80,26 @@ class Simulator(Device):
         self._heap.free(address)
 
     def upload(self, address: int, data: Array, stream: int = 0) -> None:
+        self._chain.drain()
         self._heap.view(address, data.nbytes)[:] = data.reshape(-1).view(np.uint8)
 
     def download(self, address: int, out: Array, stream: int = 0) -> None:
+        self._chain.drain()
         out.reshape(-1).view(np.uint8)[:] = self._heap.view(address, out.nbytes)
 
     def encode(self, tensor_map: TensorMap) -> bytes:
         return tensor_maps.encode(tensor_map)
 
-    def load(self, ptx: str, origins: Mapping[int, str] | None = None) -> Mapping[str, Program]:
+    def load(self, ptx: str, origins: Mapping[int, str] | None = None) -> Mapping[str, DecodedEntry]:
         source = Source(ptx.split("\n"), dict(origins or {}))
         try:
             module = parse(ptx)
-            source.origins = module.origins | source.origins
-            target, addresses = _limits(module.target), self._allocate_variables(module)
-            return {entry.name: Program(module, entry, source, target, addresses) for entry in module.entries}
         except Finding as finding:
             raise source.annotate(finding) from None
+        source.origins = module.origins | source.origins
+        return LoadedModule(module, source, self._heap)
 
-    def _allocate_variables(self, module: Module) -> dict[Variable, int]:
-        addresses = {}
-        for variable in module.variables + [each for entry in module.entries for each in entry.variables]:
-            if variable.space in ("global", "const"):
-                initial = _initial_bytes(variable)
-                fixed = variable.space == "const"
-                buffer = self._heap.allocate(
-                    variable.nbytes, variable.name, constant=fixed, writable=not fixed
-                )
-                buffer.data[:] = 0
-                buffer.data[: len(initial)] = np.frombuffer(initial, np.uint8)
-                addresses[variable] = buffer.address
-        return addresses
-
-    def resident_clusters(self, function: Program, launch: Launch) -> int:
+    def resident_clusters(self, function: DecodedEntry, launch: Launch) -> int:
         launch = _checked(
             function, dataclasses.replace(launch, grid=_cluster_of(function, launch) or (1, 1, 1))
         )
@@ -112,7 +108,7 @@ class Simulator(Device):
         blocks = max(count for count in range(1, most + 1) if shared_bytes <= target.shared_bytes_each(count))
         return max(1, blocks * self.multiprocessors // math.prod(launch.grid))
 
-    def launch(self, function: Program, launch: Launch, parameters: bytes, stream: int = 0) -> None:
+    def launch(self, function: DecodedEntry, launch: Launch, parameters: bytes, stream: int = 0) -> None:
         launch = _checked(function, launch)
         block = _parameter_block(function, parameters)
         clusters = math.prod(launch.grid) // math.prod(launch.cluster or (1,))
@@ -124,44 +120,43 @@ class Simulator(Device):
         # Blocks can wait on each other only by polling, and then all that a GPU would hold must run together.
         each = max(_batch_clusters(function, launch), resident if function.polls else 1)
         if self.profile:
-            self.profile.start(function.source)
-        with np.errstate(all="ignore"):
-            for first in range(0, clusters, each):
-                batch = Batch(launch, range(first, min(first + each, clusters)))
-                machine = Machine(
-                    function, batch, self._heap.buffers, block, self.multiprocessors, self.profile
-                )
-                Scheduler(machine, self.step_limit).run()
-                machine.close()
+            self.profile.start(function.resources.source)
+        if not launch.dependent:
+            self._chain.drain()
+        barrier = self._grid_barrier() if launch.cooperative else 0
+        environment = Environment(
+            self._heap, block, barrier, self._chain, self.multiprocessors, self._ignored, self.profile
+        )
+        try:
+            with np.errstate(all="ignore"):
+                for first in range(0, clusters, each):
+                    batch = Batch(launch, range(first, min(first + each, clusters)))
+                    machine = Machine(environment, function.resources, batch)
+                    Scheduler(machine, function.steps, self.step_limit).run()
+                    self._chain.waited |= machine.ordering.holds_next_grid_back()
+                    machine.close()
+        finally:
+            self._chain.finish(function.name)
+            if barrier:
+                self._heap.free(barrier)
+
+    def _grid_barrier(self) -> int:
+        """Cooperative groups expect two words: the workspace's size, and the barrier's count."""
+        buffer = self._heap.allocate(8, "the grid barrier")
+        buffer.data.view(np.uint32)[:2] = buffer.nbytes, 0
+        return buffer.address
 
 
-def _limits(name: str) -> Target:
-    """The known target that is nearest below a `.target`."""
-    sm = int(name.removeprefix("sm_").rstrip("af"))
-    return TARGETS.get(name) or [TARGETS["sm_75"], *(t for t in TARGETS.values() if t.sm <= sm)][-1]
-
-
-def _initial_bytes(variable: Variable) -> bytes:
-    try:
-        numbers = [value for value in variable.values if isinstance(value, Number)]
-        if len(numbers) < len(variable.values):
-            raise Finding("unsupported", f"the initial values of {variable.name} must be numbers.")
-        return b"".join(constant_bits(number, variable.type).tobytes() for number in numbers)
-    except Finding as finding:
-        finding.line = variable.line
-        raise
-
-
-def _attribute(program: Program, name: str) -> Dim3 | None:
+def _attribute(program: DecodedEntry, name: str) -> Dim3 | None:
     x, y, z, *_ = *program.attributes.get(name, ()), 1, 1, 1
     return (x, y, z) if name in program.attributes else None
 
 
-def _cluster_of(program: Program, launch: Launch) -> Dim3 | None:
+def _cluster_of(program: DecodedEntry, launch: Launch) -> Dim3 | None:
     return launch.cluster or _attribute(program, "reqnctapercluster")
 
 
-def _checked(program: Program, launch: Launch) -> Launch:
+def _checked(program: DecodedEntry, launch: Launch) -> Launch:
     """The launch with the cluster shape that the entry asks for, if a driver would take it."""
     cluster = _cluster_of(program, launch)
     shape, threads = cluster or (1, 1, 1), math.prod(launch.block)
@@ -195,7 +190,7 @@ def _checked(program: Program, launch: Launch) -> Launch:
     return dataclasses.replace(launch, cluster=cluster)
 
 
-def _parameter_block(program: Program, parameters: bytes) -> Buffer:
+def _parameter_block(program: DecodedEntry, parameters: bytes) -> Buffer:
     needed = program.layout.parameter_bytes
     if not needed <= len(parameters) <= round_up(needed, 128):
         raise SimulatorError(f"{program.name} takes {needed} bytes of parameters, not {len(parameters)}.")
@@ -206,12 +201,13 @@ def _parameter_block(program: Program, parameters: bytes) -> Buffer:
     )
 
 
-def _batch_clusters(program: Program, launch: Launch) -> int:
+def _batch_clusters(program: DecodedEntry, launch: Launch) -> int:
     layout, blocks = program.layout, math.prod(launch.cluster or (1,))
     threads = round_up(math.prod(launch.block), WARP)
     fitting = min(
         _BATCH_THREADS // threads,
-        _BATCH_REGISTER_BYTES // (threads * (program.registers.thread_bytes + layout.local_bytes + 1)),
+        _BATCH_REGISTER_BYTES
+        // (threads * (program.resources.registers.thread_bytes + layout.local_bytes + 1)),
         _BATCH_SHARED_BYTES // (layout.dynamic_start + launch.shared_bytes),
     )
     return max(1, fitting // blocks)

@@ -1,5 +1,6 @@
 """The special registers, each as its values for all threads of a batch."""
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -35,8 +36,10 @@ FIXED: dict[str, Callable[[Machine], Any]] = {
     "%laneid": lambda m: m.batch.thread % WARP,
     "%warpid": lambda m: m.batch.thread // WARP,
     "%nwarpid": lambda m: 64,
-    "%smid": lambda m: (m.batch.cluster * m.batch.cluster_size + m.batch.rank) % m.multiprocessors,
-    "%nsmid": lambda m: m.multiprocessors,
+    "%smid": lambda m: (
+        (m.batch.cluster * m.batch.cluster_size + m.batch.rank) % m.environment.multiprocessors
+    ),
+    "%nsmid": lambda m: m.environment.multiprocessors,
     "%cluster_ctarank": lambda m: m.batch.rank,
     "%cluster_nctarank": lambda m: m.batch.cluster_size,
     "%is_explicit_cluster": lambda m: m.batch.launch.cluster is not None,
@@ -46,8 +49,18 @@ FIXED: dict[str, Callable[[Machine], Any]] = {
     "%lanemask_gt": lambda m: -2 * _lane_bit(m) % 2**32,
     "%lanemask_ge": lambda m: -_lane_bit(m) % 2**32,
     "%dynamic_smem_size": lambda m: m.batch.launch.shared_bytes,
-    "%total_smem_size": lambda m: m.batch.launch.shared_bytes + m.program.layout.static_bytes,
+    "%total_smem_size": lambda m: m.batch.launch.shared_bytes + m.layout.static_bytes,
+    **dict.fromkeys((f"%envreg{number}" for number in range(32)), lambda m: 0),
+    # Cooperative groups find the barrier of `grid.sync()` through these two.
+    "%envreg1": lambda m: m.environment.grid_barrier >> 32,
+    "%envreg2": lambda m: m.environment.grid_barrier % 2**32,
 }
+
+UNMODELLED = re.compile(
+    r"%(gridid|pm[0-7](_64)?|clock_hi|globaltimer_hi|aggr_smem_size|current_graph_exec"
+    r"|reserved_smem_offset_\w+|n?(tid|ctaid|clusterid)(\.w)?|cluster_n?ctaid(\.w)?)"
+)
+"""The other special registers that PTX has."""
 
 TIMERS = ("%clock", "%clock64", "%globaltimer", "%globaltimer_lo")
 """They advance by `TIMER_STEP` whenever one is read, so that a loop that waits for a while ends."""

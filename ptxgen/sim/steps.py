@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from ptxgen.dtypes import Array
 from ptxgen.sim.machine import Machine
+from ptxgen.sim.source import Site
 from ptxgen.sim.threads import Threads
 
 Reader: TypeAlias = Callable[[Machine, Threads], Array]
@@ -28,13 +29,16 @@ class Carry:
     written: Callable[[Machine, Threads, list[Array]], Array]
     """From whether each source was written, to whether the results are."""
 
+    @staticmethod
+    def dropping(sources: Iterable[int | None]) -> Carry:
+        """For a step that moves values to where they are not tracked."""
+        return Carry(tuple(sources), (), lambda m, t, each: each[0])
+
 
 @dataclass(slots=True, eq=False)
-class Step:
+class Step(Site):
     """An instruction, or one phase of an instruction that waits in the middle."""
 
-    opcode: str
-    line: int
     run: Action | None = None
     guard: Reader | None = None
     gate: Gate | None = None
@@ -42,10 +46,11 @@ class Step:
     """Where a branch may go."""
     choice: Reader | None = None
     """Picks among several targets."""
+    returns: bool = False
+    """The targets are calls, and the threads go on at the last step of theirs."""
     exits: bool = False
     polls: bool = False
     """Reads what another block may change."""
-    strong: bool = False
     counted: bool = True
     """False for an instruction's later phases."""
     guard_slot: int | None = None

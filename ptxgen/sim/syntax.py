@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from ptxgen.sim.findings import Finding
+
 TYPE_BYTES = {
     **dict.fromkeys(("b8", "u8", "s8"), 1),
     **dict.fromkeys(("b16", "u16", "s16", "f16", "bf16"), 2),
@@ -21,6 +23,8 @@ class Name:
     text: str
     negated: bool = False
     offset: int = 0
+    generic: bool = False
+    """For `generic(table)` in an initialiser."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,7 +36,7 @@ class Number:
 
 @dataclass(frozen=True, slots=True)
 class Vector:
-    """`{a, b}`, or the pair `a|b`."""
+    """`{a, b}`, the pair `a|b`, or a call's `(a, b)`."""
 
     items: tuple[Operand, ...]
 
@@ -57,7 +61,10 @@ class Variable:
     """Zero for dynamic shared memory."""
     alignment: int
     line: int
-    values: tuple[Operand, ...] = ()
+    values: tuple[tuple[int, Name | Number], ...] = ()
+    """The index and the value of each element that has an initialiser."""
+    problem: Finding | None = None
+    """Why it cannot be used. This stops only the entries that use it."""
 
 
 _NUMBERED = re.compile(r"(.*?)(0|[1-9]\d{0,8})$")
@@ -100,22 +107,48 @@ class Instruction:
     line: int
     scope: Scope
 
+    @property
+    def is_call(self) -> bool:
+        """Then its operands are a `Vector` of results, a `Name` and a `Vector` of arguments."""
+        return self.opcode.partition(".")[0] == "call"
 
-@dataclass
-class Entry:
+
+@dataclass(eq=False)
+class Routine:
+    """An `.entry` or a `.func`. The `.param` variables of calls and functions lie in local memory."""
+
     name: str
     line: int
-    parameters: list[Variable] = field(default_factory=list)
+    scope: Scope
+    results: list[Name] = field(default_factory=list)
+    parameters: list[Name] = field(default_factory=list)
     attributes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """Such as {"maxntid": (128, 1, 1)}."""
     variables: list[Variable] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
+    problem: Finding | None = None
+    """Why its text cannot be read. This stops only the entries that reach it."""
+
+    def names(self) -> set[str]:
+        """Of all that its operands mention, apart from those of calls."""
+        pending = [operand for each in self.instructions if not each.is_call for operand in each.operands]
+        names = set()
+        for operand in pending:
+            if isinstance(operand, Name):
+                names.add(operand.text)
+            elif isinstance(operand, Vector):
+                pending += operand.items
+            elif isinstance(operand, Address):
+                pending += [operand.base, *operand.coordinates]
+        return names
 
 
 @dataclass
 class Module:
     target: str = ""
     variables: list[Variable] = field(default_factory=list)
-    entries: list[Entry] = field(default_factory=list)
+    entries: dict[str, Routine] = field(default_factory=dict)
+    functions: dict[str, Routine] = field(default_factory=dict)
+    """Those that have a body."""
     origins: dict[int, str] = field(default_factory=dict)
     """The "file:line" of each PTX line, from `.loc`."""

@@ -1,6 +1,6 @@
 """Finds reads of registers that nothing wrote.
 
-Most reads follow a write on every path, which is proved once. Only the other registers, the *doubtful*
+Most reads follow a write on every path, which is proved once. Only the other registers, the *tracked*
 ones, are tracked while running. Moving an unwritten value (`mov`, `selp`, `shfl`) is no fault; using it is.
 """
 
@@ -20,20 +20,20 @@ def _require_written(m: Machine, t: Threads, slot: int) -> None:
     written = m.written[slot][t.index]
     if np.count_nonzero(written) < t.count:
         problem = (
-            f"this reads {m.program.registers.names[slot]}, which holds no value that this thread wrote."
+            f"this reads {m.resources.registers.names[slot]}, which holds no value that this thread wrote."
         )
-        raise m.finding("uninitialized", problem, t.ids[written.argmin()])
+        m.report(m.finding("uninitialized", problem, t.ids[written.argmin()]))
 
 
 def watch_registers(steps: list[Step]) -> set[int]:
-    """Add checks to the steps that need them, and return the doubtful slots."""
+    """Add checks to the steps that need them, and return the tracked slots."""
     unproved = _unproved_reads(steps)
-    doubtful = set().union(*unproved.values())
+    tracked = set().union(*unproved.values())
     for step in steps:
         reads = unproved.get(step, set())
-        if reads or not doubtful.isdisjoint(step.writes):
-            _watch(step, reads, [slot for slot in step.writes if slot in doubtful])
-    return doubtful
+        if reads or not tracked.isdisjoint(step.writes):
+            _watch(step, reads, [slot for slot in step.writes if slot in tracked])
+    return tracked
 
 
 def _unproved_reads(steps: list[Step]) -> dict[Step, set[int]]:

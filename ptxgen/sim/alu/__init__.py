@@ -20,12 +20,13 @@ _DECODERS = {
 
 
 @cache
-def find(opcode: str) -> Operation | None:
+def find(opcode: str, inputs: int = 0) -> Operation | None:
     """The operation for a full opcode such as "fma.rn.f32", or None if it is not a register-only one.
 
+    `inputs` tells forms with one opcode apart, such as `max.f32` of two and of three.
     Raises `SimulatorError` for a type or a modifier that is not modelled.
     """
-    form = Form(opcode)
+    form = Form(opcode, inputs)
     decode = _DECODERS.get(form.mnemonic)
     if form.mentions(FORMATS):  # add, mul, min and others exist for both integers and floats
         decode = floating.DECODERS.get(form.mnemonic, decode)

@@ -148,7 +148,8 @@ def _extreme(beats: Function, merge_zeros: Function, form: Form) -> Operation:
     read, sign, nan = reader(lane), FORMATS[lane].sign, raw(lane).type(FORMATS[lane].nan)
     flush = flusher(lane) if takes_ftz(form, type) else None
     keeps_nan = type != "f64" and form.flag("NaN")
-    magnitudes = type != "f64" and form.flag("xorsign") and bool(form.choice(("abs",)))
+    of_three = type == "f32" and form.inputs == 3
+    magnitudes = not of_three and type != "f64" and form.flag("xorsign") and bool(form.choice(("abs",)))
 
     def choose(a: Array, b: Array) -> Any:
         if flush:
@@ -165,6 +166,9 @@ def _extreme(beats: Function, merge_zeros: Function, form: Form) -> Operation:
         result = choose(a & ~sign, b & ~sign)
         return np.where(result == nan, nan, result | (a ^ b) & sign)
 
+    if of_three:
+        kept = ~sign if form.flag("abs") else ~raw(type).type(0)
+        return single(type, (type,) * 3, lambda a, b, c: choose(choose(a & kept, b & kept), c & kept))
     return single(type, (type, type), per_lane(type, choose_magnitude if magnitudes else choose))
 
 

@@ -45,8 +45,9 @@ class Operation:
 class Form:
     """A decoder takes the suffixes that it understands, so that any left over can be refused."""
 
-    def __init__(self, opcode: str) -> None:
+    def __init__(self, opcode: str, inputs: int = 0) -> None:
         self.opcode = opcode
+        self.inputs = inputs
         self.mnemonic, *self._suffixes = opcode.split(".")
 
     def mentions(self, types: Collection[str]) -> bool:

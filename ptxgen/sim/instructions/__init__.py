@@ -3,8 +3,10 @@
 from collections.abc import Callable
 
 from ptxgen.sim.decoder import Decoder
+from ptxgen.sim.findings import Finding
 from ptxgen.sim.instructions import (
     barriers,
+    calls,
     control,
     copies,
     fragments,
@@ -13,15 +15,40 @@ from ptxgen.sim.instructions import (
     registers,
     tensors,
     wgmma,
+    wmma,
 )
 from ptxgen.sim.steps import Step
+from ptxgen.sim.syntax import TYPE_BYTES
 
 _FAMILIES: dict[str, Callable[[Decoder], None]] = {
     mnemonic: decoder
-    for family in (barriers, control, copies, fragments, loads, mbarriers, registers, tensors, wgmma)
+    for family in (
+        barriers,
+        calls,
+        control,
+        copies,
+        fragments,
+        loads,
+        mbarriers,
+        registers,
+        tensors,
+        wgmma,
+        wmma,
+    )
     for mnemonic, decoder in family.DECODERS.items()
 }
 _LONGEST = max(mnemonic.count(".") + 1 for mnemonic in _FAMILIES)
+_KEEP_OPERANDS = {
+    *TYPE_BYTES,
+    *loads.SPACES,
+    *control.SCOPES,
+    "pred",
+    "sync",
+    "aligned",
+    "acquire",
+    "release",
+}
+"""Modifiers that never change which operands an instruction takes."""
 
 
 def decode(d: Decoder) -> list[Step]:
@@ -30,7 +57,14 @@ def decode(d: Decoder) -> list[Step]:
     for length in range(min(len(parts), _LONGEST), 0, -1):
         if family := _FAMILIES.get(".".join(parts[:length])):
             d.modifiers = parts[length:]
-            family(d)
+            try:
+                family(d)
+            except Finding as finding:
+                # Operands that look wrong may be right for a modifier that the family does not know.
+                unknown = [modifier for modifier in d.modifiers if modifier not in _KEEP_OPERANDS]
+                if finding.kind == "malformed" and unknown:
+                    d.unsupported(f"it does not know .{unknown[0]} with these operands")
+                raise
             break
     else:
         registers.arithmetic(d)

@@ -9,7 +9,7 @@ from ptxgen.dtypes import Array
 from ptxgen.sim.decoder import Decoder, spread
 from ptxgen.sim.instructions import convergence
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.steps import Reader
+from ptxgen.sim.steps import Reader, Step
 from ptxgen.sim.threads import WARP, Threads
 
 NAMED_BARRIERS = 16
@@ -173,13 +173,13 @@ def _cluster_wait(d: Decoder) -> None:
     d.emit(lambda m, t: m.unit(_Cluster).leave(t), gate=lambda m, t: m.unit(_Cluster).complete(t))
 
 
-def explain_wait(m: Machine, t: Threads) -> tuple[int, str]:
-    """One of the threads that wait for ever at the current step, and why."""
+def explain_wait(m: Machine, step: Step, t: Threads) -> tuple[int, str]:
+    """One of the threads that wait for ever at a step, and why."""
     for (_, name), barrier in m.unit(_Named).open.items():
-        if m.step.gate is _released and (warps := set(barrier.waiting).intersection(t.warps.tolist())):
+        if step.gate is _released and (warps := set(barrier.waiting).intersection(t.warps.tolist())):
             counts = f"{len(barrier.arrived) * WARP} of the {barrier.expected * WARP} threads"
             return min(warps) * WARP, f"only {counts} that barrier {name} expects reach it."
-    if m.step.opcode.startswith("setmaxnreg"):
+    if step.opcode.startswith("setmaxnreg"):
         return t.ids[0], "the whole warpgroup must reach this, and other warps must give up enough registers."
     return t.ids[0], "not all threads that must run this instruction together reach it."
 

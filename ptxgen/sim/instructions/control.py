@@ -27,9 +27,7 @@ def _branch(d: Decoder) -> None:
 def _indexed_branch(d: Decoder) -> None:
     d.flag("uni")
     name = _name(d, 2)
-    tables = [
-        scope.branch_tables[name] for scope in d.instruction.scope.chain() if name in scope.branch_tables
-    ]
+    tables = [scope.branch_tables[name] for scope in d.scope.chain() if name in scope.branch_tables]
     labels = tables[0] if tables else d.malformed(f"there is no .branchtargets {name}.")
     choice = d.numbers(d.operands(2)[0])
 
@@ -39,7 +37,7 @@ def _indexed_branch(d: Decoder) -> None:
     d.emit(check, targets=tuple(map(d.label, labels)), choice=choice)
 
 
-def _exit(d: Decoder) -> None:
+def exit_thread(d: Decoder) -> None:
     d.flag("uni")
     d.operands(0)
 
@@ -86,7 +84,7 @@ def _wait_for_grid(d: Decoder) -> None:
 
 def _launch_dependents(d: Decoder) -> None:
     d.operands(0)
-    d.emit()
+    d.emit(lambda m, t: m.ordering.release_next_grid(t))
 
 
 def _nanosleep(d: Decoder) -> None:
@@ -103,7 +101,7 @@ class _RegisterPool:
 
     def __init__(self, m: Machine) -> None:
         self.m = m
-        attributes, batch = m.program.attributes, m.batch
+        attributes, batch = m.resources.attributes, m.batch
         threads = math.prod(attributes.get("maxntid") or (batch.block_warps * WARP,))
         fitting = _REGISTER_FILE // (threads * math.prod(attributes.get("minnctapersm", ()))) // 8 * 8
         self.held = np.full(batch.warps, min(fitting, 256, *attributes.get("maxnreg", ())))
@@ -150,8 +148,7 @@ def _prefetch(d: Decoder) -> None:
 DECODERS = {
     "bra": _branch,
     "brx.idx": _indexed_branch,
-    "ret": _exit,
-    "exit": _exit,
+    "exit": exit_thread,
     "trap": _trap,
     "fence": _fence,
     "membar": _fence,

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ptxgen.dtypes import Array
-from ptxgen.sim.decoder import RAW, Decoder
+from ptxgen.sim.context import Access
+from ptxgen.sim.decoder import Decoder
 from ptxgen.sim.instructions.loads import (
     ATOMIC_OPERATIONS,
     SPACES,
@@ -23,10 +24,10 @@ from ptxgen.sim.instructions.loads import (
 from ptxgen.sim.instructions.mbarriers import MBarriers
 from ptxgen.sim.layout import RANK_SHIFT
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.memory import Access
 from ptxgen.sim.ordering import PLAIN, Groups
 from ptxgen.sim.syntax import TYPE_BYTES
 from ptxgen.sim.threads import Threads
+from ptxgen.sim.values import RAW
 
 CHUNK = 16
 """The copy engine moves aligned chunks of this many bytes."""
@@ -106,7 +107,7 @@ class _BulkGroups(Groups):
                 f"this thread exits while its copy at {m.cite(m.history[self.last_read[thread]])} may be "
                 "reading shared memory. Commit it and wait with cp.async.bulk.wait_group.read."
             )
-            raise m.finding("async", problem, thread)
+            m.report(m.finding("async", problem, thread))
 
 
 def _groups(d: Decoder) -> None:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from ptxgen.dtypes import Array
+from ptxgen.sim.context import Access
 from ptxgen.sim.decoder import Decoder
 from ptxgen.sim.instructions import convergence
 from ptxgen.sim.instructions.loads import gather, take_space
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.memory import Access
 from ptxgen.sim.syntax import Operand
 from ptxgen.sim.threads import WARP, Threads
 

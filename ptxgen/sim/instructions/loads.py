@@ -6,17 +6,17 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.sim.alu import atomics
-from ptxgen.sim.decoder import RAW, Decoder
-from ptxgen.sim.heap import PARAMETER_WINDOW, window_middle
+from ptxgen.sim.context import Access
+from ptxgen.sim.decoder import Decoder
 from ptxgen.sim.instructions.control import SCOPES
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.memory import Access
-from ptxgen.sim.steps import Action, Reader
+from ptxgen.sim.steps import Action, Carry, Reader
 from ptxgen.sim.syntax import TYPE_BYTES, Address, Name, Operand
 from ptxgen.sim.threads import WARP, Threads
+from ptxgen.sim.values import RAW
 
 SPACES = {
-    **dict.fromkeys(("global", "const", "param", "param::entry"), "global"),
+    **dict.fromkeys(("global", "const", "param", "param::entry", "param::func"), "global"),
     **dict.fromkeys(("shared", "shared::cta"), "shared"),
     "shared::cluster": "cluster",
     "local": "local",
@@ -92,7 +92,7 @@ class _Flags:
     def __init__(self, m: Machine) -> None:
         self.m = m
         self.clocks = [m.ordering.blank() for _ in range(m.batch.clusters)]
-        self.fenced = m.program.uses("membar", "fence.sc", "fence.acq", "fence.rel", "fence.c", "fence.gpu")
+        self.fenced = m.resources.uses("membar", "fence.sc", "fence.acq", "fence.rel", "fence.c", "fence.gpu")
 
     def pass_on(self, t: Threads, access: Access, order: str) -> None:
         if order == "relaxed" and not self.fenced:
@@ -121,18 +121,29 @@ def _parameter(d: Decoder, place: Operand, size: int) -> int | None:
     if isinstance(place, Address) and isinstance(name := place.base, Name):
         variable = d.variable(name)
         if variable and variable.space == "param" and 0 <= name.offset <= variable.nbytes - size:
-            offset = d.layout.addresses[variable] + name.offset - window_middle(PARAMETER_WINDOW)
+            offset = d.layout.addresses[variable] + name.offset
             return None if offset % size else offset
     return None
+
+
+def _place(d: Decoder, named: str | None, place: Operand) -> tuple[str, Reader]:
+    """The space that a load or a store touches and its address there, given the space that it names."""
+    if named and named.startswith("param"):
+        variable = d.variable(place.base) if isinstance(place, Address) else None
+        in_function = named != "param::entry" and d.routine is not d.graph.entry
+        named = "local" if (variable.space == "local" if variable else in_function) else "param"
+    space = SPACES.get(named or "", "generic")
+    return space, d.address(place, named if named in ("param", "const") else space)
 
 
 def _load(d: Decoder) -> None:
     # These two skip the first-level cache, and programs poll with them.
     uncached = "cv" in d.modifiers or "cg" in d.modifiers
-    order, space, (kind, count) = d.take(_ORDERS), take_space(d), take_vector(d)
+    order, named, (kind, count) = d.take(_ORDERS), d.take(SPACES), take_vector(d)
     target, place = without_hints(d, 2)
+    space, address = _place(d, named, place)
     access, raw, size = Access(space, reads=True, strong=bool(order)), RAW[kind], TYPE_BYTES[kind] * count
-    address, parameter = d.address(place, space), _parameter(d, place, size)
+    parameter = _parameter(d, place, size)
     results = [d.result(operand, kind) for operand in d.vector(target, count)]
 
     def run(m: Machine, t: Threads) -> None:
@@ -149,11 +160,14 @@ def _load(d: Decoder) -> None:
 
 
 def _store(d: Decoder) -> None:
-    order, space, (kind, count) = d.take(_ORDERS), take_space(d), take_vector(d)
+    order, named, (kind, count) = d.take(_ORDERS), d.take(SPACES), take_vector(d)
     place, origin = without_hints(d, 2)
-    access, address = Access(space, writes=True, strong=bool(order)), d.address(place, space)
+    space, address = _place(d, named, place)
+    access = Access(space, writes=True, strong=bool(order))
     values = gather([d.source(operand, kind) for operand in d.vector(origin, count)], kind)
     _emit(d, lambda m, t: m.memory.store(access, t.ids, address(m, t), values(m, t)), access, order)
+    if named and named.startswith("param"):  # compilers pass a struct's padding without writing it
+        d.steps[-1].carry = Carry.dropping(map(d.slot, d.vector(origin, count)))
 
 
 def combiner(

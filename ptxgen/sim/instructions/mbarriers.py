@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ptxgen.dtypes import Array
-from ptxgen.sim.decoder import WINDOW_STARTS, Decoder
+from ptxgen.sim.decoder import Decoder
+from ptxgen.sim.heap import WINDOW_STARTS
 from ptxgen.sim.instructions.control import SCOPES
 from ptxgen.sim.instructions.loads import take_space
 from ptxgen.sim.machine import Machine
@@ -89,7 +90,7 @@ class MBarriers:
         ):
             init = m.cite(m.history[barrier.initialized_at])
             problem = f"this is not ordered after the mbarrier.init at {init}. Put a barrier between them."
-            raise m.memory.shared.finding("race", problem, ids[late.argmax()], barrier.offset)
+            m.report(m.memory.shared.finding("race", problem, ids[late.argmax()], barrier.offset))
 
     def signal(self, barrier: MBarrier, ids: Array, arrivals: list[int], nbytes: list[int]) -> list[int]:
         """Count each thread's arrivals and expected bytes in turn, and return the phase that each saw."""
@@ -108,7 +109,7 @@ class MBarriers:
 
     def describe(self, ids: Array, addresses: Array) -> str:
         barrier, _ = next(self.find(ids, addresses, remote=False))
-        name, byte = self.m.program.layout.shared_variable(barrier.offset % self.m.memory.shared.stride)
+        name, byte = self.m.layout.shared_variable(barrier.offset % self.m.memory.shared.stride)
         return (
             f"The mbarrier at byte {byte} of {name} is in phase {barrier.phase}, which awaits "
             f"{barrier.pending} of {barrier.expected} arrivals and {barrier.pending_bytes} bytes."

@@ -8,7 +8,7 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.sim import alu
-from ptxgen.sim.decoder import RAW, WINDOW_STARTS, Decoder, constant_bits, flatten
+from ptxgen.sim.decoder import Decoder, flatten
 from ptxgen.sim.heap import PARAMETER_WINDOW, WINDOW_BITS
 from ptxgen.sim.instructions import convergence
 from ptxgen.sim.layout import RANK_SHIFT
@@ -16,6 +16,7 @@ from ptxgen.sim.machine import Machine
 from ptxgen.sim.steps import Action, Carry, Reader, Writer
 from ptxgen.sim.syntax import Number, Operand, Vector
 from ptxgen.sim.threads import WARP, Threads
+from ptxgen.sim.values import RAW, constant_bits
 
 _WITH_MEMBER_MASK = ("shfl", "vote", "redux", "match", "elect")
 _SPACES = ("global", "const", "param", "param::entry", "local", "shared", "shared::cta", "shared::cluster")
@@ -35,7 +36,8 @@ def _source(d: Decoder, operand: Operand, kind: str) -> Reader:
 
 
 def arithmetic(d: Decoder) -> None:
-    operation = alu.find(d.opcode) or d.unsupported("it does not know this instruction")
+    operation = alu.find(d.opcode, len(d.instruction.operands) - 1)
+    operation = operation or d.unsupported("it does not know this instruction")
     first, *rest = d.operands(2, 8)
     outputs, inputs = flatten([first]), flatten(rest)
     if len(inputs) != len(operation.operands) or not (
@@ -161,18 +163,21 @@ def _unary(d: Decoder, result_type: str, kind: str, compute: Callable[[Array], A
 
 
 def _cvta(d: Decoder) -> None:
-    sign = -1 if d.flag("to") else 1
-    start = sign * WINDOW_STARTS.get(d.need(_SPACES).partition("::")[0], 0)
-    kind = d.need(("u64",))
-    _unary(d, kind, kind, lambda address: address + start)
+    convert = d.layout.from_generic if d.flag("to") else d.layout.to_generic
+    space, kind = d.need(_SPACES).partition("::")[0], d.need(("u64",))
+    _unary(d, kind, kind, functools.partial(convert, space))
 
 
 def _isspacep(d: Decoder) -> None:
-    space = d.need(("global", "local", "shared", "shared::cluster")).partition("::")[0]
-    if space == "global":
-        _unary(d, "pred", "u64", lambda address: address >> WINDOW_BITS >= PARAMETER_WINDOW)
-    else:
-        _unary(d, "pred", "u64", lambda address: (address - WINDOW_STARTS[space]) >> WINDOW_BITS == 0)
+    space, layout = d.need(_SPACES).partition("::")[0], d.layout
+
+    def inside(address: Array) -> Array:
+        if space == "global":
+            return np.asarray(address >> WINDOW_BITS >= PARAMETER_WINDOW)
+        own = layout.from_generic(space, address)
+        return np.asarray((own >> 32 == 0) & (layout.to_generic(space, own) == address))
+
+    _unary(d, "pred", "u64", inside)
 
 
 def _getctarank(d: Decoder) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from ptxgen.device import TENSOR_MAP_BYTES, TensorMap
 from ptxgen.dtypes import Array
 from ptxgen.sim import tensor_maps
+from ptxgen.sim.context import Access
 from ptxgen.sim.decoder import Decoder
 from ptxgen.sim.instructions.copies import (
     CHUNK,
@@ -21,7 +22,6 @@ from ptxgen.sim.instructions.copies import (
 from ptxgen.sim.instructions.loads import ATOMIC_OPERATIONS, SPACES, without_hints
 from ptxgen.sim.layout import RANK_SHIFT
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.memory import Access
 from ptxgen.sim.syntax import Address, Operand
 from ptxgen.sim.threads import Threads
 

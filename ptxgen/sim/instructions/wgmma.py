@@ -10,13 +10,14 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.sim.alu import BITS, matrix
+from ptxgen.sim.context import Access
 from ptxgen.sim.decoder import Decoder, spread
 from ptxgen.sim.instructions import convergence
 from ptxgen.sim.instructions.convergence import WARPGROUP
 from ptxgen.sim.layout import RANK_SHIFT
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.memory import Access
 from ptxgen.sim.ordering import Groups
+from ptxgen.sim.source import Site
 from ptxgen.sim.steps import Action, Reader, Step
 from ptxgen.sim.syntax import Number, Operand, Vector
 from ptxgen.sim.tensor_maps import swizzled
@@ -52,7 +53,7 @@ _FAMILIES = {
 class _InFlight(Groups):
     def __init__(self, m: Machine) -> None:
         super().__init__(m.batch.size)
-        self.issued: dict[Step, Array] = defaultdict(lambda: np.zeros(m.batch.warps, np.int32))
+        self.issued: dict[Site, Array] = defaultdict(lambda: np.zeros(m.batch.warps, np.int32))
         """When each warp last ran each `wgmma`."""
         self.finished = np.zeros(m.batch.warps, np.int32)
         """The time up to which each warp has waited."""
@@ -236,10 +237,10 @@ def _require_finished(m: Machine, t: Threads, users: dict[Step, int]) -> None:
         running = flight.issued[user] > flight.finished
         if np.count_nonzero(running) and (late := running.take(t.warp)).any():
             problem = (
-                f"this uses {m.program.registers.names[slot]} while the wgmma at {m.cite(user)} may still be "
-                "running. Commit it and wait with wgmma.wait_group first."
+                f"this uses {m.resources.registers.names[slot]} while the wgmma at {m.cite(user)} may "
+                "still be running. Commit it and wait with wgmma.wait_group first."
             )
-            raise m.finding("async", problem, t.ids[late.argmax()])
+            m.report(m.finding("async", problem, t.ids[late.argmax()]))
 
 
 DECODERS = {

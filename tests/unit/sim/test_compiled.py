@@ -1,12 +1,18 @@
-"""What nvcc writes for compiled/kernels.cu runs and gives the right answers."""
+"""What nvcc and Triton write for the sources in compiled/ runs and gives the right answers."""
 
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
+import pytest
 
-from ptxgen.runtime import launch
+from ptxgen.runtime import TensorMapOf, launch
+from ptxgen.sim import Finding
 
-PTX = (Path(__file__).parent / "compiled" / "kernels.ptx").read_text()
+PTX, WMMA, TRITON = (
+    (Path(__file__).parent / "compiled" / f"{name}.ptx").read_text()
+    for name in ("kernels", "wmma", "triton_matmul")
+)
 
 
 def test_a_grid_stride_loop(device):
@@ -64,3 +70,43 @@ def test_lanes_that_wait_for_each_other(device):
     lock, total = np.zeros(1, np.int32), np.zeros(1, np.int32)
     launch(PTX, "locked", grid=1, block=40, args=[lock, total], device=device)
     assert total[0] == sum(range(40))
+
+
+@pytest.mark.parametrize(
+    ("entry", "shape", "dtypes", "layouts"),
+    [
+        ("f16_f32", (16, 16, 16), (np.float16, np.float32), "rcr"),
+        ("f16_f16", (8, 32, 16), (np.float16, np.float16), "crc"),
+        ("bf16_f32", (32, 8, 16), (ml_dtypes.bfloat16, np.float32), "rrc"),
+        ("tf32_f32", (16, 16, 8), (np.float32, np.float32), "ccr"),
+        ("s8_s32", (8, 32, 16), (np.int8, np.int32), "crr"),
+        ("f64_f64", (8, 8, 4), (np.float64, np.float64), "rcr"),
+    ],
+)
+def test_wmma(entry, shape, dtypes, layouts, device):
+    (m, n, k), numbers = shape, np.random.default_rng(0).integers(-4, 5, (3, 32, 32))
+    stored = [each.astype(dtypes[index // 2]) for index, each in enumerate(numbers)]
+    launch(WMMA, entry, grid=1, block=32, args=stored, device=device)
+    a, b, c = (each if layout == "r" else each.T for each, layout in zip(numbers, layouts, strict=True))
+    c[:m, :n] = 2 * (a[:m, :k] @ b[:k, :n] + c[:m, :n])
+    assert np.array_equal(stored[2], numbers[2])
+
+
+def test_wmma_needs_a_whole_warp():
+    x = np.zeros((32, 32), np.float32)
+    with pytest.raises(Finding, match="barrier"):
+        launch(WMMA, "tf32_f32", grid=1, block=16, args=[x, x, x], device="sim")
+
+
+def test_tritons_tma_matmul():
+    """It takes each tensor map's address through a 32-bit register."""
+    a, b = np.random.default_rng(0).integers(-2, 3, (2, 128, 320)).astype(np.float16)
+    c = np.zeros((128, 128), np.float16)
+    described = [
+        argument
+        for x in (a, b, c)
+        for argument in (TensorMapOf(x, (64, 64), swizzle=128), *x.shape, x.shape[1], 1)
+    ]
+    args = [*described, 320, None, None]
+    launch(TRITON, "matmul", grid=(2, 2), block=128, shared_bytes=49176, args=args, device="sim")
+    assert np.array_equal(c, a @ b.T)

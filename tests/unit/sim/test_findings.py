@@ -5,8 +5,9 @@ import re
 import numpy as np
 import pytest
 
-from ptxgen.runtime import TensorMapOf
+from ptxgen.runtime import TensorMapOf, to_device
 from ptxgen.sim import Finding, Simulator
+from ptxgen.sim.findings import IGNORABLE
 from tests.unit.sim.scaffold import (
     BLOCK_SYNC,
     BULK_WAIT,
@@ -217,11 +218,11 @@ def twin(body, which):
     return ptx.replace("⚠", ""), ptx[: ptx.index("⚠")].count("\n") + 1
 
 
-def launch_twin(ptx, **options):
+def launch_twin(ptx, ignore=(), **options):
     x, y = np.zeros(1024, np.uint32), np.zeros(1024, np.uint32)
     x.flags.writeable = False
     views = [TensorMapOf(np.zeros(1024, np.uint32), (128,))] * ("map[" in ptx)
-    run(ptx, x, y, *views, device=Simulator(step_limit=2000), **options)
+    run(ptx, x, y, *views, device=Simulator(step_limit=2000, ignore=ignore), **options)
 
 
 @pytest.mark.parametrize(
@@ -239,6 +240,57 @@ def test_the_fault_is_found_and_its_twin_passes(kind, body, options):
         launch_twin(faulty, **options)
     assert (raised.value.kind, raised.value.line) == (kind, line), str(raised.value)
     launch_twin(twin(body, 2)[0], **options)
+
+
+@pytest.mark.parametrize(
+    ("kind", "body"),
+    [
+        pytest.param(kind, body, id=f"{kind}: {name}")
+        for kind in IGNORABLE
+        for name, body in TWINS[kind].items()
+        if (kind, name) != ("uninitialized", "an mbarrier")  # nothing can be done without it
+    ],
+)
+def test_one_kind_of_finding_can_be_turned_off(kind, body):
+    faulty, dependent = twin(body, 1)[0], kind == "grid-dependency"
+    launch_twin(faulty, ignore=kind, dependent=dependent)
+    with pytest.raises(Finding, match=f"^{kind}"):
+        launch_twin(faulty, ignore=set(IGNORABLE) - {kind}, dependent=dependent)
+
+
+GRID_WAIT, RELEASE = "griddepcontrol.wait;", "griddepcontrol.launch_dependents;"
+
+
+@pytest.mark.parametrize(
+    ("between", "offset", "found"),
+    [
+        ([], 0, True),
+        ([RELEASE + GRID_WAIT] * 3, 0, True),
+        ([""], 0, True),
+        ([f"@%first {GRID_WAIT} {RELEASE}"], 0, True),
+        ([RELEASE + GRID_WAIT] * 3, 512, False),
+        ([GRID_WAIT + RELEASE, RELEASE + GRID_WAIT], 0, False),
+        ([GRID_WAIT], 0, False),
+        (["not dependent"], 0, False),
+        (["copy"], 0, False),
+    ],
+)
+def test_an_early_read_of_what_any_kernel_of_the_chain_wrote(between, offset, found):
+    device = Simulator()
+    x = to_device(np.zeros(256, np.uint32), device, constant=True)
+    run(kernel("st.global.b32 [%xword], %t;"), x, None, device=device)
+    for body in between:
+        if body == "copy":
+            x.numpy()
+        else:
+            dependent = body != "not dependent"
+            run(kernel(body * dependent), x, None, device=device, dependent=dependent)
+    reader = kernel(f"ld.global.b32 %r0, [%xword+{offset}]; {GRID_WAIT} ld.global.b32 %r0, [%xword];")
+    if found:
+        with pytest.raises(Finding, match=r"grid-dependency: this reads byte 0 .* earlier launch of k wrote"):
+            run(reader, x, None, device=device, dependent=True)
+    else:
+        run(reader, x, None, device=device, dependent=True)
 
 
 def test_warpgroups_cannot_take_more_registers_than_others_give_up():

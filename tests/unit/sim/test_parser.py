@@ -13,8 +13,9 @@ from tests.differential.cases_memory import CASES
 from tests.unit.sim.scaffold import kernel, run, store_registers
 
 COMPILED = (Path(__file__).parent / "compiled" / "kernels.ptx").read_text()
+CALLS = (Path(__file__).parent / "compiled" / "calls.ptx").read_text()
 TOKEN = re.compile(r"\s+|[\w%$]+|.")
-SAMPLES = [TOKEN.findall(text) for text in (COMPILED, *(case.ptx for case in CASES[::4]))]
+SAMPLES = [TOKEN.findall(text) for text in (COMPILED, CALLS, *(case.ptx for case in CASES[::4]))]
 STRAYS = [*'{}[]()<>,;:.|!@+-="_0é\0', "/*", "//", "-1", "1.5", "1e999", "0f7FC00000", "9" * 30, "%p0", "%d0"]
 
 
@@ -26,7 +27,20 @@ STRAYS = [*'{}[]()<>,;:.|!@+-="_0é\0', "/*", "//", "-1", "1.5", "1e999", "0f7FC
         ("ld.global.sideways.b32 %r0, [%x];", "unsupported", ".sideways"),
         ("add.rn.u32 %r0, %r1, %r2;", "unsupported", "add.rn.u32"),
         ("atom.global.inc.f32 %r0, [%x], %r1;", "unsupported", ".inc"),
-        (".param .b32 argument;", "unsupported", "inline every function"),
+        ("call elsewhere, (%r0);", "unsupported", "does not define elsewhere"),
+        ("mov.u64 %d0, %gridid;", "unsupported", "%gridid"),
+        ("mov.v4.u32 {%r0, %r1, %r2, %r3}, %tid;", "unsupported", "mov.v4"),
+        ("add.u32 %r0, %t, (1 << 4) + 2;", "unsupported", "(1 << 4)"),
+        ("ld.global.b32 %r0, [%x + 4 * 8];", "unsupported", "4 * 8"),
+        ("ld.shared.b64 %d0, signals[1];", "unsupported", "signals[1]"),
+        ("ld.global.b32 %r0, [%x].unified;", "unsupported", ".unified"),
+        ("vadd.u32.u32.u32 %r0, %t.h0, %t.b1;", "unsupported", "%t.h0"),
+        ("red.async.relaxed.cluster.add.u32 [%d0], %t, [%d1];", "unsupported", ".async"),
+        ("tex.1d.v4.f32.s32 {%r0, %r1, %r2, %r3}, [%d0, %d1, {%t}];", "unsupported", "%d1"),
+        (".local .b128 wide;", "unsupported", ".b128"),
+        (".local .b8 sized[4 * 4];", "unsupported", "4 * 4"),
+        ("call vprintf, (%x);", "malformed", "do not match"),
+        (".global .u32 short[1] = {1, 2};", "malformed", "2 initial values"),
         ("add.u32 %r0, %r1;", "malformed", "2 operands"),
         ("add.u32 %r0, %r1, %r2 add.u32 %r0, %r1, %r2;", "malformed", "cannot read"),
         ("add.u32 %r0, %r1, %r160;", "malformed", "%r160 is not declared"),
@@ -51,7 +65,7 @@ def test_bad_text_is_refused_with_its_line(statement, kind, words):
 
 def loads_or_is_refused(text):
     try:
-        Simulator().load(text)
+        dict(Simulator().load(text))
     except Finding as finding:
         assert 1 <= finding.line <= text.count("\n") + 1
 

@@ -7,7 +7,7 @@ from ptxgen.device import Launch, TensorMap
 from ptxgen.dtypes import f16
 from ptxgen.errors import SimulatorError
 from ptxgen.sim import Finding, Simulator
-from tests.unit.sim.scaffold import BLOCK_SYNC, fill, kernel, run
+from tests.unit.sim.scaffold import BLOCK_SYNC, fill, kernel, registers, run
 
 
 def test_memory_holds_what_was_uploaded_until_it_is_freed():
@@ -93,6 +93,23 @@ def test_halves_of_a_warp_vote_apart(device):
     assert y.tolist() == [0xAAAA] * 16 + [0x55550000] * 16
 
 
+@pytest.mark.parametrize(
+    ("opcode", "expected"),
+    [
+        ("max.f32", [3, 2, 0]),
+        ("min.f32", [-5, 1, -0.0]),
+        ("max.abs.f32", [5, 2, 0]),
+        ("min.NaN.f32", [-5, np.nan, -0.0]),
+    ],
+)
+def test_max_and_min_of_three(opcode, expected):
+    x = np.float32([[1, -5, 3, 0], [1, np.nan, 2, 0], [0, 0, -0.0, 0]])
+    body = f"ld.global.v4.f32 {registers(4)}, [%xquad]; {opcode} %r0, %r0, %r1, %r2; st.f32 [%yword], %r0;"
+    y = np.zeros(3, np.float32)
+    run(kernel(body, "sm_100"), x, y, block=3)
+    assert str(y.tolist()) == str(np.float32(expected).tolist())
+
+
 def profile_of(body):
     simulator = Simulator(profile=True)
     x = np.zeros(8192, np.uint32)
@@ -136,7 +153,15 @@ def test_the_profile_counts_bank_conflicts(load, stride, passes, ideal):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"multiprocessors": 0}, {"multiprocessors": 1.5}, {"capability": 90}, {"step_limit": "many"}]
+    "setting",
+    [
+        {"multiprocessors": 0},
+        {"multiprocessors": 1.5},
+        {"capability": 90},
+        {"step_limit": "many"},
+        {"ignore": "deadlock"},
+        {"ignore": 3},
+    ],
 )
 def test_a_wrong_setting_is_refused_at_once(setting):
     with pytest.raises(SimulatorError, match=f"not {next(iter(setting.values()))!r}"):

@@ -1,0 +1,49 @@
+"""Programmatic dependent launch (PDL): what earlier grids may still be writing when a grid starts.
+
+A dependent grid starts once each CTA of the grid before it has run `griddepcontrol.launch_dependents` or
+exited. If they all do so before their own `griddepcontrol.wait`, the grid before that one may still be
+running too, and so on down the chain.
+"""
+
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.sim.heap import Buffer
+
+
+def _bytes(offsets: Array, size: int) -> Array:
+    return np.asarray(offsets[:, None] + np.arange(size))
+
+
+class GridChain:
+    """Tracks writes to constant buffers only, since no other buffer may be read before the wait at all."""
+
+    def __init__(self) -> None:
+        self._in_flight: dict[int, dict[str, Array]] = {}
+        """By a buffer's address and an entry's name, which bytes that entry's earlier grids wrote."""
+        self._written: dict[int, Array] = {}
+        self.waited = False
+        """Whether some CTA of the current grid waits before it lets the next grid start."""
+
+    def drain(self) -> None:
+        """All earlier grids are over, as they are before a copy or a launch that is not dependent."""
+        self._in_flight.clear()
+
+    def record(self, buffer: Buffer, offsets: Array, size: int) -> None:
+        if buffer.address not in self._written:
+            self._written[buffer.address] = np.zeros(buffer.nbytes, np.bool_)
+        self._written[buffer.address][_bytes(offsets, size)] = True
+
+    def writers(self, buffer: Buffer, offsets: Array, size: int) -> dict[str, Array]:
+        """For each entry that may still be writing the buffer, which of these accesses overlap its writes."""
+        masks = self._in_flight.get(buffer.address, {})
+        return {entry: np.asarray(mask[_bytes(offsets, size)].any(axis=1)) for entry, mask in masks.items()}
+
+    def finish(self, entry: str) -> None:
+        """The current grid becomes an earlier one."""
+        if self.waited:
+            self.drain()
+        for address, mask in self._written.items():
+            masks = self._in_flight.setdefault(address, {})
+            masks[entry] = mask | masks.get(entry, False)
+        self._written, self.waited = {}, False

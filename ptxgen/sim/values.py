@@ -1,0 +1,73 @@
+"""How values are held: as raw bits in numpy arrays, one array for each register."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.sim.findings import Finding
+from ptxgen.sim.syntax import TYPE_BYTES, Number, Scope
+
+RAW: dict[str, np.dtype[Any]] = {
+    "pred": np.dtype(np.bool_),
+    **{kind: np.dtype(f"u{size}") for kind, size in TYPE_BYTES.items()},
+}
+"""The numpy type that holds the bits of each PTX type."""
+
+_FLOATS: dict[str, Any] = {
+    "f16": np.float16,
+    "bf16": ml_dtypes.bfloat16,
+    "f32": np.float32,
+    "f64": np.float64,
+}
+
+
+def constant_bits(number: Number, kind: str) -> Array:
+    """A constant as one element of a type."""
+    raw, value = RAW[kind], number.value
+    if kind == "pred":
+        return np.array([value != 0])
+    if number.float_bytes and number.float_bytes != raw.itemsize:
+        value = float(np.array(value, f"u{number.float_bytes}").view(f"f{number.float_bytes}"))
+    if isinstance(value, float) or (kind in _FLOATS and not number.float_bytes):
+        floating = _FLOATS.get(kind.replace("b", "f") if kind in ("b32", "b64") else kind)
+        if floating is None:
+            raise Finding("malformed", f"a .{kind} operand cannot be the float {value}.")
+        with np.errstate(all="ignore"):
+            return np.array([float(value)]).astype(floating).view(raw)
+    return np.array([value % (1 << 8 * raw.itemsize)], raw)
+
+
+class Registers:
+    """Gives each register that an entry uses a *slot*: its position in the machine's list of arrays."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.dtypes: list[np.dtype[Any]] = []
+        self._owners: list[Scope] = []
+        self._slots: dict[tuple[Scope, str], int] = {}
+
+    def slot(self, scope: Scope, name: str) -> int | None:
+        if (scope, name) not in self._slots:
+            for owner in scope.chain():
+                if kind := owner.register_type(name):
+                    if (owner, name) not in self._slots:
+                        self._slots[owner, name] = len(self.names)
+                        self.names.append(name)
+                        self._owners.append(owner)
+                        self.dtypes.append(RAW[kind])
+                    self._slots[scope, name] = self._slots[owner, name]
+                    break
+        return self._slots.get((scope, name))
+
+    def declared_within(self, scope: Scope) -> list[int]:
+        """The slots of the registers of a scope and of the scopes inside it."""
+        return sorted({slot for slot, owner in enumerate(self._owners) if scope in owner.chain()})
+
+    @property
+    def thread_bytes(self) -> int:
+        return sum(dtype.itemsize for dtype in self.dtypes)
+
+    def allocate(self, threads: int) -> list[Array]:
+        return [np.zeros(threads, dtype) for dtype in self.dtypes]
