@@ -1,9 +1,10 @@
 """Describing and packing the layers of `MixedGemm`. `docs/mixed.md` is the guide."""
 
-from ptxgen.registry.mixed.checkpoints import from_awq, from_gptq
-from ptxgen.registry.mixed.packing import pack, pack_int4
-from ptxgen.registry.mixed.problem import Computation, Layer, MixedConfig
-from ptxgen.registry.mixed.quantization_config import from_checkpoint
+from ptxgen.registry.mixed.problem import Computation, MixedConfig
+from ptxgen.registry.quantize.checkpoints import from_awq, from_gptq
+from ptxgen.registry.quantize.layer import Layer
+from ptxgen.registry.quantize.packing import pack, pack_int4
+from ptxgen.registry.quantize.quantization_config import from_checkpoint
 
 __all__ = [
     "Computation",

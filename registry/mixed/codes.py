@@ -11,7 +11,8 @@ import numpy as np
 from ptxgen.blocks.vectors import load_floats, narrow
 from ptxgen.dtypes import bf16x2, f16, f16x2, f32, s8, u8, u32
 from ptxgen.ptx import Pointer, Value, fma, maximum
-from ptxgen.registry.mixed.problem import NUMBERS, Layer, Number
+from ptxgen.registry.quantize.layer import Layer
+from ptxgen.registry.quantize.numbers import NUMBERS, Number
 
 _F32 = Number(32, "f32", f32, 23)
 _LEAST_E8M0 = 0x00400000

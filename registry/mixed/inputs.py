@@ -7,7 +7,8 @@ from ptxgen.dtypes import DType, f32, s32, u8
 from ptxgen.expr import Size
 from ptxgen.ptx import Builder, Index, Pointer, Value
 from ptxgen.registry.gemm.operands import Operand
-from ptxgen.registry.mixed.problem import SCALE_TYPES, ZERO_TYPES, MixedGemm
+from ptxgen.registry.mixed.problem import MixedGemm
+from ptxgen.registry.quantize.numbers import SCALE_TYPES, ZERO_TYPES
 
 
 class Inputs:

@@ -12,15 +12,9 @@ from ptxgen.registry.gemm.staging import STAGING_BYTES
 from ptxgen.registry.mixed.few_rows import layout as few_rows
 from ptxgen.registry.mixed.hopper import BOX_ALIGNMENT, X_GROUPS
 from ptxgen.registry.mixed.multistage import atom_for
-from ptxgen.registry.mixed.problem import (
-    SCALE_TYPES,
-    ZERO_TYPES,
-    Computation,
-    MixedConfig,
-    MixedGemm,
-    is_for_few_rows,
-)
+from ptxgen.registry.mixed.problem import Computation, MixedConfig, MixedGemm, is_for_few_rows
 from ptxgen.registry.mixed.tables import table_shape
+from ptxgen.registry.quantize.numbers import SCALE_TYPES, ZERO_TYPES
 from ptxgen.targets import Target
 
 LOW_TILE = 32

@@ -4,7 +4,8 @@ from ptxgen.blocks import row_stream
 from ptxgen.blocks.row_stream import ROWS
 from ptxgen.dtypes import f32
 from ptxgen.ptx import Builder
-from ptxgen.registry.mixed.problem import SCALE_TYPES, ZERO_TYPES, Layer
+from ptxgen.registry.quantize.layer import Layer
+from ptxgen.registry.quantize.numbers import SCALE_TYPES, ZERO_TYPES
 
 GROUP = 128
 WARP_GROUPS = 2

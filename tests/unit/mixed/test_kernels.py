@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 import ptxgen
 from ptxgen import UnsupportedError, UsageError, mixed
 from ptxgen.registry.mixed.cost import ranked
-from ptxgen.registry.mixed.problem import NUMBERS, SCALE_TYPES, ZERO_TYPES, MixedGemm
+from ptxgen.registry.mixed.problem import MixedGemm
+from ptxgen.registry.quantize.numbers import NUMBERS, SCALE_TYPES, ZERO_TYPES
 from ptxgen.testing import assert_correct
 from tests.unit.mixed.cases import MMA, SCHEMES, WGMMA, build, each_engine, each_scheme
 

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ptxgen import UsageError, compare, mixed
-from ptxgen.registry.mixed.reference import plain_arrays
+from ptxgen.registry.quantize.reference import plain_arrays
 from tests.unit.mixed.cases import MMA, build, each_scheme
 
 N, K, GROUP = 24, 256, 64

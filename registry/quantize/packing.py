@@ -9,7 +9,8 @@ import numpy as np
 
 from ptxgen.dtypes import Array, DType, f32
 from ptxgen.errors import UsageError
-from ptxgen.registry.mixed.problem import FLOATS, NUMBERS, SCALE_TYPES, ZERO_TYPES, Layer
+from ptxgen.registry.quantize.layer import Layer
+from ptxgen.registry.quantize.numbers import FLOATS, NUMBERS, SCALE_TYPES, ZERO_TYPES
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
 """By code."""

@@ -12,7 +12,7 @@ import numpy as np
 from ptxgen.dtypes import Array, e5m2
 from ptxgen.errors import UsageError
 from ptxgen.names import look_up
-from ptxgen.registry.mixed.checkpoints import (
+from ptxgen.registry.quantize.checkpoints import (
     Packed,
     from_awq,
     from_gptq,
@@ -23,7 +23,7 @@ from ptxgen.registry.mixed.checkpoints import (
     signed,
     unpack_words,
 )
-from ptxgen.registry.mixed.packing import numbers, pack, shaped
+from ptxgen.registry.quantize.packing import numbers, pack, shaped
 
 Config = Mapping[str, Any]
 

@@ -12,8 +12,9 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.errors import UsageError
-from ptxgen.registry.mixed.packing import numbers, pack, shaped
-from ptxgen.registry.mixed.problem import FLOATS, Layer
+from ptxgen.registry.quantize.layer import Layer
+from ptxgen.registry.quantize.numbers import FLOATS
+from ptxgen.registry.quantize.packing import numbers, pack, shaped
 
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)
 """Where in a word each of eight columns is."""

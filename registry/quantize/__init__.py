@@ -1,0 +1,1 @@
+"""Quantised layers: their description, their packed buffers, and reading them from checkpoints."""

@@ -1,0 +1,121 @@
+"""The description of a layer whose codes, scales and zero points are separate tensors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ptxgen.dtypes import DType, bf16
+from ptxgen.options import choice, count, flag
+from ptxgen.registry.quantize.numbers import FLOATS, NUMBERS, SCALE_TYPES, ZERO_TYPES, Number
+from ptxgen.registry.quantize.settings import Settings
+
+MAX_MATRICES = 1024
+"""The most experts, or groups of rows, in one product."""
+
+_WEIGHTS_FOR = {
+    **dict.fromkeys(("f16", "bf16"), ("int4", "int8", "e2m1", "e4m3", "e5m2")),
+    **dict.fromkeys(("e4m3", "e5m2"), ("int4", "e2m1", "e4m3", "e5m2")),
+    "int8": ("int4", "int8"),
+    "int4": ("int4",),
+}
+"""The weights whose every value a matrix instruction on these activations can take exactly."""
+_LARGEST_SIDE = 2**22
+_LONGEST_INTEGER_SUM = 2**17 - 1
+
+
+@dataclass(frozen=True)
+class Layer(Settings):
+    """The data. A weight is `(value - zero) * scale * tensor_scale`, of which the layer may lack some."""
+
+    n: int = count(4096, "the rows of weights, and the columns of y", at_most=_LARGEST_SIDE)
+    k: int = count(4096, "the columns of x, and the weights in each row", at_most=_LARGEST_SIDE)
+    weights: str = choice("int4", "their type", _WEIGHTS_FOR["f16"])
+    activations: str = choice("f16", "their type; below 16 bits they come with scales", list(_WEIGHTS_FOR))
+    output: str = choice("auto", "the type of y; by default that of x, or bf16", ["auto", *FLOATS])
+    scales: str = choice("f16", "how the weights' scales are stored", [*SCALE_TYPES, "none"])
+    group: int = count(0, "the weights in a row that share a scale; 0 for all", 0, _LARGEST_SIDE)
+    block: int = count(1, "the rows of weights that share their scales", at_most=_LARGEST_SIDE)
+    tensor_scale: bool = flag(False, "each matrix has one more scale, an f32")
+    zeros: str = choice("none", "how zero points are stored, one for each scale", [*ZERO_TYPES, "none"])
+    x_group: int = count(0, "the activations in a row that share a scale; 0 for all", 0, _LARGEST_SIDE)
+    bias: bool = flag(False, "add a vector to each row of y")
+    experts: int = count(0, "how many matrices of weights there are; 0 for no such axis", 0, MAX_MATRICES)
+
+    def _refusals(self) -> Mapping[str, object]:
+        x, least, fitting = self.activations, self.slice, _WEIGHTS_FOR[self.activations]
+        return {
+            f"{x} activations take {' or '.join(fitting)} weights: no matrix instruction on them can hold "
+            f"{self.weights} values.": self.weights not in fitting,
+            f"with {x} activations a group is a power of two from {least}, "
+            "which is how many one matrix instruction sums.": any(
+                size and (size < least or size & size - 1) for size in (self.group, self.x_group)
+            ),
+            f"{x} activations have no scales, so no x_group.": self.x_group and not self.scales_x,
+            "int4 activations come two a byte, so k must be even.": self.x.bits == 4 and self.k % 2,
+            "zero points are for integer weights.": self.zeros != "none" and self.w.mantissa,
+            "group, block and zeros describe the scales, so those cannot be none.": self.scales == "none"
+            and (self.group or self.block > 1 or self.zeros != "none"),
+            "uint8 scales are multiples of another, so they need tensor_scale.": self.scales == "uint8"
+            and not self.tensor_scale,
+            f"s32 sums could overflow beyond k = {_LONGEST_INTEGER_SUM}; give the scales a group.": (
+                x == "int8" and not (self.group or self.x_group) and self.k > _LONGEST_INTEGER_SUM
+            ),
+        }
+
+    @property
+    def x(self) -> Number:
+        return NUMBERS[self.activations]
+
+    @property
+    def w(self) -> Number:
+        return NUMBERS[self.weights]
+
+    @property
+    def result(self) -> DType:
+        return FLOATS.get(self.output) or FLOATS.get(self.activations, bf16)
+
+    @property
+    def scales_x(self) -> bool:
+        return self.x.bits < 16
+
+    @property
+    def has_fp8_x(self) -> bool:
+        return self.scales_x and self.x.mantissa > 0
+
+    @property
+    def x_bytes(self) -> int:
+        """Of a row."""
+        return self.k * self.x.bits // 8
+
+    @property
+    def slice(self) -> int:
+        """How much of k one matrix instruction sums."""
+        return 256 // self.x.bits
+
+    @property
+    def padded_k(self) -> int:
+        """A packed row of weights is whole 16 bytes."""
+        return self.k + -self.k % (128 // self.w.bits)
+
+    @property
+    def padded_n(self) -> int:
+        """So is a row of scales or zero points, whatever their type."""
+        return self.n + -self.n % 16
+
+    @property
+    def matrices(self) -> tuple[int, ...]:
+        """The leading axis of the weights and of all that goes with them."""
+        return (self.experts,) if self.experts else ()
+
+    def groups(self, size: int) -> int:
+        """In a row."""
+        return -(-self.k // size) if size else 1
+
+    @property
+    def stores_unsigned(self) -> bool:
+        """Whether integer weights are packed with half their range added, to make floats of cheaply."""
+        return bool(self.x.mantissa) and not self.w.mantissa
+
+    @property
+    def shifts_weights(self) -> bool:
+        """Whether something must come off each decoded weight: beside FP8, the half that was added."""
+        return self.zeros != "none" or (self.has_fp8_x and self.stores_unsigned)
