@@ -27,7 +27,7 @@ class Buffer(NamedTuple):
     shape: tuple[int | str, ...]
     """In it, "rows" stands for the tokens of a chunk, and "context" for the length of the caches."""
     constant: bool = False
-    """Whether attention may read it while the kernel before still runs."""
+    """Whether attention may read it before `griddepcontrol.wait`, while any earlier kernel may still run."""
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class Plan:
             **{f"blk.{i}.{name}": cache for i in range(m.layers) for name in ("k_cache", "v_cache")},
         }
 
-    # Decode: five launches a layer. The GEMVs start to read their weights while the kernel before runs.
+    # Decode: five launches a layer. Under PDL, the GEMVs read their weights while earlier kernels run.
 
     def _decode(self) -> Iterator[Step]:
         m = self.model

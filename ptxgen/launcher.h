@@ -10,6 +10,10 @@
 #error "These kernels need the cuda.h of CUDA 12.0 or later."
 #endif
 
+/* PDL (programmatic dependent launch): a buffer marked "read early" is read before griddepcontrol.wait, when
+ * the writes of any earlier kernel in the stream may still be in flight, however many launches ago it was.
+ * After a kernel writes such a buffer, synchronize the stream before the launch that reads it. */
+
 #define PTXGEN_TRY(call)                             \
     do {                                             \
         CUresult status = (call);                    \
