@@ -10,6 +10,7 @@ from click.core import ParameterSource
 
 import ptxgen
 from ptxgen import Request, Variant
+from ptxgen.cli.families import advice
 
 _PARAMETER = "parameter_"
 _NEGATED = "negated_"
@@ -17,6 +18,17 @@ _NEGATED = "negated_"
 
 class Source(click.Option):
     """An option that names kernels in place of KERNEL, such as --spec."""
+
+
+class _Parameter(click.Option):
+    """Its choices are listed only for --help, since listing the formats loads every plugin."""
+
+    def __init__(self, names: list[str], choices: Sequence[str], **settings: Any) -> None:
+        super().__init__(names, **settings)
+        self._choices = choices
+
+    def make_metavar(self, ctx: click.Context) -> str:
+        return "|".join(self._choices) or super().make_metavar(ctx)
 
 
 class KernelCommand(click.Group):
@@ -59,7 +71,7 @@ class KernelCommand(click.Group):
             spelling(variant.slug),
             params=[*own, *shared],
             callback=lambda **values: self._run_variant(variant, values),
-            help=f"{variant.name}: {variant.maths}\n\nSchedule: {variant.schedule}",
+            help=f"{variant.name}: {variant.maths}\n\nSchedule: {variant.schedule}\n\n{advice(variant)}",
         )
 
     def _start(self, **values: Any) -> None:
@@ -109,7 +121,7 @@ def _options_of(variant: Variant) -> list[click.Parameter]:
             ]
         else:
             kind = {int: "INTEGER", float: "NUMBER"}.get(type(default), "TEXT")
-            options.append(click.Option(names, metavar="|".join(option.choices) or kind, help=described))
+            options.append(_Parameter(names, option.choices, metavar=kind, help=described))
     return options
 
 

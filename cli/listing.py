@@ -1,45 +1,142 @@
 """`ptxgen list`"""
 
+import re
+import shutil
+import textwrap
+from itertools import groupby
 from typing import Any
 
 import click
 
 import ptxgen
 from ptxgen import Variant
+from ptxgen.cli.families import Place, places, same_schedule
 from ptxgen.cli.kernels import spelling
-from ptxgen.cli.output import json_option, print_columns, print_json
+from ptxgen.cli.output import json_option, print_json
+
+_MAX_WIDTH, _MIN_TEXT_WIDTH = 120, 30
+_NAME_COLUMN = 24
+_FOLDED = {"preset": "presets", "baseline": "slow baselines"}
+_GLUE = "\N{NO-BREAK SPACE}"
+"""Stands for a space at which no line may end."""
 
 
 @click.command("list")
+@click.argument("words", metavar="[WORD]...", nargs=-1)
 @json_option
-def command(as_json: bool) -> None:
-    """Name every kernel, with its maths and its schedule."""
+def command(words: tuple[str, ...], as_json: bool) -> None:
+    """Name the kernels by family, or describe those that match every WORD."""
+    everything = places()
+    found = _search(everything, " ".join(words))
     if as_json:
-        print_json([describe(variant) for variant in ptxgen.variants()])
-        return
-    rows: dict[str, tuple[str, str]] = {}
-    for variant in ptxgen.variants():
-        earlier = [name for name in same_schedule(variant) if name in rows]
-        schedule = f"the schedule of {earlier[0]}" if earlier else variant.schedule
-        rows[variant.name] = variant.name, f"{variant.maths}  [{schedule}]"
-    print_columns(list(rows.values()))
+        variants, by_name = ptxgen.variants(), {place.variant.name: place for place in found}
+        print_json([describe(by_name[v.name], variants) for v in variants if v.name in by_name])
+    elif not words:
+        _print_overview(everything)
+    elif found:
+        _print_matches(found)
+    else:
+        try:
+            _print_matches([place_of(ptxgen.find_variant(" ".join(words)))])
+        except ptxgen.UsageError as error:
+            raise ptxgen.UsageError(f"nothing matches: {error}") from None
 
 
-def same_schedule(variant: Variant) -> list[str]:
-    """The other variants that run the same schedule."""
-    return [
-        other.name
-        for other in ptxgen.variants()
-        if other is not variant and other.family is variant.family and other.schedule == variant.schedule
-    ]
+def place_of(variant: Variant) -> Place:
+    return next(place for place in places() if place.variant.name == variant.name)
 
 
-def describe(variant: Variant) -> dict[str, Any]:
+def describe(place: Place, variants: list[Variant] | None = None) -> dict[str, Any]:
+    variant = place.variant
     return {
         "name": variant.name,
         "command": spelling(variant.slug),
         "maths": variant.maths,
         "schedule": variant.schedule,
-        "same_schedule": same_schedule(variant),
+        "same_schedule": same_schedule(variant, variants),
         "parameters": {name: option.spelt_default for name, option in variant.options.items()},
+        "role": place.role,
+        "general": place.general,
+        "alias_of": place.alias_of,
     }
+
+
+def _search(everything: list[Place], query: str) -> list[Place]:
+    """The variants that have every word in their name, family, maths or schedule, whatever its case."""
+
+    def plain(text: str) -> str:
+        return text.lower().replace("iz", "is")  # "normalization" finds "Normalisation"
+
+    words = re.split(r"[\s_-]+", plain(query))
+
+    def matches(place: Place) -> bool:
+        variant = place.variant
+        text = f"{variant.name} {place.family} {variant.maths} {variant.schedule}"
+        return all(word in re.sub(r"[_-]", "", plain(text)) for word in words)
+
+    return list(filter(matches, everything))
+
+
+def _print_overview(everything: list[Place]) -> None:
+    for family, members in groupby(everything, lambda place: place.family):
+        _print_wrapped("", family)
+        for (_, role), run in groupby(members, lambda place: (place.general, place.role)):
+            alike = list(run)
+            if role == "general":
+                _print_row(alike[0].variant.name, _with_alias(alike[0], alike[0].variant.maths))
+            else:
+                _print_row("", f"{_FOLDED[role]}: {_names(alike)}")
+        print()
+    _print_wrapped(
+        "", "A = B marks two names for one kernel. For more: `ptxgen list WORD`, `ptxgen show KERNEL`."
+    )
+
+
+def _names(folded: list[Place]) -> str:
+    """Each name with its aliases."""
+    rows: dict[str, list[str]] = {}
+    for place in folded:
+        first = place.alias_of or place.variant.name
+        rows.setdefault(first, [first]).extend([place.variant.name] * bool(place.alias_of))
+    return ", ".join(f" ={_GLUE}".join(names) for names in rows.values())
+
+
+def _with_alias(place: Place, text: str) -> str:
+    return f"= {place.alias_of}" if place.alias_of else text
+
+
+def _print_matches(found: list[Place]) -> None:
+    shown: list[str] = []
+    variants = ptxgen.variants()
+    for family, members in groupby(found, lambda place: place.family):
+        print(end="\n" * bool(shown))
+        _print_wrapped("", family)
+        for place in sorted(members, key=lambda place: ("general", *_FOLDED).index(place.role)):
+            variant = place.variant
+            earlier = [name for name in same_schedule(variant, variants) if name in shown]
+            schedule = f"the schedule of {earlier[0]}" if earlier else variant.schedule
+            role = {
+                "preset": f"preset of {place.general}: ",
+                "baseline": f"slow baseline (for speed, use {place.general}): ",
+            }.get(place.role, "")
+            _print_row(variant.name, _with_alias(place, f"{role}{variant.maths}  [{schedule}]"))
+            shown.append(variant.name)
+
+
+def _width() -> int:
+    return min(shutil.get_terminal_size().columns, _MAX_WIDTH)
+
+
+def _print_row(name: str, text: str) -> None:
+    """The text goes beside the name if there is room, and else below it."""
+    column = _NAME_COLUMN if _width() >= _NAME_COLUMN + _MIN_TEXT_WIDTH else 4
+    if name and (len(name) + 4 > column or not text.strip()):
+        _print_wrapped("  ", name)
+        name = ""
+    _print_wrapped(f"  {name}".ljust(column), text)
+
+
+def _print_wrapped(start: str, text: str) -> None:
+    lines = textwrap.wrap(text, max(_width() - len(start), 1), break_on_hyphens=False)
+    for index, line in enumerate(lines):
+        print((" " * len(start) if index else start) + line.replace(_GLUE, " "))

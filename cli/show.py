@@ -8,8 +8,9 @@ import click
 
 import ptxgen
 from ptxgen import Kernel, Request
+from ptxgen.cli.families import advice, same_schedule
 from ptxgen.cli.kernels import KernelCommand, for_targets, spelling
-from ptxgen.cli.listing import describe, same_schedule
+from ptxgen.cli.listing import describe, place_of
 from ptxgen.cli.output import json_option, print_columns, print_json
 
 _WIDTH = 100
@@ -24,7 +25,7 @@ def command(request: Request, target: str | None, as_json: bool) -> None:
     usual = request.target if request.target in targets or not targets else targets[0]
     kernel = for_targets([request], [target or usual], "cuda")[0].build()
     if as_json:
-        print_json(describe(request.variant) | {"targets": targets, "manifest": kernel.manifest})
+        print_json(describe(place_of(request.variant)) | {"targets": targets, "manifest": kernel.manifest})
     else:
         _print_page(kernel, targets)
 
@@ -61,10 +62,19 @@ def _print_page(kernel: Kernel, targets: list[str]) -> None:
         "Targets": [[", ".join(targets)]],
     }
     print(f"{variant.name}: {variant.maths}")
+    if note := _standing(variant):
+        print(note)
     for title, rows in sections.items():
         if rows:
             print(f"\n{title}")
             print_columns(rows, indent="  ")
+
+
+def _standing(variant: ptxgen.Variant) -> str:
+    place = place_of(variant)
+    if place.alias_of:
+        return f"Another name for {place.alias_of}."
+    return f"A preset of {place.general}." if place.role == "preset" else advice(variant)
 
 
 def _choices(choices: tuple[str, ...]) -> str:
@@ -91,7 +101,7 @@ def _argument(argument: dict[str, Any]) -> tuple[str, str, str]:
         case "buffer":
             notes = [f"aligned to {argument['alignment']} bytes"]
             notes += [f"may be {name}" for name in argument["may_alias"]]
-            notes += ["read before the previous kernel ends"] * argument["read_early"]
+            notes += ["read early, while any earlier kernel may still be running"] * argument["read_early"]
             return argument["direction"], f"{argument['type']}[{_sizes(argument['shape'])}]", "; ".join(notes)
         case "workspace":
             return "workspace", f"{_sizes([argument['bytes']])} bytes", "zeroed once" * argument["zeroed"]

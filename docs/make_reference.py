@@ -1,40 +1,45 @@
 """Write kernels.md from the registry. `make golden` runs this, and a test keeps the page current."""
 
 import json
-from importlib import import_module
+from itertools import groupby
 from pathlib import Path
 
 import ptxgen
+from ptxgen.cli.families import PLUGINS, places
 
 PAGE = Path(__file__).with_name("kernels.md")
-FAMILIES = {
-    "gemv": "[GEMV](gemv.md)",
-    "dequant": "[Dequantising](gemv.md#formats)",
-    "norm": "[Norms and softmax](ops.md)",
-    "rope": "[RoPE](ops.md)",
-    "elementwise": "[Elementwise](epilogues.md)",
-    "sampling": "[Argmax and sampling](ops.md#sampling)",
-    "attention": "[Attention](attention.md)",
-    "gemm": "[Dense GEMM](gemm.md)",
-    "qgemm": "[Quantised GEMM and experts](qgemm.md)",
-    "mixed": "[Mixed-precision GEMM](mixed.md)",
+GUIDES = {
+    "QuantizedGemv": "gemv.md",
+    "Gemm": "gemm.md",
+    "QuantizedGemm": "qgemm.md",
+    "MixedGemm": "mixed.md",
+    "ExpertGemm": "qgemm.md",
+    "FlashAttention": "attention.md",
+    "RmsNorm": "ops.md",
+    "BatchedRope": "ops.md",
+    "Elementwise": "epilogues.md",
+    "Dequant": "gemv.md#formats",
+    "Sample": "ops.md#sampling",
 }
 INTRODUCTION = """# Kernel reference
 
 <!-- Written by docs/make_reference.py. Run `make golden` rather than editing it. -->
 
 Every kernel, with its parameters and buffers at their defaults. `ptxgen show KERNEL` explains each
-parameter, and gives the buffers' shapes, the launches and the error limits.
+parameter, and gives the buffers' shapes, the launches and the error limits. General kernels are in bold,
+each above its presets.
 """
 
 
-def row(variant: ptxgen.Variant) -> str:
+def row(variant: ptxgen.Variant, is_general: bool) -> str:
     kernel = ptxgen.build(variant, target="sm_90a")
     parameters = (f"`{name}={_plain(value)}`" for name, value in kernel.parameters.items())
     buffers = [argument for argument in kernel.manifest["arguments"] if argument["kind"] == "buffer"]
     inputs = ", ".join(buffer["name"] for buffer in buffers if buffer["direction"] != "out")
     outputs = ", ".join(buffer["name"] for buffer in buffers if buffer["direction"] != "in")
-    cells = f"**{variant.name}**", f"`{variant.maths}`", " ".join(parameters), f"{inputs} → {outputs}"
+    name = f"[{variant.name}]({GUIDES[variant.name]})" if variant.name in GUIDES else variant.name
+    name = f"**{name}**" if is_general else name
+    cells = name, f"`{variant.maths}`", " ".join(parameters), f"{inputs} → {outputs}"
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in (*cells, variant.schedule)) + " |"
 
 
@@ -44,13 +49,14 @@ def _plain(value: object) -> str:
 
 def page() -> str:
     lines = [INTRODUCTION]
-    for family, title in FAMILIES.items():
+    built_in = [place for place in places() if place.family != PLUGINS]
+    for title, members in groupby(built_in, lambda place: place.family):
         lines += [
             f"## {title}\n",
             "| kernel | works out | parameters | buffers | schedule |",
             "|---" * 5 + "|",
         ]
-        lines += [*map(row, import_module(f"ptxgen.registry.{family}").VARIANTS), ""]
+        lines += [*(row(place.variant, place.role == "general") for place in members), ""]
     return "\n".join(lines)
 
 

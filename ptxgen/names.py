@@ -1,7 +1,9 @@
 """Matching the names that people type, whatever their case, dashes and underscores."""
 
 import difflib
-from collections.abc import Mapping
+import itertools
+import re
+from collections.abc import Collection, Mapping
 from typing import TypeVar
 
 from ptxgen.errors import UsageError
@@ -9,6 +11,7 @@ from ptxgen.errors import UsageError
 T = TypeVar("T")
 
 _MOST_LISTED = 20
+_MAX_REORDERED_WORDS = 4
 
 
 def fold(name: str) -> str:
@@ -22,8 +25,24 @@ def look_up(what: str, name: object, choices: Mapping[str, T]) -> T:
     if wanted in spellings:
         return choices[spellings[wanted]]
     message = f"unknown {what} {str(name)[:80]!r}."
-    if near := difflib.get_close_matches(wanted[:80], spellings, n=1):
-        message += f" Did you mean {spellings[near[0]]}?"
+    if near := _nearest(str(name)[:80], spellings):
+        message += f" Did you mean {spellings[near]}?"
     if 0 < len(choices) <= _MOST_LISTED:
         message += f" Choose from: {', '.join(choices)}."
     raise UsageError(message)
+
+
+def _nearest(name: str, folded: Collection[str]) -> str | None:
+    """The folded name that is most like `name`, whose words may be in any order."""
+    words = [fold(word) for word in re.split(r"[\W_]+|(?<=[a-z])(?=[A-Z])", name) if word]
+    typed = "".join(words)
+    # The same letters show the same words, even where nothing marks the ends of those.
+    if same_letters := [choice for choice in folded if sorted(choice) == sorted(typed)]:
+        return difflib.get_close_matches(typed, same_letters, n=1, cutoff=0)[0]
+    orders = itertools.permutations(words) if len(words) <= _MAX_REORDERED_WORDS else [words]
+    scores = [
+        (difflib.SequenceMatcher(None, choice, text).ratio(), choice)
+        for text in map("".join, orders)
+        for choice in difflib.get_close_matches(text, folded, n=1)
+    ]
+    return max(scores, key=lambda score: score[0])[1] if scores else None

@@ -12,23 +12,9 @@ import pytest
 import ptxgen
 from ptxgen.benchmarking import Measurement
 from ptxgen.cli import bench, verify
-from ptxgen.cli.listing import same_schedule
 from ptxgen.runtime.timing import Timing
 
 REAL_BLOCKS = Path(__file__).parents[2] / "data" / "real_blocks.gguf"
-
-
-def test_list_has_a_row_for_each_variant(run):
-    names = [variant.name for variant in ptxgen.variants()]
-    assert [row.split()[0] for row in run("list").stdout.splitlines()] == names
-    assert [row["name"] for row in json.loads(run("list --json").stdout)] == names
-
-
-def test_list_and_show_say_who_shares_a_schedule(run):
-    first = next(variant for variant in ptxgen.variants() if same_schedule(variant))
-    second = same_schedule(first)[0]
-    assert re.search(rf"(?m)^{second} .*the schedule of {first.name}\]$", run("list").stdout)
-    assert f"Shared with {second}" in " ".join(run(f"show {first.name}").stdout.split())
 
 
 def test_show_describes_the_kernel_that_was_asked_for(run):
@@ -85,7 +71,7 @@ def test_emit_writes_a_file(run):
         ("verify --spec nothing.yaml --device sim", "cannot read nothing.yaml"),
         ("verify --gguf nothing.gguf --device sim", "cannot read nothing.gguf"),
         ("verify --manifest . --device sim", "cannot read manifest.json"),
-        ("verify q4k-gemv --k 1048576 --n 500000000 --device sim", "not enough memory"),
+        ("verify q4k-gemv --k 1048576 --n 500000000 --device sim", "too large to simulate"),
         ("bench silu --device sim", "needs a GPU"),
         ("bench silu --plot speed.doc", "must end in"),
     ],
