@@ -3,11 +3,13 @@
 import difflib
 import os
 import sys
+import warnings
 from importlib import import_module
 from typing import Any
 
 import click
 
+import ptxgen
 from ptxgen import PtxgenError, __version__
 
 FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
@@ -30,6 +32,12 @@ class _Refusal(click.ClickException):
 
 
 class _Main(click.Group):
+    def main(self, *arguments: Any, **settings: Any) -> Any:
+        # This covers parsing too, since that is when `--import` runs the user's modules.
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            return super().main(*arguments, **settings)
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
 
@@ -54,6 +62,10 @@ class _Main(click.Group):
                 return super().invoke(ctx)
             finally:
                 sys.stdout.flush()  # here, where a failure is still ours to report
+        except click.NoSuchOption as error:
+            if error.option_name == "--import":
+                raise _Refusal("--import goes before the command: `ptxgen --import MODULE ...`.") from None
+            raise
         except PtxgenError as error:
             raise _Refusal(str(error)) from None
         except MemoryError:
@@ -69,6 +81,20 @@ class _Main(click.Group):
             raise _Refusal(str(error)) from None
 
 
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    """Print a warning as one line, without the source file and line that Python would quote."""
+    print("Warning:", *str(message).split(), file=sys.stderr)
+
+
+def _load_plugins(ctx: click.Context, option: click.Parameter, modules: tuple[str, ...]) -> None:
+    """While the line is parsed, so that a shell's completion knows the kernels too."""
+    try:
+        for module in modules:
+            ptxgen.load_plugin(module)
+    except PtxgenError as error:
+        raise _Refusal(str(error)) from None
+
+
 def _drop_output() -> None:
     """Or Python would try once more to write it as it exits, and print that failure."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -82,6 +108,14 @@ def _drop_output() -> None:
         "token_normalize_func": lambda token: token.lower().replace("_", "-") if len(token) > 1 else token,
         "max_content_width": 110,
     },
+)
+@click.option(
+    "--import",
+    multiple=True,
+    metavar="MODULE",
+    expose_value=False,
+    callback=_load_plugins,
+    help="First import this module or .py file, for its kernels and formats. May be repeated.",
 )
 @click.version_option(__version__, prog_name="ptxgen")
 def main() -> None:

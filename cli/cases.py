@@ -32,6 +32,8 @@ class Subject:
 class Case:
     name: str
     prepare: Callable[[], Subject]
+    may_be_broken: bool = False
+    """Whether an exception fails only this case: a plugin's kernel must not stop a check of all kernels."""
 
     def __str__(self) -> str:
         return self.name
@@ -57,7 +59,7 @@ def from_request(request: Request, optional: bool = False) -> Case:
                 raise Skipped(str(error)) from None
             raise
 
-    return Case(str(request), prepare)
+    return Case(str(request), prepare, optional and request.variant.name not in list(ptxgen.KernelType))
 
 
 def from_export(exported: Exported) -> Case:

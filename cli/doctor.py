@@ -32,6 +32,7 @@ def command() -> None:
         *_gpu(),
         _ptxas(),
         *(_package(name, why) for name, why in _EXTRAS.items()),
+        *_plugins(),
     ]
     print_columns(findings)
     if any(finding.status == "FAILED" for finding in findings):
@@ -74,6 +75,13 @@ def _ptxas() -> Finding:
         "ptxas",
         "only for registers and spills in `verify --profile`: `pip install nvidia-cuda-nvcc`",
     )
+
+
+def _plugins() -> Iterator[Finding]:
+    for name, package, error in ptxgen.installed_plugins():
+        yield Finding(
+            "FAILED" if error else "ok", f"plugin {name}", f"{package}: {error}" if error else package
+        )
 
 
 def _package(name: str, why: str) -> Finding:

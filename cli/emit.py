@@ -1,7 +1,10 @@
 """`ptxgen emit`"""
 
+import os
 import sys
+import tempfile
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import click
@@ -12,7 +15,7 @@ from ptxgen.cli import FAILED
 from ptxgen.cli.kernels import KernelCommand, Source, choose, for_targets, spec_option, target_option
 from ptxgen.cli.output import counted, progress, remark
 
-_MOST_DIFFS = 3
+_MAX_DIFFS, _MAX_DIFF_LINES = 3, 60
 
 
 @click.command("emit", cls=KernelCommand)
@@ -21,12 +24,10 @@ _MOST_DIFFS = 3
     "--gguf", cls=Source, metavar="FILE", help="As --spec: the kernels of a model, and its plan.json."
 )
 @target_option("sm_80, or the spec's")
-@click.option("-o", "--output", metavar="PATH", help="The file for KERNEL, or the folder for a spec.")
-@click.option(
-    "--check", is_flag=True, help="With --spec: write nothing, and list the files that are out of date."
-)
-@click.option("--header", is_flag=True, help="With --spec: also write kernels.h, for C and C++ programs.")
-@click.option("--cubin", is_flag=True, help="With --spec: also write each kernel's cubin. It needs ptxas.")
+@click.option("-o", "--output", metavar="PATH", help="The file for KERNEL, or the folder for an export.")
+@click.option("--check", is_flag=True, help="Write nothing, and show the files that are out of date.")
+@click.option("--header", is_flag=True, help="Also write a header, for C and C++ programs.")
+@click.option("--cubin", is_flag=True, help="Also write each kernel's cubin. It needs ptxas.")
 @click.option(
     "--tuning", metavar="FILE", help="Take configurations from this file of `ptxgen tune`, or `shipped`."
 )
@@ -54,12 +55,69 @@ def command(
                 f"{'--spec' if gguf is None else '--gguf'} needs -o and a folder to write to."
             )
         _emit_folder(requests, output, check, header=header, cubins=cubin, plan=plan)
-    elif check or header or cubin or len(requests) > 1:
-        raise click.UsageError("--check, --header, --cubin and several targets need --spec.")
     elif output in (None, "-"):
-        sys.stdout.buffer.write(requests[0].build().ptx.encode())  # the same bytes on Windows too
+        if check or cubin or len(requests) > 1:
+            raise click.UsageError("--check, --cubin and several targets need -o and a place to write to.")
+        _print_kernel(requests[0].build(), header)
+    elif _is_folder(path := str(output), several_files=header or cubin or len(requests) > 1):
+        _refuse_shared_folder(path, request)
+        _emit_folder(requests, path, check, header=header, cubins=cubin)
+    elif len(requests) > 1:
+        raise click.UsageError(f"several targets need a folder, and {path} is the name of a file.")
+    elif check or header or cubin:
+        _emit_files(requests[0].build(), path, check, header, cubin)
     else:
-        requests[0].build().save(str(output))
+        requests[0].build().save(path)
+
+
+def _print_kernel(kernel: ptxgen.Kernel, header: bool) -> None:
+    text = kernel.ptx
+    if header:
+        with tempfile.TemporaryDirectory() as folder:
+            ptxgen.export_kernel(kernel, file := Path(folder, "kernel.h"), header=True)
+            text = file.read_text("utf-8")
+    sys.stdout.buffer.write(text.encode())  # the same bytes on Windows too
+
+
+def _is_folder(path: str, several_files: bool) -> bool:
+    """Whether a single kernel is to be exported as a spec is, with a manifest."""
+    if os.path.isdir(path):
+        return several_files or _has_manifest(path)
+    return several_files and bool(path) and not os.path.exists(path) and not os.path.splitext(path)[1]
+
+
+def _has_manifest(folder: str) -> bool:
+    return os.path.exists(os.path.join(folder, "manifest.json"))
+
+
+def _refuse_shared_folder(folder: str, request: Request) -> None:
+    """An export deletes the kernels that it does not name, which nobody expects when naming just one."""
+    if _has_manifest(folder):
+        for exported in ptxgen.read_export(folder):
+            if exported.manifest["id"] != request.id:
+                raise ptxgen.UsageError(
+                    f"{folder} holds the export of other kernels, such as {exported.path.name}. "
+                    "Add this one to their spec, or use another folder."
+                )
+
+
+def _emit_files(kernel: ptxgen.Kernel, path: str, check: bool, header: bool, cubin: bool) -> None:
+    changes = ptxgen.export_kernel(kernel, path, check=check, header=header, cubin=cubin)
+    if not changes:
+        remark(f"{path} is up to date.")
+    elif check:
+        _fail_check(changes, path)
+    else:
+        remark(f"Wrote {', '.join(str(change.path) for change in changes)}.")
+
+
+def _fail_check(changes: list[Any], path: str) -> None:
+    for change in changes:
+        print(f"{change.kind}: {change.path}", flush=True)
+    for change in [c for c in changes if c.is_changed_ptx][:_MAX_DIFFS]:
+        remark(change.diff(_MAX_DIFF_LINES))
+    remark(f"{path} is out of date. The same command without --check mends it.")
+    sys.exit(FAILED)
 
 
 def _planned(path: str, targets: tuple[str, ...]) -> tuple[list[Request], str]:
@@ -82,12 +140,7 @@ def _emit_folder(requests: list[Request], folder: str, check: bool, **extras: An
     if not changes:
         remark(f"{folder} is up to date, with {counted(len(requests), 'kernel')}.")
     elif check:
-        for change in changes:
-            print(f"{change.kind}: {change.path}")
-        for change in [c for c in changes if c.kind == "changed" and c.path.suffix == ".ptx"][:_MOST_DIFFS]:
-            remark(change.diff())
-        remark(f"{folder} is out of date. The same command without --check mends it.")
-        sys.exit(FAILED)
+        _fail_check(changes, folder)
     else:
         for change in changes:
             if change.edited:

@@ -42,7 +42,13 @@ def command(request: Request | None, device: str, profile: bool, as_json: bool, 
     results = []
     with progress(_cases(request, device, **options), "Verifying") as cases:
         for case in cases:
-            result, text = _check(case, device, options["seed"], profile)
+            try:
+                result, text = _check(case, device, options["seed"], profile)
+            except Exception as error:
+                if not case.may_be_broken:
+                    raise
+                fault = f"{type(error).__name__}: {error}"
+                result, text = {"ok": False, "outputs": {}, "faults": [fault]}, f"FAILED   {case}: {fault}"
             results.append({"case": case.name, **result})
             if not as_json:
                 print(text, flush=True)

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ptxgen import epilogue, mixed, ops
+    from ptxgen import epilogue, mixed, ops, testing
     from ptxgen.benchmarking import read_ceiling
     from ptxgen.checking import Report, compare
     from ptxgen.device import Device
@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     )
     from ptxgen.formats import FORMATS
     from ptxgen.kernel import Kernel
+    from ptxgen.plugins import installed_plugins, load_plugin
     from ptxgen.ptx import Builder
     from ptxgen.ptxas import assemble, find_ptxas
     from ptxgen.registry import KernelType, build, find_variant, register, variants
     from ptxgen.registry.export import Exported, export, read_export
+    from ptxgen.registry.export_kernel import export_kernel
     from ptxgen.registry.gemm.config import GemmConfig
     from ptxgen.registry.request import Request
     from ptxgen.registry.spec import read_spec
@@ -53,24 +55,26 @@ __all__ = [
     "Exported", "Family", "GemmConfig", "Gpu", "Graph", "Kernel", "KernelType", "Program", "PtxgenError",
     "Report", "Request", "Simulator", "SimulatorError", "Stream", "TensorMapOf", "Tuner", "Tuning",
     "UnsupportedError", "UsageError", "Variant", "assemble", "build", "capture", "compare", "empty",
-    "epilogue", "export", "find_ptxas", "find_variant", "launch", "mixed", "native_target", "ops",
-    "read_ceiling", "read_export", "read_spec", "register", "resolve_device", "shard_columns", "shard_range",
-    "shard_rows", "to_device", "variants",
+    "epilogue", "export", "export_kernel", "find_ptxas", "find_variant", "installed_plugins", "launch",
+    "load_plugin", "mixed", "native_target", "ops", "read_ceiling", "read_export", "read_spec", "register",
+    "resolve_device", "shard_columns", "shard_range", "shard_rows", "testing", "to_device", "variants",
 ]  # fmt: skip
 
 # Names are imported on first use, so that `import ptxgen` costs nothing.
 _HOMES = {
-    "": "epilogue mixed ops",
+    "": "epilogue mixed ops testing",
     "benchmarking": "read_ceiling",
     "checking": "Report compare",
     "device": "Device",
     "errors": "DeviceError EmitError PtxgenError SimulatorError UnsupportedError UsageError",
     "formats": "FORMATS",
     "kernel": "Kernel",
+    "plugins": "installed_plugins load_plugin",
     "ptx": "Builder",
     "ptxas": "assemble find_ptxas",
     "registry": "KernelType build find_variant register variants",
     "registry.export": "Exported export read_export",
+    "registry.export_kernel": "export_kernel",
     "registry.gemm.config": "GemmConfig",
     "registry.request": "Request",
     "registry.spec": "read_spec",

@@ -43,7 +43,9 @@ def c_header(sources: Iterable[Source]) -> str:
             raise UsageError(f"two kernels would both be {name} in C. Give {source.id} another id.")
         sections[name] = "\n".join(_section(name, source.ptx, parse_manifest(source.manifest)))
     launcher = Path(__file__).with_name("launcher.h").read_text()
-    guard = f"PTXGEN_KERNELS_{hashlib.sha256(' '.join(sections).encode()).hexdigest()[:16].upper()}"
+    # The guard covers the text, so that different kernels of one name clash rather than hide each other.
+    digest = hashlib.sha256("".join(sections.values()).encode()).hexdigest()
+    guard = f"PTXGEN_KERNELS_{digest[:16].upper()}"
     opening = "// Kernels and their launchers, for C11 or C++11. Link with -lcuda.\n// Emitted by ptxgen.\n"
     return "\n".join(
         [opening, launcher, f"#ifndef {guard}\n#define {guard}", *sections.values(), "\n#endif\n"]
@@ -151,7 +153,7 @@ def _remark(argument: Argument) -> str:
     match argument:
         case Buffer():
             aliases = f", may be {' or '.join(argument.may_alias)}" * bool(argument.may_alias)
-            early = ", read before the previous kernel ends" * argument.read_early
+            early = ", read early, while any earlier kernel may still be running" * argument.read_early
             return f"{argument.direction} {argument.dtype}{list(argument.shape)}{aliases}{early}"
         case Scalar():
             return str(argument.dtype) + f", usually {argument.default}" * (argument.default is not None)

@@ -4,9 +4,11 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
+from ptxgen import plugins
 from ptxgen.errors import UsageError
 from ptxgen.kernel import Kernel
 from ptxgen.names import fold, look_up
+from ptxgen.registry.kernel_type import KernelType
 from ptxgen.targets import TARGETS, Target
 from ptxgen.variant import Variant
 
@@ -23,6 +25,7 @@ _FAMILIES: tuple[str, ...] = (
     "qgemm",
     "mixed",
 )
+_BUILT_IN = frozenset(map(fold, KernelType))
 
 
 @cache
@@ -30,30 +33,45 @@ def _family(name: str) -> dict[str, Variant]:
     return {fold(variant.name): variant for variant in import_module(f"ptxgen.registry.{name}").VARIANTS}
 
 
-@cache
-def _catalog() -> dict[str, Variant]:
-    return {variant.name: variant for family in _FAMILIES for variant in _family(family).values()}
-
-
 def variants() -> list[Variant]:
-    """The built-in variants, then those that were registered."""
-    return list(_catalog().values())
+    """The built-in variants, then those of plugins and those that were registered."""
+    plugins.installed_plugins()
+    built_in = {key: variant for family in _FAMILIES for key, variant in _family(family).items()}
+    return list((built_in | plugins.registered).values())
 
 
 def find_variant(name: str | Variant) -> Variant:
     if isinstance(name, Variant):
         return name
+    key = fold(str(name))
+    if key not in _BUILT_IN and key not in plugins.registered:
+        plugins.installed_plugins()
+    if variant := plugins.registered.get(key):
+        return variant
     for family in _FAMILIES:  # one by one, since importing them takes longer than emitting
-        if variant := _family(family).get(fold(str(name))):
+        if variant := _family(family).get(key):
             return variant
-    return look_up("kernel", name, _catalog())
+    try:
+        return look_up("kernel", name, {variant.name: variant for variant in variants()})
+    except UsageError as error:
+        raise plugins.unknown(error, "kernel") from None
 
 
-def register(variant: Variant) -> Variant:
-    """Make a kernel of your own known by name."""
-    if any(fold(name) == fold(variant.name) for name in _catalog()):
-        raise UsageError(f"a kernel named {variant.name} is registered already.")
-    _catalog()[variant.name] = variant
+def register(variant: Variant, *, replace: bool = False) -> Variant:
+    """Make a kernel of your own known by name. With `replace`, it takes the place of any of that name."""
+    if not isinstance(variant, Variant):
+        raise UsageError(f"register takes a Variant, not {variant!r:.60}. A format registers itself.")
+    variant.read_options({})  # a faulty one is refused here, and not in the middle of a list of all
+    key = fold(variant.name)
+    if replace:
+        plugins.installed_plugins()  # or the kernel to be replaced could arrive afterwards
+    if key in _BUILT_IN or key in plugins.registered:
+        if not replace:
+            raise UsageError(
+                f"a kernel named {variant.name} is registered already. Rename it, or pass replace=True."
+            )
+        plugins.replacing("kernel", variant.name)
+    plugins.registered[key] = variant
     return variant
 
 

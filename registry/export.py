@@ -44,10 +44,22 @@ class Change:
     def kind(self) -> Literal["missing", "stale", "changed"]:
         return "missing" if self.old is None else "stale" if self.new is None else "changed"
 
+    @property
+    def is_changed_ptx(self) -> bool:
+        """A single kernel's PTX file may have any extension, so this rules out the other kinds of file."""
+        is_text = isinstance(self.old, str) and isinstance(self.new, str)
+        return is_text and self.path.suffix.lower() not in (".h", ".json")
+
     def diff(self, most_lines: int = 40) -> str:
-        """Of a text file."""
-        old, new = (text.splitlines() if isinstance(text, str) else [] for text in (self.old, self.new))
-        lines = list(difflib.unified_diff(old, new, str(self.path), "emitted now", n=2, lineterm=""))
+        """A unified diff of a text file. That of changed PTX masks renumbered registers and labels."""
+        old, new = (text if isinstance(text, str) else "" for text in (self.old, self.new))
+        if self.is_changed_ptx:
+            from ptxgen.ptx_diff import diff
+
+            lines = diff(old, new, str(self.path)).splitlines()
+        else:
+            texts = old.splitlines(), new.splitlines()
+            lines = list(difflib.unified_diff(*texts, str(self.path), "emitted now", n=2, lineterm=""))
         rest = [f"... and {len(lines) - most_lines} more lines"] * (len(lines) > most_lines)
         return "\n".join(lines[:most_lines] + rest)
 

@@ -2,30 +2,30 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from ptxgen.dtypes import Array, DType, f32, u8
 from ptxgen.errors import UsageError
-from ptxgen.names import look_up
-from ptxgen.options import parsed
+from ptxgen.formats.names import FormatNames, FormatTable
 from ptxgen.ptx import Pointer, Value, permute_bytes
 
-FORMATS: dict[str, "WeightFormat"] = {}
+FORMATS: FormatTable["WeightFormat"] = FormatTable()
 
 SLICE_COLUMNS = 64
 """A thread decodes at most this many weights at a time: a whole small block, or a part of a large one."""
 
 
 def parse_format(name: object) -> "WeightFormat":
-    return name if isinstance(name, WeightFormat) else look_up("format", name, FORMATS)
+    return name if isinstance(name, WeightFormat) else FORMATS.find(name)
 
 
 def format_option(default: str, help: str = "how the weights are stored") -> "WeightFormat":
     """A dataclass field for a kernel's weight format."""
-    return parsed(FORMATS[default], help, parse_format, list(FORMATS))
+    metadata = {"help": help, "parse": parse_format, "choices": FormatNames(FORMATS)}
+    return field(default=FORMATS[default], metadata=metadata)
 
 
 class Run(NamedTuple):
@@ -47,7 +47,10 @@ class Group:
 
 
 class WeightFormat(ABC):
-    """A row of weights is a run of blocks. A subclass that sets `name` registers itself."""
+    """A row of weights is a run of blocks. A subclass that sets `name` registers itself.
+
+    It takes the place of any earlier format of that name, as when a notebook's cell runs again.
+    """
 
     name: ClassVar[str]
     """As GGUF has it, in lower case."""
@@ -58,7 +61,7 @@ class WeightFormat(ABC):
 
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
-            FORMATS[cls.name] = cls()
+            FORMATS.define(cls.name, cls())
 
     @property
     @abstractmethod

@@ -15,6 +15,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from ptxgen import plugins
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.errors import UsageError
 from ptxgen.registry.catalog import build
@@ -132,3 +133,6 @@ class _Route:
 
 
 _routes: dict[tuple[Any, ...], _Route] = {}
+
+# Both caches know kernels and formats by name, so they are stale once a name is given a new definition.
+plugins.on_replace += [_routes.clear, _load.cache_clear]

@@ -194,3 +194,11 @@ def test_headers_compile_cleanly_side_by_side(tmp_path, compiler, standard, stri
     (tmp_path / "both.c").write_text('#include "sm_80/kernels.h"\n#include "sm_90a/kernels.h"\n' * 2)
     language = ["-x", "c++"] * (compiler == "c++")
     compile_c(tmp_path, "-fsyntax-only", *language, "both.c", compiler=compiler, standard=standard)
+
+
+def test_the_headers_of_single_kernels_compile_side_by_side(tmp_path):
+    for name in ("Silu", "RmsNorm"):
+        ptxgen.export_kernel(ptxgen.build(name), tmp_path / f"{name}.h", header=True)
+    includes = '#include "Silu.h"\n#include "RmsNorm.h"\n' * 2
+    (tmp_path / "both.c").write_text(includes + "ptxgen_silu_sm_80 silu;\nptxgen_rms_norm_sm_80 norm;\n")
+    compile_c(tmp_path, "-fsyntax-only", "both.c")

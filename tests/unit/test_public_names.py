@@ -16,7 +16,7 @@ PACKAGES = {
         Program launch TensorMapOf DeviceArray empty to_device Stream Event Graph capture
         Request read_spec export read_export Exported
         Report compare read_ceiling GemmConfig Tuner Tuning assemble find_ptxas
-        Builder Family Variant register
+        Builder Family Variant register load_plugin installed_plugins export_kernel testing
         shard_rows shard_columns shard_range
         PtxgenError UsageError EmitError UnsupportedError DeviceError SimulatorError
     """,

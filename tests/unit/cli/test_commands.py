@@ -61,7 +61,7 @@ def test_emit_writes_a_file(run):
         ("emit q4k-gemv --target sm_70", "unknown target 'sm_70'.*sm_120"),
         ("emit rms-norm --dtype s8", "dtype: expected one of"),
         ("emit layer-norm --affine --no-affine", "do not go together"),
-        ("emit silu --check", "need --spec"),
+        ("emit silu --check", "need -o"),
         ("emit silu -o .", "cannot write"),
         ("emit silu -o folder/", "name of a file"),
         ("emit --spec variants", "needs -o"),

@@ -72,10 +72,6 @@ def test_ids_that_are_one_name_in_c_are_refused(run):
     assert "both be ptxgen_a_b_sm_80" in run(f"{EMIT} --header", 2).stderr
 
 
-def test_extras_need_a_spec(run):
-    assert "need --spec" in run("emit silu --header", 2).stderr
-
-
 @pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
 def test_manifests_follow_the_schema(stride):
     VALIDATOR.check_schema(SCHEMA)

@@ -63,6 +63,15 @@ def test_auto_says_that_it_uses_the_references(run, path, monkeypatch):
     assert "numpy references" in run("generate model.gguf -p hi -n 1").stderr
 
 
+@pytest.mark.filterwarnings("default")
+def test_an_unknown_key_is_warned_of_in_one_line(run):
+    model = random_model()
+    write_gguf(Path("novel.gguf"), model.metadata | {"llama.novelty": 1}, model.tensors)
+    warning, speed = run("generate novel.gguf -p Hi -n 1 --device reference").stderr.splitlines()
+    assert warning.startswith("Warning: the model has unknown metadata") and "'llama.novelty'" in warning
+    assert speed.startswith("reference: prefill")
+
+
 def test_a_file_cut_anywhere_is_refused(path):
     whole = path.read_bytes()
     for length in [*range(0, 6000, 97), len(whole) // 2, len(whole) - 1]:
