@@ -32,7 +32,9 @@ def diff(old: str, new: str, name: str = "snapshot") -> str:
         [(line.form, *line.names) for line in after],
     )
     if len(pairs) == len(before) == len(after):
-        return f"{name}: the texts differ only in the names of registers and labels, or in white space."
+        return (
+            f"{name}: the texts differ only in the names of registers, labels or arrays, or in white space."
+        )
 
     spellings = {each: each.spelling for line in after for each in line.names}
     taken = set(spellings.values())

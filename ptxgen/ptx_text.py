@@ -11,6 +11,7 @@ _COMMENT = r'"[^"\n]*"|//[^\n]*|/\*(?s:.*?)\*/'
 _TOKEN = re.compile(
     rf"{_COMMENT}"
     rf"|\.reg\b(?P<type>(?:\s*\.\w+)+)(?P<declared>[^;(){{}}./]*);"
+    rf"|(?<!\w)\.shared(?:\s+(?:\.\w+|\d+))+\s+(?=(?P<array>{_NAME}))"
     rf"|(?P<brace>[{{}}])"
     rf"|(?<![\w.:$%])(?P<name>{_NAME})(?P<label>[ \t]*:(?!:))?"
 )
@@ -18,12 +19,12 @@ _HOLE = "\0"
 
 
 class Name(NamedTuple):
-    """A register or a label. Each entry, and each `{ }` block, has its own."""
+    """A register, a label or a shared array. Each entry, and each `{ }` block, has its own."""
 
     scope: int
     spelling: str
     kind: str
-    """The register's type, or "label"."""
+    """The register's type, or "label" or "shared"."""
 
 
 class Line(NamedTuple):
@@ -91,6 +92,8 @@ def _scoped_tokens(text: str) -> Iterator[tuple[re.Match[str], _Scope]]:
                 declared = [f"{stem}{i}" for i in range(int(count))] if count else [stem]
                 scope.kinds |= dict.fromkeys(declared, kind)
             yield token, scope
+        elif token["array"]:
+            scope.kinds[token["array"]] = "shared"
         elif token["brace"] == "{":
             scope = _Scope(token.end(), scope)
         elif token["brace"]:
@@ -105,8 +108,8 @@ def without_comments(text: str) -> str:
 
 
 def digest(text: str) -> str:
-    """Twelve hex digits, the same for texts that differ only in comments, layout, and what their registers
-    and labels are called."""
+    """Twelve hex digits, the same for texts that differ only in comments, layout, and what their registers,
+    labels and shared arrays are called."""
     numbers: dict[Name, str] = {}
     hashed = hashlib.sha256()
     for line in read_lines(without_comments(text)):

@@ -114,6 +114,14 @@ def test_texts_that_differ_in_names_alone_are_said_to():
     assert diff(TEXT, TEXT) == diff("\ufeff" + TEXT.replace("\n", "\r\n"), TEXT) == ""
 
 
+def test_a_shared_array_may_be_renamed_but_not_resized_or_mistaken_for_another():
+    arrays = ".shared .align 16 .b8 sums[64];\n.shared .align 16 .b8 tile[64];\nmov.u32 %r1, sums;"
+    old = TEXT.replace("mov.u32 %r1, %tid.x;", arrays)
+    assert digest(old.replace("sums", "acc")) == digest(old)
+    for edited in (old.replace("sums[64]", "sums[32]"), old.replace("%r1, sums", "%r1, tile")):
+        assert digest(edited) != digest(old) and changed_lines(diff(old, edited))
+
+
 def test_each_entry_has_names_of_its_own():
     second = TEXT.replace("first", "second")
     old, new = TEXT + second, TEXT + second.replace("%r", "%other")
