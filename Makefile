@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-full lint golden sanitize clean
+.PHONY: demo test test-full lint golden golden-diff sanitize clean
 
 ## Emit a kernel and verify it: on the GPU if there is one, else in the simulator.
 demo: $(VENV)/.installed
@@ -28,11 +28,18 @@ lint: $(VENV)/.installed-test
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-## Refresh the snapshots in tests/golden/, and the manual's kernel reference and chart.
+## Refresh the snapshots in tests/golden/, and the manual's generated pages and chart.
+## ONLY="Gemm sm_90a" keeps to the digests of the cases that have those words in their names.
 golden: $(VENV)/.installed
-	$(BIN)/python -m tests.snapshots
+	$(BIN)/python -m tests.snapshots $(ONLY)
 	$(BIN)/python docs/make_reference.py
+	$(BIN)/python docs/make_builder_reference.py
 	$(BIN)/python docs/make_chart.py
+
+## Show which cases emit other instructions than at the commit AGAINST, and how.
+AGAINST ?= HEAD
+golden-diff: $(VENV)/.installed
+	@$(BIN)/python -m tests.golden_diff $(AGAINST) $(ONLY)
 
 ## Run every variant under NVIDIA's compute-sanitizer. It needs a GPU and the CUDA toolkit.
 ## racecheck is spared the GEMVs whose ring wraps, where it raises a false alarm: see docs/limits.md.

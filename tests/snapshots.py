@@ -1,58 +1,128 @@
-"""The PTX that tests/golden/ should hold. `make golden` runs this to refresh it."""
+"""What tests/golden/ should hold. `make golden` runs this to refresh it; docs/testing.md is the guide."""
 
-import dataclasses
-import re
+import argparse
+import functools
+import json
+import shlex
+import zlib
 from pathlib import Path
 
 import ptxgen
 from ptxgen.cli.cases import small_cases
 from ptxgen.files import write_file
+from ptxgen.options import spell
+from ptxgen.ptx_text import digest, without_comments
+from tests.emit_cases import emit, for_each
 
 FOLDER = Path(__file__).parent / "golden"
+DIGESTS = FOLDER / "digests.txt"
+SPECS = Path(ptxgen.__file__).with_name("specs")
+REFUSED = "refused"
+
+_QUICK_SHARE = 12
+"""Besides every variant's small cases, the default test run takes one in this many of the others."""
 
 
-def file_names(cases):
-    """A variant's first case goes by its plain name, so that other sizes show as a diff of the same file."""
-    names, seen = {}, set()
-    for case in cases:
-        automatic = case.id.startswith(f"{case.variant.slug}-") and case.variant.slug not in seen
-        names.setdefault(case.id, case.variant.slug if automatic else case.id)
-        seen.add(names[case.id])
-    return names
+def full_texts():
+    """The request for each file that holds a whole text."""
+    return {FOLDER / f"{row.id}.{row.target}.ptx": row for row in ptxgen.read_spec(FOLDER / "texts.yaml")}
 
 
-def snapshots(case, name):
-    """The text for sm_80, and for sm_90a where it differs in more than what every kernel's does."""
-    files, bodies = {}, set()
-    for target in ("sm_80", "sm_90a"):
-        try:
-            ptx = dataclasses.replace(case, target=target).build().ptx
-        except ptxgen.UnsupportedError:
-            continue
-        body = re.sub(r"(?m)^\s*(\.version|\.target|griddepcontrol\.).*\n|^\n", "", ptx)
-        if body not in bodies:
-            files[f"{name}.{target}.ptx"] = ptx
-        bodies.add(body)
-    return files
+def case_name(target, kernel, options):
+    return shlex.join([target, kernel, *(f"{name}={spell(value)}" for name, value in options.items())])
 
 
-def everything():
-    cases = {case.id: case for case in small_cases()}
-    names = file_names(cases.values())
-    return {file: ptx for id, case in cases.items() for file, ptx in snapshots(case, names[id]).items()}
+def _names(requests):
+    return [case_name(row.target, row.variant.name, row.options) for row in requests]
 
 
-def refresh():
-    files = everything()
-    for path in FOLDER.glob("*.ptx"):
-        if path.name not in files:
-            path.unlink()
-    for name, ptx in files.items():
-        write_file(FOLDER / name, ptx)
-    print(
-        f"{len(files)} snapshots, {sum(map(len, files.values())) // 1000} kB. Read `git diff tests/golden`."
-    )
+@functools.cache
+def _small():
+    targets = ("sm_80", "sm_90a")
+    return {case_name(target, row.variant.name, row.options) for row in small_cases() for target in targets}
+
+
+@functools.cache
+def all_cases():
+    tunings = map(json.loads, (SPECS / "tuning.jsonl").read_text("utf-8").splitlines())
+    cases = {
+        *_small(),
+        *_names(full_texts().values()),
+        *_names(ptxgen.read_spec(FOLDER / "sweep.yaml")),
+        *_names(ptxgen.read_spec(SPECS / "llama3-8b.yaml")),
+        *(case_name(t["target"], t["kernel"], t["parameters"] | {"config": t["config"]}) for t in tunings),
+    }
+    return sorted(cases, key=in_order)
+
+
+def in_order(case):
+    """By variant and parameters, so that one kernel's targets stand together."""
+    return case.split(" ", 1)[::-1]
+
+
+def variant_of(case):
+    return case.split()[1]
+
+
+def is_quick(case):
+    """By a hash of the name, so that a new case moves no other in or out."""
+    return case in _small() or zlib.crc32(case.encode()) % _QUICK_SHARE == 0
+
+
+def pinned_text(emitted):
+    """The instructions, and after them what the launcher does: grids, tensor maps and workspaces."""
+    if REFUSED in emitted:
+        return ""
+    manifest = emitted["manifest"]
+    made = [argument for argument in manifest["arguments"] if argument["kind"] in ("tensor_map", "workspace")]
+    facts = [json.dumps(each, sort_keys=True) for each in (*manifest["launches"], *made)]
+    return "\n".join([without_comments(emitted["ptx"]), *facts])
+
+
+def digest_of(emitted):
+    return REFUSED if REFUSED in emitted else digest(pinned_text(emitted))
+
+
+@functools.cache
+def summary(case):
+    """A case's digest, and its manifest unless it is refused."""
+    emitted = emit(case)
+    return digest_of(emitted), emitted.get("manifest")
+
+
+def read_digests():
+    lines = DIGESTS.read_text("utf-8").splitlines() if DIGESTS.exists() else []
+    return {case: pinned for pinned, case in (line.split(maxsplit=1) for line in lines)}
+
+
+def add_selection(parser):
+    parser.add_argument("words", nargs="*", help="only the cases whose name holds all of these")
+    parser.add_argument("--quick", action="store_true", help="only the cases of the default test run")
+
+
+def selected(arguments):
+    words = [word.lower() for word in arguments.words]
+    cases = [case for case in all_cases() if all(word in case.lower() for word in words)]
+    if not (cases := [case for case in cases if is_quick(case) or not arguments.quick]):
+        raise SystemExit(f"No case has {' and '.join(arguments.words)} in its name: see {DIGESTS}.")
+    return cases
+
+
+def refresh(cases):
+    """Every full text, and the digests of `cases` and of any case that has none yet."""
+    texts, old = full_texts(), read_digests()
+    for path in set(FOLDER.glob("*.ptx")) - texts.keys():
+        path.unlink()
+    for path, request in texts.items():
+        request.build().save(path)
+    wanted = sorted({*cases, *(case for case in all_cases() if case not in old)})
+    new = {case: pinned for case, (pinned, _) in for_each(summary, wanted).items()}
+    write_file(DIGESTS, "".join(f"{new.get(case) or old[case]:12} {case}\n" for case in all_cases()))
+    changed = sum(old.get(case) != pinned for case, pinned in new.items())
+    print(f"{len(texts)} texts; {changed} of {len(new)} digests changed. Read `git diff tests/golden`.")
 
 
 if __name__ == "__main__":
-    refresh()
+    parser = argparse.ArgumentParser(prog="python -m tests.snapshots", description=refresh.__doc__)
+    add_selection(parser)
+    refresh(selected(parser.parse_intermixed_args()))
