@@ -1,0 +1,49 @@
+"""A C program that was written against the release still compiles, links and launches."""
+
+import re
+
+import pytest
+
+import ptxgen
+from tests.release.launches import breaks, demands, read_launches, signature
+from tests.snapshots import is_quick, summary, variant_of
+
+RECORDED = read_launches()
+GEMM = {"m": 70, "epilogue": "linear", "config": "wgmma,tile=64x32x64,stream_k"}
+
+
+@pytest.mark.parametrize("variant", sorted(set(map(variant_of, RECORDED))))
+@pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["quick", "rest"])
+def test_entry_names_and_launch_arguments_stay(quick, variant):
+    cases = [case for case in RECORDED if variant_of(case) == variant and is_quick(case) == quick]
+    broken = [f"{case}: {each}" for case in cases for each in breaks(RECORDED[case], summary(case)[1])]
+    assert not broken, "\n".join(broken)
+
+
+def test_the_signature_is_that_of_the_c_header(tmp_path):
+    request = ptxgen.Request(ptxgen.find_variant("Gemm"), GEMM, "sm_90a")
+    ptxgen.export([request], tmp_path, header=True)
+    declared = re.search(
+        r"(?s)ptxgen_gemm_sm_90a_launch\((.*?)CUstream", (tmp_path / "kernels.h").read_text()
+    )
+    names = [argument.split()[-1] for argument in signature(request.build().manifest)["arguments"]]
+    assert re.findall(r"(\w+)_, /\*", declared[1]) == names and {"m", "alpha", "partials"} < set(names)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("m", {"type": "u64"}, "arguments were"),
+        ("partials", {"name": "scratch"}, "arguments were"),
+        ("partials", {"kind": "tensor_map", "buffer": "a"}, "arguments were"),
+        ("partials", {"zeroed": True}, "partials must now be zeroed"),
+        ("a", {"alignment": 32}, "a must now be aligned to 32, not 16"),
+        ("arrivals", {"zeroed": False, "bytes": 0}, None),
+        ("a_map", {"name": "other_map"}, None),
+    ],
+)
+def test_what_counts_as_a_break(name, change, cause):
+    manifest = ptxgen.build("Gemm", target="sm_90a", **GEMM).manifest
+    recorded = signature(manifest) | demands(manifest)
+    next(argument for argument in manifest["arguments"] if argument["name"] == name).update(change)
+    assert [cause in each for each in breaks(recorded, manifest)] == [True] * bool(cause)
