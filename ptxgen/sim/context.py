@@ -1,4 +1,4 @@
-"""What every check needs: which threads are running, which instruction, and what time it is."""
+"""What every check needs: the live threads, the current instruction, and the logical time."""
 
 from dataclasses import dataclass
 
@@ -6,25 +6,25 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.sim.findings import Finding, Kind
-from ptxgen.sim.heap import Buffer, Heap
-from ptxgen.sim.layout import Layout
+from ptxgen.sim.heap import Heap, HeapBuffer
+from ptxgen.sim.layout import EntryLayout
 from ptxgen.sim.ordering import Ordering
 from ptxgen.sim.pdl import GridChain
 from ptxgen.sim.profile import Profile
-from ptxgen.sim.source import Site, Source
+from ptxgen.sim.source import Site, SourceText
 from ptxgen.sim.threads import Batch, Threads
 
 
 @dataclass(frozen=True)
 class Access:
     space: str
-    """"global", "shared", "cluster" (the shared memory of any block in it), "local" or "generic"."""
+    """"global", "shared", "cluster" (distributed shared memory), "local" or "generic"."""
     reads: bool = False
     writes: bool = False
     strong: bool = False
-    """Atomic, volatile or with a memory order: two of these do not race."""
-    proxy: bool = False
-    """Made by the copy engine or `wgmma`, which only a proxy fence orders after plain loads and stores."""
+    """Whether it is atomic, volatile or has a memory order. Two strong accesses do not race."""
+    async_proxy: bool = False
+    """Whether TMA or `wgmma` makes it. Only a proxy fence orders those after the generic proxy's accesses."""
 
     @property
     def noun(self) -> str:
@@ -36,11 +36,11 @@ class Environment:
     """What all batches of one launch share."""
 
     heap: Heap
-    parameters: Buffer
+    parameters: HeapBuffer
     grid_barrier: int
     """The address of the driver's workspace for `grid.sync()`, or 0 unless the launch is cooperative."""
     chain: GridChain
-    multiprocessors: int
+    sm_count: int
     ignored: frozenset[str]
     profile: Profile | None
 
@@ -49,7 +49,12 @@ class Context:
     """The part of a `Machine` that the memory system uses."""
 
     def __init__(
-        self, environment: Environment, source: Source, layout: Layout, batch: Batch, ordering: Ordering
+        self,
+        environment: Environment,
+        source: SourceText,
+        layout: EntryLayout,
+        batch: Batch,
+        ordering: Ordering,
     ) -> None:
         self.environment = environment
         self.profile = environment.profile
@@ -62,10 +67,10 @@ class Context:
         self.history = [self.step]
         """The step that ran at each time."""
         self.changes = 0
-        """Counts whatever could let a waiting thread go on."""
+        """Counts the events that could unblock a thread, such as stores and arrivals, to detect deadlocks."""
 
     def tick(self) -> int:
-        """The time of an access that the current step makes."""
+        """Advance the logical time for an access by the current step, and return it."""
         self.ordering.now = len(self.history)
         self.history.append(self.step)
         return self.ordering.now
@@ -77,7 +82,7 @@ class Context:
     def finding(self, kind: Kind, problem: str, thread: int, buffer: str | None = None) -> Finding:
         """A fault of the current step in the thread with this id."""
         finding = Finding(kind, problem, self.step.line)
-        finding.block, finding.thread = self.batch.place(thread)
+        finding.block, finding.thread = self.batch.coordinates(thread)
         finding.buffer = buffer
         return self.source.annotate(finding)
 

@@ -9,26 +9,26 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.sim.findings import Finding
-from ptxgen.sim.layout import RANK_SHIFT, Layout
+from ptxgen.sim.layout import RANK_SHIFT, EntryLayout
 from ptxgen.sim.linker import DEPTH, CallGraph
 from ptxgen.sim.machine import Machine
 from ptxgen.sim.special import FIXED, TIMERS, UNMODELLED, SpecialRegisters
-from ptxgen.sim.steps import Action, Reader, Step, Writer
+from ptxgen.sim.steps import Action, DecodedStep, Reader, Writer
 from ptxgen.sim.syntax import (
     TYPE_BYTES,
     Address,
-    Name,
-    Number,
+    Identifier,
+    Immediate,
+    NameScope,
     Operand,
     Routine,
-    Scope,
     Variable,
     Vector,
 )
 from ptxgen.sim.threads import Threads
 from ptxgen.sim.values import RAW, Registers, constant_bits
 
-_SINK = Name("_")
+_SINK = Identifier("_")
 
 
 def flatten(operands: Sequence[Operand]) -> list[Operand]:
@@ -36,7 +36,7 @@ def flatten(operands: Sequence[Operand]) -> list[Operand]:
 
 
 def spread(values: Array, t: Threads) -> Array:
-    """An operand with an element for each thread, even if it is a constant."""
+    """Broadcast an operand to one element for each thread, if it is a single constant."""
     return values if len(values) == t.count else values.repeat(t.count)
 
 
@@ -53,22 +53,22 @@ def _slot_writer(slot: int) -> Writer:
     return write
 
 
-class Decoder:
-    """One instruction on its way to steps. Its family takes the modifiers that it knows, and emits."""
+class StepDecoder:
+    """Decodes one instruction. Its family's function takes the modifiers that it knows, then calls `emit`."""
 
-    def __init__(self, graph: CallGraph, position: int, registers: Registers, layout: Layout) -> None:
+    def __init__(self, graph: CallGraph, position: int, registers: Registers, layout: EntryLayout) -> None:
         self.graph = graph
         self.position = position
         self.routine, self.instruction = graph.instructions[position]
         self.opcode = self.instruction.opcode
         self.guard = self.instruction.guard
         self.scope = self.instruction.scope
-        """Where names are looked up."""
+        """The scope in which names are looked up."""
         self.modifiers: list[str] = []
-        """Those not taken yet. Any left at the end make the instruction unsupported."""
+        """The modifiers not taken yet. Any that are left at the end make the instruction unsupported."""
         self.registers = registers
         self.layout = layout
-        self.steps: list[Step] = []
+        self.steps: list[DecodedStep] = []
         self._reads: list[int] = []
         self._writes: list[int] = []
 
@@ -95,10 +95,10 @@ class Decoder:
     def ignore(self, choices: Collection[str]) -> None:
         self.modifiers = [modifier for modifier in self.modifiers if modifier not in choices]
 
-    def operands(self, least: int, most: int | None = None) -> tuple[Operand, ...]:
-        operands, most = self.instruction.operands, most or least
-        if not least <= len(operands) <= most:
-            count = least if least == most else f"{least} to {most}"
+    def operands(self, min_count: int, max_count: int | None = None) -> tuple[Operand, ...]:
+        operands, max_count = self.instruction.operands, max_count or min_count
+        if not min_count <= len(operands) <= max_count:
+            count = min_count if min_count == max_count else f"{min_count} to {max_count}"
             self.malformed(f"{self.opcode} takes {count} operands, not {len(operands)}.")
         return operands
 
@@ -110,13 +110,13 @@ class Decoder:
 
     def integer(self, operand: Operand) -> int:
         if not (
-            isinstance(operand, Number) and isinstance(operand.value, int) and 0 <= operand.value < 2**32
+            isinstance(operand, Immediate) and isinstance(operand.value, int) and 0 <= operand.value < 2**32
         ):
             self.malformed(f"{self.opcode} takes a small constant integer here.")
         return operand.value
 
     @contextlib.contextmanager
-    def within(self, scope: Scope) -> Iterator[None]:
+    def within(self, scope: NameScope) -> Iterator[None]:
         """Look names up in another scope, such as that of a function that this instruction calls."""
         outer, self.scope = self.scope, scope
         yield
@@ -130,10 +130,10 @@ class Decoder:
 
     def slot(self, operand: Operand) -> int | None:
         """The slot of an operand that is a register."""
-        return self.registers.slot(self.scope, operand.text) if isinstance(operand, Name) else None
+        return self.registers.slot(self.scope, operand.text) if isinstance(operand, Identifier) else None
 
     def variable(self, operand: Operand) -> Variable | None:
-        if isinstance(operand, Name) and self.slot(operand) is None:
+        if isinstance(operand, Identifier) and self.slot(operand) is None:
             for scope in self.scope.chain():
                 if operand.text in scope.variables:
                     return scope.variables[operand.text]
@@ -141,10 +141,10 @@ class Decoder:
 
     def source(self, operand: Operand, kind: str) -> Reader:
         raw = RAW[kind]
-        if isinstance(operand, Number):
+        if isinstance(operand, Immediate):
             bits = constant_bits(operand, kind)
             return lambda m, t: bits
-        if not isinstance(operand, Name):
+        if not isinstance(operand, Identifier):
             self.malformed(f"{self.opcode} takes a register or a constant here.")
         slot, name = self.slot(operand), operand.text
         if slot is not None and not operand.offset:
@@ -158,7 +158,7 @@ class Decoder:
         if UNMODELLED.fullmatch(name):
             self.unsupported(f"it has no {name}")
         if name in self.layout.module.functions and not self.variable(operand):
-            return self.source(Number(self.layout.module.functions[name]), kind)
+            return self.source(Immediate(self.layout.module.functions[name]), kind)
         address = self._location(operand, "")
         return lambda m, t: address(m, t).astype(raw)
 
@@ -172,7 +172,7 @@ class Decoder:
             return lambda m, t, values: None
         slot = self.slot(operand)
         if slot is None:
-            name = operand.text if isinstance(operand, Name) else "this result"
+            name = operand.text if isinstance(operand, Identifier) else "this result"
             self.malformed(f"{name} is not a declared register.")
         self._writes.append(slot)
         write = _slot_writer(slot)
@@ -192,7 +192,7 @@ class Decoder:
         """The address in `[...]`, as an int64 for each thread. For "param" and "const" it is made generic."""
         if not isinstance(operand, Address):
             self.malformed(f"{self.opcode} takes an address in brackets here.")
-        if isinstance(operand.base, Number):
+        if isinstance(operand.base, Immediate):
             address = self.numbers(operand.base, "s64")
         else:
             address = self._location(operand.base, space)
@@ -200,7 +200,7 @@ class Decoder:
             return lambda m, t: m.layout.to_generic(space, address(m, t))
         return address
 
-    def _location(self, name: Name, space: str) -> Reader:
+    def _location(self, name: Identifier, space: str) -> Reader:
         if abs(name.offset) >= 2**32:
             self.malformed(f"the offset {name.offset} does not fit in 32 bits.")
         slot = self.slot(name)
@@ -228,14 +228,14 @@ class Decoder:
         return lambda m, t: np.full(t.count, start)
 
     def hidden_slot(self, function: Routine, name: str) -> int:
-        """That of a register which the linker gave a function."""
+        """The slot of a function's `DEPTH` or `CALL_SITE` register."""
         slot = self.registers.slot(function.scope, name)
         assert slot is not None
         return slot
 
-    def emit(self, run: Action | None = None, **fields: Any) -> Step:
-        """Add a step that reads and writes the operands decoded since the last."""
-        step = Step(self.opcode, self.instruction.line, run, counted=not self.steps, **fields)
+    def emit(self, run: Action | None = None, **fields: Any) -> DecodedStep:
+        """Add a step that reads and writes the operands decoded since the previous step."""
+        step = DecodedStep(self.opcode, self.instruction.line, run, counted=not self.steps, **fields)
         step.reads, step.writes = self._reads, self._writes
         self._reads, self._writes = [], []
         if guard := self.guard:

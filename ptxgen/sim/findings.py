@@ -23,18 +23,18 @@ Kind: TypeAlias = Literal[
 ]
 
 IGNORABLE = ("race", "uninitialized", "async", "proxy-fence", "grid-dependency")
-"""The kinds after which a kernel can go on running."""
+"""The kinds that can be turned off, because a kernel can go on running after them."""
 
 
 class Finding(SimulatorError):
-    """A fault and its place. Code raises it with what it knows, and its callers fill in the rest."""
+    """A fault, with its PTX line, its source line, its CTA (`block`) and its thread where these are known."""
 
     def __init__(self, kind: Kind, problem: str, line: int | None = None) -> None:
         super().__init__(kind, problem)
         self.kind = kind
         self.problem = problem
         self.line = line
-        """In the PTX, from 1."""
+        """The line of the PTX text, counted from 1."""
         self.text = ""
         self.origin: str | None = None
         """The "file:line" of the source that the PTX line came from."""

@@ -1,4 +1,4 @@
-"""Where an entry's parameters and variables lie."""
+"""Assigns addresses to an entry's parameters and variables."""
 
 import bisect
 
@@ -9,11 +9,11 @@ from ptxgen.sim.syntax import Routine, Variable
 from ptxgen.sim.variables import ModuleVariables
 
 RANK_SHIFT = 24
-"""A shared address holds its block's rank in the cluster above this bit, as on the GPU."""
+"""A shared address holds its CTA's rank in the cluster above this bit, as on the GPU."""
 SHARED_START = 1024
 """The GPU keeps the first kilobyte of shared memory for itself."""
 _SHARED_GAP = 128
-"""Left after each shared variable to catch overruns. It keeps every variable in the same banks."""
+"""The padding after each shared variable, to catch overruns. A multiple of 128 changes no bank."""
 _GENERIC_STARTS = {**WINDOW_STARTS, "param": window_middle(PARAMETER_WINDOW)}
 
 
@@ -21,7 +21,7 @@ def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
-class Layout:
+class EntryLayout:
     def __init__(self, graph: CallGraph, module: ModuleVariables) -> None:
         self.module = module
         self.addresses = dict(module.addresses)
@@ -35,10 +35,10 @@ class Layout:
             for variable in function.variables
             if variable.space == "local"
         }
-        """A recursive function's local variables have a copy for each depth, so many bytes apart."""
-        self.parameter_bytes = self._place("param", 0)
-        self.local_bytes = self._place("local", 0)
-        static_end = self._place("shared", SHARED_START, _SHARED_GAP)
+        """The function and stride of each recursive function's local variable, which has a copy per depth."""
+        self.parameter_bytes = self._allocate("param", 0)
+        self.local_bytes = self._allocate("local", 0)
+        static_end = self._allocate("shared", SHARED_START, _SHARED_GAP)
 
         shared = [variable for variable in self._variables if variable.space == "shared"]
         self.static = [variable for variable in shared if variable.nbytes]
@@ -49,7 +49,7 @@ class Layout:
         self.addresses.update(dict.fromkeys(dynamic, self.dynamic_start))
         self.shared_starts = [*(self.addresses[variable] for variable in self.static), self.dynamic_start]
 
-    def _place(self, space: str, end: int, gap: int = 0) -> int:
+    def _allocate(self, space: str, end: int, gap: int = 0) -> int:
         for variable in self._variables:
             if variable.space == space and (variable.nbytes or space != "shared"):
                 start = round_up(end, variable.alignment)

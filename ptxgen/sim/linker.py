@@ -3,23 +3,26 @@
 from collections import defaultdict
 from dataclasses import replace
 
-from ptxgen.sim.syntax import Instruction, Module, Name, Routine, Variable, Vector
+from ptxgen.sim.syntax import Identifier, Instruction, ParsedModule, Routine, Variable, Vector
 
 MAX_RECURSION = 100
-"""How many calls of one function may be under way in a thread."""
+"""The maximum recursion depth of one function."""
 
-# Each function gets these two registers. No PTX name has a space in it.
+# Each function gets two hidden registers. Their names have a space, so they cannot clash with any in the PTX.
 DEPTH = "call depth"
-"""How many calls of the function are under way, if it is recursive."""
+"""The register that holds a recursive function's current depth."""
 CALL_SITE = "call site"
-"""The position of the innermost call in the function's `call_sites`."""
+"""The register that acts as the return address: the innermost call's index in `CallGraph.call_sites`."""
 
 
 class CallGraph:
-    """Callees come before their callers. The scheduler runs the earliest instruction first, so threads that
-    call a function finish it before those that skipped the call go on, and the two meet again."""
+    """The instructions of an entry and of all that it calls, with callees before their callers.
 
-    def __init__(self, module: Module, entry: Routine) -> None:
+    The scheduler runs the earliest instruction first. So threads that call a function finish it before those
+    that skipped the call go on, and the two groups reconverge.
+    """
+
+    def __init__(self, module: ParsedModule, entry: Routine) -> None:
         self.entry = entry
         self._module = module
         self._address_taken: list[Routine] | None = None
@@ -42,7 +45,7 @@ class CallGraph:
 
     @property
     def variables(self) -> list[Variable]:
-        """Of the module's own, only those that are named count, since they take up shared memory."""
+        """The variables in use. Other entries' variables are left out, so they take no shared memory."""
         names = set().union(*(routine.names() for routine in self.starts)) if self._module.variables else ()
         used = [variable for variable in self._module.variables if variable.name in names]
         return used + [variable for routine in reversed(self.starts) for variable in routine.variables]
@@ -52,7 +55,7 @@ class CallGraph:
         if not instruction.is_call:
             return []
         results, name, arguments = instruction.operands
-        assert isinstance(results, Vector) and isinstance(name, Name) and isinstance(arguments, Vector)
+        assert isinstance(results, Vector) and isinstance(name, Identifier) and isinstance(arguments, Vector)
         if name.text in self._module.functions:
             return [self._module.functions[name.text]]
         if not any(scope.register_type(name.text) for scope in instruction.scope.chain()):
@@ -64,13 +67,13 @@ class CallGraph:
         ]
 
     def _functions_with_addresses(self) -> list[Routine]:
-        """Anywhere in the module, since another entry may have stored the pointer."""
+        """The functions whose address is taken anywhere, since another entry may have stored the pointer."""
         if self._address_taken is None:
             module = self._module
             routines = [*module.entries.values(), *module.functions.values()]
             names = set().union(*(routine.names() for routine in routines))
             for variable in module.variables + [each for routine in routines for each in routine.variables]:
-                names.update(value.text for _, value in variable.values if isinstance(value, Name))
+                names.update(value.text for _, value in variable.values if isinstance(value, Identifier))
             taken = (function for name, function in module.functions.items() if name in names)
             self._address_taken = list(dict.fromkeys(taken))
         return self._address_taken

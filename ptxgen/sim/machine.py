@@ -10,10 +10,10 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.sim.context import Context, Environment
-from ptxgen.sim.layout import Layout
-from ptxgen.sim.memory import Memory
+from ptxgen.sim.layout import EntryLayout
+from ptxgen.sim.memory import MemorySystem
 from ptxgen.sim.ordering import Ordering
-from ptxgen.sim.source import Site, Source
+from ptxgen.sim.source import Site, SourceText
 from ptxgen.sim.threads import Batch, Threads
 from ptxgen.sim.values import Registers
 
@@ -27,12 +27,12 @@ class Unit(Protocol[_State]):
 
 
 @dataclass(frozen=True)
-class Resources:
+class EntryResources:
     """What an entry needs from the machine that runs it."""
 
-    source: Source
+    source: SourceText
     attributes: dict[str, tuple[int, ...]]
-    layout: Layout
+    layout: EntryLayout
     registers: Registers
     tracked: set[int]
     """The slots of the registers that may be read before they are written."""
@@ -43,11 +43,11 @@ class Resources:
 
 
 class Machine(Context):
-    def __init__(self, environment: Environment, resources: Resources, batch: Batch) -> None:
+    def __init__(self, environment: Environment, resources: EntryResources, batch: Batch) -> None:
         ordering = Ordering(
             batch,
             copies=resources.uses("cp."),
-            proxy=resources.uses("cp.async.bulk", "cp.reduce", "wgmma", "st.async"),
+            async_proxy=resources.uses("cp.async.bulk", "cp.reduce", "wgmma", "st.async"),
         )
         super().__init__(environment, resources.source, resources.layout, batch, ordering)
         self.resources = resources
@@ -59,7 +59,7 @@ class Machine(Context):
         self.last_failed_wait: tuple[Site, int, Callable[[], str]] | None = None
         """The last failed wait on an mbarrier: its step, its thread, and how to describe the mbarrier."""
         self.exit_checks: list[Callable[[Threads], None]] = []
-        self.memory = Memory(self)
+        self.memory = MemorySystem(self)
         self._units: dict[object, Any] = {}
 
     def unit(self, kind: Unit[_State]) -> _State:
@@ -70,5 +70,5 @@ class Machine(Context):
         return found
 
     def close(self) -> None:
-        """Drop the big arrays now, since reference cycles through this object would keep them for long."""
+        """Free the big arrays now. Reference cycles would keep them until the garbage collector runs."""
         vars(self).clear()

@@ -9,18 +9,25 @@ import numpy as np
 from ptxgen.dtypes import Array
 from ptxgen.sim.context import Access, Context
 from ptxgen.sim.findings import Finding, Kind
-from ptxgen.sim.heap import LOCAL_WINDOW, PARAMETER_WINDOW, SHARED_WINDOW, WINDOW_BITS, Buffer, fresh_bytes
+from ptxgen.sim.heap import (
+    LOCAL_WINDOW,
+    PARAMETER_WINDOW,
+    SHARED_WINDOW,
+    WINDOW_BITS,
+    HeapBuffer,
+    fresh_bytes,
+)
 from ptxgen.sim.layout import RANK_SHIFT, round_up
 from ptxgen.sim.ordering import PLAIN
-from ptxgen.sim.races import Shadow
+from ptxgen.sim.races import ShadowMemory
 
 _WINDOW_MASK = (1 << WINDOW_BITS) - 1
 _UNITS = {1: "u1", 2: "u2", 4: "u4", 8: "u8", 16: "V16", 32: "V32"}
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
-    """Those of an instruction's accesses that fall in one array."""
+class _Resolved:
+    """The accesses of one instruction that fall in one array. `pick` selects them among all its accesses."""
 
     pick: slice | Array
     data: Array
@@ -36,7 +43,7 @@ def _extent(values: Array) -> tuple[int, int]:
 
 
 class SharedMemory:
-    """That of all blocks, in one array. An *offset* into it tells the block too."""
+    """The shared memory of all CTAs of a batch in one array, so an *offset* into it also tells the CTA."""
 
     def __init__(self, m: Context) -> None:
         self.m = m
@@ -44,25 +51,25 @@ class SharedMemory:
         sizes = [*(variable.nbytes for variable in layout.static), dynamic_bytes]
         self.starts = layout.shared_starts
         self.ends = [0, *(start + size for start, size in zip(self.starts, sizes, strict=True))]
-        """The first is the end of what lies before any variable."""
+        """Where each variable ends, after a leading 0 for the addresses below the first variable."""
         self.stride = round_up(self.ends[-1], 128)
-        self.data = fresh_bytes(self.stride * m.batch.blocks)
-        self.base = m.batch.block * self.stride
-        self.shadow = Shadow(m, len(self.data), self.finding)
+        self.data = fresh_bytes(self.stride * m.batch.ctas)
+        self.base = m.batch.cta * self.stride
+        self.shadow = ShadowMemory(m, len(self.data), self.finding)
 
     def finding(self, kind: Kind, problem: str, thread: int, offset: int) -> Finding:
         name, byte = self.m.layout.shared_variable(offset % self.stride)
         return self.m.finding(kind, f"{problem} (At byte {byte} of {name}.)", thread, name)
 
     def offsets(self, ids: Array, addresses: Array, size: int, *, remote: bool) -> Array:
-        """Where shared addresses lie, once they are known to be aligned and within a variable."""
+        """Check that shared addresses are aligned and within a variable, and return their offsets."""
         m, base = self.m, self.base.take(ids)
         if m.batch.cluster_size > 1:
             ranks, own = addresses >> RANK_SHIFT, m.batch.rank.take(ids)
             allowed = (ranks >= 0) & (ranks < m.batch.cluster_size) if remote else ranks == own
             if not allowed.all():
                 at = allowed.argmin()
-                where = "outside the cluster" if remote else "not in this block, as .shared::cta needs"
+                where = "outside the cluster" if remote else "not in this CTA, as .shared::cta needs"
                 raise m.finding(
                     "out-of-bounds", f"the shared address {addresses[at]:#x} is {where}.", ids[at]
                 )
@@ -92,23 +99,23 @@ class SharedMemory:
             )
             raise self.m.finding("out-of-bounds", problem, ids[at], name)
 
-    def _require_running(self, ids: Array, blocks: Array) -> None:
-        running = np.zeros(self.m.batch.blocks, np.bool_)
-        running[self.m.live.blocks] = True
-        if not running[blocks].all():
-            problem = "this touches the shared memory of a block that has exited. End with a cluster barrier."
-            raise self.m.finding("out-of-bounds", problem, ids[running[blocks].argmin()])
+    def _require_running(self, ids: Array, ctas: Array) -> None:
+        running = np.zeros(self.m.batch.ctas, np.bool_)
+        running[self.m.live.ctas] = True
+        if not running[ctas].all():
+            problem = "this touches the shared memory of a CTA that has exited. End with a cluster barrier."
+            raise self.m.finding("out-of-bounds", problem, ids[running[ctas].argmin()])
 
     def locate(self, ids: Array, addresses: Array, size: int, access: Access, agents: Array | None) -> Array:
         m = self.m
         offsets = self.offsets(ids, addresses, size, remote=access.space != "shared")
         self.shadow.check(ids, offsets, size, access, agents)
-        if m.profile and not access.proxy:
+        if m.profile and not access.async_proxy:
             m.profile.count_shared(m.step, ids, offsets, size)
         return offsets
 
 
-class Memory:
+class MemorySystem:
     def __init__(self, m: Context) -> None:
         self.m = m
         self.buffers = m.environment.heap.buffers
@@ -119,18 +126,18 @@ class Memory:
         self.frames = self._local.reshape(m.batch.size, self._frame_bytes)
         """A row of local memory for each thread, for unchecked access."""
         self._early = m.batch.launch.dependent
-        """Whether some warp may still be running beside earlier kernels."""
+        """Whether this is a PDL launch in which some warp has not yet passed `griddepcontrol.wait`."""
 
     def load(
         self, access: Access, ids: Array, addresses: Array, size: int, agents: Array | None = None
     ) -> Array:
-        """An opaque element of `size` bytes for each address. `agents` are for asynchronous accesses."""
+        """An opaque element of `size` bytes for each address. Asynchronous accesses name their `agents`."""
         values = np.empty(len(ids), _UNITS[size])
-        for part in self._parts(access, ids, addresses, size, agents):
-            units, index = part.units(size)
-            if isinstance(part.pick, slice):
+        for resolved in self._resolve(access, ids, addresses, size, agents):
+            units, index = resolved.units(size)
+            if isinstance(resolved.pick, slice):
                 return units.take(index)
-            values[part.pick] = units.take(index)
+            values[resolved.pick] = units.take(index)
         return values
 
     def store(
@@ -140,18 +147,20 @@ class Memory:
         size = data.nbytes // len(ids)
         values = data.reshape(-1).view(_UNITS[size])
         self.m.changes += 1
-        for part in self._parts(access, ids, addresses, size, agents):
-            units, index = part.units(size)
-            mine = values[part.pick]
+        for resolved in self._resolve(access, ids, addresses, size, agents):
+            units, index = resolved.units(size)
+            mine = values[resolved.pick]
             units.put(index, mine)
-            # Lanes that store one value to one place are common and harmless.
-            if part.data is self.shared.data and not access.strong:
+            # Lanes that store the same value to one address are harmless, so only unequal values are a race.
+            if resolved.data is self.shared.data and not access.strong:
                 kept = units.take(index)
                 if kept.tobytes() != mine.tobytes():
                     at = (kept != mine).argmax()
                     problem = "several threads write different values to the same shared memory here."
                     self.m.report(
-                        self.shared.finding("race", problem, ids[part.pick][at], int(part.offsets[at]))
+                        self.shared.finding(
+                            "race", problem, ids[resolved.pick][at], int(resolved.offsets[at])
+                        )
                     )
 
     def update(
@@ -159,33 +168,35 @@ class Memory:
     ) -> Array:
         """Atomically replace each element by `new(old, positions in ids)`, and return the old ones."""
         olds = np.empty(len(ids), _UNITS[size])
-        for part in self._parts(access, ids, addresses, size, None):
-            units, index = part.units(size)
-            positions = np.arange(len(ids))[part.pick]
-            for turn in _turns(index):
-                old = olds[positions[turn]] = units.take(index[turn])
-                units[index[turn]] = result = new(old, positions[turn])
+        for resolved in self._resolve(access, ids, addresses, size, None):
+            units, index = resolved.units(size)
+            positions = np.arange(len(ids))[resolved.pick]
+            for iteration in _serialize(index):
+                old = olds[positions[iteration]] = units.take(index[iteration])
+                units[index[iteration]] = result = new(old, positions[iteration])
                 self.m.changes += old.tobytes() != result.tobytes()
         return olds
 
-    def _parts(
+    def _resolve(
         self, access: Access, ids: Array, addresses: Array, size: int, agents: Array | None
-    ) -> Iterator[Part]:
+    ) -> Iterator[_Resolved]:
         everything = slice(None)
         if access.space in ("shared", "cluster"):
-            yield Part(everything, self.shared.data, self.shared.locate(ids, addresses, size, access, agents))
+            yield _Resolved(
+                everything, self.shared.data, self.shared.locate(ids, addresses, size, access, agents)
+            )
         elif access.space == "local":
-            yield Part(everything, self._local, self._locate_local(ids, addresses, size))
+            yield _Resolved(everything, self._local, self._locate_local(ids, addresses, size))
         else:
             low, high = _extent(addresses)
             if low >> WINDOW_BITS == high >> WINDOW_BITS:
-                yield Part(everything, *self._locate(access, ids, addresses, size, low, high))
+                yield _Resolved(everything, *self._locate(access, ids, addresses, size, low, high))
                 return
             windows = addresses >> WINDOW_BITS
             for window in np.unique(windows):
                 pick = np.flatnonzero(windows == window)
                 some = addresses[pick]
-                yield Part(pick, *self._locate(access, ids[pick], some, size, *_extent(some)))
+                yield _Resolved(pick, *self._locate(access, ids[pick], some, size, *_extent(some)))
 
     def _locate(
         self, access: Access, ids: Array, addresses: Array, size: int, low: int, high: int
@@ -237,7 +248,7 @@ class Memory:
             raise self.m.finding("misaligned", problem, ids[at], label)
 
     def _require_grid_wait(
-        self, ids: Array, access: Access, buffer: Buffer, offsets: Array, size: int
+        self, ids: Array, access: Access, buffer: HeapBuffer, offsets: Array, size: int
     ) -> None:
         m, ordering = self.m, self.m.ordering
         if access.writes or not buffer.constant:
@@ -263,9 +274,9 @@ class Memory:
                 m.report(m.finding("grid-dependency", problem, ids[at], buffer.label))
 
 
-def _turns(index: Array) -> list[Array]:
-    """Split positions into turns so that no index occurs twice within one."""
+def _serialize(index: Array) -> list[Array]:
+    """Split the positions of atomics into iterations, in each of which no address occurs twice."""
     order = np.argsort(index, kind="stable")
     ordered = index[order]
-    turn = np.arange(len(index)) - np.searchsorted(ordered, ordered)
-    return np.split(order[np.argsort(turn, kind="stable")], np.cumsum(np.bincount(turn))[:-1])
+    iteration = np.arange(len(index)) - np.searchsorted(ordered, ordered)
+    return np.split(order[np.argsort(iteration, kind="stable")], np.cumsum(np.bincount(iteration))[:-1])

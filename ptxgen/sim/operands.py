@@ -1,4 +1,4 @@
-"""Reads the pieces of a PTX statement: operands, declarations and initialisers."""
+"""Parses the inside of a PTX statement: operands, declarations and initialisers."""
 
 import functools
 import math
@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NoReturn
 
 from ptxgen.sim.findings import Finding
-from ptxgen.sim.syntax import TYPE_BYTES, Address, Name, Number, Operand, Variable, Vector
+from ptxgen.sim.syntax import TYPE_BYTES, Address, Identifier, Immediate, Operand, Variable, Vector
 
 MAX_VARIABLE_BYTES = 1 << 30
 ID = r"[A-Za-z_$%][\w$]*"
@@ -33,27 +33,27 @@ _ADJACENT_WORDS = pattern(r"[\w\]}]\s+%?[\w$]")
 
 
 def _refuse(text: str) -> NoReturn:
-    """PTX also has constant expressions, array indices and selectors, which the simulator does not read."""
+    """Raise "unsupported" for what looks like an expression, an index or a selector, else "malformed"."""
     if _EXPRESSION.fullmatch(text) and _OPERATOR.search(text) and not _ADJACENT_WORDS.search(text):
         raise Finding("unsupported", f"the simulator cannot read an operand such as {text[:80]!r}.")
     raise Finding("malformed", f"cannot read {text[:80]!r} as an operand; is a ';' missing?")
 
 
-def _number(text: str) -> Number | None:
+def _number(text: str) -> Immediate | None:
     digits = text.removeprefix("-").strip()
     sign = -1 if text.startswith("-") else 1
     if integer := _INTEGER.match(digits):
-        return Number(sign * int(integer[1], 8 if integer[1][0] == "0" and integer[1].isdigit() else 0))
+        return Immediate(sign * int(integer[1], 8 if integer[1][0] == "0" and integer[1].isdigit() else 0))
     if bits := _FLOAT_BITS.match(digits):
         nbytes = 4 if bits[1] else 8
-        return Number(int(bits[1] or bits[2], 16) ^ (sign < 0) << (8 * nbytes - 1), nbytes)
+        return Immediate(int(bits[1] or bits[2], 16) ^ (sign < 0) << (8 * nbytes - 1), nbytes)
     if _DECIMAL.match(digits):
-        return Number(sign * float(digits))
+        return Immediate(sign * float(digits))
     return None
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _scalar(text: str) -> Name | Number:
+def _scalar(text: str) -> Identifier | Immediate:
     text = text.strip()
     name = _NAME.match(text)
     if not name:
@@ -61,7 +61,7 @@ def _scalar(text: str) -> Name | Number:
     offset = (_number(name[4].strip()) or _refuse(text)).value if name[3] else 0
     if not isinstance(offset, int):
         raise Finding("malformed", f"the offset in {text!r} is not an integer.")
-    return Name(name[2], bool(name[1]), -offset if name[3] == "-" else offset)
+    return Identifier(name[2], bool(name[1]), -offset if name[3] == "-" else offset)
 
 
 def _operand(text: str) -> Operand:
@@ -71,7 +71,7 @@ def _operand(text: str) -> Operand:
     if text.startswith("[") and text.endswith("]"):
         base, comma, rest = text[1:-1].partition(",")
         if comma and not rest.lstrip().startswith("{") and "{" in rest:
-            _refuse(text)  # a texture with a sampler
+            _refuse(text)  # This is a texture with a sampler.
         return Address(_scalar(base), tuple(map(_scalar, rest.strip("{} \t\n").split(","))) if comma else ())
     return Vector(tuple(map(_scalar, text.split("|")))) if "|" in text else _scalar(text)
 
@@ -94,20 +94,20 @@ def parse_call(text: str) -> tuple[Operand, ...]:
         Vector(tuple(map(_scalar, found[group].split(","))) if (found[group] or "").strip() else ())
         for group in (1, 3)
     )
-    return results, Name(found[2]), arguments
+    return results, Identifier(found[2]), arguments
 
 
 def _split(text: str) -> list[str]:
-    """At the commas that are outside all braces."""
+    """Split at the commas that are outside all braces."""
     if "{" not in text:
         return text.split(",")
-    pieces, depth, start = [], 0, 0
+    items, depth, start = [], 0, 0
     for mark in re.finditer("[{},]", text):
         depth += (mark[0] == "{") - (mark[0] == "}")
         if mark[0] == "," and not depth:
-            pieces.append(text[start : mark.start()])
+            items.append(text[start : mark.start()])
             start = mark.end()
-    return [*pieces, text[start:]]
+    return [*items, text[start:]]
 
 
 def _rows(initialiser: str) -> list[str]:
@@ -117,12 +117,12 @@ def _rows(initialiser: str) -> list[str]:
     return _split(text[1:-1]) if text[1:-1].strip() else []
 
 
-def _initial_values(text: str, shape: list[int], first: int = 0) -> list[tuple[int, Name | Number]]:
+def _initial_values(text: str, shape: list[int], first: int = 0) -> list[tuple[int, Identifier | Immediate]]:
     """The index and value of each element. A short list leaves the rest of its own row zero."""
     if not shape:
         plain, generic = _GENERIC.subn(r"\1", text) if "(" in text else (text, 0)
         value = _scalar(plain)
-        return [(first, replace(value, generic=True) if generic and isinstance(value, Name) else value)]
+        return [(first, replace(value, generic=True) if generic and isinstance(value, Identifier) else value)]
     rows, row_size = _rows(text), math.prod(shape[1:])
     if len(rows) > shape[0]:
         raise Finding("malformed", f"there are {len(rows)} initial values for {shape[0]} elements.")
@@ -132,7 +132,7 @@ def _initial_values(text: str, shape: list[int], first: int = 0) -> list[tuple[i
 
 
 def parse_variables(space: str, text: str, line: int) -> list[Variable]:
-    """Those of one declaration. If one cannot be simulated, it carries the reason as its `problem`."""
+    """The variables of one declaration. One that cannot be simulated has the reason as its `problem`."""
     alignment, kind, lanes, position, pointer = 0, "", 1, 0, False
     while qualifier := _QUALIFIER.match(text, position):
         position = qualifier.end()

@@ -1,13 +1,13 @@
-"""Which accesses to shared memory are known to have happened before which, by vector clocks.
+"""The happens-before order of accesses to shared memory, kept in vector clocks.
 
 An *agent* is whatever touches memory: a thread, a thread's asynchronous copies, the copies that signal
-one mbarrier, or a warpgroup's `wgmma`. Each access gets the next *time*. Each warp has a *clock*, which
-holds for every agent of its cluster the time up to which that agent's accesses happened before the
-warp's next instruction. Barriers pass clocks on. An access is safe if the warp's clock covers the earlier
+one mbarrier, or a warpgroup's `wgmma`. Each access gets the next logical *time*. Each warp has a *clock*,
+which holds for every agent of its cluster the time up to which that agent's accesses happened before the
+warp's next instruction. Barriers merge clocks. An access is safe if the warp's clock covers the earlier
 accesses that conflict with it, in whatever order the simulator happened to run the two.
 
-A clock has a second row for kernels that use the asynchronous proxy: the accesses that also
-have a `fence.proxy.async` between them and the warp.
+In kernels that use the async proxy, a clock has a second row, `FENCED`. It covers only the accesses that
+also have a `fence.proxy.async` between them and the warp's next instruction.
 """
 
 import numpy as np
@@ -18,27 +18,27 @@ from ptxgen.sim.threads import WARP, Batch, Threads
 PLAIN, FENCED = 0, -1
 
 _MBARRIER_AGENTS = 64
-"""For each block. Any further mbarriers share these, which can hide a race but not invent one."""
+"""Each CTA has this many. Any further mbarriers share them, which can hide a race but not invent one."""
 _WARPGROUP_AGENTS = 8
 _GROUPS_KEPT = 64
 
 
 class Ordering:
-    def __init__(self, batch: Batch, *, copies: bool, proxy: bool) -> None:
+    def __init__(self, batch: Batch, *, copies: bool, async_proxy: bool) -> None:
         self.batch = batch
         self.now = 0
-        self.thread_agents = batch.cluster_size * batch.block_warps * WARP
-        self.agent = batch.rank * batch.block_warps * WARP + batch.thread
-        """Each thread's own agent. That of its copies is `thread_agents` further on."""
+        self.thread_agents = batch.cluster_size * batch.cta_warps * WARP
+        self.agent = batch.rank * batch.cta_warps * WARP + batch.thread
+        """Each thread's own agent. Adding `thread_agents` gives the agent of its asynchronous copies."""
         self._copies = copies
         self.first_mbarrier = self.thread_agents * (2 if copies else 1)
-        self.first_warpgroup = self.first_mbarrier + proxy * batch.cluster_size * _MBARRIER_AGENTS
-        self.earlier_grids = self.first_warpgroup + proxy * batch.cluster_size * _WARPGROUP_AGENTS
+        self.first_warpgroup = self.first_mbarrier + async_proxy * batch.cluster_size * _MBARRIER_AGENTS
+        self.earlier_grids = self.first_warpgroup + async_proxy * batch.cluster_size * _WARPGROUP_AGENTS
         """One agent for all kernels launched before: any of them may run until `griddepcontrol.wait`."""
-        self.clocks = np.zeros((batch.warps, 1 + proxy, self.earlier_grids + 1), np.int32)
+        self.clocks = np.zeros((batch.warps, 1 + async_proxy, self.earlier_grids + 1), np.int32)
         self.copied = np.zeros(batch.size, np.int32)
         """The time up to which each thread has waited for its own copies."""
-        self.released_early = np.zeros(batch.blocks, np.bool_)
+        self.released_early = np.zeros(batch.ctas, np.bool_)
         """The CTAs that let the next grid start before they had waited for the earlier ones."""
         self._mbarriers: dict[int, int] = {}
 
@@ -56,15 +56,15 @@ class Ordering:
         group = self.batch.rank.take(ids) * _WARPGROUP_AGENTS + self.batch.thread.take(ids) // (4 * WARP)
         return group + self.first_warpgroup
 
-    def pass_on(self, ids: Array, into: Array) -> None:
-        """Add to a clock all that these threads, of one cluster, know of."""
+    def propagate(self, ids: Array, into: Array) -> None:
+        """Merge the clocks of these threads' warps, which are in one cluster, into another clock."""
         first, last = ids[0] // WARP, ids[-1] // WARP
         known = self.clocks[first] if first == last else self.clocks[np.unique(ids // WARP)].max(axis=0)
         np.maximum(into, known, out=into)
 
     def release(self, ids: Array, into: Array) -> None:
-        """Add to a clock all that these threads know of or have done."""
-        self.pass_on(ids, into)
+        """Merge these threads' clocks and their own accesses so far into another clock."""
+        self.propagate(ids, into)
         own, plain = self.agent.take(ids), into[PLAIN]
         plain[own] = self.now
         if self._copies:
@@ -75,19 +75,19 @@ class Ordering:
         self.clocks[warps] = np.maximum(self.clocks[warps], clock)
 
     def sync_warps(self, t: Threads, row: int = PLAIN) -> None:
-        """Let each warp know what its lanes in `t` have done."""
+        """Order the accesses so far of the lanes in `t` before all that their warps do next."""
         clocks, own = self.clocks[:, row], self.agent[t.index]
         clocks[t.warp, own] = self.now
         if self._copies:
             own = own + self.thread_agents
             clocks[t.warp, own] = np.maximum(clocks[t.warp, own], self.copied[t.index])
 
-    def sync_blocks(self, t: Threads) -> None:
-        """A barrier for all threads of the blocks in `t`."""
+    def sync_ctas(self, t: Threads) -> None:
+        """A barrier for all threads of the CTAs in `t`."""
         self.sync_warps(t)
-        by_block = self.clocks.reshape(self.batch.block_warps, self.batch.blocks, -1)
-        blocks = slice(None) if len(t.blocks) == self.batch.blocks else t.blocks
-        by_block[:, blocks] = by_block[:, blocks].max(axis=0)
+        by_cta = self.clocks.reshape(self.batch.cta_warps, self.batch.ctas, -1)
+        ctas = slice(None) if len(t.ctas) == self.batch.ctas else t.ctas
+        by_cta[:, ctas] = by_cta[:, ctas].max(axis=0)
 
     def fence_proxy(self, t: Threads) -> None:
         if self.clocks.shape[1] > 1:
@@ -95,13 +95,13 @@ class Ordering:
             self.clocks[t.warps, FENCED] = self.clocks[t.warps].max(axis=1)
             self.sync_warps(t, FENCED)
 
-    def learn(self, t: Threads, agents: Array | int, times: Array | int) -> None:
-        """Let the warps of `t` know that agents' accesses up to these times are done."""
+    def advance(self, t: Threads, agents: Array | int, times: Array | int) -> None:
+        """Advance the clocks of `t`'s warps to cover these agents' accesses up to these times."""
         clocks = self.clocks[:, PLAIN]
         clocks[t.warp, agents] = np.maximum(clocks[t.warp, agents], times)
 
     def known(self, ids: Array, agents: Array, row: int = PLAIN) -> Array:
-        """For each thread, the time in its warp's clock for the agent beside it."""
+        """For each pair of a thread and an agent, that agent's time in the clock of the thread's warp."""
         _, rows, width = self.clocks.shape
         times: Array = self.clocks.take(ids // WARP * (rows * width) + row % rows * width + agents)
         return times
@@ -111,11 +111,11 @@ class Ordering:
         return np.asarray(self.clocks[:, PLAIN, self.earlier_grids].take(ids // WARP) != 0)
 
     def release_next_grid(self, t: Threads) -> None:
-        self.released_early[self.batch.block[t.index][~self.waited_for_grids(t.ids)]] = True
+        self.released_early[self.batch.cta[t.index][~self.waited_for_grids(t.ids)]] = True
 
     def holds_next_grid_back(self) -> bool:
-        """Whether some CTA has waited for the earlier grids, and did not let the next one start before."""
-        waited = self.clocks[:, PLAIN, self.earlier_grids].reshape(-1, self.batch.blocks).any(axis=0)
+        """Whether some CTA ran `griddepcontrol.wait` before it let the next grid start."""
+        waited = self.clocks[:, PLAIN, self.earlier_grids].reshape(-1, self.batch.ctas).any(axis=0)
         return bool((waited & ~self.released_early).any())
 
     def is_own(self, ids: Array, agents: Array, times: Array) -> Array:
@@ -126,7 +126,7 @@ class Ordering:
         return np.asarray(own)
 
 
-class Groups:
+class CommitGroups:
     """The times at which each thread committed its groups of asynchronous operations."""
 
     def __init__(self, threads: int) -> None:

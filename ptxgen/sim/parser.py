@@ -1,4 +1,4 @@
-"""PTX text to a `Module`. Whatever the text, the only error is a `Finding` with a line."""
+"""Parses PTX text into a `ParsedModule`. Whatever the text, the only error is a `Finding` with a line."""
 
 import functools
 import re
@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from ptxgen.sim.findings import Finding
 from ptxgen.sim.operands import COUNT, ID, parse_call, parse_operands, parse_variables, pattern
-from ptxgen.sim.syntax import TYPE_BYTES, Instruction, Module, Name, Routine, Scope
+from ptxgen.sim.syntax import TYPE_BYTES, Identifier, Instruction, NameScope, ParsedModule, Routine
 
 _COMMENT = pattern(r'"[^"\n]*"|//[^\n]*|/\*[\s\S]*?\*/')
 _SPACE = pattern(r"\s*")
@@ -32,7 +32,7 @@ _ATTRIBUTES = {
 }
 
 
-def parse(text: str) -> Module:
+def parse(text: str) -> ParsedModule:
     return _Parser(text).parse()
 
 
@@ -52,8 +52,8 @@ class _Parser:
         self.position = 0
         self.line = 1
         self.counted = 0
-        self.module = Module()
-        self.scope = Scope()
+        self.module = ParsedModule()
+        self.scope = NameScope()
         self.routine: Routine | None = None
         self.versioned = False
         self.aliases: dict[str, str] = {}
@@ -79,7 +79,7 @@ class _Parser:
             "alias": self.alias,
         }
 
-    def parse(self) -> Module:
+    def parse(self) -> ParsedModule:
         try:
             while self.more():
                 self.statement()
@@ -130,7 +130,7 @@ class _Parser:
             self.fail("expected a directive; instructions belong in an .entry or a .func.")
         elif first == "{":
             self.position += 1
-            self.scope = Scope(self.scope)
+            self.scope = NameScope(self.scope)
         elif first == "}":
             self.position += 1
             self.scope = self.scope.chain()[1]
@@ -165,7 +165,7 @@ class _Parser:
         self.location = found[1], found[2]
 
     def definition(self, routines: dict[str, Routine]) -> None:
-        """An entry or a function. A fault in it is kept for later, since another entry may not need it."""
+        """Parse an entry or a function. An error in it is stored, and raised only if a launch reaches it."""
         if self.routine or not (self.versioned and self.module.target):
             self.fail("an .entry or a .func stands outside the others, after .version and .target.")
         line, outer = self.line, self.scope
@@ -173,7 +173,7 @@ class _Parser:
         start = self.position
         if self.accept(_PROTOTYPE):
             return
-        self.scope = Scope(outer)
+        self.scope = NameScope(outer)
         self.routine = routine = routines[header[2]] = Routine(header[2], line, self.scope)
         space, self.location = "param" if routines is self.module.entries else "local", None
         try:
@@ -199,14 +199,14 @@ class _Parser:
                 return brace.end()
         raise otherwise
 
-    def formals(self, space: str, text: str) -> list[Name]:
+    def formals(self, space: str, text: str) -> list[Identifier]:
         names = []
         for declaration in text.split(",") if text.strip() else ():
             found = _FORMAL.match(declaration) or self.fail("expected a .param and then ',' or ')'.")
             if found[1] == "reg" and space == "local":
                 register = _TYPED_REGISTER.match(found[2]) or self.fail("expected a type and a register.")
                 self.scope.registers[register[2]] = _register_type(register[1])
-                names.append(Name(register[2]))
+                names.append(Identifier(register[2]))
             else:
                 names += self.declare(space, found[2])
         return names
@@ -224,11 +224,11 @@ class _Parser:
     def variable(self, space: str) -> None:
         self.declare("local" if space == "param" else space, self.expect(_REST, "';'")[1])
 
-    def declare(self, space: str, text: str) -> list[Name]:
+    def declare(self, space: str, text: str) -> list[Identifier]:
         variables = parse_variables(space, text, self.line)
         (self.routine or self.module).variables.extend(variables)
         self.scope.variables.update((variable.name, variable) for variable in variables)
-        return [Name(variable.name) for variable in variables]
+        return [Identifier(variable.name) for variable in variables]
 
     def registers(self) -> None:
         kind = _register_type(self.expect(_DIRECTIVE, "a type")[1])
@@ -250,7 +250,7 @@ class _Parser:
     def instruction(self, routine: Routine) -> None:
         found = self.accept(_INSTRUCTION) or self.fail("expected an instruction that ends with ';'.")
         negated, guard, opcode, operands = found.groups()
-        predicate = Name(guard, bool(negated)) if guard else None
+        predicate = Identifier(guard, bool(negated)) if guard else None
         read = parse_call if opcode.partition(".")[0] == "call" else parse_operands
         routine.instructions.append(
             Instruction(opcode, read(operands.strip()), predicate, self.line, self.scope)

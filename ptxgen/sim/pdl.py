@@ -8,7 +8,7 @@ running too, and so on down the chain.
 import numpy as np
 
 from ptxgen.dtypes import Array
-from ptxgen.sim.heap import Buffer
+from ptxgen.sim.heap import HeapBuffer
 
 
 def _bytes(offsets: Array, size: int) -> Array:
@@ -29,12 +29,12 @@ class GridChain:
         """All earlier grids are over, as they are before a copy or a launch that is not dependent."""
         self._in_flight.clear()
 
-    def record(self, buffer: Buffer, offsets: Array, size: int) -> None:
+    def record(self, buffer: HeapBuffer, offsets: Array, size: int) -> None:
         if buffer.address not in self._written:
             self._written[buffer.address] = np.zeros(buffer.nbytes, np.bool_)
         self._written[buffer.address][_bytes(offsets, size)] = True
 
-    def writers(self, buffer: Buffer, offsets: Array, size: int) -> dict[str, Array]:
+    def writers(self, buffer: HeapBuffer, offsets: Array, size: int) -> dict[str, Array]:
         """For each entry that may still be writing the buffer, which of these accesses overlap its writes."""
         masks = self._in_flight.get(buffer.address, {})
         return {entry: np.asarray(mask[_bytes(offsets, size)].any(axis=1)) for entry, mask in masks.items()}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ptxgen.dtypes import Array
-from ptxgen.sim.source import Site, Source
+from ptxgen.sim.source import Site, SourceText
 from ptxgen.sim.threads import WARP
 
 SECTOR_BYTES = 32
@@ -17,7 +17,7 @@ _KEY_BITS = 36
 
 @dataclass
 class Traffic:
-    """Global memory. Sectors are counted for each warp's request, as if there were no cache."""
+    """Traffic to global memory. Sectors are counted for each warp's request, as if there were no cache."""
 
     sectors: int = 0
     bytes_used: int = 0
@@ -33,7 +33,7 @@ class Traffic:
 
 @dataclass
 class Banking:
-    """Shared memory. A request takes a pass for each 128 bytes at best, and more if its words share banks."""
+    """Passes (wavefronts) through shared memory: one for each 128 bytes at best, more with bank conflicts."""
 
     passes: int = 0
     ideal_passes: int = 0
@@ -62,7 +62,7 @@ class Profile:
     def bank_conflicts(self) -> int:
         return sum(row.conflicts for row in self.banking.values())
 
-    def start(self, source: Source) -> None:
+    def start(self, source: SourceText) -> None:
         self._origins = source.origins
 
     def _key(self, step: Site) -> tuple[str, str]:

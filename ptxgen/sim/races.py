@@ -10,74 +10,76 @@ from ptxgen.sim.findings import Finding, Kind
 from ptxgen.sim.ordering import FENCED, PLAIN
 from ptxgen.sim.threads import WARP
 
-# A stamp is an access's time and agent in one integer.
+# A stamp packs an access's logical time and its agent (see ordering.py) into one integer.
 _AGENT_BITS = 20
 _AGENT_MASK = (1 << _AGENT_BITS) - 1
 _NEVER = 1 << 60
-_LARGEST_CELL = 16
+_MAX_GRANULE_BYTES = 16
 
 
-class Shadow:
-    """For each *cell* of shared memory, the stamps of its last write and of each warp's last read since.
+class ShadowMemory:
+    """Shadow memory: for each *granule*, the stamps of its last write and of each warp's last read since.
 
-    A cell is as large as the smallest store so far, so two stores either share it or do not overlap.
+    A granule is as large as the smallest store so far, so two stores either share it or do not overlap.
     """
 
     def __init__(self, m: Context, nbytes: int, finding: Callable[[Kind, str, int, int], Finding]) -> None:
-        """`finding` makes one from its kind, its words, a thread and an offset in shared memory."""
+        """`finding` builds a `Finding` from its kind, its message, a thread and a shared memory offset."""
         self._finding_at = finding
         self.m = m
-        self.cell_bytes = _LARGEST_CELL
-        self.writes = np.full(nbytes // _LARGEST_CELL, _NEVER, np.int64)
-        self.reads = np.zeros((len(self.writes), m.batch.block_warps), np.int64)
-        self.slot = m.batch.thread // WARP
+        self.granule_bytes = _MAX_GRANULE_BYTES
+        self.writes = np.full(nbytes // _MAX_GRANULE_BYTES, _NEVER, np.int64)
+        self.reads = np.zeros((len(self.writes), m.batch.cta_warps), np.int64)
+        self.warp_in_cta = m.batch.thread // WARP
 
     def check(self, ids: Array, offsets: Array, size: int, access: Access, agents: Array | None) -> None:
         """Check and record that each thread, or the agent that it started, touches `size` bytes."""
         m = self.m
-        if access.writes and size < self.cell_bytes:
+        if access.writes and size < self.granule_bytes:
             self._refine(size)
         stamps = (m.tick() << _AGENT_BITS) + (m.ordering.agent.take(ids) if agents is None else agents)
-        cells = offsets >> (self.cell_bytes.bit_length() - 1)
-        if size > self.cell_bytes:
-            each = size // self.cell_bytes
-            cells = (cells[:, None] + np.arange(each)).ravel()
+        granules = offsets >> (self.granule_bytes.bit_length() - 1)
+        if size > self.granule_bytes:
+            each = size // self.granule_bytes
+            granules = (granules[:, None] + np.arange(each)).ravel()
             ids, stamps = ids.repeat(each), stamps.repeat(each)
 
-        written = self.writes.take(cells)
+        written = self.writes.take(granules)
         if not access.reads or "uninitialized" in m.environment.ignored:
             written[written == _NEVER] = 0
-        self._require_order(ids, cells, written, access, "write")
+        self._require_order(ids, granules, written, access, "write")
         if access.writes:
-            self._require_reads_done(ids, cells, access)
-        if access.proxy:
-            self._require_fence(ids, cells, written, access, "write")
+            self._require_reads_done(ids, granules, access)
+        if access.async_proxy:
+            self._require_fence(ids, granules, written, access, "write")
         if access.writes:
-            self.writes[cells] = stamps
+            self.writes[granules] = stamps
             return
-        self.reads.reshape(-1)[cells * self.reads.shape[1] + self.slot.take(ids)] = stamps
+        self.reads.reshape(-1)[granules * self.reads.shape[1] + self.warp_in_cta.take(ids)] = stamps
 
-    def _refine(self, cell_bytes: int) -> None:
-        parts = self.cell_bytes // cell_bytes
-        self.cell_bytes = cell_bytes
-        self.writes = self.writes.repeat(parts)
+    def _refine(self, granule_bytes: int) -> None:
+        factor = self.granule_bytes // granule_bytes
+        self.granule_bytes = granule_bytes
+        self.writes = self.writes.repeat(factor)
         if self.reads.any():
-            self.reads = self.reads.repeat(parts, axis=0)
+            self.reads = self.reads.repeat(factor, axis=0)
         else:
             self.reads = np.zeros((len(self.writes), self.reads.shape[1]), np.int64)
 
-    def _require_reads_done(self, ids: Array, cells: Array, access: Access) -> None:
-        reads = self.reads.take(cells, axis=0).ravel()
+    def _require_reads_done(self, ids: Array, granules: Array, access: Access) -> None:
+        reads = self.reads.take(granules, axis=0).ravel()
         found = np.flatnonzero(reads != 0)
         if found.size:
             rows = found // self.reads.shape[1]
-            earlier = ids.take(rows), cells.take(rows), reads.take(found)
+            earlier = ids.take(rows), granules.take(rows), reads.take(found)
             self._require_order(*earlier, access, "read")
-            if access.proxy:
+            if access.async_proxy:
                 self._require_fence(*earlier, access, "read")
-            self.reads[cells] = 0
+            self.reads[granules] = 0
 
-    def _require_order(self, ids: Array, cells: Array, stamps: Array, access: Access, earlier: str) -> None:
+    def _require_order(
+        self, ids: Array, granules: Array, stamps: Array, access: Access, earlier: str
+    ) -> None:
         m = self.m
         agents, times = stamps & _AGENT_MASK, stamps >> _AGENT_BITS
         unordered = m.ordering.known(ids, agents, PLAIN) < times
@@ -93,9 +95,11 @@ class Shadow:
             unordered &= (agents < m.ordering.thread_agents) | (stamps == _NEVER)
         if unordered.any():
             at = unordered.argmax()
-            raise self._conflict(int(ids[at]), int(cells[at]), int(stamps[at]), access, earlier)
+            raise self._conflict(int(ids[at]), int(granules[at]), int(stamps[at]), access, earlier)
 
-    def _require_fence(self, ids: Array, cells: Array, stamps: Array, access: Access, earlier: str) -> None:
+    def _require_fence(
+        self, ids: Array, granules: Array, stamps: Array, access: Access, earlier: str
+    ) -> None:
         ordering = self.m.ordering
         agents = stamps & _AGENT_MASK
         # A thread's copy agent writes for `cp.async`, in the generic proxy, and reads for bulk copies.
@@ -111,18 +115,18 @@ class Shadow:
                 f"{self._describe(int(stamps[at]), earlier)} with no fence.proxy.async between them. "
                 f"Put one after the {earlier}, before the barrier."
             )
-            self.m.report(self._finding("proxy-fence", problem, int(ids[at]), int(cells[at])))
+            self.m.report(self._finding("proxy-fence", problem, int(ids[at]), int(granules[at])))
 
-    def _conflict(self, thread: int, cell: int, stamp: int, access: Access, earlier: str) -> Finding:
+    def _conflict(self, thread: int, granule: int, stamp: int, access: Access, earlier: str) -> Finding:
         if stamp == _NEVER:
             return self._finding(
-                "uninitialized", "this reads shared memory that nothing wrote.", thread, cell
+                "uninitialized", "this reads shared memory that nothing wrote.", thread, granule
             )
         start = f"this {access.noun} of shared memory is not ordered after {self._describe(stamp, earlier)}"
         if stamp & _AGENT_MASK < self.m.ordering.thread_agents:
-            return self._finding("race", f"{start}. Put a barrier between them.", thread, cell)
+            return self._finding("race", f"{start}. Put a barrier between them.", thread, granule)
         cure = "Wait for it first; if another thread waits, put a barrier after that wait."
-        return self._finding("async", f"{start}, which is asynchronous. {cure}", thread, cell)
+        return self._finding("async", f"{start}, which is asynchronous. {cure}", thread, granule)
 
     def _describe(self, stamp: int, noun: str) -> str:
         m = self.m
@@ -130,8 +134,8 @@ class Shadow:
         agent = stamp & _AGENT_MASK
         if agent >= m.ordering.first_mbarrier:
             return text
-        rank, thread = divmod(agent % m.ordering.thread_agents, m.batch.block_warps * WARP)
+        rank, thread = divmod(agent % m.ordering.thread_agents, m.batch.cta_warps * WARP)
         return f"{text} by thread {thread}" + (f" of rank {rank}" if m.batch.cluster_size > 1 else "")
 
-    def _finding(self, kind: Kind, problem: str, thread: int, cell: int) -> Finding:
-        return self._finding_at(kind, problem, thread, cell * self.cell_bytes)
+    def _finding(self, kind: Kind, problem: str, thread: int, granule: int) -> Finding:
+        return self._finding_at(kind, problem, thread, granule * self.granule_bytes)

@@ -1,8 +1,8 @@
 """Runs a batch's threads to their end.
 
-All threads that stand at one step take it together, whatever their warp or block. The earliest step goes
-first, so that threads which took different branches meet again. Threads that wait or spin are put off
-until nobody else can run, which ends a *round*.
+All threads at the same step run it together, whatever their warp or CTA. The earliest step goes first
+(min-PC scheduling), so that threads which diverged reconverge. Threads that wait or spin are deferred
+until no other thread can run, which ends a *round*.
 """
 
 import zlib
@@ -10,11 +10,11 @@ import zlib
 from ptxgen.sim.findings import Finding
 from ptxgen.sim.instructions.barriers import explain_wait
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.steps import Step
+from ptxgen.sim.steps import DecodedStep
 from ptxgen.sim.threads import Threads
 
 _IDLE_ROUNDS = 4
-"""After this many rounds that change no memory, and each doubling of it, look for a deadlock."""
+"""Look for a deadlock after this many rounds that change no memory, then after twice as many, and so on."""
 
 
 def _add(queue: dict[int, Threads], pc: int, threads: Threads) -> None:
@@ -23,14 +23,14 @@ def _add(queue: dict[int, Threads], pc: int, threads: Threads) -> None:
 
 
 class Scheduler:
-    def __init__(self, m: Machine, steps: list[Step], step_limit: int) -> None:
+    def __init__(self, m: Machine, steps: list[DecodedStep], step_limit: int) -> None:
         self.m = m
         self.steps = steps
         self.step_limit = step_limit
         self.taken = 0
         self.ready = {0: m.live}
         self.waiting: dict[int, Threads] = {}
-        """Held by the gate of their step."""
+        """The threads that a step's gate holds back, keyed by the step's index."""
         self.spinning: dict[int, Threads] = {}
 
     def run(self) -> None:
@@ -81,7 +81,7 @@ class Scheduler:
                     return
             pc += 1
 
-    def _branch(self, pc: int, step: Step, threads: Threads) -> None:
+    def _branch(self, pc: int, step: DecodedStep, threads: Threads) -> None:
         m = self.m
         if self.taken > self.step_limit:
             problem = (
@@ -99,7 +99,7 @@ class Scheduler:
                 _add(self.ready, target, going)
 
     def _state(self) -> object:
-        """Equal after two rounds with no change to memory between them only if nothing ever will change."""
+        """A digest of all registers and PCs. If it repeats while memory is unchanged, that is a deadlock."""
         digest = 0
         for register in self.m.registers:
             digest = zlib.crc32(register.data, digest)
@@ -108,14 +108,14 @@ class Scheduler:
     def _deadlock(self) -> Finding:
         m = self.m
         stuck = sorted(self.waiting.items()) + sorted(self.spinning.items())
-        places = "; ".join(f"{threads.count} at {m.cite(self.steps[pc])}" for pc, threads in stuck[:8])
+        locations = "; ".join(f"{threads.count} at {m.cite(self.steps[pc])}" for pc, threads in stuck[:8])
         if self.spinning:
             pc, threads = min(self.spinning.items())
             m.step, thread, describe = m.last_failed_wait or (self.steps[pc], threads.ids[0], str)
             return m.finding(
-                "deadlock", f"no thread can go on. Threads waiting: {places}. {describe()}", thread
+                "deadlock", f"no thread can go on. Threads waiting: {locations}. {describe()}", thread
             )
         pc, threads = stuck[0]
         m.step = self.steps[pc]
         thread, problem = explain_wait(m, self.steps[pc], threads)
-        return m.finding("barrier", f"{problem} Threads waiting: {places}.", thread)
+        return m.finding("barrier", f"{problem} Threads waiting: {locations}.", thread)

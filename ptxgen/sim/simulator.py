@@ -13,7 +13,7 @@ from ptxgen.errors import SimulatorError
 from ptxgen.sim import tensor_maps
 from ptxgen.sim.context import Environment
 from ptxgen.sim.findings import IGNORABLE, Finding
-from ptxgen.sim.heap import PARAMETER_WINDOW, Buffer, Heap, fresh_bytes, window_middle
+from ptxgen.sim.heap import PARAMETER_WINDOW, Heap, HeapBuffer, fresh_bytes, window_middle
 from ptxgen.sim.layout import round_up
 from ptxgen.sim.machine import Machine
 from ptxgen.sim.parser import parse
@@ -21,16 +21,16 @@ from ptxgen.sim.pdl import GridChain
 from ptxgen.sim.profile import Profile
 from ptxgen.sim.program import DecodedEntry, LoadedModule
 from ptxgen.sim.scheduler import Scheduler
-from ptxgen.sim.source import Source
+from ptxgen.sim.source import SourceText
 from ptxgen.sim.threads import WARP, Batch
 from ptxgen.targets import MAX_BLOCK_THREADS
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
-_MAX_CLUSTER_BLOCKS = 16
-_MAX_RESIDENT_BLOCKS = 32
+_MAX_CLUSTER_CTAS = 16
+_MAX_RESIDENT_CTAS = 32
 
-# A batch is as large as these allow: large enough to pay for numpy's overhead, small enough for the cache.
+# These bound a batch of CTAs: large enough to amortise numpy's overhead, small enough for the CPU's cache.
 _BATCH_THREADS = 1 << 14
 _BATCH_REGISTER_BYTES = 1 << 27
 _BATCH_SHARED_BYTES = 1 << 20
@@ -39,9 +39,9 @@ _BATCH_SHARED_BYTES = 1 << 20
 class Simulator(Device):
     """Runs PTX text in numpy and raises a `Finding` at the first fault. A launch is over when it returns.
 
-    `step_limit` bounds the instructions that one batch of blocks may run. With `profile`,
-    the attribute of that name adds up what all launches did. `ignore` names kinds of finding to pass over,
-    from "race", "uninitialized", "async", "proxy-fence" and "grid-dependency".
+    `multiprocessors` is the number of SMs. `step_limit` bounds the instructions that one batch of CTAs may
+    run. With `profile`, the attribute of that name adds up all launches. `ignore` turns off kinds of finding,
+    out of "race", "uninitialized", "async", "proxy-fence" and "grid-dependency".
     """
 
     def __init__(
@@ -91,7 +91,7 @@ class Simulator(Device):
         return tensor_maps.encode(tensor_map)
 
     def load(self, ptx: str, origins: Mapping[int, str] | None = None) -> Mapping[str, DecodedEntry]:
-        source = Source(ptx.split("\n"), dict(origins or {}))
+        source = SourceText(ptx.split("\n"), dict(origins or {}))
         try:
             module = parse(ptx)
         except Finding as finding:
@@ -104,33 +104,40 @@ class Simulator(Device):
             function, dataclasses.replace(launch, grid=_cluster_of(function, launch) or (1, 1, 1))
         )
         target, shared_bytes = function.target, function.layout.static_bytes + launch.shared_bytes
-        most = min(target.resident_threads // round_up(math.prod(launch.block), WARP), _MAX_RESIDENT_BLOCKS)
-        blocks = max(count for count in range(1, most + 1) if shared_bytes <= target.shared_bytes_each(count))
-        return max(1, blocks * self.multiprocessors // math.prod(launch.grid))
+        limit = min(target.resident_threads // round_up(math.prod(launch.block), WARP), _MAX_RESIDENT_CTAS)
+        ctas = max(count for count in range(1, limit + 1) if shared_bytes <= target.shared_bytes_each(count))
+        return max(1, ctas * self.multiprocessors // math.prod(launch.grid))
 
     def launch(self, function: DecodedEntry, launch: Launch, parameters: bytes, stream: int = 0) -> None:
         launch = _checked(function, launch)
-        block = _parameter_block(function, parameters)
+        parameter_buffer = _parameter_buffer(function, parameters)
         clusters = math.prod(launch.grid) // math.prod(launch.cluster or (1,))
         resident = self.resident_clusters(function, launch)
         if launch.cooperative and clusters > resident:
+            unit = "clusters" if launch.cluster else "CTAs"
             raise SimulatorError(
-                f"a cooperative launch of {function.name} fits {resident} at once, not {clusters}."
+                f"a cooperative launch of {function.name} fits {resident} {unit} at once, not {clusters}."
             )
-        # Blocks can wait on each other only by polling, and then all that a GPU would hold must run together.
-        each = max(_batch_clusters(function, launch), resident if function.polls else 1)
+        # CTAs that poll memory may wait for each other, so all that a GPU keeps resident must share a batch.
+        per_batch = max(_batch_clusters(function, launch), resident if function.polls else 1)
         if self.profile:
             self.profile.start(function.resources.source)
         if not launch.dependent:
             self._chain.drain()
         barrier = self._grid_barrier() if launch.cooperative else 0
         environment = Environment(
-            self._heap, block, barrier, self._chain, self.multiprocessors, self._ignored, self.profile
+            self._heap,
+            parameter_buffer,
+            barrier,
+            self._chain,
+            self.multiprocessors,
+            self._ignored,
+            self.profile,
         )
         try:
             with np.errstate(all="ignore"):
-                for first in range(0, clusters, each):
-                    batch = Batch(launch, range(first, min(first + each, clusters)))
+                for first in range(0, clusters, per_batch):
+                    batch = Batch(launch, range(first, min(first + per_batch, clusters)))
                     machine = Machine(environment, function.resources, batch)
                     Scheduler(machine, function.steps, self.step_limit).run()
                     self._chain.waited |= machine.ordering.holds_next_grid_back()
@@ -141,7 +148,7 @@ class Simulator(Device):
                 self._heap.free(barrier)
 
     def _grid_barrier(self) -> int:
-        """Cooperative groups expect two words: the workspace's size, and the barrier's count."""
+        """Allocate the driver's workspace for `grid.sync()`: its own size, then the barrier's counter."""
         buffer = self._heap.allocate(8, "the grid barrier")
         buffer.data.view(np.uint32)[:2] = buffer.nbytes, 0
         return buffer.address
@@ -157,18 +164,18 @@ def _cluster_of(program: DecodedEntry, launch: Launch) -> Dim3 | None:
 
 
 def _checked(program: DecodedEntry, launch: Launch) -> Launch:
-    """The launch with the cluster shape that the entry asks for, if a driver would take it."""
+    """Refuse a launch that the driver would refuse, and fill in the entry's required cluster shape."""
     cluster = _cluster_of(program, launch)
     shape, threads = cluster or (1, 1, 1), math.prod(launch.block)
-    most_threads = min(math.prod(_attribute(program, "maxntid") or _MAX_BLOCK), MAX_BLOCK_THREADS)
+    max_threads = min(math.prod(_attribute(program, "maxntid") or _MAX_BLOCK), MAX_BLOCK_THREADS)
     shared_bytes, target = program.layout.static_bytes + launch.shared_bytes, program.target
     rules = {
         f"the grid {launch.grid} must be from (1, 1, 1) to {_MAX_GRID}": all(
-            0 < size <= most for size, most in zip(launch.grid, _MAX_GRID, strict=True)
+            0 < size <= limit for size, limit in zip(launch.grid, _MAX_GRID, strict=True)
         ),
-        f"the block {launch.block} must have 1 to {most_threads} threads, within {_MAX_BLOCK}": (
-            threads <= most_threads
-            and all(0 < size <= most for size, most in zip(launch.block, _MAX_BLOCK, strict=True))
+        f"the block {launch.block} must have 1 to {max_threads} threads, within {_MAX_BLOCK}": (
+            threads <= max_threads
+            and all(0 < size <= limit for size, limit in zip(launch.block, _MAX_BLOCK, strict=True))
         ),
         f"the block {launch.block} must be as .reqntid says": (
             _attribute(program, "reqntid") in (None, tuple(launch.block))
@@ -179,8 +186,8 @@ def _checked(program: DecodedEntry, launch: Launch) -> Launch:
         f"the cluster {cluster} must be as .reqnctapercluster says": (
             _attribute(program, "reqnctapercluster") in (None, tuple(shape))
         ),
-        f"the cluster {cluster} must divide the grid and have at most {_MAX_CLUSTER_BLOCKS} blocks": (
-            math.prod(shape) <= _MAX_CLUSTER_BLOCKS
+        f"the cluster {cluster} must divide the grid and have at most {_MAX_CLUSTER_CTAS} CTAs": (
+            math.prod(shape) <= _MAX_CLUSTER_CTAS
             and all(each > 0 and size % each == 0 for size, each in zip(launch.grid, shape, strict=True))
         ),
     }
@@ -190,19 +197,19 @@ def _checked(program: DecodedEntry, launch: Launch) -> Launch:
     return dataclasses.replace(launch, cluster=cluster)
 
 
-def _parameter_block(program: DecodedEntry, parameters: bytes) -> Buffer:
+def _parameter_buffer(program: DecodedEntry, parameters: bytes) -> HeapBuffer:
     needed = program.layout.parameter_bytes
     if not needed <= len(parameters) <= round_up(needed, 128):
         raise SimulatorError(f"{program.name} takes {needed} bytes of parameters, not {len(parameters)}.")
     data = fresh_bytes(needed)
     data[:needed] = np.frombuffer(parameters, np.uint8)[:needed]
-    return Buffer(
+    return HeapBuffer(
         window_middle(PARAMETER_WINDOW), needed, data, "the parameters", constant=True, writable=False
     )
 
 
 def _batch_clusters(program: DecodedEntry, launch: Launch) -> int:
-    layout, blocks = program.layout, math.prod(launch.cluster or (1,))
+    layout, ctas = program.layout, math.prod(launch.cluster or (1,))
     threads = round_up(math.prod(launch.block), WARP)
     fitting = min(
         _BATCH_THREADS // threads,
@@ -210,4 +217,4 @@ def _batch_clusters(program: DecodedEntry, launch: Launch) -> int:
         // (threads * (program.resources.registers.thread_bytes + layout.local_bytes + 1)),
         _BATCH_SHARED_BYTES // (layout.dynamic_start + launch.shared_bytes),
     )
-    return max(1, fitting // blocks)
+    return max(1, fitting // ctas)

@@ -1,4 +1,4 @@
-"""A module's text, and the places in it that findings and profiles name."""
+"""A module's text, and the instructions in it that findings and profiles name."""
 
 from dataclasses import dataclass, field
 
@@ -16,7 +16,7 @@ class Site:
 
 
 @dataclass
-class Source:
+class SourceText:
     lines: list[str]
     origins: dict[int, str]
     """The "file:line" that each PTX line came from."""

@@ -1,4 +1,4 @@
-"""The special registers, each as its values for all threads of a batch."""
+"""The special registers, such as %tid.x. Each is computed for all threads of a batch at once."""
 
 import re
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from ptxgen.sim.threads import WARP, unravel
 _AXES: dict[str, Callable[[Machine], Any]] = {
     "%tid": lambda m: m.batch.thread_index(),
     "%ntid": lambda m: m.batch.launch.block,
-    "%ctaid": lambda m: m.batch.block_index(),
+    "%ctaid": lambda m: m.batch.cta_index(),
     "%nctaid": lambda m: m.batch.launch.grid,
     "%clusterid": lambda m: unravel(m.batch.cluster, m.batch.cluster_grid),
     "%nclusterid": lambda m: m.batch.cluster_grid,
@@ -36,10 +36,8 @@ FIXED: dict[str, Callable[[Machine], Any]] = {
     "%laneid": lambda m: m.batch.thread % WARP,
     "%warpid": lambda m: m.batch.thread // WARP,
     "%nwarpid": lambda m: 64,
-    "%smid": lambda m: (
-        (m.batch.cluster * m.batch.cluster_size + m.batch.rank) % m.environment.multiprocessors
-    ),
-    "%nsmid": lambda m: m.environment.multiprocessors,
+    "%smid": lambda m: (m.batch.cluster * m.batch.cluster_size + m.batch.rank) % m.environment.sm_count,
+    "%nsmid": lambda m: m.environment.sm_count,
     "%cluster_ctarank": lambda m: m.batch.rank,
     "%cluster_nctarank": lambda m: m.batch.cluster_size,
     "%is_explicit_cluster": lambda m: m.batch.launch.cluster is not None,
@@ -60,10 +58,10 @@ UNMODELLED = re.compile(
     r"%(gridid|pm[0-7](_64)?|clock_hi|globaltimer_hi|aggr_smem_size|current_graph_exec"
     r"|reserved_smem_offset_\w+|n?(tid|ctaid|clusterid)(\.w)?|cluster_n?ctaid(\.w)?)"
 )
-"""The other special registers that PTX has."""
+"""Matches PTX's other special registers, which are reported as unsupported and not as undeclared."""
 
 TIMERS = ("%clock", "%clock64", "%globaltimer", "%globaltimer_lo")
-"""They advance by `TIMER_STEP` whenever one is read, so that a loop that waits for a while ends."""
+"""They advance by `TIMER_STEP` whenever one is read, so that a loop that spins on a timer ends."""
 TIMER_STEP = 100
 
 

@@ -16,53 +16,53 @@ Reader: TypeAlias = Callable[[Machine, Threads], Array]
 Writer: TypeAlias = Callable[[Machine, Threads, Array], None]
 Action: TypeAlias = Callable[[Machine, Threads], None]
 Gate: TypeAlias = Callable[[Machine, Threads], Threads]
-"""Of the threads that stand at a step, gives those that may take it now. The others wait there."""
+"""Given the threads that have reached a step, returns those that may run it now. The others wait there."""
 
 
 @dataclass(frozen=True)
-class Carry:
-    """How a step that only moves values passes on the fact that nothing wrote them."""
+class ValueMove:
+    """Marks a step that only moves values. An uninitialized source is no fault, but taints the results."""
 
     sources: tuple[int | None, ...]
     """The slots moved from, with None for a constant."""
     results: tuple[int, ...]
     written: Callable[[Machine, Threads, list[Array]], Array]
-    """From whether each source was written, to whether the results are."""
+    """Given which threads have written each source, returns those for which the results count as written."""
 
     @staticmethod
-    def dropping(sources: Iterable[int | None]) -> Carry:
-        """For a step that moves values to where they are not tracked."""
-        return Carry(tuple(sources), (), lambda m, t, each: each[0])
+    def untracked(sources: Iterable[int | None]) -> ValueMove:
+        """A move to a destination that is not tracked, such as a function's parameter."""
+        return ValueMove(tuple(sources), (), lambda m, t, each: each[0])
 
 
 @dataclass(slots=True, eq=False)
-class Step(Site):
+class DecodedStep(Site):
     """An instruction, or one phase of an instruction that waits in the middle."""
 
     run: Action | None = None
     guard: Reader | None = None
     gate: Gate | None = None
     targets: tuple[int, ...] = ()
-    """Where a branch may go."""
+    """The steps that a branch may jump to."""
     choice: Reader | None = None
-    """Picks among several targets."""
+    """Gives each thread's index into `targets`, if there are several."""
     returns: bool = False
-    """The targets are calls, and the threads go on at the last step of theirs."""
+    """Whether it is a function's `ret`. Its targets are then call sites, and it jumps to their last steps."""
     exits: bool = False
     polls: bool = False
-    """Reads what another block may change."""
+    """Whether it reads memory that another CTA may change, as a spin loop does."""
     counted: bool = True
-    """False for an instruction's later phases."""
+    """Whether the profile counts it. Only the first step of an instruction is counted."""
     guard_slot: int | None = None
     reads: list[int] = field(default_factory=list)
     writes: list[int] = field(default_factory=list)
-    carry: Carry | None = None
+    move: ValueMove | None = None
     accumulators: tuple[int, ...] = ()
     """Slots that a `wgmma` goes on changing until its wait."""
-    ignored_unless: Reader | None = None
-    """The predicate without which the accumulators' old values are not used."""
-    borrowed: tuple[int, ...] = ()
-    """Slots that a `wgmma` goes on reading until its wait."""
+    scale_d: Reader | None = None
+    """A `wgmma`'s scale-d predicate. Where it is false, the accumulators' old values are not read."""
+    a_fragment: tuple[int, ...] = ()
+    """The slots of an A operand in registers, which a `wgmma` goes on reading until its wait."""
 
     def precede(self, check: Action) -> None:
         run = self.run

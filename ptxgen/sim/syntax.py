@@ -17,18 +17,18 @@ TYPE_BYTES = {
 
 
 @dataclass(frozen=True, slots=True)
-class Name:
+class Identifier:
     """A register, a variable or a label, as in `%r1`, `!%p1` or `table+16`."""
 
     text: str
     negated: bool = False
     offset: int = 0
     generic: bool = False
-    """For `generic(table)` in an initialiser."""
+    """Whether it was written `generic(table)`, as in an initialiser."""
 
 
 @dataclass(frozen=True, slots=True)
-class Number:
+class Immediate:
     value: int | float
     float_bytes: int = 0
     """4 or 8 if `value` holds the bits of a float, as after `0f` or `0d`."""
@@ -45,11 +45,11 @@ class Vector:
 class Address:
     """`[base+offset]`, or `[map, {x, y}]` for a tensor."""
 
-    base: Name | Number
+    base: Identifier | Immediate
     coordinates: tuple[Operand, ...] = ()
 
 
-Operand: TypeAlias = Name | Number | Vector | Address
+Operand: TypeAlias = Identifier | Immediate | Vector | Address
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,10 +58,10 @@ class Variable:
     space: str
     type: str
     nbytes: int
-    """Zero for dynamic shared memory."""
+    """The size, or zero for dynamic shared memory."""
     alignment: int
     line: int
-    values: tuple[tuple[int, Name | Number], ...] = ()
+    values: tuple[tuple[int, Identifier | Immediate], ...] = ()
     """The index and the value of each element that has an initialiser."""
     problem: Finding | None = None
     """Why it cannot be used. This stops only the entries that use it."""
@@ -71,18 +71,18 @@ _NUMBERED = re.compile(r"(.*?)(0|[1-9]\d{0,8})$")
 
 
 @dataclass(eq=False)
-class Scope:
-    parent: Scope | None = None
+class NameScope:
+    parent: NameScope | None = None
     registers: dict[str, str] = field(default_factory=dict)
-    """The type of each."""
+    """The PTX type of each register that is declared by name."""
     families: dict[str, tuple[str, int]] = field(default_factory=dict)
-    """The type and count of each `%r<count>`."""
+    """The type and count of each declaration of the form `%r<count>`, keyed by its prefix."""
     variables: dict[str, Variable] = field(default_factory=dict)
     labels: dict[str, int] = field(default_factory=dict)
-    """The index of the instruction that follows each."""
+    """For each label, the index of the instruction that follows it."""
     branch_tables: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
-    def chain(self) -> list[Scope]:
+    def chain(self) -> list[NameScope]:
         """This scope and those around it, innermost first."""
         scopes = [self]
         while scopes[-1].parent:
@@ -103,13 +103,13 @@ class Scope:
 class Instruction:
     opcode: str
     operands: tuple[Operand, ...]
-    guard: Name | None
+    guard: Identifier | None
     line: int
-    scope: Scope
+    scope: NameScope
 
     @property
     def is_call(self) -> bool:
-        """Then its operands are a `Vector` of results, a `Name` and a `Vector` of arguments."""
+        """A call's operands are a `Vector` of results, the callee's name and a `Vector` of arguments."""
         return self.opcode.partition(".")[0] == "call"
 
 
@@ -119,22 +119,22 @@ class Routine:
 
     name: str
     line: int
-    scope: Scope
-    results: list[Name] = field(default_factory=list)
-    parameters: list[Name] = field(default_factory=list)
+    scope: NameScope
+    results: list[Identifier] = field(default_factory=list)
+    parameters: list[Identifier] = field(default_factory=list)
     attributes: dict[str, tuple[int, ...]] = field(default_factory=dict)
-    """Such as {"maxntid": (128, 1, 1)}."""
+    """The directives before its body, such as {"maxntid": (128, 1, 1)}."""
     variables: list[Variable] = field(default_factory=list)
     instructions: list[Instruction] = field(default_factory=list)
     problem: Finding | None = None
     """Why its text cannot be read. This stops only the entries that reach it."""
 
     def names(self) -> set[str]:
-        """Of all that its operands mention, apart from those of calls."""
+        """Every name that an instruction other than a call mentions."""
         pending = [operand for each in self.instructions if not each.is_call for operand in each.operands]
         names = set()
         for operand in pending:
-            if isinstance(operand, Name):
+            if isinstance(operand, Identifier):
                 names.add(operand.text)
             elif isinstance(operand, Vector):
                 pending += operand.items
@@ -144,11 +144,11 @@ class Routine:
 
 
 @dataclass
-class Module:
+class ParsedModule:
     target: str = ""
     variables: list[Variable] = field(default_factory=list)
     entries: dict[str, Routine] = field(default_factory=dict)
     functions: dict[str, Routine] = field(default_factory=dict)
-    """Those that have a body."""
+    """The functions that have a body, and not only a prototype."""
     origins: dict[int, str] = field(default_factory=dict)
     """The "file:line" of each PTX line, from `.loc`."""

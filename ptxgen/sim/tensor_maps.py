@@ -1,4 +1,4 @@
-"""The simulator's own encoding of a tensor map, under the rules by which the driver takes one."""
+"""The simulator's own encoding of a TMA tensor map, with the checks of `cuTensorMapEncodeTiled`."""
 
 import functools
 import struct
@@ -13,7 +13,7 @@ _FORMAT = struct.Struct("<8s8sQHH5Q4Q5H")
 
 
 def swizzled(addresses: Array, span: int, first_line: int = 0) -> Array:
-    """Where 16-byte chunks of shared memory go: each line of 128 bytes permutes those within a span."""
+    """Apply a swizzle of `span` bytes: XOR each 16-byte chunk's index with that of its 128-byte line."""
     return addresses ^ ((addresses >> 7) - first_line & span // 16 - 1) << 4 if span else addresses
 
 

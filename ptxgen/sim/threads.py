@@ -1,4 +1,4 @@
-"""The threads of the blocks that run together, and sets of them."""
+"""A batch of CTAs that are simulated together, and sets of its threads."""
 
 from __future__ import annotations
 
@@ -23,50 +23,50 @@ def unravel(index: Array | int, shape: Dim3) -> tuple[Array, Array, Array]:
 class Batch:
     """Whole clusters of a grid. A thread's *id* is its position in every register's array.
 
-    Ids run over lanes, then blocks, then a block's warps. So warps that play one role in all
-    blocks, such as the producers, have consecutive ids, and their registers are a slice.
+    Ids run over lanes, then CTAs, then a CTA's warps. So warps that play one role in all
+    CTAs, such as the producers, have consecutive ids, and their registers are a slice.
     """
 
     def __init__(self, launch: Launch, clusters: range) -> None:
         self.launch = launch
         self.cluster_shape = launch.cluster or (1, 1, 1)
         self.cluster_size = math.prod(self.cluster_shape)
-        x, y, z = (blocks // each for blocks, each in zip(launch.grid, self.cluster_shape, strict=True))
+        x, y, z = (ctas // each for ctas, each in zip(launch.grid, self.cluster_shape, strict=True))
         self.cluster_grid = x, y, z
-        self.block_threads = math.prod(launch.block)
-        self.block_warps = -(-self.block_threads // WARP)
+        self.cta_threads = math.prod(launch.block)
+        self.cta_warps = -(-self.cta_threads // WARP)
         self.clusters = len(clusters)
-        self.blocks = self.clusters * self.cluster_size
-        self.warps = self.blocks * self.block_warps
+        self.ctas = self.clusters * self.cluster_size
+        self.warps = self.ctas * self.cta_warps
         self.size = self.warps * WARP
 
         ids = np.arange(self.size)
-        self.block = ids // WARP % self.blocks
-        """For each id, its block's position in this batch. Those below are by id too."""
-        self.thread = ids // (WARP * self.blocks) * WARP + ids % WARP
-        self.rank = self.block % self.cluster_size
-        self.cluster = clusters.start + self.block // self.cluster_size
+        self.cta = ids // WARP % self.ctas
+        """Each thread's CTA, as a position in this batch. It and the next three arrays are indexed by id."""
+        self.thread = ids // (WARP * self.ctas) * WARP + ids % WARP
+        self.rank = self.cta % self.cluster_size
+        self.cluster = clusters.start + self.cta // self.cluster_size
 
         self._sets: dict[int, Threads] = {}
-        self.all = self.where(self.thread < self.block_threads)
+        self.all = self.where(self.thread < self.cta_threads)
 
-    def block_index(self) -> list[Array]:
+    def cta_index(self) -> list[Array]:
         """%ctaid: its x, y and z for each id."""
         outer, inner = unravel(self.cluster, self.cluster_grid), unravel(self.rank, self.cluster_shape)
         return [o * size + i for o, size, i in zip(outer, self.cluster_shape, inner, strict=True)]
 
     def thread_index(self) -> tuple[Array, Array, Array]:
-        return unravel(self.thread % self.block_threads, self.launch.block)
+        return unravel(self.thread % self.cta_threads, self.launch.block)
 
-    def place(self, thread: int) -> tuple[Dim3, Dim3]:
+    def coordinates(self, thread: int) -> tuple[Dim3, Dim3]:
         """The %ctaid and %tid of an id."""
         (bx, by, bz), (x, y, z) = (
-            (int(axis[thread]) for axis in index) for index in (self.block_index(), self.thread_index())
+            (int(axis[thread]) for axis in index) for index in (self.cta_index(), self.thread_index())
         )
         return (bx, by, bz), (x, y, z)
 
     def threads(self, bits: int) -> Threads:
-        """Sets are kept, since the same few come back in every turn of a loop."""
+        """The set whose ids are these bits. Sets are cached, since a loop's iterations reuse the same few."""
         found = self._sets.get(bits)
         if found is None:
             if len(self._sets) >= _SETS_KEPT:
@@ -119,7 +119,7 @@ class Threads:
 
     @cached_property
     def index(self) -> slice | Array:
-        """The cheapest way to pick these threads from an array by id."""
+        """Selects these threads from an array indexed by id: a slice if they are consecutive, for speed."""
         end = self.bits.bit_length()
         start = end - self.count
         return slice(start, end) if self.bits >> start == (1 << self.count) - 1 else self.ids
@@ -151,9 +151,9 @@ class Threads:
     @cached_property
     def by_cluster(self) -> list[tuple[int, Array]]:
         """The position in the batch of each cluster that has threads here, and their ids."""
-        clusters = self.batch.block[self.index] // self.batch.cluster_size
+        clusters = self.batch.cta[self.index] // self.batch.cluster_size
         return [(cluster, self.ids[clusters == cluster]) for cluster in np.unique(clusters).tolist()]
 
     @cached_property
-    def blocks(self) -> Array:
-        return np.unique(self.warps % self.batch.blocks)
+    def ctas(self) -> Array:
+        return np.unique(self.warps % self.batch.ctas)

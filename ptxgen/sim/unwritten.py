@@ -1,7 +1,8 @@
 """Finds reads of registers that nothing wrote.
 
-Most reads follow a write on every path, which is proved once. Only the other registers, the *tracked*
-ones, are tracked while running. Moving an unwritten value (`mov`, `selp`, `shfl`) is no fault; using it is.
+A dataflow analysis (definite assignment) proves that most reads follow a write on every path. Only the
+remaining registers, the *tracked* ones, are checked at run time. Moving an unwritten value with `mov`,
+`selp` or `shfl` is no fault; using it is.
 """
 
 import heapq
@@ -10,7 +11,7 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.steps import Step
+from ptxgen.sim.steps import DecodedStep
 from ptxgen.sim.threads import Threads
 
 _WRITTEN = np.ones(1, np.bool_)
@@ -25,7 +26,7 @@ def _require_written(m: Machine, t: Threads, slot: int) -> None:
         m.report(m.finding("uninitialized", problem, t.ids[written.argmin()]))
 
 
-def watch_registers(steps: list[Step]) -> set[int]:
+def watch_registers(steps: list[DecodedStep]) -> set[int]:
     """Add checks to the steps that need them, and return the tracked slots."""
     unproved = _unproved_reads(steps)
     tracked = set().union(*unproved.values())
@@ -36,12 +37,12 @@ def watch_registers(steps: list[Step]) -> set[int]:
     return tracked
 
 
-def _unproved_reads(steps: list[Step]) -> dict[Step, set[int]]:
+def _unproved_reads(steps: list[DecodedStep]) -> dict[DecodedStep, set[int]]:
     """For each step, the slots that it reads and that some path to it leaves unwritten."""
     joins = {target for step in steps for target in step.targets}
-    written_at = {0: 0}  # as a bit for each slot
+    written_at = {0: 0}  # For each step reached, a bit for each slot that every path to it has written.
     pending = [0]
-    unproved: dict[Step, set[int]] = {}
+    unproved: dict[DecodedStep, set[int]] = {}
 
     def reach(pc: int, written: int) -> None:
         merged = written_at.get(pc, written) & written
@@ -58,9 +59,9 @@ def _unproved_reads(steps: list[Step]) -> dict[Step, set[int]]:
             reads = step.reads if step.guard_slot is None else [*step.reads, step.guard_slot]
             if missing := {slot for slot in reads if not written & 1 << slot}:
                 unproved[step] = missing
-            carried = step.carry.results if step.carry and not missing.isdisjoint(step.carry.sources) else ()
+            moved = step.move.results if step.move and not missing.isdisjoint(step.move.sources) else ()
             for slot in step.writes:
-                if slot in carried:
+                if slot in moved:
                     written &= ~(1 << slot)
                 elif not step.guard:
                     written |= 1 << slot
@@ -75,7 +76,7 @@ def _unproved_reads(steps: list[Step]) -> dict[Step, set[int]]:
     return unproved
 
 
-def _watch(step: Step, reads: set[int], writes: list[int]) -> None:
+def _watch(step: DecodedStep, reads: set[int], writes: list[int]) -> None:
     guard, guard_slot = step.guard, step.guard_slot
     if guard and guard_slot is not None and guard_slot in reads:
 
@@ -86,22 +87,22 @@ def _watch(step: Step, reads: set[int], writes: list[int]) -> None:
 
         step.guard = checked_guard
 
-    carry = step.carry if step.carry and not reads.isdisjoint(step.carry.sources) else None
-    used = sorted(reads.difference(carry.sources if carry else ()))
+    move = step.move if step.move and not reads.isdisjoint(step.move.sources) else None
+    used = sorted(reads.difference(move.sources if move else ()))
 
     accumulators = set(step.accumulators)
 
     def check(m: Machine, t: Threads) -> None:
-        adding = t.where(step.ignored_unless(m, t)) if step.ignored_unless else t
+        adding = t.where(step.scale_d(m, t)) if step.scale_d else t
         for slot in used:
             _require_written(m, adding if slot in accumulators else t, slot)
-        carried = _WRITTEN
-        if carry:
+        moved = _WRITTEN
+        if move:
             sources = [
-                _WRITTEN if s is None or s not in reads else m.written[s][t.index] for s in carry.sources
+                _WRITTEN if s is None or s not in reads else m.written[s][t.index] for s in move.sources
             ]
-            carried = carry.written(m, t, sources)
+            moved = move.written(m, t, sources)
         for slot in writes:
-            m.written[slot][t.index] = carried if carry and slot in carry.results else True
+            m.written[slot][t.index] = moved if move and slot in move.results else True
 
     step.precede(check)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.sim.findings import Finding
-from ptxgen.sim.syntax import TYPE_BYTES, Number, Scope
+from ptxgen.sim.syntax import TYPE_BYTES, Immediate, NameScope
 
 RAW: dict[str, np.dtype[Any]] = {
     "pred": np.dtype(np.bool_),
@@ -23,7 +23,7 @@ _FLOATS: dict[str, Any] = {
 }
 
 
-def constant_bits(number: Number, kind: str) -> Array:
+def constant_bits(number: Immediate, kind: str) -> Array:
     """A constant as one element of a type."""
     raw, value = RAW[kind], number.value
     if kind == "pred":
@@ -45,10 +45,10 @@ class Registers:
     def __init__(self) -> None:
         self.names: list[str] = []
         self.dtypes: list[np.dtype[Any]] = []
-        self._owners: list[Scope] = []
-        self._slots: dict[tuple[Scope, str], int] = {}
+        self._owners: list[NameScope] = []
+        self._slots: dict[tuple[NameScope, str], int] = {}
 
-    def slot(self, scope: Scope, name: str) -> int | None:
+    def slot(self, scope: NameScope, name: str) -> int | None:
         if (scope, name) not in self._slots:
             for owner in scope.chain():
                 if kind := owner.register_type(name):
@@ -61,7 +61,7 @@ class Registers:
                     break
         return self._slots.get((scope, name))
 
-    def declared_within(self, scope: Scope) -> list[int]:
+    def declared_within(self, scope: NameScope) -> list[int]:
         """The slots of the registers of a scope and of the scopes inside it."""
         return sorted({slot for slot, owner in enumerate(self._owners) if scope in owner.chain()})
 

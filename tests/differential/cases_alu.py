@@ -141,8 +141,8 @@ EXACT = {
 }
 
 # The relative and absolute errors that the ISA allows; the larger holds. It gives none for f64, where the
-# flushing forms keep only 20 bits of fraction. Nor for matrices: theirs are two units in the last place of a
-# sum near 8, which is about as large as these get.
+# flushing forms keep only 20 bits of fraction. It gives none for `mma` either. Ours is 2 ulp of an
+# accumulator near 8, which is about the largest that these cases produce.
 BOUNDED = {
     "approximate": {
         "div.{approx,full}{,.ftz}.f32": (2**-22, 0),

@@ -8,9 +8,9 @@ import numpy as np
 from ptxgen.runtime import TensorMapOf
 from tests.differential.case import Case, seeded
 from tests.unit.sim.scaffold import (
-    BLOCK_SYNC,
     BULK_WAIT,
     CLUSTER_SYNC,
+    CTA_SYNC,
     TO_SHARED,
     dump,
     expect,
@@ -109,7 +109,7 @@ def loads():
         store = (
             f"ld.global.v4.b32 {registers(4)}, [%yquad+4096];\nstmatrix.{form} [%r9], {registers(count)};\n"
         )
-        yield case(f"stmatrix.{form}", fill(2048) + rows + store + BLOCK_SYNC + dump(2048))
+        yield case(f"stmatrix.{form}", fill(2048) + rows + store + CTA_SYNC + dump(2048))
 
 
 def atomics():
@@ -121,15 +121,15 @@ def atomics():
     for form, space in itertools.product(forms, ("global", "shared")):
         kind = form.split(".")[-1]
         bits, name = (32, "%r") if kind.endswith(("32", "x2")) else (64, "%d") if "64" in kind else (16, "%h")
-        place = "%quad" if space == "shared" else "%yquad"
+        address = "%quad" if space == "shared" else "%yquad"
         # Half of the comparisons succeed.
         expected = f"{name}1, " * form.startswith("cas")
         body = f"""
             ld.global.b{bits} {name}0, [%xquad+8192];
-            ld.{space}.b{bits} {name}1, [{place}];
+            ld.{space}.b{bits} {name}1, [{address}];
             setp.lt.u32 %p0, %t, 64;
             @%p0 mov.b{bits} {name}1, {name}0;
-            atom.{space}.{form} {name}2, [{place}], {expected}{name}0;
+            atom.{space}.{form} {name}2, [{address}], {expected}{name}0;
             st.global.b{bits} [%yquad+4096], {name}2;
             """
         yield case(f"atom.{space}.{form}", fill(2048) + body + dump(2048) * (space == "shared"), kind)
@@ -199,10 +199,10 @@ def copies():
             cp.async.cg.shared.global [%quad], [%xquad], 16;
             cp.async.mbarrier.arrive{suffix}.shared.b64 [%signal];
             """
-        last = "" if suffix else BLOCK_SYNC + "@%first mbarrier.arrive.shared.b64 _, [%signal];\n"
+        last = "" if suffix else CTA_SYNC + "@%first mbarrier.arrive.shared.b64 _, [%signal];\n"
         yield case(
             f"cp.async.mbarrier.arrive{suffix}",
-            initialize(count) + BLOCK_SYNC + body + last + wait() + dump(2048),
+            initialize(count) + CTA_SYNC + body + last + wait() + dump(2048),
         )
     rows = f"""
         setp.lt.u32 %p0, %t, 5;
@@ -241,16 +241,15 @@ TENSORS = [
 def tensors():
     for shape, dtype, box, swizzle, corner in TENSORS:
         name = f"{np.dtype(dtype).name}{list(box)} at {list(corner)}, swizzle {swizzle}"
-        place = f"[%map, {{{', '.join(map(str, corner[::-1]))}}}]"
+        address = f"[%map, {{{', '.join(map(str, corner[::-1]))}}}]"
         nbytes, tensor = np.prod(box) * np.dtype(dtype).itemsize, (shape, dtype, box, swizzle)
         # The second box starts in the middle of the swizzle's pattern.
         copy = f"@%first cp.async.bulk.tensor.{len(box)}d.{TO_SHARED} [%tile+{{}}], {{}}, [%signal];\n".format
-        body = expect(2 * nbytes) + copy(0, place) + copy(8192 + 384, place) + wait()
+        body = expect(2 * nbytes) + copy(0, address) + copy(8192 + 384, address) + wait()
         yield case(f"load {name}", initialize(1) + fill(17408) + body + dump(17408), tensor=tensor)
         if min(corner) >= 0:
-            body = (
-                f"@%first cp.async.bulk.tensor.{len(box)}d.global.shared::cta.bulk_group {place}, [%tile];\n"
-            )
+            opcode = f"cp.async.bulk.tensor.{len(box)}d.global.shared::cta.bulk_group"
+            body = f"@%first {opcode} {address}, [%tile];\n"
             yield case(f"store {name}", fill(8192) + body + BULK_WAIT, tensor=tensor)
     for operation, kind, dtype in (
         ("add", "f32", np.float32),
@@ -284,7 +283,7 @@ def clusters():
             """
         + CLUSTER_SYNC,
         "a remote arrival": "st.shared::cluster.b32 [%r9], %block;\nfence.acq_rel.cluster;\n"
-        + BLOCK_SYNC
+        + CTA_SYNC
         + "@%first mbarrier.arrive.release.cluster.shared::cluster.b64 _, [%r10];\n"
         + wait().replace("parity", "parity.acquire.cluster"),
         "st.async": expect(1024)
@@ -323,10 +322,10 @@ def descriptor(register, start, swizzle, leading, stride, first_line):
 def product(
     types, n=24, swizzle=128, *, transposed=(0, 0), from_registers=False, start=0, first_line=0, signs="1, 1"
 ):
-    """Two warpgroups each run one product that ignores the sums, and one that adds to them."""
-    sums, a, _ = types.split(".")
-    k, count = 32 // np.dtype(NUMPY[a]).itemsize, n // 4 if sums == "f16" else n // 2
-    options = f", {signs}" * (sums != "s32")
+    """Two warpgroups each run one `wgmma` that overwrites the accumulators, and one that adds to them."""
+    acc_type, a, _ = types.split(".")
+    k, count = 32 // np.dtype(NUMPY[a]).itemsize, n // 4 if acc_type == "f16" else n // 2
+    options = f", {signs}" * (acc_type != "s32")
     options += "".join(f", {each}" for each in transposed[from_registers:]) * (k == 16)
     left = registers(4, 150) if from_registers else "%d0"
     multiply = f"wgmma.mma_async.sync.aligned.m64n{n}k{k}.{types} {registers(count)}, {left}"
@@ -349,7 +348,7 @@ def product(
     )
     # Adding zero hides the sign of a zero sum, which depends on the order of the terms.
     tidy = {"f32": "add.f32 %r{0}, %r{0}, 0f00000000;\n", "f16": "add.f16x2 %r{0}, %r{0}, %i;\n", "s32": ""}[
-        sums
+        acc_type
     ]
     body += "mov.b32 %i, 0;\n" + "".join(map(tidy.format, range(count)))
     return case(name, fill(49152) + body + store_registers(count), a, block=256)

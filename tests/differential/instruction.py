@@ -53,7 +53,7 @@ def expand(pattern):
         return [pattern]
     before, after = pattern[: choice.start()], pattern[choice.end() :]
     return list(
-        dict.fromkeys(line for part in choice[1].split(",") for line in expand(before + part + after))
+        dict.fromkeys(line for option in choice[1].split(",") for line in expand(before + option + after))
     )
 
 
@@ -73,7 +73,7 @@ class Instruction:
 
     @cached_property
     def results(self):
-        scalar_half = re.fullmatch(r"setp.*f16", self.opcode)  # these have no second predicate
+        scalar_half = re.fullmatch(r"setp.*f16", self.opcode)  # These have no second predicate.
         return self.operation.results[: 1 if scalar_half else None]
 
     @cached_property
@@ -97,8 +97,8 @@ class Instruction:
             ]
             elements = [element for element, count in self._matrices for _ in range(count)]
         return [
-            int(kind, 0) if kind[0].isdigit() else (kind, element, place, len(types), BITS[type])
-            for place, (kind, element, type) in enumerate(zip(kinds, elements, types, strict=True))
+            int(kind, 0) if kind[0].isdigit() else (kind, element, position, len(types), BITS[type])
+            for position, (kind, element, type) in enumerate(zip(kinds, elements, types, strict=True))
         ]
 
     def operands(self):
@@ -125,7 +125,7 @@ class Instruction:
         return bits[slice(64) if self._matrices else _SAMPLE].view(FORMATS[lane_type(type)].numpy)
 
     def close(self, ours, theirs):
-        """Within the bound of the true value, from which the simulator's is half a unit away."""
+        """Whether the GPU's answers are within the bound, plus half an ulp for the simulator's rounding."""
         relative, absolute = self.bound
         with np.errstate(all="ignore"):
             unit = np.abs(np.spacing(ours).astype(np.float64))

@@ -58,14 +58,14 @@ def _edges(type, arity):
 
 
 def _integers(label, type):
-    """Of every length, and of both signs."""
+    """Random integers of every bit length and of both signs."""
     bits = seeded(label, THREADS, raw(type))
     short = bits >> _below(label + "length", BITS[type]).astype(bits.dtype)
     return np.choose(_below(label + "kind", 4).astype(int), [bits, bits, short, ~short])
 
 
 def _floats(label, type, lowest, highest):
-    """With exponents in a range. Half of them end in zeros, or nearly, so that results fall on ties."""
+    """Random floats with exponents in a range. Half have short fractions, so that results fall on ties."""
     digits = ml_dtypes.finfo(FORMATS[type].numpy).nmant
     top = (1 << BITS[type] - 1 - digits) - 1
     lowest, highest = (min(max(power + top // 2, 0), top - 1) for power in (lowest, highest))
@@ -78,7 +78,7 @@ def _floats(label, type, lowest, highest):
 
 
 def _mixed_floats(label, type):
-    """Each thread has the same kind in all its operands, so that they are close enough to interact."""
+    """Floats of several ranges. A thread's operands share a range, so that none is negligible in a sum."""
     tiny = FORMATS[type].min_exponent
     kinds = [
         seeded(label, THREADS, raw(type)),
@@ -91,8 +91,8 @@ def _mixed_floats(label, type):
     return np.choose(np.arange(THREADS) % len(kinds), kinds)
 
 
-def _anything(label, type, place, arity):
-    """Every pair of edges in the first two operands, then random values."""
+def _anything(label, type, position, arity):
+    """Every pair of edge values in the first two operands, then random values."""
     if type == "pred":
         return _below(label, 2).astype(bool)
     if BITS[type] == 8 and type in FORMATS:
@@ -101,7 +101,7 @@ def _anything(label, type, place, arity):
     count = len(edges) ** min(arity, 2)
     which = [np.arange(count), np.arange(count) // len(edges), _below(label + "edge", len(edges), count)]
     values = (_mixed_floats if type in FORMATS else _integers)(label, type)
-    values[:count] = edges[which[min(place, 2)] % len(edges)]
+    values[:count] = edges[which[min(position, 2)] % len(edges)]
     return values
 
 
@@ -117,7 +117,7 @@ def _by_warp(label, type):
 
 
 def _members(label):
-    """Each warp parts into two groups; every fourth stays whole."""
+    """Member masks that split each warp into two groups, except for every fourth warp."""
     masks = seeded(label, (THREADS // 32, 1))
     masks[::4] = 0
     return np.where(masks >> np.arange(32, dtype=np.uint32) & 1, masks, ~masks).ravel()
@@ -143,7 +143,7 @@ _KINDS = {
 }
 
 
-def operand(kind, type, place, arity, width=None):
+def operand(kind, type, position, arity, width=None):
     """One value for each thread. A register of `width` bits is filled with as many of the type as fit."""
     lane = "f32" if type == "tf32" else lane_type(type)
     width = width or BITS[type]
@@ -151,8 +151,8 @@ def operand(kind, type, place, arity, width=None):
         lane = "u8"
 
     def make(index):
-        label = f"{kind} {lane} {place} {index}"
-        values = _anything(label, lane, place, arity) if kind == "_" else _KINDS[kind](label, lane)
+        label = f"{kind} {lane} {position} {index}"
+        values = _anything(label, lane, position, arity) if kind == "_" else _KINDS[kind](label, lane)
         return np.roll(values, 37 * index)
 
     lanes = [make(index) for index in range(width // BITS[lane])]

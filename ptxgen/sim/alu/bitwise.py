@@ -15,8 +15,8 @@ from ptxgen.sim.alu.form import (
     BITS,
     INTEGERS,
     UNTYPED,
-    Decoder,
     Form,
+    FormDecoder,
     Function,
     Operation,
     integer,
@@ -38,7 +38,7 @@ _PERMUTE_MODES = {
     "ecr": (0x0000, 0x1110, 0x2210, 0x3210),
     "rc16": (0x1010, 0x3232, 0x1010, 0x3232),
 }
-"""The general selector that each mode means, by the two low bits of its own."""
+"""For each mode of `prmt`, the equivalent generic selector, indexed by the two low bits of operand c."""
 
 
 def _logic(function: Function, arity: int, form: Form) -> Operation:
@@ -52,7 +52,7 @@ def _cnot(form: Form) -> Operation:
 
 
 def _truth_table(table: int, inputs: tuple[Array, ...]) -> Any:
-    """Splits on the first input, and skips the halves of the table that are constant or alike."""
+    """Evaluate a truth table by Shannon expansion on the first input, skipping constant or equal halves."""
     if not inputs:
         return _ONES if table else np.uint32(0)
     first, rest = inputs[0], inputs[1:]
@@ -72,7 +72,7 @@ def _lop3(form: Form) -> Operation:
     type = form.type(("b32",))
 
     def apply(a: Array, b: Array, c: Array, table: Array) -> Any:
-        # The table is an immediate. Splitting on c first makes the usual (a & mask) | magic two steps.
+        # The table is an immediate. Expanding on c first makes the usual (a & mask) | magic two operations.
         return _truth_table(_last_input_first(int(table.flat[0]) & 0xFF), (c, a, b)).copy()
 
     return single(type, (type,) * 4, apply)
@@ -174,17 +174,19 @@ def _bfind(form: Form) -> Operation:
 
 
 def _fns(form: Form) -> Operation:
-    """The place of the n-th set bit from `base`: upwards for a positive n, downwards for a negative one."""
-    places = np.arange(32, dtype=np.uint32)
+    """The position of the n-th set bit from `base`: upwards if n is positive, else downwards."""
+    positions = np.arange(32, dtype=np.uint32)
 
     def find(*operands: Array) -> Any:
         mask, base, n = (operand[..., None] for operand in operands)
         n = n.view(np.int32)
-        low, high = np.minimum(base, places), np.maximum(base, places)
+        low, high = np.minimum(base, positions), np.maximum(base, positions)
         passed = _population(mask >> low & ~(_ONES << high - low + 1))
-        on_the_way = np.where(n == 0, places == base, np.where(n > 0, places >= base, places <= base))
-        found = on_the_way & (mask >> places & 1 == 1) & (passed == np.maximum(np.abs(n), 1))
-        return np.where(found, places, _ONES).min(axis=-1)
+        on_the_way = np.where(
+            n == 0, positions == base, np.where(n > 0, positions >= base, positions <= base)
+        )
+        found = on_the_way & (mask >> positions & 1 == 1) & (passed == np.maximum(np.abs(n), 1))
+        return np.where(found, positions, _ONES).min(axis=-1)
 
     return single(form.type(("b32",)), ("b32", "u32", "s32"), find)
 
@@ -200,22 +202,22 @@ def _brev(form: Form) -> Operation:
 
 def _permute(a: Array, b: Array, selector: Array) -> Any:
     pool, moved = join(a, b), []
-    for place in range(4):
-        nibble = selector >> 4 * place
+    for position in range(4):
+        nibble = selector >> 4 * position
         byte = (pool >> (nibble & 7) * 8).astype(np.uint32) & 0xFF
         if np.count_nonzero(nibble & 8):
             byte = np.where(nibble & 8, (byte >> 7) * 0xFF, byte)
-        moved.append(byte << 8 * place)
+        moved.append(byte << 8 * position)
     return reduce(operator.or_, moved)
 
 
 @lru_cache(maxsize=1024)
 def _byte_moves(selector: int) -> list[tuple[int, int, np.uint32]]:
-    """(source word, left shift, mask) for each group of bytes that travel together."""
+    """(source word, left shift, mask) for each group of bytes that move by the same shift."""
     masks: dict[tuple[int, int], int] = defaultdict(int)
-    for place in range(4):
-        word, byte = divmod(selector >> 4 * place & 7, 4)
-        masks[word, 8 * (place - byte)] |= 0xFF << 8 * place
+    for position in range(4):
+        word, byte = divmod(selector >> 4 * position & 7, 4)
+        masks[word, 8 * (position - byte)] |= 0xFF << 8 * position
     return [(word, shift, np.uint32(mask)) for (word, shift), mask in masks.items()]
 
 
@@ -238,7 +240,7 @@ def _prmt(form: Form) -> Operation:
     return single(type, (type,) * 3, lambda a, b, c: _permute_quickly(a, b, selectors[c & 3]))
 
 
-DECODERS: dict[str, Decoder] = {
+DECODERS: dict[str, FormDecoder] = {
     "and": partial(_logic, operator.and_, 2),
     "or": partial(_logic, operator.or_, 2),
     "xor": partial(_logic, operator.xor, 2),

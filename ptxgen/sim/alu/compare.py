@@ -10,8 +10,8 @@ from ptxgen.sim.alu.floating import FLOATS, HALVES, takes_ftz
 from ptxgen.sim.alu.form import (
     INTEGERS,
     UNTYPED,
-    Decoder,
     Form,
+    FormDecoder,
     Function,
     Operation,
     integer,
@@ -54,7 +54,7 @@ _CLASSES: dict[str, Function] = {
     "infinite": np.isinf,
     "number": lambda values: ~np.isnan(values),
     "notanumber": np.isnan,
-    "normal": lambda values: np.isfinite(values) & ~_is_subnormal(values),  # the ISA counts zero as normal
+    "normal": lambda values: np.isfinite(values) & ~_is_subnormal(values),  # The ISA counts zero as normal.
     "subnormal": _is_subnormal,
 }
 
@@ -96,7 +96,7 @@ def _setp(form: Form) -> Operation:
 
 
 def _set(form: Form) -> Operation:
-    """True is 1.0 in a float and all ones in an integer."""
+    """`set` writes 1.0 for true in a float, and all ones in an integer."""
     result = form.type(("u16", "s16", "u32", "s32", "f32", *HALVES))
     type = form.type(_COMPARABLE)
     packed = type != lane_type(type)
@@ -129,4 +129,4 @@ def _testp(form: Form) -> Operation:
     return single("pred", (type,), lambda a: test(read(a)))
 
 
-DECODERS: dict[str, Decoder] = {"setp": _setp, "set": _set, "selp": _selp, "slct": _slct, "testp": _testp}
+DECODERS: dict[str, FormDecoder] = {"setp": _setp, "set": _set, "selp": _selp, "slct": _slct, "testp": _testp}

@@ -9,8 +9,8 @@ from ptxgen.dtypes import Array
 from ptxgen.sim.alu.form import (
     BITS,
     INTEGERS,
-    Decoder,
     Form,
+    FormDecoder,
     Function,
     Operation,
     integer,
@@ -35,7 +35,7 @@ _SOURCES = {
     "bf16x2": ("f32",),
     **dict.fromkeys(_FP8_PAIRS, ("f32", "f16x2")),
 }
-"""What each type can be made from."""
+"""The source types from which `cvt` can make each result type."""
 
 _WIDENING = {("f16", "f32"), ("f16", "f64"), ("bf16", "f32"), ("bf16", "f64"), ("f32", "f64")}
 
@@ -71,7 +71,7 @@ def _integer_to_float(form: Form, result: str, source: str) -> Function:
 def _float_to_integer(form: Form, result: str, source: str) -> Function:
     to_integer = _INTEGER_MODES[form.choice(_INTEGER_MODES)]
     read = reader(source, source == "f32" and form.flag("ftz"))
-    form.flag("sat")  # these conversions saturate whether asked to or not
+    form.flag("sat")  # These conversions saturate with or without .sat.
     value, bits = integer(result), raw(result)
     lowest, highest = np.iinfo(value).min, np.iinfo(value).max
     from_nan = bits.type(1 << BITS[result] - 1 if source == "f64" or BITS[result] == 64 else 0)
@@ -99,7 +99,7 @@ def _clamp(form: Form, result: str, source: str) -> str | None:
 
 
 def _tf32_ties_away(satfinite: bool, bits: Array) -> Any:
-    """The hardware does this one in integer arithmetic, NaNs included."""
+    """`cvt.rna.tf32.f32`, which the hardware does in integer arithmetic, even on NaNs."""
     exponent, unit = 0x7F800000, 1 << 13
     rounded = np.where(bits & exponent == exponent, bits, bits + unit // 2) >> 13 << 13
     return np.where(rounded & exponent == exponent, rounded - unit, rounded) if satfinite else rounded
@@ -145,7 +145,7 @@ def _float_to_float(form: Form, result: str, source: str) -> Function:
 
 
 def _pack(form: Form) -> Operation:
-    """Two saturated integers side by side, below what remains of a third operand."""
+    """`cvt.pack`: two saturated integers in the low bits, with any third operand shifted in above them."""
     form.choice(("sat",))
     type, source = form.type(("u16", "s16", "u8", "s8", "u4", "s4", "u2", "s2")), form.type(("s32",))
     width = BITS[type]
@@ -177,4 +177,4 @@ def _cvt(form: Form) -> Operation:
     return single(result, (source,), per_lane(source, convert))
 
 
-DECODERS: dict[str, Decoder] = {"cvt": _cvt}
+DECODERS: dict[str, FormDecoder] = {"cvt": _cvt}

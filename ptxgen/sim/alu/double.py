@@ -36,7 +36,7 @@ def _nearest_and_error(name: str, estimate: float, *operands: float) -> tuple[fl
     """`estimate` is numpy's answer, which is right for zeros, infinities and NaNs."""
     if not all(map(math.isfinite, operands)):
         if name == "fma" and math.isfinite(operands[0]) and math.isfinite(operands[1]):
-            return operands[2], 0  # the product may have overflowed in the estimate alone
+            return operands[2], 0  # The estimate's product may have overflowed, unlike the exact one.
         return estimate, 0
     if name == "sqrt":
         return estimate, _sign(Fraction(operands[0]) - Fraction(estimate) ** 2) if estimate > 0 else 0
@@ -54,7 +54,7 @@ def _nearest_and_error(name: str, estimate: float, *operands: float) -> tuple[fl
 
 def rounded(name: str, mode: str, estimate: Function) -> Callable[..., Array]:
     """The operation `name` on f64 values, rounded once in `mode`."""
-    if mode == "rm" and name in _NEGATED:  # only here does a sum that cancels give -0
+    if mode == "rm" and name in _NEGATED:  # Only in this mode does a sum that cancels give -0.
         upward = rounded(name, "rp", estimate)
         return lambda *operands: -upward(*_NEGATED[name](*operands))
 

@@ -1,7 +1,7 @@
 """Floating-point arithmetic.
 
 An approximate instruction gives the correctly rounded answer, which is within the hardware's bound of
-the hardware's own. A multiply and an add without rounding modes stay apart, though ptxas may fuse them.
+the hardware's own. A multiply and an add without rounding modes stay unfused, though ptxas may fuse them.
 """
 
 import operator
@@ -12,7 +12,7 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.sim.alu import double
-from ptxgen.sim.alu.form import Decoder, Form, Function, Operation, lane_type, per_lane, raw, single
+from ptxgen.sim.alu.form import Form, FormDecoder, Function, Operation, lane_type, per_lane, raw, single
 from ptxgen.sim.alu.rounding import FORMATS, MODES, flusher, reader, sum_for, writer
 
 HALVES = ("f16", "f16x2", "bf16", "bf16x2")
@@ -60,7 +60,7 @@ def _product(a: Array, b: Array) -> Any:
 
 
 def _fma_f32(a: Array, b: Array, c: Array) -> Any:
-    """Rounding through f64 errs only when it lands on a tie between two f32 that was not one before."""
+    """Double rounding through f64 errs only if an inexact f64 sum falls midway between two f32 values."""
     product = _product(a, b)
     total = product + c
     result = total.astype(np.float32)
@@ -72,15 +72,15 @@ def _fma_f32(a: Array, b: Array, c: Array) -> Any:
 
 def _compute(name: str, lane: str, mode: str, ftz: bool) -> Function:
     """A function of values whose result, once rounded in `mode`, is the correctly rounded one."""
-    as_numpy = mode == "rn" and not (ftz and lane == "f32")  # flushing must see the unrounded result
+    as_numpy = mode == "rn" and not (ftz and lane == "f32")  # Flushing must see the unrounded result.
     if as_numpy and name != "fma":
-        return _NEAREST[name]  # f32 has over twice the digits of a half, so rounding twice is harmless
+        return _NEAREST[name]  # f32 has over twice the digits of a half, so double rounding is harmless.
     if lane == "f64":
         return double.rounded(name, mode, _NEAREST[name])
     if as_numpy and lane == "f32":
         return _fma_f32
     if lane == "f16":
-        return lambda a, b, c: _product(a, b) + c  # exact wherever it could matter
+        return lambda a, b, c: _product(a, b) + c  # f64 has enough digits that one rounding to f16 is right.
     sums: dict[str, Function] = {
         "add": partial(sum_for, mode),
         "sub": lambda a, b: sum_for(mode, a, -b),
@@ -110,14 +110,14 @@ def _approximate(form: Form) -> Operation:
         raise form.refusal("it needs .approx")
     type = form.type(types)
     ftz = form.mnemonic != "tanh" and form.flag("ftz")
-    if type == "f64" and ftz:  # these look at the upper word alone, and fill only that
+    if type == "f64" and ftz:  # These forms read and write only the upper 32 bits.
         whole = _operation(type, 1, function, ftz, writer(type, ftz=True)).run
         return single(type, (type,), lambda a: whole(a >> 32 << 32)[0] >> 32 << 32)
     return _operation(type, 1, _in_f64(function), ftz, writer(lane_type(type), ftz=ftz))
 
 
 def _divide_by_reciprocal(a: Array, b: Array) -> Any:
-    """The reciprocal of a divisor above 2**126 is subnormal, and is lost."""
+    """The reciprocal of a divisor above 2**126 is subnormal, so the hardware flushes it to zero."""
     return np.where(np.abs(b) > 2.0**126, a * np.copysign(0, b), a / b)
 
 
@@ -172,7 +172,7 @@ def _extreme(beats: Function, merge_zeros: Function, form: Form) -> Operation:
     return single(type, (type, type), per_lane(type, choose_magnitude if magnitudes else choose))
 
 
-DECODERS: dict[str, Decoder] = {
+DECODERS: dict[str, FormDecoder] = {
     **{name: partial(_rounded, name) for name in ("add", "sub", "mul", "fma")},
     "mad": partial(_rounded, "fma"),
     "div": _divide,

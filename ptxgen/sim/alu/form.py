@@ -1,4 +1,4 @@
-"""An opcode taken apart, and the operation that it stands for."""
+"""An opcode split into its mnemonic and suffixes, and the operation that it stands for."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -37,13 +37,13 @@ class Operation:
     """One type for each register written. The text may leave out trailing ones."""
     operands: tuple[str, ...]
     run: Callable[..., tuple[Array, ...]]
-    """Never raises on a value, since inactive lanes hold garbage."""
+    """Computes the results. It never raises on a value, since inactive lanes hold garbage."""
     warp: bool = False
-    """Lanes exchange values, so arrays are shaped [warps, 32]. Otherwise any shapes that broadcast do."""
+    """Whether lanes exchange values. Arrays are then [warps, 32], and otherwise any shapes that broadcast."""
 
 
 class Form:
-    """A decoder takes the suffixes that it understands, so that any left over can be refused."""
+    """An opcode's suffixes. A decoder takes those that it understands, and any left over are refused."""
 
     def __init__(self, opcode: str, inputs: int = 0) -> None:
         self.opcode = opcode
@@ -72,8 +72,8 @@ class Form:
         """The next type, from left to right."""
         found = self.optional(BITS)
         if found is None or found not in allowed:
-            place = f" in place of .{found}" if found else ""
-            raise self.refusal(f"it needs {_alternatives(allowed)}{place}")
+            instead = f" in place of .{found}" if found else ""
+            raise self.refusal(f"it needs {_alternatives(allowed)}{instead}")
         return found
 
     def finish(self) -> None:
@@ -84,7 +84,7 @@ class Form:
         return SimulatorError(f"cannot simulate {self.opcode}: {reason}")
 
 
-Decoder: TypeAlias = Callable[[Form], Operation]
+FormDecoder: TypeAlias = Callable[[Form], Operation]
 
 
 def _alternatives(options: Collection[str]) -> str:

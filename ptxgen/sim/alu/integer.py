@@ -11,8 +11,8 @@ from ptxgen.sim.alu.form import (
     BITS,
     INTEGERS,
     SIGNED,
-    Decoder,
     Form,
+    FormDecoder,
     Function,
     Operation,
     integer,
@@ -136,7 +136,7 @@ def _dp4a(form: Form) -> Operation:
     a_byte, b_byte = (f"{type[0]}8" for type in types)
 
     def run(a: Array, b: Array, c: Array) -> tuple[Array]:
-        if a.shape != b.shape:  # numpy is slow to broadcast around an inner axis of four
+        if a.shape != b.shape:  # Broadcasting first is faster, since the inner axis has only four elements.
             a, b = np.broadcast_arrays(a, b)
         terms = np.multiply(_elements(a, a_byte), _elements(b, b_byte), dtype=np.int32).view(np.uint32)
         return (terms[..., 0] + terms[..., 1] + terms[..., 2] + terms[..., 3] + c,)
@@ -173,7 +173,7 @@ def _vabsdiff4(form: Form) -> Operation:
     return single(types[0], (*types[1:], types[0]), differ)
 
 
-DECODERS: dict[str, Decoder] = {
+DECODERS: dict[str, FormDecoder] = {
     "add": partial(_add, operator.add),
     "sub": partial(_add, operator.sub),
     **dict.fromkeys(("mul", "mad", "mul24", "mad24"), _multiply),

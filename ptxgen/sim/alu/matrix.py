@@ -1,6 +1,6 @@
 """The tensor cores' arithmetic, and the warp-wide instructions `mma` and `movmatrix`.
 
-Products are exact and their sum is cut to f32 once an instruction, towards zero as on the hardware.
+Products are exact, and each instruction truncates its accumulators to f32 once, as the hardware does.
 The hardware also drops the low bits of each small term, so the last bits of a float result may differ.
 """
 
@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from ptxgen.dtypes import Array
-from ptxgen.sim.alu.form import BITS, Decoder, Form, Operation, integer, raw
+from ptxgen.sim.alu.form import BITS, Form, FormDecoder, Operation, integer, raw
 from ptxgen.sim.alu.integer import saturate
 from ptxgen.sim.alu.rounding import FORMATS, reader, writer
 
 _FAMILIES = (
-    # the types of A and B, those of C and D, and the shapes
+    # Each row has the types of A and B, the accumulator types, and the shapes.
     (("f16",), ("f16", "f32"), ((16, 8, 8), (16, 8, 16))),
     (("bf16",), ("f32",), ((16, 8, 8), (16, 8, 16))),
     (("tf32",), ("f32",), ((16, 8, 4), (16, 8, 8))),
@@ -56,32 +56,30 @@ def decode(bits: Array, type: str) -> Array:
 
 def multiply_accumulate(a: Array, b: Array, c: Array | None, type: str, *, satfinite: bool = False) -> Array:
     """The bits of a @ b + c in the accumulator's `type`, from stacks of `decode`d matrices."""
-    total = a @ b if c is None else a @ b + c
+    acc = a @ b if c is None else a @ b + c
     if type == "s32":
-        exact = total.astype(np.int64)
+        exact = acc.astype(np.int64)
         bits: Array = saturate(exact, type) if satfinite else exact.astype(np.uint32)
     else:
-        bits = writer(type)(
-            (total.view(np.uint64) & _F32_DIGITS).view(np.float64) if type == "f32" else total
-        )
+        bits = writer(type)((acc.view(np.uint64) & _F32_DIGITS).view(np.float64) if type == "f32" else acc)
     return bits
 
 
 def _stack(registers: Sequence[Array], warps: int) -> Array:
     stacked = np.empty((len(registers), warps, 32), registers[0].dtype)
-    for place, register in enumerate(registers):
-        stacked[place] = register
+    for index, register in enumerate(registers):
+        stacked[index] = register
     return stacked
 
 
 def _operand(registers: Sequence[Array], warps: int, rows: int, type: str) -> Array:
-    """[warps, rows, columns]. A register spans 8 rows, 4 lanes to each. Registers go down, then across."""
+    """An A or B fragment as [warps, rows, columns]. Registers are 8-row tiles in column-major order."""
     tiles = _stack(registers, warps).reshape(-1, rows // 8, warps, 8, 4)
     return decode(tiles.transpose(2, 1, 3, 0, 4).reshape(warps, rows, -1), type)
 
 
 def _accumulator(registers: Sequence[Array], warps: int, rows: int, type: str) -> Array:
-    """[warps, rows, 8]. A lane holds two neighbouring columns, in one register or in two."""
+    """A C fragment as [warps, rows, 8]. A lane holds two adjacent columns, in one register or in two."""
     tiles = _stack(registers, warps).reshape(rows // 8, -1, warps, 8, 4)
     return decode(tiles.transpose(2, 0, 3, 4, 1).reshape(warps, rows, -1), type)
 
@@ -93,7 +91,7 @@ def _registers(accumulator: Array) -> tuple[Array, ...]:
 
 
 def _fragment(type: str, elements: int) -> tuple[str, ...]:
-    """The registers that each lane gives to a matrix of so many elements."""
+    """The types of the registers in a lane's fragment of a matrix with this many elements."""
     register = type if type in ("f32", "f64", "s32") else "b32"
     return (register,) * (elements * BITS[type] // (32 * BITS[register]))
 
@@ -102,10 +100,10 @@ def _mma(form: Form) -> Operation:
     for required in ("sync", "aligned", "row", "col"):
         form.choice((required,))
     d_type, a_type = form.type(("f16", "f32", "f64", "s32")), form.type(_FAMILY_OF)
-    inputs, sums, shapes = _FAMILY_OF[a_type]
-    b_type, c_type = form.type(inputs), form.type(sums)
+    inputs, acc_types, shapes = _FAMILY_OF[a_type]
+    b_type, c_type = form.type(inputs), form.type(acc_types)
     if d_type != c_type:
-        raise form.refusal("the result and the addend must have the same type")
+        raise form.refusal("the accumulators D and C must have the same type")
     named = {f"m{m}n{n}k{k}": (m, n, k) for m, n, k in shapes}
     m, n, k = named[form.choice(named)]
     satfinite = d_type == "s32" and form.flag("satfinite")
@@ -133,4 +131,4 @@ def _movmatrix(form: Form) -> Operation:
     return Operation(("b32",), ("b32",), transpose, warp=True)
 
 
-DECODERS: dict[str, Decoder] = {"mma": _mma, "movmatrix": _movmatrix}
+DECODERS: dict[str, FormDecoder] = {"mma": _mma, "movmatrix": _movmatrix}

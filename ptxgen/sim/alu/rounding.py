@@ -26,7 +26,7 @@ class Format:
     numpy: np.dtype[Any]
     fraction_bits: int
     min_exponent: int
-    """That of the smallest normal value."""
+    """The exponent of the smallest normal value."""
     largest: float
     nan: int
     """The bits of the NaN that arithmetic produces."""
@@ -73,7 +73,7 @@ def reader(type: str, ftz: bool = False) -> Function:
 
 
 def _round(values: Array, format: Format, mode: str) -> Any:
-    """The f64 values that the format can hold, or infinity."""
+    """Round values to the format's precision, or to infinity, and return them as f64."""
     values = values.astype(np.float64)
     scale = np.maximum(np.frexp(values)[1] - 1, format.min_exponent) - format.fraction_bits
     rounded = np.ldexp(TO_INTEGER[mode](np.ldexp(values, -scale)), scale)
@@ -113,9 +113,8 @@ def _flushing_writer(format: Format, mode: str) -> Function:
 
     def encode(values: Array) -> Any:
         bits = flush(write(values))
-        if np.count_nonzero(
-            bits & ~sign == smallest_normal
-        ):  # perhaps only by a subnormal's coarser rounding
+        # A result may have reached the smallest normal only because subnormals round more coarsely.
+        if np.count_nonzero(bits & ~sign == smallest_normal):
             return np.where(write(values * 2) & ~sign < 2 * smallest_normal, bits & sign, bits)
         return bits
 
@@ -132,7 +131,7 @@ def _clamp(format: Format, clamp: str) -> Function:
 
 
 def two_sum(a: Array, b: Array) -> tuple[Array, Array]:
-    """The nearest f64 to a + b, and exactly what it lacks."""
+    """Knuth's TwoSum: the nearest f64 to a + b, and its exact rounding error."""
     total = a + b
     b_part = total - a
     return total, (a - (total - b_part)) + (b - b_part)
@@ -151,6 +150,6 @@ def step(nearest: Array, error: Array, mode: str) -> Any:
 
 def sum_for(mode: str, a: Array, b: Array) -> Any:
     """a + b, ready to be rounded in `mode` to a format narrower than f64."""
-    if mode == "rm":  # only here does a sum that cancels give -0
+    if mode == "rm":  # Only in this mode does a sum that cancels give -0.
         return -sum_for("rp", -a, -b)
     return step(*two_sum(a.astype(np.float64), b.astype(np.float64)), "odd")

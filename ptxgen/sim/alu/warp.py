@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ptxgen.dtypes import Array
-from ptxgen.sim.alu.form import Decoder, Form, Function, Operation, integer
+from ptxgen.sim.alu.form import Form, FormDecoder, Function, Operation, integer
 
 _LANES = np.arange(32, dtype=np.int32)
 _LANE_BITS = np.uint32(1) << _LANES.astype(np.uint32)
@@ -19,13 +19,13 @@ _SHUFFLES: dict[str, Function] = {
     "bfly": lambda offset, segment: _LANES ^ offset,
     "idx": lambda offset, segment: _LANES & segment | offset & ~segment,
 }
-"""The lane that each lane asks for. `segment` masks the bits that number a lane's part of the warp."""
+"""The lane that each lane asks for. `segment` masks the bits that select a lane's segment of the warp."""
 
 _VOTES: dict[str, Function] = {
-    "ballot": lambda ayes, members: ayes,
-    "any": lambda ayes, members: ayes != 0,
-    "all": lambda ayes, members: ayes == members,
-    "uni": lambda ayes, members: (ayes == 0) | (ayes == members),
+    "ballot": lambda votes, members: votes,
+    "any": lambda votes, members: votes != 0,
+    "all": lambda votes, members: votes == members,
+    "uni": lambda votes, members: (votes == 0) | (votes == members),
 }
 
 _ARITHMETIC = ("u32", "s32")
@@ -40,7 +40,7 @@ _REDUCTIONS: dict[str, tuple[np.ufunc, tuple[str, ...]]] = {
 
 
 def _ballot(flags: Array) -> Array:
-    """The last axis, of 32 flags, as one word. The axis stays, with length one."""
+    """Pack the last axis, of 32 flags, into one word. The axis stays, with length one."""
     return np.ascontiguousarray(np.packbits(flags, axis=-1, bitorder="little")).view(np.uint32)
 
 
@@ -77,7 +77,7 @@ def _redux(form: Form) -> Operation:
     neutral = {"min": limits.max, "max": limits.min, "and": limits.max}.get(name, 0)
 
     def run(bits: Array, members: Array) -> tuple[Array]:
-        if np.all(members == members.flat[0]):  # one reduction then serves the whole warp
+        if np.all(members == members.flat[0]):  # With equal masks, one reduction serves the whole warp.
             members = members.flat[0]
         terms = np.where(members[..., None] & _LANE_BITS, bits.view(value)[:, None, :], value.type(neutral))
         return (function.reduce(terms, axis=-1, dtype=value).view(np.uint32),)
@@ -108,7 +108,7 @@ def _elect(form: Form) -> Operation:
     return Operation(("u32", "pred"), ("b32",), run, warp=True)
 
 
-def _synchronised(decode: Decoder) -> Decoder:
+def _synchronised(decode: FormDecoder) -> FormDecoder:
     def decode_sync(form: Form) -> Operation:
         form.choice(("sync",))
         return decode(form)
@@ -116,7 +116,7 @@ def _synchronised(decode: Decoder) -> Decoder:
     return decode_sync
 
 
-DECODERS: dict[str, Decoder] = {
+DECODERS: dict[str, FormDecoder] = {
     "shfl": _synchronised(_shfl),
     "vote": _synchronised(_vote),
     "redux": _synchronised(_redux),

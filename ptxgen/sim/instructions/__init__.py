@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ptxgen.sim.decoder import Decoder
+from ptxgen.sim.decoder import StepDecoder
 from ptxgen.sim.findings import Finding
 from ptxgen.sim.instructions import (
     barriers,
@@ -17,10 +17,10 @@ from ptxgen.sim.instructions import (
     wgmma,
     wmma,
 )
-from ptxgen.sim.steps import Step
+from ptxgen.sim.steps import DecodedStep
 from ptxgen.sim.syntax import TYPE_BYTES
 
-_FAMILIES: dict[str, Callable[[Decoder], None]] = {
+_FAMILIES: dict[str, Callable[[StepDecoder], None]] = {
     mnemonic: decoder
     for family in (
         barriers,
@@ -51,7 +51,7 @@ _KEEP_OPERANDS = {
 """Modifiers that never change which operands an instruction takes."""
 
 
-def decode(d: Decoder) -> list[Step]:
+def decode(d: StepDecoder) -> list[DecodedStep]:
     """The steps of an instruction, from the family with the longest mnemonic that starts its opcode."""
     parts = d.opcode.split(".")
     for length in range(min(len(parts), _LONGEST), 0, -1):

@@ -1,4 +1,4 @@
-"""Barriers of a warp, of a block (the sixteen named ones) and of a cluster."""
+"""Barriers of a warp, of a CTA (the sixteen named ones) and of a cluster."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from ptxgen.dtypes import Array
-from ptxgen.sim.decoder import Decoder, spread
+from ptxgen.sim.decoder import StepDecoder, spread
 from ptxgen.sim.instructions import convergence
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.steps import Reader, Step
+from ptxgen.sim.steps import DecodedStep, Reader
 from ptxgen.sim.threads import WARP, Threads
 
 NAMED_BARRIERS = 16
@@ -21,7 +21,7 @@ _REDUCTIONS: dict[str, Callable[[Array, Array], Array]] = {
 
 
 @dataclass
-class _Gathering:
+class _OpenBarrier:
     """A named barrier that some warps have reached."""
 
     expected: int
@@ -32,14 +32,14 @@ class _Gathering:
     threads: int = 0
 
 
-class _Named:
+class _NamedBarriers:
     def __init__(self, m: Machine) -> None:
         self.m = m
-        self.open: dict[tuple[int, int], _Gathering] = {}
-        """By block and name."""
+        self.open: dict[tuple[int, int], _OpenBarrier] = {}
+        """The barriers that still await warps, keyed by CTA and barrier number."""
         self.held = np.zeros(m.batch.warps, np.bool_)
         self.tally = np.zeros((2, m.batch.warps), np.int64)
-        """For each warp, how many threads brought a true predicate to its last barrier, and how many came."""
+        """For `bar.red`: the true predicates and the threads that each warp's last barrier counted."""
 
     def arrive(
         self, t: Threads, names: Array, counts: Array | None, votes: Array | None, waits: bool
@@ -48,12 +48,12 @@ class _Named:
         m.changes += 1
         m.require(names < NAMED_BARRIERS, t.ids, "invalid", f"barriers are numbered below {NAMED_BARRIERS}.")
         if counts is None:
-            if votes is None and t.count == len(t.blocks) * batch.block_threads and (names == names[0]).all():
-                m.ordering.sync_blocks(t)
+            if votes is None and t.count == len(t.ctas) * batch.cta_threads and (names == names[0]).all():
+                m.ordering.sync_ctas(t)
                 return
-            problem = "this barrier is for the whole block, and some lanes of this warp have exited."
+            problem = "this barrier is for the whole CTA, and some lanes of this warp have exited."
             m.require((t.lanes == batch.all.lanes).take(t.warp), t.ids, "barrier", problem)
-            counts = np.full(t.count, batch.block_warps * WARP)
+            counts = np.full(t.count, batch.cta_warps * WARP)
         problem = f"a barrier's thread count must be a positive multiple of {WARP}."
         m.require((counts % WARP == 0) & (counts > 0), t.ids, "invalid", problem)
         m.ordering.sync_warps(t)
@@ -62,9 +62,9 @@ class _Named:
         trues = sizes if votes is None else np.add.reduceat(votes.astype(np.int64), firsts)
         columns = (t.ids[firsts], names[firsts], counts[firsts] // WARP, trues, sizes)
         for thread, name, expected, true, size in zip(*(column.tolist() for column in columns), strict=True):
-            key = thread // WARP % batch.blocks, name
+            key = thread // WARP % batch.ctas, name
             barrier = self.open.get(key) or self.open.setdefault(
-                key, _Gathering(expected, m.ordering.blank())
+                key, _OpenBarrier(expected, m.ordering.blank())
             )
             barrier.true += true
             barrier.threads += size
@@ -72,7 +72,7 @@ class _Named:
             if len(barrier.arrived) == expected:
                 self._release(self.open.pop(key))
 
-    def _join(self, barrier: _Gathering, thread: int, expected: int, waits: bool) -> None:
+    def _join(self, barrier: _OpenBarrier, thread: int, expected: int, waits: bool) -> None:
         warp = thread // WARP
         if barrier.expected != expected:
             problem = (
@@ -89,17 +89,17 @@ class _Named:
             barrier.waiting.append(warp)
             self.held[warp] = True
 
-    def _release(self, barrier: _Gathering) -> None:
+    def _release(self, barrier: _OpenBarrier) -> None:
         self.m.ordering.clocks[barrier.waiting] = barrier.clock
         self.held[barrier.waiting] = False
         self.tally[:, barrier.waiting] = [[barrier.true], [barrier.threads]]
 
 
 def _released(m: Machine, t: Threads) -> Threads:
-    return t.where(~m.unit(_Named).held.take(t.warp))
+    return t.where(~m.unit(_NamedBarriers).held.take(t.warp))
 
 
-def _named(d: Decoder) -> None:
+def _named(d: StepDecoder) -> None:
     d.ignore(("cta", "aligned"))
     mode = d.need(("sync", "arrive", "red"))
     reduces = mode == "red"
@@ -110,22 +110,22 @@ def _named(d: Decoder) -> None:
 
     def arrive(m: Machine, t: Threads) -> None:
         given = counts(m, t) if counts else None, spread(votes(m, t), t) if votes else None
-        m.unit(_Named).arrive(t, names(m, t), *given, waits=mode != "arrive")
+        m.unit(_NamedBarriers).arrive(t, names(m, t), *given, waits=mode != "arrive")
 
     d.emit(arrive, gate=convergence.live_lanes)
     if reduces:
         reduce, write = _REDUCTIONS[d.need(_REDUCTIONS)], d.result(operands[0], d.need(("u32", "pred")))
-        d.emit(lambda m, t: write(m, t, reduce(*m.unit(_Named).tally[:, t.warp])), gate=_released)
+        d.emit(lambda m, t: write(m, t, reduce(*m.unit(_NamedBarriers).tally[:, t.warp])), gate=_released)
     elif mode == "sync":
         d.emit(gate=_released)
 
 
-def _warp_sync(d: Decoder) -> None:
+def _warp_sync(d: StepDecoder) -> None:
     gate = convergence.members(d.source(d.operands(1)[0], "b32"))
     d.emit(lambda m, t: m.ordering.sync_warps(t), gate=gate)
 
 
-class _Cluster:
+class _ClusterBarriers:
     def __init__(self, m: Machine) -> None:
         self.m = m
         self.arrivals = np.zeros(m.batch.size, np.int64)
@@ -150,7 +150,7 @@ class _Cluster:
         phases = np.zeros(m.batch.clusters, np.int64)
         for cluster, ids in m.live.by_cluster:
             phases[cluster] = self.arrivals[ids].min()
-        return t.where(phases[m.batch.block[t.index] // m.batch.cluster_size] >= self.arrivals[t.index])
+        return t.where(phases[m.batch.cta[t.index] // m.batch.cluster_size] >= self.arrivals[t.index])
 
     def leave(self, t: Threads) -> None:
         self.owes_wait[t.index] = False
@@ -160,22 +160,24 @@ class _Cluster:
             )
 
 
-def _cluster_arrive(d: Decoder) -> None:
+def _cluster_arrive(d: StepDecoder) -> None:
     d.operands(0)
     d.ignore(("release", "relaxed"))
     gate = convergence.live_lanes if d.flag("aligned") else None
-    d.emit(lambda m, t: m.unit(_Cluster).arrive(t), gate=gate)
+    d.emit(lambda m, t: m.unit(_ClusterBarriers).arrive(t), gate=gate)
 
 
-def _cluster_wait(d: Decoder) -> None:
+def _cluster_wait(d: StepDecoder) -> None:
     d.operands(0)
     d.ignore(("acquire", "aligned"))
-    d.emit(lambda m, t: m.unit(_Cluster).leave(t), gate=lambda m, t: m.unit(_Cluster).complete(t))
+    d.emit(
+        lambda m, t: m.unit(_ClusterBarriers).leave(t), gate=lambda m, t: m.unit(_ClusterBarriers).complete(t)
+    )
 
 
-def explain_wait(m: Machine, step: Step, t: Threads) -> tuple[int, str]:
+def explain_wait(m: Machine, step: DecodedStep, t: Threads) -> tuple[int, str]:
     """One of the threads that wait for ever at a step, and why."""
-    for (_, name), barrier in m.unit(_Named).open.items():
+    for (_, name), barrier in m.unit(_NamedBarriers).open.items():
         if step.gate is _released and (warps := set(barrier.waiting).intersection(t.warps.tolist())):
             counts = f"{len(barrier.arrived) * WARP} of the {barrier.expected * WARP} threads"
             return min(warps) * WARP, f"only {counts} that barrier {name} expects reach it."

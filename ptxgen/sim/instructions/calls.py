@@ -11,46 +11,46 @@ from dataclasses import dataclass
 import numpy as np
 
 from ptxgen.dtypes import Array
-from ptxgen.sim.decoder import Decoder, flatten, spread
+from ptxgen.sim.decoder import StepDecoder, flatten, spread
 from ptxgen.sim.instructions import syscalls
 from ptxgen.sim.instructions.control import exit_thread
 from ptxgen.sim.linker import CALL_SITE, DEPTH, MAX_RECURSION
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.steps import Carry, Reader, Writer
-from ptxgen.sim.syntax import Address, Name, Number, Operand, Routine
+from ptxgen.sim.steps import Reader, ValueMove, Writer
+from ptxgen.sim.syntax import Address, Identifier, Immediate, Operand, Routine
 from ptxgen.sim.threads import Threads
 
 
-def _size(d: Decoder, operand: Operand) -> int:
-    """The bytes of an argument or a result, or 0 for a constant, which fits any."""
-    if isinstance(operand, Number):
+def _size(d: StepDecoder, operand: Operand) -> int:
+    """The bytes of an argument or a result, or 0 for a constant, which fits any size."""
+    if isinstance(operand, Immediate):
         return 0
     slot, variable = d.slot(operand), d.variable(operand)
     if slot is not None:
         return d.registers.dtypes[slot].itemsize
-    if variable is None or variable.space != "local" or not isinstance(operand, Name) or operand.offset:
+    if variable is None or variable.space != "local" or not isinstance(operand, Identifier) or operand.offset:
         d.malformed("a call passes registers, constants and .param variables.")
     return variable.nbytes or d.unsupported(f"it cannot pass {variable.name}, which has no size")
 
 
-def _register_type(d: Decoder, operand: Operand, size: int) -> str:
+def _register_type(d: StepDecoder, operand: Operand, size: int) -> str:
     slot = d.slot(operand)
     if size not in (1, 2, 4, 8):
         d.malformed(f"a constant cannot stand for {size} bytes.")
     return "pred" if slot is not None and d.registers.dtypes[slot] == np.bool_ else f"b{8 * size}"
 
 
-def _reader(d: Decoder, operand: Operand, size: int) -> Reader:
+def _reader(d: StepDecoder, operand: Operand, size: int) -> Reader:
     """Gives a row of `size` bytes for each thread."""
-    if isinstance(operand, Name) and d.variable(operand):
+    if isinstance(operand, Identifier) and d.variable(operand):
         address = d.address(Address(operand), "local")
         return lambda m, t: m.memory.frames[t.ids[:, None], address(m, t)[:, None] + np.arange(size)]
     read = d.source(operand, _register_type(d, operand, size))
     return lambda m, t: spread(read(m, t), t).copy().view(np.uint8).reshape(t.count, size)
 
 
-def _writer(d: Decoder, operand: Operand, size: int) -> Writer:
-    if isinstance(operand, Name) and d.variable(operand):
+def _writer(d: StepDecoder, operand: Operand, size: int) -> Writer:
+    if isinstance(operand, Identifier) and d.variable(operand):
         address = d.address(Address(operand), "local")
 
         def store(m: Machine, t: Threads, rows: Array) -> None:
@@ -61,13 +61,13 @@ def _writer(d: Decoder, operand: Operand, size: int) -> Writer:
     return lambda m, t, rows: write(m, t, rows.view(f"u{size}")[:, 0])
 
 
-def _formals(d: Decoder, function: Routine, formals: list[Name]) -> list[int]:
+def _formals(d: StepDecoder, function: Routine, formals: list[Identifier]) -> list[int]:
     """The sizes of a function's parameters or results."""
     with d.within(function.scope):
         return [_size(d, formal) for formal in formals]
 
 
-def _fits(d: Decoder, operands: list[Operand], sizes: list[int]) -> bool:
+def _fits(d: StepDecoder, operands: list[Operand], sizes: list[int]) -> bool:
     return len(operands) == len(sizes) and all(
         _size(d, operand) in (0, size) for operand, size in zip(operands, sizes, strict=True)
     )
@@ -93,8 +93,8 @@ class _Stacks:
 
 
 @dataclass
-class _Link:
-    """From one call to one function that it may reach."""
+class _CallEdge:
+    """Connects a call site to one function that it may call, and passes the arguments and results."""
 
     function: Routine
     address: int
@@ -129,17 +129,17 @@ class _Link:
             write(m, t, rows)
 
 
-def _call(d: Decoder) -> None:
+def _call(d: StepDecoder) -> None:
     d.flag("uni")
     outputs, name, inputs = d.operands(3)
-    assert isinstance(name, Name)
+    assert isinstance(name, Identifier)
     results, arguments, direct = flatten([outputs]), flatten([inputs]), d.slot(name) is None
     functions = d.graph.callees(d.instruction)
     if direct and not functions:
         _call_driver(d, name.text, results, arguments)
         return
-    links = [
-        _Link(
+    edges = [
+        _CallEdge(
             function,
             d.layout.module.functions[function.name],
             function in d.graph.recursive,
@@ -151,61 +151,61 @@ def _call(d: Decoder) -> None:
         if _fits(d, arguments, _formals(d, function, function.parameters))
         and _fits(d, results, _formals(d, function, function.results))
     ]
-    if direct and not links:
+    if direct and not edges:
         d.malformed(f"the arguments or results do not match those of {name.text}.")
-    if d.guard:  # the threads that make no call must skip its second step too
+    if d.guard:  # Threads whose guard is false must skip both steps of the call.
         d.guard = dataclasses.replace(d.guard, negated=not d.guard.negated)
         d.emit(targets=(d.position + 1,))
         d.guard = None
-    _emit_jump(d, links, d.numbers(Number(links[0].address) if direct else name, "u64"), arguments)
-    _emit_landing(d, links, results)
+    _emit_jump(d, edges, d.numbers(Immediate(edges[0].address) if direct else name, "u64"), arguments)
+    _emit_return_site(d, edges, results)
 
 
-def _emit_jump(d: Decoder, links: list[_Link], pointer: Reader, arguments: list[Operand]) -> None:
-    for link in links:
-        sizes = _formals(d, link.function, link.function.parameters)
-        for argument, formal, size in zip(arguments, link.function.parameters, sizes, strict=True):
+def _emit_jump(d: StepDecoder, edges: list[_CallEdge], pointer: Reader, arguments: list[Operand]) -> None:
+    for edge in edges:
+        sizes = _formals(d, edge.function, edge.function.parameters)
+        for argument, formal, size in zip(arguments, edge.function.parameters, sizes, strict=True):
             read = _reader(d, argument, size)
-            with d.within(link.function.scope):
-                link.arguments.append((read, _writer(d, formal, size)))
-    addresses = np.array([link.address for link in links], np.int64)
+            with d.within(edge.function.scope):
+                edge.arguments.append((read, _writer(d, formal, size)))
+    addresses = np.array([edge.address for edge in edges], np.int64)
 
     def run(m: Machine, t: Threads) -> None:
         # Passing the arguments may overwrite the register with the pointer, so `choice` needs a copy.
         pointers = m.unit(_Stacks).function[t.index] = pointer(m, t)
         problem = "this pointer leads to no function with such arguments and results."
         m.require((pointers[:, None] == addresses).any(axis=1), t.ids, "invalid", problem)
-        for link in links:
-            if callers := t.where(pointers == link.address):
-                link.enter(m, callers)
+        for edge in edges:
+            if callers := t.where(pointers == edge.address):
+                edge.enter(m, callers)
 
     def choice(m: Machine, t: Threads) -> Array:
         return np.asarray((m.unit(_Stacks).function[t.index][:, None] == addresses).argmax(axis=1))
 
-    targets = tuple(d.graph.starts[link.function] for link in links)
-    step = d.emit(run, targets=targets, choice=choice if len(links) > 1 else None)
-    step.carry = Carry.dropping(map(d.slot, arguments))
+    targets = tuple(d.graph.starts[edge.function] for edge in edges)
+    step = d.emit(run, targets=targets, choice=choice if len(edges) > 1 else None)
+    step.move = ValueMove.untracked(map(d.slot, arguments))
 
 
-def _emit_landing(d: Decoder, links: list[_Link], results: list[Operand]) -> None:
-    for link in links:
-        sizes = _formals(d, link.function, link.function.results)
-        for result, formal, size in zip(results, link.function.results, sizes, strict=True):
+def _emit_return_site(d: StepDecoder, edges: list[_CallEdge], results: list[Operand]) -> None:
+    for edge in edges:
+        sizes = _formals(d, edge.function, edge.function.results)
+        for result, formal, size in zip(results, edge.function.results, sizes, strict=True):
             write = _writer(d, result, size)
-            with d.within(link.function.scope):
-                link.results.append((_reader(d, formal, size), write))
+            with d.within(edge.function.scope):
+                edge.results.append((_reader(d, formal, size), write))
 
     def run(m: Machine, t: Threads) -> None:
         functions = m.unit(_Stacks).function[t.index]
-        for link in links:
-            if callers := t.where(functions == link.address):
-                link.leave(m, callers)
+        for edge in edges:
+            if callers := t.where(functions == edge.address):
+                edge.leave(m, callers)
 
     step = d.emit(run)
-    step.carry = Carry.dropping(step.reads)
+    step.move = ValueMove.untracked(step.reads)
 
 
-def _call_driver(d: Decoder, name: str, results: list[Operand], arguments: list[Operand]) -> None:
+def _call_driver(d: StepDecoder, name: str, results: list[Operand], arguments: list[Operand]) -> None:
     syscall = syscalls.SYSCALLS.get(name) or d.unsupported(f"the text does not define {name}")
     if not (_fits(d, arguments, syscall.arguments) and _fits(d, results, syscall.results[: len(results)])):
         d.malformed(f"the arguments or results do not match those of {name}.")
@@ -221,7 +221,7 @@ def _call_driver(d: Decoder, name: str, results: list[Operand], arguments: list[
     d.emit(run)
 
 
-def _return(d: Decoder) -> None:
+def _return(d: StepDecoder) -> None:
     if d.routine is d.graph.entry:
         exit_thread(d)
         return

@@ -1,30 +1,30 @@
-"""Branches, exits, fences, and instructions that only steer the hardware."""
+"""Branches, exits, fences, PDL, and instructions that only tune the hardware, such as prefetches."""
 
 import math
 
 import numpy as np
 
-from ptxgen.sim.decoder import Decoder
+from ptxgen.sim.decoder import StepDecoder
 from ptxgen.sim.instructions import convergence
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.syntax import Name
+from ptxgen.sim.syntax import Identifier
 from ptxgen.sim.threads import WARP, Threads
 
 SCOPES = ("cta", "cluster", "gpu", "sys")
 _REGISTER_FILE = 1 << 16
 
 
-def _name(d: Decoder, count: int) -> str:
+def _name(d: StepDecoder, count: int) -> str:
     label = d.operands(count)[-1]
-    return label.text if isinstance(label, Name) else d.malformed("a branch takes a label.")
+    return label.text if isinstance(label, Identifier) else d.malformed("a branch takes a label.")
 
 
-def _branch(d: Decoder) -> None:
+def _branch(d: StepDecoder) -> None:
     d.flag("uni")
     d.emit(targets=(d.label(_name(d, 1)),))
 
 
-def _indexed_branch(d: Decoder) -> None:
+def _indexed_branch(d: StepDecoder) -> None:
     d.flag("uni")
     name = _name(d, 2)
     tables = [scope.branch_tables[name] for scope in d.scope.chain() if name in scope.branch_tables]
@@ -37,7 +37,7 @@ def _indexed_branch(d: Decoder) -> None:
     d.emit(check, targets=tuple(map(d.label, labels)), choice=choice)
 
 
-def exit_thread(d: Decoder) -> None:
+def exit_thread(d: StepDecoder) -> None:
     d.flag("uni")
     d.operands(0)
 
@@ -50,14 +50,14 @@ def exit_thread(d: Decoder) -> None:
     d.emit(run, exits=True)
 
 
-def _trap(d: Decoder) -> None:
+def _trap(d: StepDecoder) -> None:
     def run(m: Machine, t: Threads) -> None:
         raise m.finding("trap", "the kernel stopped itself.", t.ids[0])
 
     d.emit(run, exits=True)
 
 
-def _fence(d: Decoder) -> None:
+def _fence(d: StepDecoder) -> None:
     """Memory is sequentially consistent here, so there is nothing to do."""
     d.operands(0)
     d.ignore((*SCOPES, "gl", "sc", "acq_rel", "acquire", "release", "mbarrier_init"))
@@ -65,29 +65,29 @@ def _fence(d: Decoder) -> None:
     d.emit()
 
 
-def _proxy_fence(d: Decoder) -> None:
+def _proxy_fence(d: StepDecoder) -> None:
     d.operands(0)
     shared = d.take(("global", "shared::cta", "shared::cluster")) != "global"
     d.emit((lambda m, t: m.ordering.fence_proxy(t)) if shared else None)
 
 
-def _tensor_map_fence(d: Decoder) -> None:
+def _tensor_map_fence(d: StepDecoder) -> None:
     d.operands(0, 2)
     d.ignore((*SCOPES, "acquire", "release"))
     d.emit()
 
 
-def _wait_for_grid(d: Decoder) -> None:
+def _wait_for_grid(d: StepDecoder) -> None:
     d.operands(0)
-    d.emit(lambda m, t: m.ordering.learn(t, m.ordering.earlier_grids, 1))
+    d.emit(lambda m, t: m.ordering.advance(t, m.ordering.earlier_grids, 1))
 
 
-def _launch_dependents(d: Decoder) -> None:
+def _launch_dependents(d: StepDecoder) -> None:
     d.operands(0)
     d.emit(lambda m, t: m.ordering.release_next_grid(t))
 
 
-def _nanosleep(d: Decoder) -> None:
+def _nanosleep(d: StepDecoder) -> None:
     d.source(d.operands(1)[0], d.need(("u32",)))
 
     def run(m: Machine, t: Threads) -> None:
@@ -97,47 +97,47 @@ def _nanosleep(d: Decoder) -> None:
 
 
 class _RegisterPool:
-    """A block starts with the most registers that its entry's attributes allow, and its warps trade them."""
+    """The register pool of `setmaxnreg`. A CTA starts with the maximum that its entry's attributes allow."""
 
     def __init__(self, m: Machine) -> None:
         self.m = m
         attributes, batch = m.resources.attributes, m.batch
-        threads = math.prod(attributes.get("maxntid") or (batch.block_warps * WARP,))
+        threads = math.prod(attributes.get("maxntid") or (batch.cta_warps * WARP,))
         fitting = _REGISTER_FILE // (threads * math.prod(attributes.get("minnctapersm", ()))) // 8 * 8
         self.held = np.full(batch.warps, min(fitting, 256, *attributes.get("maxnreg", ())))
-        self.spare = np.zeros(batch.blocks, np.int64)
+        self.spare = np.zeros(batch.ctas, np.int64)
 
-    def trade(self, t: Threads, count: int) -> Threads:
+    def reallocate(self, t: Threads, count: int) -> Threads:
         """Give `count` registers to each warpgroup for which there are enough, and return their threads."""
         batch = self.m.batch
         t = convergence.all_warps_of_group(self.m, t)
-        for warps in t.warps[np.argsort(t.warps % batch.blocks, kind="stable")].reshape(-1, 4):
-            block, more = warps[0] % batch.blocks, count - self.held[warps[0]]
-            if more <= self.spare[block]:
-                self.spare[block] -= more
+        for warps in t.warps[np.argsort(t.warps % batch.ctas, kind="stable")].reshape(-1, 4):
+            cta, more = warps[0] % batch.ctas, count - self.held[warps[0]]
+            if more <= self.spare[cta]:
+                self.spare[cta] -= more
                 self.held[warps] = count
                 self.m.changes += 1
         return t.where(self.held.take(t.warp) == count)
 
 
-def _setmaxnreg(d: Decoder) -> None:
+def _setmaxnreg(d: StepDecoder) -> None:
     d.need(("inc", "dec"))
     d.ignore(("sync", "aligned", "u32"))
     count = d.integer(d.operands(1)[0])
     if count not in range(24, 257, 8):
         d.malformed("the register count must be a multiple of 8 from 24 to 256.")
-    d.emit(gate=lambda m, t: m.unit(_RegisterPool).trade(t, count))
+    d.emit(gate=lambda m, t: m.unit(_RegisterPool).reallocate(t, count))
 
 
-def _createpolicy(d: Decoder) -> None:
+def _createpolicy(d: StepDecoder) -> None:
     priorities = (f"L2::evict_{priority}" for priority in ("first", "last", "normal", "unchanged"))
     d.ignore((*priorities, "fractional", "range", "global", "cvt", "L2"))
     write = d.result(d.operands(1, 4)[0], d.need(("b64",)))
     d.emit(lambda m, t: write(m, t, np.zeros(1, np.uint64)))
 
 
-def _prefetch(d: Decoder) -> None:
-    """A prefetch never faults and is never seen."""
+def _prefetch(d: StepDecoder) -> None:
+    """A prefetch never faults and changes no result, so only its operand is checked."""
     d.ignore(
         ("global", "local", "const", "param", "tensormap", "L1", "L2", "L2::evict_last", "L2::evict_normal")
     )

@@ -19,7 +19,7 @@ def all_lanes(m: Machine, t: Threads) -> Threads:
 
 
 def all_warps_of_group(m: Machine, t: Threads) -> Threads:
-    group = m.batch.thread[t.index] // WARPGROUP * m.batch.blocks + m.batch.block[t.index]
+    group = m.batch.thread[t.index] // WARPGROUP * m.batch.ctas + m.batch.cta[t.index]
     return t.where(np.bincount(group).take(group) == WARPGROUP)
 
 

@@ -1,4 +1,4 @@
-"""Asynchronous copies of plain ranges of bytes.
+"""Asynchronous copies of ranges of bytes: `cp.async`, TMA's bulk copies, and `st.async`.
 
 Each copy moves its data at once. What makes it asynchronous is that its accesses belong to an agent
 of their own, which no thread's clock covers until the matching wait.
@@ -11,7 +11,7 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.sim.context import Access
-from ptxgen.sim.decoder import Decoder
+from ptxgen.sim.decoder import StepDecoder
 from ptxgen.sim.instructions.loads import (
     ATOMIC_OPERATIONS,
     SPACES,
@@ -24,21 +24,21 @@ from ptxgen.sim.instructions.loads import (
 from ptxgen.sim.instructions.mbarriers import MBarriers
 from ptxgen.sim.layout import RANK_SHIFT
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.ordering import PLAIN, Groups
+from ptxgen.sim.ordering import PLAIN, CommitGroups
 from ptxgen.sim.syntax import TYPE_BYTES
 from ptxgen.sim.threads import Threads
 from ptxgen.sim.values import RAW
 
 CHUNK = 16
-"""The copy engine moves aligned chunks of this many bytes."""
+"""TMA moves aligned chunks of this many bytes."""
 COMPLETE_TX = "mbarrier::complete_tx::bytes"
 
 READ_GLOBAL = Access("global", reads=True)
 WRITE_GLOBAL = Access("global", writes=True)
 _UPDATE_GLOBAL = Access("global", reads=True, writes=True, strong=True)
 _WRITE_SHARED = Access("shared", writes=True)
-_ENGINE_READ = Access("shared", reads=True, proxy=True)
-_ENGINE_WRITE = Access("cluster", writes=True, proxy=True)
+_TMA_READ = Access("shared", reads=True, async_proxy=True)
+_TMA_WRITE = Access("cluster", writes=True, async_proxy=True)
 _WRITE_CLUSTER = Access("cluster", writes=True)
 
 
@@ -61,15 +61,15 @@ def load_prefixes(m: Machine, ids: Array, addresses: Array, size: int, lengths: 
     return rows
 
 
-def _copy(d: Decoder) -> None:
+def _copy(d: StepDecoder) -> None:
     sizes = (16,) if d.need(("ca", "cg")) == "cg" else (4, 8, 16)
     d.need(("shared", "shared::cta"))
     d.need(("global",))
-    to, origin, count, *rest = without_hints(d, 3, 4)
+    dst, src, count, *rest = without_hints(d, 3, 4)
     size = d.integer(count)
     if size not in sizes:
         d.malformed(f"{d.opcode} copies {' or '.join(map(str, sizes))} bytes.")
-    target, source = d.address(to, "shared"), d.address(origin, "global")
+    target, source = d.address(dst, "shared"), d.address(src, "global")
     slot = d.slot(rest[0]) if rest else None
     skips = (
         d.source(rest[0], "pred") if slot is not None and d.registers.dtypes[slot] == RAW["pred"] else None
@@ -85,17 +85,17 @@ def _copy(d: Decoder) -> None:
     d.emit(run)
 
 
-class _CopyGroups(Groups):
+class _CopyGroups(CommitGroups):
     def __init__(self, m: Machine) -> None:
         super().__init__(m.batch.size)
 
 
-class _BulkGroups(Groups):
+class _BulkGroups(CommitGroups):
     def __init__(self, m: Machine) -> None:
         super().__init__(m.batch.size)
         self.m = m
         self.last_read = np.zeros(m.batch.size, np.int32)
-        """When each thread last had the copy engine read shared memory for a bulk group."""
+        """The time at which each thread's latest bulk store read shared memory."""
         m.exit_checks.append(self._require_done)
 
     def _require_done(self, t: Threads) -> None:
@@ -110,7 +110,7 @@ class _BulkGroups(Groups):
             m.report(m.finding("async", problem, thread))
 
 
-def _groups(d: Decoder) -> None:
+def _groups(d: StepDecoder) -> None:
     kind = _BulkGroups if ".bulk." in d.opcode else _CopyGroups
     commits, waits = "wait_group" not in d.opcode, "commit_group" not in d.opcode
     if kind is _BulkGroups and waits:
@@ -128,42 +128,42 @@ def _groups(d: Decoder) -> None:
 
 
 @dataclass(frozen=True)
-class Delivery:
-    """Data on its way to shared memory, in pieces of one size, and the mbarriers that count its bytes."""
+class AsyncStore:
+    """Vectors of one size on their way to shared memory, and the mbarriers that count their bytes."""
 
     ids: Array
     barriers: Array
-    """An address for each of the threads `ids`."""
+    """The address of the mbarrier that each of the threads `ids` signals."""
     owners: Array
-    """For each piece, the position in `ids` of the thread that sends it."""
+    """For each vector, the position in `ids` of the thread that sends it."""
     addresses: Array
     data: Array
-    access: Access = _ENGINE_WRITE
+    access: Access = _TMA_WRITE
 
     def send(self, m: Machine, masks: Array | None = None) -> None:
-        """With `masks`, to the same place in each block whose rank a thread's mask names."""
+        """Store the data. With `masks`, multicast it to the same offset in each CTA that a mask names."""
         if masks is None:
             self._write(m)
             return
-        problem = "the multicast mask must name some blocks of this cluster, and no others."
+        problem = "the multicast mask must name some CTAs of this cluster, and no others."
         m.require((masks > 0) & (masks < 1 << m.batch.cluster_size), self.ids, "invalid", problem)
         within = (1 << RANK_SHIFT) - 1
         for rank in range(m.batch.cluster_size):
-            pieces = np.flatnonzero(masks[self.owners] >> rank & 1)
-            if pieces.size:
+            selected = np.flatnonzero(masks[self.owners] >> rank & 1)
+            if selected.size:
                 barriers, addresses = (
-                    each & within | rank << RANK_SHIFT for each in (self.barriers, self.addresses[pieces])
+                    each & within | rank << RANK_SHIFT for each in (self.barriers, self.addresses[selected])
                 )
-                data = self.data.reshape(len(self.owners), -1)[pieces]
+                data = self.data.reshape(len(self.owners), -1)[selected]
                 dataclasses.replace(
-                    self, barriers=barriers, owners=self.owners[pieces], addresses=addresses, data=data
+                    self, barriers=barriers, owners=self.owners[selected], addresses=addresses, data=data
                 )._write(m)
 
     def _write(self, m: Machine) -> None:
         barriers, senders = m.unit(MBarriers), self.ids.take(self.owners)
         if m.batch.cluster_size > 1:
             together = (self.addresses ^ self.barriers.take(self.owners)) >> RANK_SHIFT == 0
-            m.require(together, senders, "invalid", "the mbarrier must be in the block that gets the data.")
+            m.require(together, senders, "invalid", "the mbarrier must be in the CTA that gets the data.")
         agents = np.empty(len(self.ids), np.int64)
         signalled = list(barriers.find(self.ids, self.barriers, remote=True))
         for barrier, positions in signalled:
@@ -172,14 +172,14 @@ class Delivery:
         nbytes = np.bincount(self.owners, minlength=len(self.ids)) * (self.data.nbytes // len(senders))
         for barrier, positions in signalled:
             if total := int(nbytes.take(positions).sum()):
-                m.ordering.pass_on(self.ids.take(positions), barrier.gathered)
-                barrier.gathered[PLAIN, barrier.agent] = m.ordering.now
+                m.ordering.propagate(self.ids.take(positions), barrier.arrived_clock)
+                barrier.arrived_clock[PLAIN, barrier.agent] = m.ordering.now
                 barriers.signal(barrier, self.ids.take(positions), [0], [-total])
 
 
 def read_for_group(m: Machine, ids: Array, addresses: Array, size: int) -> Array:
-    """The copy engine's read of shared memory for a copy that a bulk group tracks."""
-    data = m.memory.load(_ENGINE_READ, ids, addresses, size, m.ordering.copy_agent(ids))
+    """TMA's read of shared memory for a store, which lasts until its bulk group is waited for."""
+    data = m.memory.load(_TMA_READ, ids, addresses, size, m.ordering.copy_agent(ids))
     m.unit(_BulkGroups).last_read[ids] = m.ordering.now
     return data
 
@@ -187,7 +187,7 @@ def read_for_group(m: Machine, ids: Array, addresses: Array, size: int) -> Array
 def write_out(
     m: Machine, ids: Array, addresses: Array, data: Array, reduction: tuple[str, str] | None
 ) -> None:
-    """Store pieces to global memory, or combine them with it by an atomic's operation and type."""
+    """Store vectors to global memory, or combine them with it by an atomic's operation and type."""
     if reduction is None:
         m.memory.store(WRITE_GLOBAL, ids, addresses, data)
         return
@@ -207,7 +207,7 @@ def _chunks(m: Machine, t: Threads, nbytes: Array) -> tuple[Array, Array]:
     return owners, (np.arange(len(owners)) - (counts.cumsum() - counts).take(owners)) * CHUNK
 
 
-def _bulk(d: Decoder) -> None:
+def _bulk(d: StepDecoder) -> None:
     to_space, from_space = SPACES[d.need(SPACES)], SPACES[d.need(SPACES)]
     if to_space == "global" and from_space == "shared":
         _bulk_store(d)
@@ -219,10 +219,10 @@ def _bulk(d: Decoder) -> None:
         d.unsupported("it has no such copy between these spaces")
 
 
-def _bulk_load(d: Decoder, space: str) -> None:
+def _bulk_load(d: StepDecoder, space: str) -> None:
     d.need((COMPLETE_TX,))
-    to, origin, size, signal, *mask = without_hints(d, 4 + d.flag("multicast::cluster"))
-    target, source, nbytes = d.address(to, "shared"), d.address(origin, space), d.numbers(size)
+    dst, src, size, signal, *mask = without_hints(d, 4 + d.flag("multicast::cluster"))
+    target, source, nbytes = d.address(dst, "shared"), d.address(src, space), d.numbers(size)
     barrier, masks = d.address(signal, "shared"), d.numbers(mask[0], "u16") if mask else None
 
     def run(m: Machine, t: Threads) -> None:
@@ -232,23 +232,23 @@ def _bulk_load(d: Decoder, space: str) -> None:
         ids, sources, barriers = t.ids.take(owners), source(m, t).take(owners) + offsets, barrier(m, t)
         if space == "global":
             data = m.memory.load(READ_GLOBAL, ids, sources, CHUNK)
-        else:  # the read is over once the mbarrier at the other end has counted the bytes
+        else:  # The read lasts until the destination's mbarrier has counted the bytes.
             agents = np.empty(t.count, np.int64)
             for found, positions in m.unit(MBarriers).find(t.ids, barriers, remote=True):
                 agents[positions] = found.agent
-            data = m.memory.load(_ENGINE_READ, ids, sources, CHUNK, agents.take(owners))
-        delivery = Delivery(t.ids, barriers, owners, target(m, t).take(owners) + offsets, data)
-        delivery.send(m, masks(m, t) if masks else None)
+            data = m.memory.load(_TMA_READ, ids, sources, CHUNK, agents.take(owners))
+        store = AsyncStore(t.ids, barriers, owners, target(m, t).take(owners) + offsets, data)
+        store.send(m, masks(m, t) if masks else None)
 
     d.emit(run)
 
 
-def _bulk_store(d: Decoder) -> None:
+def _bulk_store(d: StepDecoder) -> None:
     d.need(("bulk_group",))
     d.flag("noftz")
     reduction = (d.need(ATOMIC_OPERATIONS), d.need(TYPE_BYTES)) if "reduce" in d.opcode else None
-    to, origin, size = without_hints(d, 3)
-    target, source, nbytes = d.address(to, "global"), d.address(origin, "shared"), d.numbers(size)
+    dst, src, size = without_hints(d, 3)
+    target, source, nbytes = d.address(dst, "global"), d.address(src, "shared"), d.numbers(size)
 
     def run(m: Machine, t: Threads) -> None:
         owners, offsets = _chunks(m, t, nbytes(m, t))
@@ -260,25 +260,27 @@ def _bulk_store(d: Decoder) -> None:
     d.emit(run)
 
 
-def _bulk_prefetch(d: Decoder) -> None:
+def _bulk_prefetch(d: StepDecoder) -> None:
     d.ignore(("L2", "global"))
-    place, size = without_hints(d, 2)
-    address, nbytes = d.address(place, "global"), d.numbers(size)
+    location, size = without_hints(d, 2)
+    address, nbytes = d.address(location, "global"), d.numbers(size)
     problem = f"a bulk prefetch's address and size must be multiples of {CHUNK}."
     d.emit(lambda m, t: m.require((address(m, t) | nbytes(m, t)) % CHUNK == 0, t.ids, "misaligned", problem))
 
 
-def _store_async(d: Decoder) -> None:
+def _store_async(d: StepDecoder) -> None:
     d.ignore(("weak", "cluster"))
     d.need((COMPLETE_TX,))
     if take_space(d) != "cluster":
         d.unsupported("it needs .shared::cluster")
-    (kind, count), (to, origin, signal) = take_vector(d), d.operands(3)
-    target, barrier = d.address(to, "cluster"), d.address(signal, "cluster")
-    values = gather([d.source(operand, kind) for operand in d.vector(origin, count)], kind)
+    (kind, count), (dst, src, signal) = take_vector(d), d.operands(3)
+    target, barrier = d.address(dst, "cluster"), d.address(signal, "cluster")
+    values = gather([d.source(operand, kind) for operand in d.vector(src, count)], kind)
 
     def run(m: Machine, t: Threads) -> None:
-        Delivery(t.ids, barrier(m, t), np.arange(t.count), target(m, t), values(m, t), _WRITE_CLUSTER).send(m)
+        AsyncStore(t.ids, barrier(m, t), np.arange(t.count), target(m, t), values(m, t), _WRITE_CLUSTER).send(
+            m
+        )
 
     d.emit(run)
 

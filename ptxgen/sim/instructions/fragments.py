@@ -6,7 +6,7 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.sim.context import Access
-from ptxgen.sim.decoder import Decoder
+from ptxgen.sim.decoder import StepDecoder
 from ptxgen.sim.instructions import convergence
 from ptxgen.sim.instructions.loads import gather, take_space
 from ptxgen.sim.machine import Machine
@@ -16,8 +16,8 @@ from ptxgen.sim.threads import WARP, Threads
 _ROW_BYTES = 16
 
 
-def _form(d: Decoder) -> tuple[str, int, Callable[[Array], Array]]:
-    """The space, the number of matrices, and what `.trans` or its absence does to a stack of them."""
+def _form(d: StepDecoder) -> tuple[str, int, Callable[[Array], Array]]:
+    """The state space, the number of matrices, and a function that transposes them if there is a `.trans`."""
     for required in ("sync", "aligned", "m8n8", "b16"):
         d.need((required,))
     transposed = d.flag("trans")
@@ -29,10 +29,10 @@ def _form(d: Decoder) -> tuple[str, int, Callable[[Array], Array]]:
 
 
 def _rows(
-    d: Decoder, place: Operand, space: str, count: int
+    d: StepDecoder, location: Operand, space: str, count: int
 ) -> Callable[[Machine, Threads], tuple[Array, Array]]:
-    """The ids and addresses of the lanes that name rows: the first eight for each matrix."""
-    address = d.address(place, space)
+    """The ids and addresses of the lanes that supply row addresses: the first eight for each matrix."""
+    address = d.address(location, space)
 
     def first_lanes(values: Array) -> Array:
         return values.reshape(-1, WARP)[:, : 8 * count].ravel()
@@ -40,10 +40,10 @@ def _rows(
     return lambda m, t: (first_lanes(t.ids), first_lanes(address(m, t)))
 
 
-def _ldmatrix(d: Decoder) -> None:
+def _ldmatrix(d: StepDecoder) -> None:
     space, count, oriented = _form(d)
-    target, place = d.operands(2)
-    access, rows = Access(space, reads=True), _rows(d, place, space, count)
+    target, location = d.operands(2)
+    access, rows = Access(space, reads=True), _rows(d, location, space, count)
     results = [d.result(operand, "b32") for operand in d.vector(target, count)]
 
     def run(m: Machine, t: Threads) -> None:
@@ -56,11 +56,11 @@ def _ldmatrix(d: Decoder) -> None:
     d.emit(run, gate=convergence.all_lanes)
 
 
-def _stmatrix(d: Decoder) -> None:
+def _stmatrix(d: StepDecoder) -> None:
     space, count, oriented = _form(d)
-    place, origin = d.operands(2)
-    access, rows = Access(space, writes=True), _rows(d, place, space, count)
-    words = gather([d.source(operand, "b32") for operand in d.vector(origin, count)], "b32")
+    location, src = d.operands(2)
+    access, rows = Access(space, writes=True), _rows(d, location, space, count)
+    words = gather([d.source(operand, "b32") for operand in d.vector(src, count)], "b32")
 
     def run(m: Machine, t: Threads) -> None:
         m.memory.store(

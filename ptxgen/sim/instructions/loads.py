@@ -7,11 +7,11 @@ import numpy as np
 from ptxgen.dtypes import Array
 from ptxgen.sim.alu import atomics
 from ptxgen.sim.context import Access
-from ptxgen.sim.decoder import Decoder
+from ptxgen.sim.decoder import StepDecoder
 from ptxgen.sim.instructions.control import SCOPES
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.steps import Action, Carry, Reader
-from ptxgen.sim.syntax import TYPE_BYTES, Address, Name, Operand
+from ptxgen.sim.steps import Action, Reader, ValueMove
+from ptxgen.sim.syntax import TYPE_BYTES, Address, Identifier, Operand
 from ptxgen.sim.threads import WARP, Threads
 from ptxgen.sim.values import RAW
 
@@ -49,22 +49,22 @@ _HINTS = {
 }
 
 
-def without_hints(d: Decoder, least: int, most: int | None = None) -> tuple[Operand, ...]:
+def without_hints(d: StepDecoder, min_count: int, max_count: int | None = None) -> tuple[Operand, ...]:
     """An instruction's operands without its cache policy. Hints change no result."""
     d.ignore(_HINTS)
     if not d.flag("L2::cache_hint"):
-        return d.operands(least, most)
-    *operands, policy = d.operands(least + 1, (most or least) + 1)
+        return d.operands(min_count, max_count)
+    *operands, policy = d.operands(min_count + 1, (max_count or min_count) + 1)
     d.source(policy, "b64")
     return tuple(operands)
 
 
-def take_space(d: Decoder) -> str:
+def take_space(d: StepDecoder) -> str:
     return SPACES.get(d.take(SPACES) or "", "generic")
 
 
-def take_vector(d: Decoder) -> tuple[str, int]:
-    """The element type and how many of them."""
+def take_vector(d: StepDecoder) -> tuple[str, int]:
+    """Take an access's element type and vector length from its modifiers."""
     kind, count = d.need(TYPE_BYTES), _VECTORS.get(d.take(_VECTORS) or "", 1)
     if TYPE_BYTES[kind] * count > 32:
         d.malformed("a vector has at most 32 bytes.")
@@ -72,7 +72,7 @@ def take_vector(d: Decoder) -> tuple[str, int]:
 
 
 def gather(sources: list[Reader], kind: str) -> Reader:
-    """A row of elements for each thread."""
+    """A reader that gives each thread's values of all the sources as one row."""
 
     def read(m: Machine, t: Threads) -> Array:
         rows = np.empty((t.count, len(sources)), RAW[kind])
@@ -83,7 +83,7 @@ def gather(sources: list[Reader], kind: str) -> Reader:
     return read
 
 
-class _Flags:
+class _SharedFlags:
     """A clock for each cluster, for threads that signal each other through words of shared memory.
 
     One clock serves all such words, so this may hide a race but cannot invent one.
@@ -94,7 +94,7 @@ class _Flags:
         self.clocks = [m.ordering.blank() for _ in range(m.batch.clusters)]
         self.fenced = m.resources.uses("membar", "fence.sc", "fence.acq", "fence.rel", "fence.c", "fence.gpu")
 
-    def pass_on(self, t: Threads, access: Access, order: str) -> None:
+    def propagate(self, t: Threads, access: Access, order: str) -> None:
         if order == "relaxed" and not self.fenced:
             return
         for cluster, ids in t.by_cluster:
@@ -104,21 +104,21 @@ class _Flags:
                 self.m.ordering.release(ids, self.clocks[cluster])
 
 
-def _emit(d: Decoder, run: Action, access: Access, order: str | None) -> None:
+def _emit(d: StepDecoder, run: Action, access: Access, order: str | None) -> None:
     def ordered(m: Machine, t: Threads) -> None:
         run(m, t)
         if access.reads:
             m.polling |= t.bits
         if order and access.space in ("shared", "cluster", "generic"):
-            m.unit(_Flags).pass_on(t, access, order)
+            m.unit(_SharedFlags).propagate(t, access, order)
 
     d.ignore(SCOPES)
     d.emit(ordered if order else run, strong=access.strong, polls=access.strong and access.reads)
 
 
-def _parameter(d: Decoder, place: Operand, size: int) -> int | None:
-    """The offset in the parameter block of an address that is plainly a good one within it."""
-    if isinstance(place, Address) and isinstance(name := place.base, Name):
+def _parameter(d: StepDecoder, location: Operand, size: int) -> int | None:
+    """The offset of a kernel parameter that is read by name, in bounds and aligned; else None."""
+    if isinstance(location, Address) and isinstance(name := location.base, Identifier):
         variable = d.variable(name)
         if variable and variable.space == "param" and 0 <= name.offset <= variable.nbytes - size:
             offset = d.layout.addresses[variable] + name.offset
@@ -126,24 +126,24 @@ def _parameter(d: Decoder, place: Operand, size: int) -> int | None:
     return None
 
 
-def _place(d: Decoder, named: str | None, place: Operand) -> tuple[str, Reader]:
+def _space_and_address(d: StepDecoder, named: str | None, location: Operand) -> tuple[str, Reader]:
     """The space that a load or a store touches and its address there, given the space that it names."""
     if named and named.startswith("param"):
-        variable = d.variable(place.base) if isinstance(place, Address) else None
+        variable = d.variable(location.base) if isinstance(location, Address) else None
         in_function = named != "param::entry" and d.routine is not d.graph.entry
         named = "local" if (variable.space == "local" if variable else in_function) else "param"
     space = SPACES.get(named or "", "generic")
-    return space, d.address(place, named if named in ("param", "const") else space)
+    return space, d.address(location, named if named in ("param", "const") else space)
 
 
-def _load(d: Decoder) -> None:
-    # These two skip the first-level cache, and programs poll with them.
+def _load(d: StepDecoder) -> None:
+    # .cv and .cg bypass L1, so kernels spin on such loads. Other threads must get to run meanwhile.
     uncached = "cv" in d.modifiers or "cg" in d.modifiers
     order, named, (kind, count) = d.take(_ORDERS), d.take(SPACES), take_vector(d)
-    target, place = without_hints(d, 2)
-    space, address = _place(d, named, place)
+    target, location = without_hints(d, 2)
+    space, address = _space_and_address(d, named, location)
     access, raw, size = Access(space, reads=True, strong=bool(order)), RAW[kind], TYPE_BYTES[kind] * count
-    parameter = _parameter(d, place, size)
+    parameter = _parameter(d, location, size)
     results = [d.result(operand, kind) for operand in d.vector(target, count)]
 
     def run(m: Machine, t: Threads) -> None:
@@ -159,21 +159,21 @@ def _load(d: Decoder) -> None:
     _emit(d, run, access, order)
 
 
-def _store(d: Decoder) -> None:
+def _store(d: StepDecoder) -> None:
     order, named, (kind, count) = d.take(_ORDERS), d.take(SPACES), take_vector(d)
-    place, origin = without_hints(d, 2)
-    space, address = _place(d, named, place)
+    location, src = without_hints(d, 2)
+    space, address = _space_and_address(d, named, location)
     access = Access(space, writes=True, strong=bool(order))
-    values = gather([d.source(operand, kind) for operand in d.vector(origin, count)], kind)
+    values = gather([d.source(operand, kind) for operand in d.vector(src, count)], kind)
     _emit(d, lambda m, t: m.memory.store(access, t.ids, address(m, t), values(m, t)), access, order)
-    if named and named.startswith("param"):  # compilers pass a struct's padding without writing it
-        d.steps[-1].carry = Carry.dropping(map(d.slot, d.vector(origin, count)))
+    if named and named.startswith("param"):  # Compilers pass a struct's padding without writing it.
+        d.steps[-1].move = ValueMove.untracked(map(d.slot, d.vector(src, count)))
 
 
 def combiner(
     operation: str, kind: str, operands: list[Array], *, shared: bool
 ) -> Callable[[Array, Array], Array]:
-    """An atomic's arithmetic for `Memory.update`. Each operand has a row of elements for each access."""
+    """An atomic's arithmetic for `MemorySystem.update`. Each operand has a row for each access."""
 
     def new(old: Array, positions: Array) -> Array:
         elements = old.view(RAW[kind]).reshape(len(old), -1)
@@ -185,7 +185,7 @@ def combiner(
     return new
 
 
-def _atomic(d: Decoder) -> None:
+def _atomic(d: StepDecoder) -> None:
     order, space, (kind, count) = d.take(_ORDERS) or "relaxed", take_space(d), take_vector(d)
     operation, returns = d.need(ATOMIC_OPERATIONS), d.opcode.startswith("atom")
     d.flag("noftz")
@@ -196,7 +196,8 @@ def _atomic(d: Decoder) -> None:
     ]
     results = [d.result(operand, kind) for operand in d.vector(operands[0], count)] if returns else []
     nothing = np.zeros(0, RAW[kind])
-    atomics.combine(operation, kind, nothing, *(nothing for _ in sources))  # refuses a bad type while loading
+    # A trial on no elements refuses an unsupported type now, and not in the middle of a launch.
+    atomics.combine(operation, kind, nothing, *(nothing for _ in sources))
 
     def run(m: Machine, t: Threads) -> None:
         new = combiner(

@@ -1,4 +1,4 @@
-"""Barrier objects in shared memory, which count arrivals and the bytes of asynchronous copies."""
+"""mbarriers: objects in shared memory that count arrivals and the bytes of asynchronous copies."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ptxgen.dtypes import Array
-from ptxgen.sim.decoder import Decoder
+from ptxgen.sim.decoder import StepDecoder
 from ptxgen.sim.heap import WINDOW_STARTS
 from ptxgen.sim.instructions.control import SCOPES
 from ptxgen.sim.instructions.loads import take_space
@@ -21,19 +21,19 @@ _COUNT_LIMIT = 1 << 20
 
 
 @dataclass
-class MBarrier:
+class MBarrierState:
     offset: int
     expected: int
     pending: int
     agent: int
-    """Stands for the copies that signal this barrier."""
+    """The agent to which the copies that signal this mbarrier belong."""
     initializer: int
     """The agent that ran `mbarrier.init`."""
     initialized_at: int
-    gathered: Array
-    """The clock of all arrivals so far."""
-    published: Array
-    """The clock of those in completed phases."""
+    arrived_clock: Array
+    """The merged clocks of all arrivals so far."""
+    completed_clock: Array
+    """The merged clocks of the arrivals in completed phases, which a successful wait acquires."""
     phase: int = 0
     pending_bytes: int = 0
 
@@ -43,13 +43,13 @@ class MBarrier:
         if self.pending == 0 == self.pending_bytes:
             self.phase += 1
             self.pending = self.expected
-            self.published = self.gathered.copy()
+            self.completed_clock = self.arrived_clock.copy()
 
 
 class MBarriers:
     def __init__(self, m: Machine) -> None:
         self.m = m
-        self._by_offset: dict[int, MBarrier] = {}
+        self._by_offset: dict[int, MBarrierState] = {}
 
     def initialize(self, ids: Array, addresses: Array, counts: Array) -> None:
         m, ordering, shared = self.m, self.m.ordering, self.m.memory.shared
@@ -60,7 +60,7 @@ class MBarriers:
         for thread, offset, count in zip(ids.tolist(), offsets.tolist(), counts.tolist(), strict=True):
             agent = ordering.mbarrier_agent(int(m.batch.rank[thread]), offset % shared.stride)
             clocks = ordering.blank(), ordering.blank()
-            self._by_offset[offset] = MBarrier(
+            self._by_offset[offset] = MBarrierState(
                 offset, count, count, agent, ordering.agent[thread], now, *clocks
             )
 
@@ -68,7 +68,7 @@ class MBarriers:
         for barrier, _ in list(self.find(ids, addresses, remote=False)):
             del self._by_offset[barrier.offset]
 
-    def find(self, ids: Array, addresses: Array, *, remote: bool) -> Iterator[tuple[MBarrier, Array]]:
+    def find(self, ids: Array, addresses: Array, *, remote: bool) -> Iterator[tuple[MBarrierState, Array]]:
         """Each barrier that some of these threads name, with their positions in `ids`."""
         m = self.m
         offsets = m.memory.shared.offsets(ids, addresses, _BYTES, remote=remote)
@@ -81,7 +81,7 @@ class MBarriers:
             self._require_visible(barrier, ids.take(positions))
             yield barrier, positions
 
-    def _require_visible(self, barrier: MBarrier, ids: Array) -> None:
+    def _require_visible(self, barrier: MBarrierState, ids: Array) -> None:
         m, ordering = self.m, self.m.ordering
         late = ordering.clocks[:, PLAIN, barrier.initializer].take(ids // WARP) < barrier.initialized_at
         if (
@@ -92,8 +92,8 @@ class MBarriers:
             problem = f"this is not ordered after the mbarrier.init at {init}. Put a barrier between them."
             m.report(m.memory.shared.finding("race", problem, ids[late.argmax()], barrier.offset))
 
-    def signal(self, barrier: MBarrier, ids: Array, arrivals: list[int], nbytes: list[int]) -> list[int]:
-        """Count each thread's arrivals and expected bytes in turn, and return the phase that each saw."""
+    def signal(self, barrier: MBarrierState, ids: Array, arrivals: list[int], nbytes: list[int]) -> list[int]:
+        """Count each thread's arrivals and expected bytes in order, and return the phase that each saw."""
         self.m.changes += 1
         phases = []
         for position, (count, size) in enumerate(zip(arrivals, nbytes, strict=True)):
@@ -116,8 +116,8 @@ class MBarriers:
         )
 
 
-def _address(d: Decoder, operand: Operand) -> tuple[Reader, bool]:
-    """A barrier's shared address, and whether it may be in another block."""
+def _address(d: StepDecoder, operand: Operand) -> tuple[Reader, bool]:
+    """A barrier's shared address, and whether it may be in another CTA."""
     d.ignore((*SCOPES, "release", "acquire", "relaxed"))
     d.need(("b64",))
     space = take_space(d)
@@ -127,22 +127,22 @@ def _address(d: Decoder, operand: Operand) -> tuple[Reader, bool]:
     return address, space == "cluster"
 
 
-def _init(d: Decoder) -> None:
-    place, count = d.operands(2)
-    (address, _), counts = _address(d, place), d.numbers(count)
+def _init(d: StepDecoder) -> None:
+    location, count = d.operands(2)
+    (address, _), counts = _address(d, location), d.numbers(count)
     d.emit(lambda m, t: m.unit(MBarriers).initialize(t.ids, address(m, t), counts(m, t)))
 
 
-def _inval(d: Decoder) -> None:
+def _inval(d: StepDecoder) -> None:
     address, _ = _address(d, d.operands(1)[0])
     d.emit(lambda m, t: m.unit(MBarriers).invalidate(t.ids, address(m, t)))
 
 
-def _arrive(d: Decoder) -> None:
+def _arrive(d: StepDecoder) -> None:
     expects, drops = d.flag("expect_tx"), "arrive_drop" in d.opcode
     d.flag("noComplete")
-    target, place, *rest = d.operands(2 + expects, 3)
-    (address, remote), given = _address(d, place), d.numbers(rest[0]) if rest else None
+    target, location, *rest = d.operands(2 + expects, 3)
+    (address, remote), given = _address(d, location), d.numbers(rest[0]) if rest else None
     write = d.result(target, "b64")
 
     def run(m: Machine, t: Threads) -> None:
@@ -152,7 +152,7 @@ def _arrive(d: Decoder) -> None:
             ids, ones = t.ids.take(positions), [1] * len(positions)
             mine = ones if numbers is None else numbers.take(positions).tolist()
             arrivals, nbytes = (ones, mine) if expects else (mine, [0] * len(positions))
-            m.ordering.release(ids, barrier.gathered)
+            m.ordering.release(ids, barrier.arrived_clock)
             barrier.expected -= drops * sum(arrivals)
             states[positions] = barriers.signal(barrier, ids, arrivals, nbytes)
         write(m, t, states)
@@ -160,10 +160,10 @@ def _arrive(d: Decoder) -> None:
     d.emit(run)
 
 
-def _transaction(sign: int) -> Callable[[Decoder], None]:
-    def decode(d: Decoder) -> None:
-        place, count = d.operands(2)
-        (address, remote), nbytes = _address(d, place), d.numbers(count)
+def _transaction(sign: int) -> Callable[[StepDecoder], None]:
+    def decode(d: StepDecoder) -> None:
+        location, count = d.operands(2)
+        (address, remote), nbytes = _address(d, location), d.numbers(count)
 
         def run(m: Machine, t: Threads) -> None:
             barriers, sizes = m.unit(MBarriers), sign * nbytes(m, t)
@@ -175,12 +175,12 @@ def _transaction(sign: int) -> Callable[[Decoder], None]:
     return decode
 
 
-def _test(d: Decoder) -> None:
-    """`try_wait` may give up whenever it likes, so it too answers at once."""
+def _test(d: StepDecoder) -> None:
+    """`test_wait` and `try_wait`. The latter may time out at any moment, so here neither blocks."""
     parity = d.flag("parity")
-    target, place, token, *patience = d.operands(3, 3 + ("try_wait" in d.opcode))
-    (address, _), tokens = _address(d, place), d.numbers(token, "u32" if parity else "u64")
-    for operand in patience:
+    target, location, token, *time_hint = d.operands(3, 3 + ("try_wait" in d.opcode))
+    (address, _), tokens = _address(d, location), d.numbers(token, "u32" if parity else "u64")
+    for operand in time_hint:
         d.source(operand, "u32")
     write = d.result(target, "pred")
 
@@ -190,7 +190,7 @@ def _test(d: Decoder) -> None:
             mine = awaited.take(positions)
             done[positions] = passed = (mine & 1 != barrier.phase & 1) if parity else mine < barrier.phase
             if warps := set(t.warp.take(positions[passed]).tolist()):
-                m.ordering.acquire(list(warps), barrier.published)
+                m.ordering.acquire(list(warps), barrier.completed_clock)
         write(m, t, done)
         if failed := t.where(~done):
             m.polling |= failed.bits
@@ -203,7 +203,7 @@ def _test(d: Decoder) -> None:
     d.emit(run)
 
 
-def _arrive_after_copies(d: Decoder) -> None:
+def _arrive_after_copies(d: StepDecoder) -> None:
     counts = int(d.flag("noinc"))
     address, _ = _address(d, d.operands(1)[0])
 
@@ -211,9 +211,9 @@ def _arrive_after_copies(d: Decoder) -> None:
         barriers = m.unit(MBarriers)
         for barrier, positions in barriers.find(t.ids, address(m, t), remote=False):
             ids = t.ids.take(positions)
-            # The copies came after all that their threads knew of. The threads' stores are not released.
-            m.ordering.pass_on(ids, barrier.gathered)
-            barrier.gathered[PLAIN, m.ordering.copy_agent(ids)] = m.ordering.now
+            # This releases the copies and what their threads had acquired, but not the threads' own stores.
+            m.ordering.propagate(ids, barrier.arrived_clock)
+            barrier.arrived_clock[PLAIN, m.ordering.copy_agent(ids)] = m.ordering.now
             barriers.signal(barrier, ids, [counts] * len(ids), [0] * len(ids))
 
     d.emit(run)

@@ -8,13 +8,13 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.sim import alu
-from ptxgen.sim.decoder import Decoder, flatten
+from ptxgen.sim.decoder import StepDecoder, flatten
 from ptxgen.sim.heap import PARAMETER_WINDOW, WINDOW_BITS
 from ptxgen.sim.instructions import convergence
 from ptxgen.sim.layout import RANK_SHIFT
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.steps import Action, Carry, Reader, Writer
-from ptxgen.sim.syntax import Number, Operand, Vector
+from ptxgen.sim.steps import Action, Reader, ValueMove, Writer
+from ptxgen.sim.syntax import Immediate, Operand, Vector
 from ptxgen.sim.threads import WARP, Threads
 from ptxgen.sim.values import RAW, constant_bits
 
@@ -27,15 +27,15 @@ def _register_type(kind: str) -> str:
     return kind if kind in RAW else f"b{max(alu.BITS[kind], 8)}"
 
 
-def _source(d: Decoder, operand: Operand, kind: str) -> Reader:
+def _source(d: StepDecoder, operand: Operand, kind: str) -> Reader:
     """Constants go to `alu` as scalars, which it has fast paths for."""
-    if not isinstance(operand, Number):
+    if not isinstance(operand, Immediate):
         return d.source(operand, _register_type(kind))
     scalar: Any = constant_bits(operand, _register_type(kind))[0]
     return lambda m, t: scalar
 
 
-def arithmetic(d: Decoder) -> None:
+def arithmetic(d: StepDecoder) -> None:
     operation = alu.find(d.opcode, len(d.instruction.operands) - 1)
     operation = operation or d.unsupported("it does not know this instruction")
     first, *rest = d.operands(2, 8)
@@ -55,17 +55,15 @@ def arithmetic(d: Decoder) -> None:
         step = d.emit(_elementwise(operation.run, sources, results))
     elif mnemonic in _WITH_MEMBER_MASK:
         gate = convergence.members(d.source(inputs[-1], "b32"))
-        step = d.emit(_across_lanes(operation.run, sources, results, masked=True), gate=gate)
+        step = d.emit(_cross_lane(operation.run, sources, results, masked=True), gate=gate)
     else:
-        step = d.emit(
-            _across_lanes(operation.run, sources, results, masked=False), gate=convergence.all_lanes
-        )
+        step = d.emit(_cross_lane(operation.run, sources, results, masked=False), gate=convergence.all_lanes)
 
     if mnemonic == "selp":
         moved = d.slot(inputs[0]), d.slot(inputs[1])
-        step.carry = Carry(moved, tuple(step.writes), lambda m, t, each: np.where(sources[2](m, t), *each))
+        step.move = ValueMove(moved, tuple(step.writes), lambda m, t, each: np.where(sources[2](m, t), *each))
     elif mnemonic == "shfl":
-        step.carry = Carry(
+        step.move = ValueMove(
             (d.slot(inputs[0]),), tuple(step.writes[:1]), _shuffled(operation.run, sources[1:])
         )
 
@@ -88,13 +86,13 @@ def _by_warp(values: Array) -> Array:
 
 
 def _by_thread(values: Array, t: Threads) -> Array:
-    """From an element for each lane of `t`'s warps, to one for each of its threads."""
+    """Given an element for each lane of `t`'s warps, keep those of the threads in `t`."""
     shape = len(t.warps), WARP
     flat = (values if values.shape == shape else np.broadcast_to(values, shape)).reshape(-1)
     return flat if t.whole_warps else flat[t.lane_mask]
 
 
-def _across_lanes(
+def _cross_lane(
     compute: Callable[..., Any], sources: list[Reader], results: list[Writer], *, masked: bool
 ) -> Action:
     def run(m: Machine, t: Threads) -> None:
@@ -120,55 +118,55 @@ def _shuffled(compute: Callable[..., Any], controls: list[Reader]) -> Callable[.
     return written
 
 
-def _mov(d: Decoder) -> None:
+def _mov(d: StepDecoder) -> None:
     kind = d.need(RAW)
-    target, origin = d.operands(2)
-    outputs, inputs = flatten([target]), flatten([origin])
+    target, src = d.operands(2)
+    outputs, inputs = flatten([target]), flatten([src])
     count = len(outputs) * len(inputs)
-    piece = kind if count == 1 else f"b{8 * RAW[kind].itemsize // count}"
+    element = kind if count == 1 else f"b{8 * RAW[kind].itemsize // count}"
     if (
-        piece not in RAW
+        element not in RAW
         or count not in (1, 2, 4)
-        or (isinstance(target, Vector) and isinstance(origin, Vector))
+        or (isinstance(target, Vector) and isinstance(src, Vector))
     ):
-        d.malformed(f"a .{kind} cannot be split into {count} parts.")
-    sources = [d.source(operand, kind if len(inputs) == 1 else piece) for operand in inputs]
-    results = [d.result(operand, kind if len(outputs) == 1 else piece) for operand in outputs]
+        d.malformed(f"a .{kind} cannot be split into {count} elements.")
+    sources = [d.source(operand, kind if len(inputs) == 1 else element) for operand in inputs]
+    results = [d.result(operand, kind if len(outputs) == 1 else element) for operand in outputs]
     read, write = sources[0], results[0]
 
     def pack(m: Machine, t: Threads) -> None:
-        parts = np.empty((t.count, count), RAW[piece])
+        elements = np.empty((t.count, count), RAW[element])
         for column, read in enumerate(sources):
-            parts[:, column] = read(m, t)
-        write(m, t, parts.view(RAW[kind])[:, 0])
+            elements[:, column] = read(m, t)
+        write(m, t, elements.view(RAW[kind])[:, 0])
 
     def unpack(m: Machine, t: Threads) -> None:
-        parts = read(m, t).view(RAW[piece])
+        elements = read(m, t).view(RAW[element])
         for column, write in enumerate(results):
-            write(m, t, parts[column::count])
+            write(m, t, elements[column::count])
 
     step = d.emit(pack if len(inputs) > 1 else unpack if count > 1 else lambda m, t: write(m, t, read(m, t)))
     # Compilers pack a value with an undefined half that they never use.
-    step.carry = Carry(
+    step.move = ValueMove(
         tuple(map(d.slot, inputs)),
         tuple(step.writes),
         lambda m, t, each: functools.reduce(np.logical_or, each),
     )
 
 
-def _unary(d: Decoder, result_type: str, kind: str, compute: Callable[[Array], Array]) -> None:
-    target, origin = d.operands(2)
-    read, write = d.numbers(origin, kind), d.result(target, result_type)
+def _unary(d: StepDecoder, result_type: str, kind: str, compute: Callable[[Array], Array]) -> None:
+    target, src = d.operands(2)
+    read, write = d.numbers(src, kind), d.result(target, result_type)
     d.emit(lambda m, t: write(m, t, compute(read(m, t)).astype(RAW[result_type])))
 
 
-def _cvta(d: Decoder) -> None:
+def _cvta(d: StepDecoder) -> None:
     convert = d.layout.from_generic if d.flag("to") else d.layout.to_generic
     space, kind = d.need(_SPACES).partition("::")[0], d.need(("u64",))
     _unary(d, kind, kind, functools.partial(convert, space))
 
 
-def _isspacep(d: Decoder) -> None:
+def _isspacep(d: StepDecoder) -> None:
     space, layout = d.need(_SPACES).partition("::")[0], d.layout
 
     def inside(address: Array) -> Array:
@@ -180,22 +178,22 @@ def _isspacep(d: Decoder) -> None:
     _unary(d, "pred", "u64", inside)
 
 
-def _getctarank(d: Decoder) -> None:
+def _getctarank(d: StepDecoder) -> None:
     d.flag("shared::cluster")
     _unary(d, "u32", d.need(("u32", "u64")), lambda address: (address & _RANK_MASK) >> RANK_SHIFT)
 
 
-def _mapa(d: Decoder) -> None:
+def _mapa(d: StepDecoder) -> None:
     d.flag("shared::cluster")
     kind = d.need(("u32", "u64"))
-    target, origin, block = d.operands(3)
-    address, rank, write = d.numbers(origin, kind), d.numbers(block), d.result(target, kind)
+    target, src, cta = d.operands(3)
+    address, rank, write = d.numbers(src, kind), d.numbers(cta), d.result(target, kind)
     d.emit(
         lambda m, t: write(m, t, (address(m, t) & ~_RANK_MASK | rank(m, t) << RANK_SHIFT).astype(RAW[kind]))
     )
 
 
-def _activemask(d: Decoder) -> None:
+def _activemask(d: StepDecoder) -> None:
     write = d.result(d.operands(1)[0], d.need(("b32",)))
     d.emit(lambda m, t: write(m, t, t.lanes.take(t.warp)))
 

@@ -19,8 +19,8 @@ _CONVERSION = re.compile(r"%([-+ #0]*)(\*|\d*)(?:\.(\*|\d*))?(hh|h|ll|l|z|j|t)?(
 _INTEGER_BYTES = {"hh": 1, "h": 2, None: 4}
 _MAX_WIDTH = 4096
 _HEAP_BYTES = 8 << 20
-"""The size of the driver's heap by default."""
-_MALLOC = "a block from malloc"
+"""The default size of the driver's heap for `malloc`."""
+_MALLOC = "memory from malloc"
 
 
 def _strings(m: Machine, ids: Array, addresses: Array) -> list[str]:
@@ -68,7 +68,7 @@ class _Arguments:
 
 
 def _convert(flags: str, width: int, precision: int, conversion: str, value: int | float | str) -> str:
-    """As C's `printf` does. Python's `%` agrees with it but for the cases below."""
+    """Format one value as C's `printf` does. Python's `%` differs from it only in the cases below."""
     if conversion in "aA" and isinstance(value, float):
         text = re.sub(r"\.?0*p", "p", value.hex()) if value else value.hex().replace(".0", "")
         value, conversion, precision = text.upper() if conversion == "A" else text, "s", -1
@@ -89,16 +89,16 @@ def _format(template: str, arguments: _Arguments) -> list[str]:
     outputs, position = [""] * len(arguments.ids), 0
     for found in _CONVERSION.finditer(template):
         flags, width, precision, length, conversion = found.groups()
-        pieces = ["%"] * len(outputs)
+        fields = ["%"] * len(outputs)
         if conversion != "%":
             columns = (
                 arguments.number(width),
                 arguments.number(precision),
                 arguments.values(length, conversion),
             )
-            pieces = [_convert(flags, w, p, conversion, value) for w, p, value in zip(*columns, strict=True)]
+            fields = [_convert(flags, w, p, conversion, value) for w, p, value in zip(*columns, strict=True)]
         plain, position = template[position : found.start()], found.end()
-        outputs = [output + plain + piece for output, piece in zip(outputs, pieces, strict=True)]
+        outputs = [output + plain + field for output, field in zip(outputs, fields, strict=True)]
     return [output + template[position:] for output in outputs]
 
 
@@ -111,7 +111,7 @@ def _vprintf(m: Machine, t: Threads, formats: Array, buffers: Array) -> Array:
         arguments = _Arguments(m, t.ids[sharing], buffers[sharing])
         outputs[sharing] = _format(template, arguments)
         counts[sharing] = arguments.count
-    sys.stdout.write("".join(outputs[np.argsort(m.batch.block[t.index], kind="stable")]))
+    sys.stdout.write("".join(outputs[np.argsort(m.batch.cta[t.index], kind="stable")]))
     return counts
 
 
@@ -123,7 +123,7 @@ def _assert_fail(
 
 
 def _malloc(m: Machine, t: Threads, sizes: Array) -> Array:
-    """Each block is a buffer of its own, so that an overrun or a use after `free` is found."""
+    """Each allocation is a buffer of its own, so that an overrun or a use after `free` is found."""
     heap, addresses = m.environment.heap, np.zeros(t.count, np.int64)
     used = sum(buffer.nbytes for buffer in heap.buffers.values() if buffer.label == _MALLOC)
     for position, size in enumerate(sizes.tolist()):
@@ -148,7 +148,7 @@ class Syscall:
     run: Callable[..., Array | None]
     """Takes the machine, the threads and an int64 array for each argument."""
     arguments: list[int]
-    """The bytes of each."""
+    """The size of each argument, in bytes."""
     results: list[int]
 
 

@@ -1,4 +1,4 @@
-"""Copies of a box of a tensor between global and shared memory, as a tensor map describes it."""
+"""TMA's tensor copies: a box of a tensor moves between global and shared memory, as a tensor map says."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,11 +10,11 @@ from ptxgen.device import TENSOR_MAP_BYTES, TensorMap
 from ptxgen.dtypes import Array
 from ptxgen.sim import tensor_maps
 from ptxgen.sim.context import Access
-from ptxgen.sim.decoder import Decoder
+from ptxgen.sim.decoder import StepDecoder
 from ptxgen.sim.instructions.copies import (
     CHUNK,
     COMPLETE_TX,
-    Delivery,
+    AsyncStore,
     load_prefixes,
     read_for_group,
     write_out,
@@ -28,27 +28,27 @@ from ptxgen.sim.threads import Threads
 _RANKS = tuple(f"{axes}d" for axes in range(1, tensor_maps.MAX_AXES + 1))
 _MAP_ALIGNMENT = 64
 _BOX_ALIGNMENT = 128
-_READ_MAP = Access("global", reads=True, proxy=True)
+_READ_MAP = Access("global", reads=True, async_proxy=True)
 
 
 @dataclass(frozen=True)
-class _Boxes:
-    """The boxes of the threads that use one tensor map, as chunks."""
+class _TmaBoxes:
+    """The boxes of the threads that use one tensor map, split into 16-byte chunks."""
 
     view: TensorMap
     positions: Array
-    """Of those threads, among the ones that run the instruction."""
+    """The positions of those threads among all that run the instruction."""
     corners: Array
     owners: Array
-    """For each chunk, its box. The arrays below are by chunk too."""
+    """The index of each chunk's box. The arrays below also have an element for each chunk."""
     ids: Array
     addresses: Array
-    """In global memory."""
+    """Each chunk's address in global memory."""
     lengths: Array
     """How many of the chunk's bytes are inside the tensor."""
 
     @classmethod
-    def at(cls, view: TensorMap, positions: Array, corners: Array, ids: Array) -> "_Boxes":
+    def at(cls, view: TensorMap, positions: Array, corners: Array, ids: Array) -> "_TmaBoxes":
         element, count = view.dtype.bytes, len(corners)
         starts = corners[:, :1] * element + np.arange(0, view.box[0] * element, CHUNK)
         lengths = np.minimum(view.dims[0] * element - starts, CHUNK)
@@ -80,54 +80,54 @@ class _Boxes:
 def _read_map(m: Machine, ids: Array, address: int, axes: int) -> TensorMap:
     if address % _MAP_ALIGNMENT:
         raise m.finding("misaligned", f"a tensor map must lie at a multiple of {_MAP_ALIGNMENT}.", ids[0])
-    parts = np.arange(address, address + TENSOR_MAP_BYTES, CHUNK)
-    view = tensor_maps.decode(m.memory.load(_READ_MAP, ids[:1].repeat(len(parts)), parts, CHUNK).tobytes())
+    chunks = np.arange(address, address + TENSOR_MAP_BYTES, CHUNK)
+    view = tensor_maps.decode(m.memory.load(_READ_MAP, ids[:1].repeat(len(chunks)), chunks, CHUNK).tobytes())
     if view is None or len(view.dims) != axes:
         raise m.finding("invalid", f"this address holds no tensor map of {axes} axes.", ids[0])
     return view
 
 
-def _boxes(d: Decoder, operand: Operand) -> Callable[[Machine, Threads], Iterator[_Boxes]]:
+def _boxes(d: StepDecoder, operand: Operand) -> Callable[[Machine, Threads], Iterator[_TmaBoxes]]:
     d.flag("tile")
     axes, address = int(d.need(_RANKS)[0]), d.address(operand, "generic")
     if not isinstance(operand, Address) or len(operand.coordinates) != axes:
         d.malformed(f"{d.opcode} takes a tensor map and {axes} coordinates in brackets.")
     coordinates = [d.numbers(each, "s32") for each in operand.coordinates]
 
-    def by_map(m: Machine, t: Threads) -> Iterator[_Boxes]:
-        places, all_corners = address(m, t), np.array([read(m, t) for read in coordinates]).T
-        for place in sorted(set(places.tolist())):
-            positions = np.flatnonzero(places == place)
+    def by_map(m: Machine, t: Threads) -> Iterator[_TmaBoxes]:
+        map_addresses, all_corners = address(m, t), np.array([read(m, t) for read in coordinates]).T
+        for map_address in sorted(set(map_addresses.tolist())):
+            positions = np.flatnonzero(map_addresses == map_address)
             ids, corners = t.ids.take(positions), all_corners[positions]
-            view = _read_map(m, ids, place, axes)
+            view = _read_map(m, ids, map_address, axes)
             problem = f"the innermost coordinate must stand for a multiple of {CHUNK} bytes."
             m.require(corners[:, 0] * view.dtype.bytes % CHUNK == 0, ids, "misaligned", problem)
-            yield _Boxes.at(view, positions, corners, ids)
+            yield _TmaBoxes.at(view, positions, corners, ids)
 
     return by_map
 
 
-def _load(d: Decoder) -> None:
+def _load(d: StepDecoder) -> None:
     d.need((COMPLETE_TX,))
-    to, origin, signal, *mask = without_hints(d, 3 + d.flag("multicast::cluster"))
-    target, by_map, barrier = d.address(to, "shared"), _boxes(d, origin), d.address(signal, "shared")
+    dst, src, signal, *mask = without_hints(d, 3 + d.flag("multicast::cluster"))
+    target, by_map, barrier = d.address(dst, "shared"), _boxes(d, src), d.address(signal, "shared")
     masks = d.numbers(mask[0], "u16") if mask else None
 
     def run(m: Machine, t: Threads) -> None:
         for boxes in by_map(m, t):
             data = load_prefixes(m, boxes.ids, boxes.addresses, CHUNK, boxes.lengths)
             addresses, pick = boxes.in_shared(m, target(m, t)), boxes.positions
-            delivery = Delivery(t.ids[pick], barrier(m, t)[pick], boxes.owners, addresses, data)
-            delivery.send(m, masks(m, t)[pick] if masks else None)
+            store = AsyncStore(t.ids[pick], barrier(m, t)[pick], boxes.owners, addresses, data)
+            store.send(m, masks(m, t)[pick] if masks else None)
 
     d.emit(run)
 
 
-def _store(d: Decoder) -> None:
+def _store(d: StepDecoder) -> None:
     d.need(("bulk_group",))
     operation = d.need(ATOMIC_OPERATIONS) if "reduce" in d.opcode else None
-    to, origin = without_hints(d, 2)
-    by_map, source = _boxes(d, to), d.address(origin, "shared")
+    dst, src = without_hints(d, 2)
+    by_map, source = _boxes(d, dst), d.address(src, "shared")
 
     def run(m: Machine, t: Threads) -> None:
         for boxes in by_map(m, t):
@@ -137,8 +137,8 @@ def _store(d: Decoder) -> None:
             kind = f"b{dtype.bits}" if operation in ("and", "or", "xor") else dtype.name
             reduction = (operation, kind) if operation else None
             whole = np.flatnonzero(boxes.lengths == CHUNK)
-            cut, element = np.nonzero(np.arange(0, CHUNK, dtype.bytes) < (boxes.lengths % CHUNK)[:, None])
-            for chunks, offsets, size in ((whole, 0, CHUNK), (cut, element * dtype.bytes, dtype.bytes)):
+            partial, element = np.nonzero(np.arange(0, CHUNK, dtype.bytes) < (boxes.lengths % CHUNK)[:, None])
+            for chunks, offsets, size in ((whole, 0, CHUNK), (partial, element * dtype.bytes, dtype.bytes)):
                 if chunks.size:
                     data = read_for_group(m, boxes.ids[chunks], shared[chunks] + offsets, size)
                     write_out(m, boxes.ids[chunks], boxes.addresses[chunks] + offsets, data, reduction)
@@ -146,7 +146,7 @@ def _store(d: Decoder) -> None:
     d.emit(run)
 
 
-def _copy(d: Decoder) -> None:
+def _copy(d: StepDecoder) -> None:
     spaces = SPACES[d.need(SPACES)], SPACES[d.need(SPACES)]
     if spaces == ("global", "shared"):
         _store(d)
@@ -156,7 +156,7 @@ def _copy(d: Decoder) -> None:
         d.unsupported("it has no such copy between these spaces")
 
 
-def _prefetch(d: Decoder) -> None:
+def _prefetch(d: StepDecoder) -> None:
     d.ignore(("L2", "global"))
     by_map = _boxes(d, without_hints(d, 1)[0])
 

@@ -1,4 +1,4 @@
-"""The matrix product of a warpgroup. It is computed at once; its operands stay off limits until the wait."""
+"""`wgmma`, a warpgroup's MMA. It is computed at once, but using its operands before the wait is a fault."""
 
 import functools
 import re
@@ -11,28 +11,28 @@ import numpy as np
 from ptxgen.dtypes import Array
 from ptxgen.sim.alu import BITS, matrix
 from ptxgen.sim.context import Access
-from ptxgen.sim.decoder import Decoder, spread
+from ptxgen.sim.decoder import StepDecoder, spread
 from ptxgen.sim.instructions import convergence
 from ptxgen.sim.instructions.convergence import WARPGROUP
 from ptxgen.sim.layout import RANK_SHIFT
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.ordering import Groups
+from ptxgen.sim.ordering import CommitGroups
 from ptxgen.sim.source import Site
-from ptxgen.sim.steps import Action, Reader, Step
-from ptxgen.sim.syntax import Number, Operand, Vector
+from ptxgen.sim.steps import Action, DecodedStep, Reader
+from ptxgen.sim.syntax import Immediate, Operand, Vector
 from ptxgen.sim.tensor_maps import swizzled
 from ptxgen.sim.threads import WARP, Threads
 
 _M = 64
 _K_BYTES = 32
 _SWIZZLES = (0, 128, 64, 32)
-_READ = Access("shared", reads=True, proxy=True)
+_READ = Access("shared", reads=True, async_proxy=True)
 
 
 @dataclass(frozen=True)
 class _Family:
     inputs: tuple[str, ...]
-    sums: tuple[str, ...]
+    accumulators: tuple[str, ...]
     negates: bool = True
     transposes: bool = False
 
@@ -50,7 +50,7 @@ _FAMILIES = {
 }
 
 
-class _InFlight(Groups):
+class _WgmmaGroups(CommitGroups):
     def __init__(self, m: Machine) -> None:
         super().__init__(m.batch.size)
         self.issued: dict[Site, Array] = defaultdict(lambda: np.zeros(m.batch.warps, np.int32))
@@ -76,7 +76,7 @@ def _chunk_addresses(descriptor: int, rows: int, transposed: bool) -> Array:
 
 
 def _from_fragments(registers: Array, pair: int) -> Array:
-    """[registers, groups, 128] to [groups, 64, words]. A lane holds `pair` neighbouring words of a row."""
+    """Reshape [registers, warpgroups, 128] to [warpgroups, 64, words]. Lanes hold runs of `pair` words."""
     groups = registers.shape[1]
     split = registers.reshape(-1, 2, pair, groups, 4, 8, 4)
     return split.transpose(3, 4, 1, 5, 0, 6, 2).reshape(groups, _M, -1)
@@ -121,11 +121,11 @@ def _in_shared(descriptor: Reader, kind: str, rows: int, transposed: bool, *, by
 
 
 def _options(
-    d: Decoder, operands: tuple[Operand, ...], family: _Family, a_shared: bool
+    d: StepDecoder, operands: tuple[Operand, ...], family: _Family, a_shared: bool
 ) -> tuple[int, bool, bool]:
     """The sign of the product, and whether A and B are transposed."""
     allowed = [(1, -1)] * 2 * family.negates + [(0, 1)] * (1 + a_shared) * family.transposes
-    values = [each.value if isinstance(each, Number) else None for each in operands]
+    values = [each.value if isinstance(each, Immediate) else None for each in operands]
     if len(values) != len(allowed) or any(
         value not in each for value, each in zip(values, allowed, strict=True)
     ):
@@ -134,26 +134,26 @@ def _options(
     return sign, family.transposes and a_shared and values[-2] == 1, family.transposes and values[-1] == 1
 
 
-def _form(d: Decoder) -> tuple[int, str, str, str]:
-    """From the modifiers: n, and the types of the sums, of A and of B."""
+def _form(d: StepDecoder) -> tuple[int, str, str, str]:
+    """From the modifiers: n, and the types of the accumulators, of A and of B."""
     shape = re.fullmatch(r"m64n(\d{1,3})k(\d\d?)", d.modifiers.pop(0) if d.modifiers else "")
-    sum_type, a_type = d.need(("f16", "f32", "s32")), d.need(_FAMILIES)
+    acc_type, a_type = d.need(("f16", "f32", "s32")), d.need(_FAMILIES)
     family = _FAMILIES[a_type]
     b_type = d.need(family.inputs)
     n = int(shape[1]) if shape and int(shape[2]) * BITS[a_type] == 8 * _K_BYTES else 0
-    if n not in range(8, 257, 8) or sum_type not in family.sums:
+    if n not in range(8, 257, 8) or acc_type not in family.accumulators:
         d.unsupported("there is no such shape with these types")
-    return n, sum_type, a_type, b_type
+    return n, acc_type, a_type, b_type
 
 
-def _multiply(d: Decoder) -> None:
+def _multiply(d: StepDecoder) -> None:
     d.ignore(("sync", "aligned"))
-    n, sum_type, a_type, b_type = _form(d)
-    family, saturates = _FAMILIES[a_type], sum_type == "s32" and d.flag("satfinite")
+    n, acc_type, a_type, b_type = _form(d)
+    family, saturates = _FAMILIES[a_type], acc_type == "s32" and d.flag("satfinite")
     target, a, b, scale, *options = d.operands(4, 8)
     sign, a_transposed, b_transposed = _options(d, tuple(options), family, not isinstance(a, Vector))
 
-    pair = BITS[sum_type] // 16
+    pair = BITS[acc_type] // 16
     a_registers = d.vector(a, 4) if isinstance(a, Vector) else []
     left = (
         _in_registers([d.source(each, "b32") for each in a_registers], a_type, 1)
@@ -161,78 +161,78 @@ def _multiply(d: Decoder) -> None:
         else _in_shared(d.source(a, "b64"), a_type, _M, a_transposed, by_warp=True)
     )
     right = _in_shared(d.source(b, "b64"), b_type, n, b_transposed, by_warp=False)
-    adds, sums = d.source(scale, "pred"), d.vector(target, n // 4 * pair)
-    addend = _in_registers([d.source(each, "b32") for each in sums], sum_type, pair)
-    results = [d.result(each, "b32") for each in sums]
+    adds, accumulators = d.source(scale, "pred"), d.vector(target, n // 4 * pair)
+    addend = _in_registers([d.source(each, "b32") for each in accumulators], acc_type, pair)
+    results = [d.result(each, "b32") for each in accumulators]
 
     def run(m: Machine, t: Threads) -> None:
-        flight = m.unit(_InFlight)
+        flight = m.unit(_WgmmaGroups)
         m.require(
             flight.fenced.take(t.warp), t.ids, "async", "a wgmma.fence must come before the first wgmma."
         )
-        order = np.argsort(t.warps % m.batch.blocks, kind="stable")
+        order = np.argsort(t.warps % m.batch.ctas, kind="stable")
         groups = (order[:, None] * WARP + np.arange(WARP)).reshape(-1, WARPGROUP)
         adding = spread(adds(m, t), t).take(groups[:, 0])
         c = addend(m, t, groups) if adding.any() else None
         if c is not None:
             c[~adding] = 0
         factors = sign * left(m, t, groups), right(m, t, groups).swapaxes(1, 2)
-        total = matrix.multiply_accumulate(*factors, c, sum_type, satfinite=saturates)
-        registers = _to_fragments(np.ascontiguousarray(total).view(np.uint32), pair)
+        acc = matrix.multiply_accumulate(*factors, c, acc_type, satfinite=saturates)
+        registers = _to_fragments(np.ascontiguousarray(acc).view(np.uint32), pair)
         for write, values in zip(results, registers.take(np.argsort(groups, axis=None), axis=1), strict=True):
             write(m, t, values)
         flight.issued[m.step][t.warps] = m.ordering.now
 
     step = d.emit(run, gate=convergence.all_warps_of_group)
     step.accumulators = tuple(step.writes)
-    step.borrowed = tuple(slot for slot in map(d.slot, a_registers) if slot is not None)
-    step.ignored_unless = adds
+    step.a_fragment = tuple(slot for slot in map(d.slot, a_registers) if slot is not None)
+    step.scale_d = adds
 
 
-def _aligned(d: Decoder, operands: int, run: Action) -> None:
+def _aligned(d: StepDecoder, operands: int, run: Action) -> None:
     d.ignore(("sync", "aligned"))
     d.operands(operands)
     d.emit(run, gate=convergence.all_lanes)
 
 
-def _fence(d: Decoder) -> None:
-    _aligned(d, 0, lambda m, t: m.unit(_InFlight).fenced.put(t.warps, True))
+def _fence(d: StepDecoder) -> None:
+    _aligned(d, 0, lambda m, t: m.unit(_WgmmaGroups).fenced.put(t.warps, True))
 
 
-def _commit(d: Decoder) -> None:
-    _aligned(d, 0, lambda m, t: m.unit(_InFlight).commit(t, m.ordering.now))
+def _commit(d: StepDecoder) -> None:
+    _aligned(d, 0, lambda m, t: m.unit(_WgmmaGroups).commit(t, m.ordering.now))
 
 
-def _wait(d: Decoder) -> None:
+def _wait(d: StepDecoder) -> None:
     pending = d.integer(d.operands(1)[0])
 
     def run(m: Machine, t: Threads) -> None:
-        flight = m.unit(_InFlight)
+        flight = m.unit(_WgmmaGroups)
         times = flight.wait(t, pending)
         flight.finished[t.warps] = np.maximum(flight.finished[t.warps], times[::WARP])
-        m.ordering.learn(t, m.ordering.warpgroup_agent(t.ids), times)
+        m.ordering.advance(t, m.ordering.warpgroup_agent(t.ids), times)
 
     _aligned(d, 1, run)
 
 
-def watch_accumulators(steps: list[Step]) -> None:
+def watch_accumulators(steps: list[DecodedStep]) -> None:
     """Make each step that touches a `wgmma`'s registers check that the `wgmma` has been waited for."""
     changing, reading = defaultdict(set), defaultdict(set)
     for step in steps:
         for slot in step.accumulators:
             changing[slot].add(step)
-        for slot in step.borrowed:
+        for slot in step.a_fragment:
             reading[slot].add(step)
     for step in steps if changing else ():
-        used = step.borrowed if step.accumulators else step.reads + step.writes
+        used = step.a_fragment if step.accumulators else step.reads + step.writes
         users = {user: slot for slot in used for user in changing.get(slot, ())}
         users |= {user: slot for slot in step.writes for user in reading.get(slot, ())}
         if users:
             step.precede(functools.partial(_require_finished, users=users))
 
 
-def _require_finished(m: Machine, t: Threads, users: dict[Step, int]) -> None:
-    flight = m.unit(_InFlight)
+def _require_finished(m: Machine, t: Threads, users: dict[DecodedStep, int]) -> None:
+    flight = m.unit(_WgmmaGroups)
     for user, slot in users.items():
         running = flight.issued[user] > flight.finished
         if np.count_nonzero(running) and (late := running.take(t.warp)).any():

@@ -12,7 +12,7 @@ import numpy as np
 from ptxgen.dtypes import Array
 from ptxgen.sim.alu import BITS, matrix
 from ptxgen.sim.context import Access
-from ptxgen.sim.decoder import Decoder
+from ptxgen.sim.decoder import StepDecoder
 from ptxgen.sim.instructions import convergence
 from ptxgen.sim.instructions.loads import gather, take_space
 from ptxgen.sim.machine import Machine
@@ -23,7 +23,7 @@ from ptxgen.sim.threads import WARP, Threads
 _K16 = {"m16n16k16": (16, 16, 16), "m8n32k16": (8, 32, 16), "m32n8k16": (32, 8, 16)}
 _SHAPES = {**_K16, "m16n16k8": (16, 16, 8), "m8n8k4": (8, 8, 4), "m8n8k32": (8, 8, 32)}
 _INPUTS = {
-    # the shapes and the accumulator types that go with each type of A and B
+    # Each type of A and B, with the shapes and the accumulator types that it allows.
     "f16": (_K16, ("f16", "f32")),
     "bf16": (_K16, ("f32",)),
     **dict.fromkeys(("s8", "u8"), (_K16, ("s32",))),
@@ -55,7 +55,7 @@ class _Fragment:
 
     @property
     def extent(self) -> tuple[int, int]:
-        """Its rows, and the units in each."""
+        """The matrix's number of rows, and of units in a row."""
         m, n, k = _SHAPES[self.shape]
         rows, columns = {"a": (m, k), "b": (n, k), "c": (m, n)}[self.role]
         return rows, columns * BITS[self.type] // (8 * self.unit_bytes)
@@ -75,13 +75,13 @@ class _Fragment:
     def registers(self) -> int:
         return int(self.positions[0].shape[1]) * self.unit_bytes * 8 // BITS[self.register]
 
-    def reader(self, d: Decoder, operand: Operand) -> Reader:
+    def reader(self, d: StepDecoder, operand: Operand) -> Reader:
         """Gives the raw units, shaped [warps, 32, units]."""
         sources = [d.source(each, self.register) for each in d.vector(operand, self.registers)]
         read = gather(sources, self.register)
         return lambda m, t: read(m, t).view(f"u{self.unit_bytes}").reshape(len(t.warps), WARP, -1)
 
-    def writer(self, d: Decoder, operand: Operand) -> Writer:
+    def writer(self, d: StepDecoder, operand: Operand) -> Writer:
         results = [d.result(each, self.register) for each in d.vector(operand, self.registers)]
 
         def write(m: Machine, t: Threads, units: Array) -> None:
@@ -99,13 +99,15 @@ class _Fragment:
         return matrix.decode(bits, self.type)
 
 
-def _shape(d: Decoder) -> str:
+def _shape(d: StepDecoder) -> str:
     d.need(("sync",))
     d.flag("aligned")
     return d.need(_SHAPES)
 
 
-def _addresses(d: Decoder, role: str, place: Operand, stride: list[Operand]) -> tuple[_Fragment, str, Reader]:
+def _addresses(
+    d: StepDecoder, role: str, location: Operand, stride: list[Operand]
+) -> tuple[_Fragment, str, Reader]:
     """For a load or a store: its fragment, its space, and addresses shaped [threads, units]."""
     shape, space = _shape(d), take_space(d)
     kinds = _ACCUMULATORS if role == "c" else [kind for kind, row in _INPUTS.items() if shape in row[0]]
@@ -114,7 +116,7 @@ def _addresses(d: Decoder, role: str, place: Operand, stride: list[Operand]) -> 
     if BITS[fragment.type] == 4 and not along_rows:
         d.malformed("4-bit matrices are .row for A and .col for B.")
     major, minor = fragment.positions if along_rows else fragment.positions[::-1]
-    start, given = d.address(place, space), d.numbers(stride[0], "s32") if stride else None
+    start, given = d.address(location, space), d.numbers(stride[0], "s32") if stride else None
     dense = fragment.extent[along_rows] * fragment.unit_bytes
     alignment = min(16, fragment.registers * BITS[fragment.register] // 8)
 
@@ -133,9 +135,9 @@ def _addresses(d: Decoder, role: str, place: Operand, stride: list[Operand]) -> 
     return fragment, space, addresses
 
 
-def _load(d: Decoder) -> None:
-    role, (target, place, *stride) = d.need(("a", "b", "c")), d.operands(2, 3)
-    fragment, space, addresses = _addresses(d, role, place, stride)
+def _load(d: StepDecoder) -> None:
+    role, (target, location, *stride) = d.need(("a", "b", "c")), d.operands(2, 3)
+    fragment, space, addresses = _addresses(d, role, location, stride)
     access, write = Access(space, reads=True), fragment.writer(d, target)
 
     def run(m: Machine, t: Threads) -> None:
@@ -145,10 +147,10 @@ def _load(d: Decoder) -> None:
     d.emit(run, gate=convergence.all_lanes)
 
 
-def _store(d: Decoder) -> None:
-    place, origin, *stride = d.operands(2, 3)
-    fragment, space, addresses = _addresses(d, "c", place, stride)
-    access, read = Access(space, writes=True), fragment.reader(d, origin)
+def _store(d: StepDecoder) -> None:
+    location, src, *stride = d.operands(2, 3)
+    fragment, space, addresses = _addresses(d, "c", location, stride)
+    access, read = Access(space, writes=True), fragment.reader(d, src)
 
     def run(m: Machine, t: Threads) -> None:
         for each, units in zip(addresses(m, t).T, read(m, t).reshape(t.count, -1).T, strict=True):
@@ -157,11 +159,11 @@ def _store(d: Decoder) -> None:
     d.emit(run, gate=convergence.all_lanes)
 
 
-def _multiply(d: Decoder) -> None:
+def _multiply(d: StepDecoder) -> None:
     shape = _shape(d)
-    d.ignore(("row", "col"))  # a fragment holds the same elements whichever layout it was loaded from
+    d.ignore(("row", "col"))  # A fragment holds the same elements whichever layout it was loaded from.
     types = list(iter(lambda: d.take(BITS), None))
-    if len(types) == 2:  # f16 operands go unnamed
+    if len(types) == 2:  # With f16 operands, the opcode names only the types of D and C.
         types[1:1] = ["f16", "f16"]
     d_type, a_type, b_type, c_type = map(str, types) if len(types) == 4 else d.unsupported("it needs 4 types")
     shapes, accumulators = _INPUTS.get(a_type, ((), ()))
@@ -179,8 +181,8 @@ def _multiply(d: Decoder) -> None:
 
     def run(m: Machine, t: Threads) -> None:
         a, b, c = (fragment.values(read(m, t)) for fragment, read in zip(inputs, readers, strict=True))
-        total = matrix.multiply_accumulate(a, b.swapaxes(1, 2), c, d_type, satfinite=saturates)
-        write(m, t, total[:, rows, columns])
+        acc = matrix.multiply_accumulate(a, b.swapaxes(1, 2), c, d_type, satfinite=saturates)
+        write(m, t, acc[:, rows, columns])
 
     d.emit(run, gate=convergence.all_lanes)
 

@@ -57,8 +57,8 @@ def registers(count, first=0):
     return "{" + ", ".join(f"%r{first + index}" for index in range(count)) + "}"
 
 
-def _each_quad(nbytes, base, body):
-    """A loop over the tile's quads, with %i at each in shared memory and %a at its twin after `base`."""
+def _each_vector(nbytes, base, body):
+    """A loop over the tile's 16-byte vectors, with %i at each and %a at the same offset from `base`."""
     return f"""{{
         .reg .b32 %offset;
         mul.lo.u32 %offset, %t, 16;
@@ -76,15 +76,15 @@ def _each_quad(nbytes, base, body):
 
 
 def fill(nbytes):
-    """Copies the block's share of x to the tile, ready for any reader."""
+    """Copies the CTA's share of x to the tile, ready for any reader."""
     move = "ld.global.v4.b32 {%q0, %q1, %q2, %q3}, [%a];\nst.shared.v4.b32 [%i], {%q0, %q1, %q2, %q3};"
-    return _each_quad(nbytes, "%x", move) + "\nfence.proxy.async;\nbar.sync 0;\n"
+    return _each_vector(nbytes, "%x", move) + "\nfence.proxy.async;\nbar.sync 0;\n"
 
 
 def dump(nbytes):
-    """Copies the tile to the block's share of y."""
+    """Copies the tile to the CTA's share of y."""
     move = "ld.shared.v4.b32 {%q0, %q1, %q2, %q3}, [%i];\nst.global.v4.b32 [%a], {%q0, %q1, %q2, %q3};"
-    return _each_quad(nbytes, "%y", move) + "\n"
+    return _each_vector(nbytes, "%y", move) + "\n"
 
 
 def store_registers(count):
@@ -108,7 +108,7 @@ def wait(parity=0, barrier="%signal"):
     )
 
 
-BLOCK_SYNC = "bar.sync 0;\n"
+CTA_SYNC = "bar.sync 0;\n"
 CLUSTER_SYNC = "barrier.cluster.arrive; barrier.cluster.wait;\n"
 BULK_WAIT = "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;\n"
 TO_SHARED = "shared::cluster.global.mbarrier::complete_tx::bytes"

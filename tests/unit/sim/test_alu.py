@@ -82,8 +82,10 @@ def test_any_operand_may_be_a_scalar_and_results_are_fresh(group):
     for instruction in INSTRUCTIONS[group]:
         operation = instruction.operation
         columns = [np.resize(operand, 2048)[::-171].reshape(3, 4) for operand in instruction.operands()]
-        for scalars in [{place} for place in range(len(columns))] + [set(range(len(columns)))]:
-            given = [column[0, 0] if place in scalars else column for place, column in enumerate(columns)]
+        for scalars in [{position} for position in range(len(columns))] + [set(range(len(columns)))]:
+            given = [
+                column[0, 0] if position in scalars else column for position, column in enumerate(columns)
+            ]
             expected = operation.run(*(np.full((3, 4), operand) for operand in given))
             for result, full, type in zip(operation.run(*given), expected, operation.results, strict=True):
                 assert result.dtype == raw(type), instruction.line
@@ -173,7 +175,7 @@ def test_matrix_elements_are_unpacked_low_bits_first():
     assert matrix.decode(word, "tf32").tolist() == [[-2 - 2**-9]]
 
 
-def test_tensor_core_sums_are_cut_towards_zero():
+def test_tensor_core_accumulators_are_truncated():
     a, b = np.array([[1, 1.75 * 2**-23], [-1, -1.75 * 2**-23]]), np.ones((2, 1))
     assert matrix.multiply_accumulate(a, b, None, "f32").tolist() == f32([[1 + 2**-23], [-1 - 2**-23]])
 

@@ -1,4 +1,4 @@
-"""Functions, the driver's own among them, and the variables of a module."""
+"""Calls of `.func`s and of the driver's `printf`, `assert` and `malloc`, and a module's variables."""
 
 from pathlib import Path
 
@@ -118,9 +118,9 @@ def test_a_failed_assertion_tells_its_condition():
     assert (raised.value.kind, raised.value.thread) == ("trap", (1, 0, 0))
 
 
-def test_malloc_gives_each_thread_a_checked_block():
+def test_malloc_gives_each_thread_a_checked_buffer():
     assert called("borrow", [0, 1, 1]) == [0, 1, 2]
-    with pytest.raises(Finding, match="byte 8 of a block from malloc"):
+    with pytest.raises(Finding, match="byte 8 of memory from malloc"):
         called("borrow", [0, 2])
 
 

@@ -60,7 +60,7 @@ def test_a_generic_load_from_two_spaces(device):
     assert np.array_equal(y, np.where(x & 1, -x[::-1], x[::-1]))
 
 
-def test_blocks_that_wait_for_later_ones(device):
+def test_ctas_that_wait_for_later_ones(device):
     flags = np.zeros(20, np.int32)
     launch(PTX, "chain", grid=20, block=64, args=[flags], cooperative=True, device=device)
     assert np.array_equal(flags, np.arange(20, 0, -1))

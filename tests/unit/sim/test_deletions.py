@@ -12,7 +12,7 @@ SYNCHRONIZES = re.compile(r"\b(bar|barrier|mbarrier\.(arrive|t\w+_wait)|fence\.p
 
 
 def without(line):
-    """A wait on an mbarrier succeeds at once; anything else is gone."""
+    """What replaces a deleted line: a true predicate for a wait on an mbarrier, and otherwise nothing."""
     wait = re.search(r"mbarrier\.t\w+_wait\S* (\S+),", line)
     return f"setp.eq.u32 {wait[1]}, 0, 0;" if wait else ""
 
@@ -33,9 +33,9 @@ def findings(kernel):
 
 # No access depends on these, so their loss is no fault.
 SPARE = {
-    # The producers' last meetings at the "empty" barriers, after all their copies.
+    # The producers' last waits at the "empty" barriers come after all their copies.
     "sm_75": r"bar\.sync ([3579]|1[135]), ",
-    # The producers' last instruction.
+    # This is the producers' last instruction.
     "sm_80": r"cp\.async\.wait_all",
 }
 FAULTS = {"race", "async", "uninitialized", "barrier", "deadlock", "grid-dependency", "proxy-fence"}
@@ -44,10 +44,10 @@ FAULTS = {"race", "async", "uninitialized", "barrier", "deadlock", "grid-depende
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90a"])
 def test_the_gemv(target):
     found = list(findings(ptxgen.build("Q4KGemv", k=2048, n=256, target=target)))
-    if target == "sm_75":  # a stage's barrier for all threads follows the consumers' first and last meetings
+    if target == "sm_75":  # A CTA-wide barrier follows the consumers' first and last, and covers them.
         first, *_, last = (at for at, (line, _) in enumerate(found) if line.startswith("bar.sync 1,"))
         del found[last], found[first]
-    if target == "sm_90a":  # the producers' first wait only limits the copies in flight
+    if target == "sm_90a":  # The producers' first wait only limits the copies in flight.
         found.remove(next(each for each in found if "try_wait" in each[0]))
     needed = [(line, kind) for line, kind in found if not re.match(SPARE.get(target, "$"), line)]
     assert len(needed) >= 6

@@ -1,4 +1,4 @@
-"""Each finding has a faulty kernel that raises it, and a twin that differs in one place and passes."""
+"""Each finding has a faulty kernel that raises it, and a fixed twin that differs in one edit and passes."""
 
 import re
 
@@ -9,9 +9,9 @@ from ptxgen.runtime import TensorMapOf, to_device
 from ptxgen.sim import Finding, Simulator
 from ptxgen.sim.findings import IGNORABLE
 from tests.unit.sim.scaffold import (
-    BLOCK_SYNC,
     BULK_WAIT,
     CLUSTER_SYNC,
+    CTA_SYNC,
     TO_SHARED,
     expect,
     fill,
@@ -30,7 +30,7 @@ LOW_WARPS = "setp.lt.u32 %p0, %t, 64;"
 COPY = "cp.async.ca.shared.global [%word], [%xword], 4; cp.async.commit_group;"
 BULK_LOAD = f"@%first cp.async.bulk.{TO_SHARED} [%tile], [%x], 512, [%signal];"
 BULK_STORE = "@%first cp.async.bulk.global.shared::cta.bulk_group [%y], [%tile], 512;"
-READY = initialize(1) + BLOCK_SYNC
+READY = initialize(1) + CTA_SYNC
 PEER = "xor.b32 %r2, %block, 1; mapa.shared::cluster.u32 %r1, %word, %r2;"
 DESCRIPTOR = "bfe.u32 %r9, %tile, 4, 14; cvt.u64.u32 %d0, %r9; or.b64 %d0, %d0, 0x1000080000;"
 WGMMA = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%r0, %r1, %r2, %r3}, %d0, %d0, 0, 1, 1, 0, 0;"
@@ -43,9 +43,9 @@ FENCE = "fence.proxy.async;"
 LDMATRIX = "ldmatrix.sync.aligned.m8n8.x1.shared.b16 {%r0}, [%quad];"
 BOX_LOAD = f"@%first cp.async.bulk.tensor.1d.{TO_SHARED} [%tile], [%map, {{0}}], [%signal];"
 FILLED = initialize(1) + initialize(128, "%signal+8") + fill(2048)
-HAND_BACK = "mbarrier.arrive.shared.b64 _, [%signal+8];" + wait(0, "%signal+8") + expect(512)
+RELEASE_STAGE = "mbarrier.arrive.shared.b64 _, [%signal+8];" + wait(0, "%signal+8") + expect(512)
 
-# In each body, «faulty¦mended» marks the difference, and ⚠ the instruction that the finding must point at.
+# In each body, «faulty¦fixed» marks the difference, and ⚠ the instruction that the finding must point at.
 TWINS = {
     "out-of-bounds": {
         "past a buffer": "⚠ld.global.b32 %r0, [%xword+«3588¦3584»];",
@@ -79,33 +79,33 @@ TWINS = {
         + wait(),
     },
     "race": {
-        "read after write": f"{WRITE} «¦{BLOCK_SYNC}» {NEXT_WARP} ⚠{READ_OTHER}",
-        "write after read": f"{WRITE} {BLOCK_SYNC} {NEXT_WARP} {READ_OTHER} «¦{BLOCK_SYNC}» ⚠{WRITE}",
-        "write after write": f"{WRITE} «¦{BLOCK_SYNC}» {NEXT_WARP} ⚠st.shared.b32 [%r1], 0;",
+        "read after write": f"{WRITE} «¦{CTA_SYNC}» {NEXT_WARP} ⚠{READ_OTHER}",
+        "write after read": f"{WRITE} {CTA_SYNC} {NEXT_WARP} {READ_OTHER} «¦{CTA_SYNC}» ⚠{WRITE}",
+        "write after write": f"{WRITE} «¦{CTA_SYNC}» {NEXT_WARP} ⚠st.shared.b32 [%r1], 0;",
         "within one store": "⚠st.shared.b32 [%tile], «%t¦%block»;",
         "between lanes": f"{WRITE} «¦bar.warp.sync -1;» {NEXT_LANE} ⚠{READ_OTHER}",
-        "too narrow a barrier": f"{WRITE} «bar.warp.sync -1;¦{BLOCK_SYNC}» {NEXT_WARP} ⚠{READ_OTHER}",
+        "too narrow a barrier": f"{WRITE} «bar.warp.sync -1;¦{CTA_SYNC}» {NEXT_WARP} ⚠{READ_OTHER}",
         "a barrier of other warps": f"{WRITE} shr.u32 %r2, %t, 6; bar.sync %r2, 64; "
         f"xor.b32 %r1, %word, «256¦128»; ⚠{READ_OTHER}",
         "arriving is not waiting": f"{WRITE} bar.«arrive¦sync» 1, 128; {NEXT_WARP} ⚠{READ_OTHER}",
-        "overlapping bytes": f"{WRITE} {BLOCK_SYNC} st.shared.b8 [%word+1], %t; {NEXT_WARP} "
+        "overlapping bytes": f"{WRITE} {CTA_SYNC} st.shared.b8 [%word+1], %t; {NEXT_WARP} "
         "⚠ld.shared.«b16¦b8» %r0, [%r1];",
-        "a read after atomics": f"{WRITE} {BLOCK_SYNC} red.shared.add.u32 [%tile], 1; «¦{BLOCK_SYNC}» "
+        "a read after atomics": f"{WRITE} {CTA_SYNC} red.shared.add.u32 [%tile], 1; «¦{CTA_SYNC}» "
         "⚠ld.shared.b32 %r0, [%tile];",
         "one lane arrives for its warp": initialize(4)
-        + f"{BLOCK_SYNC} {WRITE} «¦bar.warp.sync -1;» elect.sync _|%p0, -1; "
+        + f"{CTA_SYNC} {WRITE} «¦bar.warp.sync -1;» elect.sync _|%p0, -1; "
         + f"@%p0 mbarrier.arrive.shared.b64 _, [%signal]; {wait()} {NEXT_WARP} ⚠{READ_OTHER}",
         "the wrong parity": initialize(128)
-        + f"{BLOCK_SYNC} {WRITE} @!%first mbarrier.arrive.shared.b64 _, [%signal]; "
+        + f"{CTA_SYNC} {WRITE} @!%first mbarrier.arrive.shared.b64 _, [%signal]; "
         + f"«¦@%first mbarrier.arrive.shared.b64 _, [%signal];» {wait('«1¦0»')} {NEXT_WARP} ⚠{READ_OTHER}",
-        "an mbarrier's init": initialize(128) + f"«¦{BLOCK_SYNC}» ⚠mbarrier.arrive.shared.b64 _, [%signal];",
-        "a flag without an order": f"{WRITE} {BLOCK_SYNC} @%first st.shared.b32 [%tile+4], 7; "
+        "an mbarrier's init": initialize(128) + f"«¦{CTA_SYNC}» ⚠mbarrier.arrive.shared.b64 _, [%signal];",
+        "a flag without an order": f"{WRITE} {CTA_SYNC} @%first st.shared.b32 [%tile+4], 7; "
         "@%first st.«relaxed¦release».cta.shared.b32 [%tile], 1; "
         "SPIN: ld.acquire.cta.shared.b32 %r0, [%tile]; setp.eq.u32 %p0, %r0, 0; @%p0 bra SPIN; "
         "⚠ld.shared.b32 %r0, [%tile+4];",
     },
     "uninitialized": {
-        "shared memory": f"{WRITE} {BLOCK_SYNC} ⚠ld.shared.b32 %r0, [%word+«4¦0»];",
+        "shared memory": f"{WRITE} {CTA_SYNC} ⚠ld.shared.b32 %r0, [%word+«4¦0»];",
         "half a word": "st.shared.«b16¦b32» [%word], %t; ⚠" + READ,
         "a register": "«¦mov.b32 %r0, 1;» ⚠add.u32 %r1, %r0, 1;",
         "a register in some lanes": "«@%first¦» mov.b32 %r0, 1; ⚠st.global.b32 [%yword], %r0;",
@@ -115,7 +115,11 @@ TWINS = {
         "a register through a shuffle": "elect.sync _|%p0, -1; @%p0 mov.b32 %r0, 1; "
         "shfl.sync.idx.b32 %r1, %r0, «1¦0», 31, -1; ⚠st.global.b32 [%yword], %r1;",
         "an mbarrier": f"«¦{READY}» ⚠@%first mbarrier.arrive.shared.b64 _, [%signal];",
-        "wgmma's sums": PRODUCT + "⚠" + WGMMA.replace("%d0, 0,", "%d0, «1¦0»,") + WGMMA_COMMIT + WGMMA_WAIT,
+        "wgmma's accumulators": PRODUCT
+        + "⚠"
+        + WGMMA.replace("%d0, 0,", "%d0, «1¦0»,")
+        + WGMMA_COMMIT
+        + WGMMA_WAIT,
     },
     "barrier": {
         "some warps skip it": f"{LOW_WARPS} @%p0 bra END; ⚠bar.sync 1«¦, 64»; END:",
@@ -132,7 +136,7 @@ TWINS = {
     },
     "deadlock": {
         "too few arrivals": initialize("«129¦128»")
-        + BLOCK_SYNC
+        + CTA_SYNC
         + "mbarrier.arrive.shared.b64 _, [%signal];"
         + wait().replace("mbarrier", "⚠mbarrier"),
         "too few bytes": READY + expect("«528¦512»") + BULK_LOAD + wait().replace("mbarrier", "⚠mbarrier"),
@@ -141,45 +145,45 @@ TWINS = {
     },
     "async": {
         "cp.async without its wait": f"{COPY} «¦cp.async.wait_group 0;» ⚠{READ}",
-        "a barrier is no wait": f"{COPY} «¦cp.async.wait_all;» {BLOCK_SYNC} {NEXT_WARP} ⚠{READ_OTHER}",
+        "a barrier is no wait": f"{COPY} «¦cp.async.wait_all;» {CTA_SYNC} {NEXT_WARP} ⚠{READ_OTHER}",
         "a wait is no barrier": f"{COPY} cp.async.wait_all; «¦bar.warp.sync -1;» {NEXT_LANE} ⚠{READ_OTHER}",
         "one group too few": f"{COPY} cp.async.commit_group; cp.async.wait_group «2¦1»; ⚠{READ}",
-        "a bulk load without its wait": f"{READY} {expect(512)} {BULK_LOAD} «{BLOCK_SYNC}¦{wait()}» ⚠{READ}",
-        "changing a bulk store's source": f"{fill(512)} {BULK_STORE} «¦{BULK_WAIT}» {BLOCK_SYNC} ⚠{WRITE}",
+        "a bulk load without its wait": f"{READY} {expect(512)} {BULK_LOAD} «{CTA_SYNC}¦{wait()}» ⚠{READ}",
+        "changing a bulk store's source": f"{fill(512)} {BULK_STORE} «¦{BULK_WAIT}» {CTA_SYNC} ⚠{WRITE}",
         "leaving before a bulk store ends": f"{fill(512)} {BULK_STORE} «¦{BULK_WAIT}» ⚠ret;",
-        "wgmma's sums too early": f"{PRODUCT} {WGMMA} {WGMMA_COMMIT} «¦{WGMMA_WAIT}» "
+        "wgmma's accumulators too early": f"{PRODUCT} {WGMMA} {WGMMA_COMMIT} «¦{WGMMA_WAIT}» "
         "⚠st.global.b32 [%yword], %r2;",
         "wgmma without a commit": f"{PRODUCT} {WGMMA} «¦{WGMMA_COMMIT}» {WGMMA_WAIT} ⚠mov.b32 %r2, 0;",
-        "overwriting wgmma's B": f"{PRODUCT} {WGMMA} {WGMMA_COMMIT} «¦{WGMMA_WAIT}» {BLOCK_SYNC} ⚠{WRITE}",
+        "overwriting wgmma's B": f"{PRODUCT} {WGMMA} {WGMMA_COMMIT} «¦{WGMMA_WAIT}» {CTA_SYNC} ⚠{WRITE}",
         "overwriting wgmma's registers": f"{PRODUCT} mov.b32 %r4, 0; "
         + WGMMA.replace("%d0,", "{%r4, %r4, %r4, %r4},", 1).replace(", 0;", ";")
         + f"{WGMMA_COMMIT} «¦{WGMMA_WAIT}» ⚠mov.b32 %r4, 1;",
         "wgmma without its fence": f"{fill(2048)} {DESCRIPTOR} «¦{WGMMA_FENCE}» ⚠{WGMMA}",
     },
     "proxy-fence": {
-        "before a bulk store": f"{WRITE} «¦fence.proxy.async;» {BLOCK_SYNC} ⚠{BULK_STORE} {BULK_WAIT}",
-        "before the write": f"fence.proxy.async; {WRITE} {BLOCK_SYNC} «¦@%first fence.proxy.async;» "
+        "before a bulk store": f"{WRITE} «¦fence.proxy.async;» {CTA_SYNC} ⚠{BULK_STORE} {BULK_WAIT}",
+        "before the write": f"fence.proxy.async; {WRITE} {CTA_SYNC} «¦@%first fence.proxy.async;» "
         f"⚠{BULK_STORE} {BULK_WAIT}",
-        "before wgmma": f"{WRITE_QUAD} «¦fence.proxy.async.shared::cta;» {BLOCK_SYNC} {DESCRIPTOR} "
+        "before wgmma": f"{WRITE_QUAD} «¦fence.proxy.async.shared::cta;» {CTA_SYNC} {DESCRIPTOR} "
         f"{WGMMA_FENCE} ⚠{WGMMA}",
-        "by readers before they release": f"{FILLED} {READ} «¦{FENCE}» {HAND_BACK} ⚠{BULK_LOAD} {wait()}",
-        "by the producer after it acquires": f"{FILLED} {READ} {HAND_BACK} «¦@%first {FENCE}» "
+        "by readers before they release": f"{FILLED} {READ} «¦{FENCE}» {RELEASE_STAGE} ⚠{BULK_LOAD} {wait()}",
+        "by the producer after it acquires": f"{FILLED} {READ} {RELEASE_STAGE} «¦@%first {FENCE}» "
         f"⚠{BULK_LOAD} {wait()}",
         "by the producer alone, before it acquires": f"{FILLED} {READ} @«¦!»%first {FENCE} "
-        f"@%first {FENCE} {HAND_BACK} ⚠{BULK_LOAD} {wait()}",
-        "before the read": f"{FILLED} {FENCE} {LDMATRIX} «¦{FENCE}» {HAND_BACK} ⚠{BOX_LOAD} {wait()}",
-        "of global memory alone": f"{FILLED} {READ} fence.proxy.async.«global¦shared::cta»; {HAND_BACK} "
+        f"@%first {FENCE} {RELEASE_STAGE} ⚠{BULK_LOAD} {wait()}",
+        "before the read": f"{FILLED} {FENCE} {LDMATRIX} «¦{FENCE}» {RELEASE_STAGE} ⚠{BOX_LOAD} {wait()}",
+        "of global memory alone": f"{FILLED} {READ} fence.proxy.async.«global¦shared::cta»; {RELEASE_STAGE} "
         f"⚠{BULK_LOAD} {wait()}",
         "wgmma's reads need none": f"{FILLED} {DESCRIPTOR} {WGMMA_FENCE} {WGMMA} {WGMMA_COMMIT} {WGMMA_WAIT} "
-        f"«{READ}¦» {HAND_BACK} ⚠{BULK_LOAD} {wait()}",
-        "a bulk store's reads need none": f"{FILLED} «{READ}¦» {BULK_STORE} {BULK_WAIT} {HAND_BACK} "
+        f"«{READ}¦» {RELEASE_STAGE} ⚠{BULK_LOAD} {wait()}",
+        "a bulk store's reads need none": f"{FILLED} «{READ}¦» {BULK_STORE} {BULK_WAIT} {RELEASE_STAGE} "
         f"⚠{BULK_LOAD} {wait()}",
-        "a copy over a store": f"{FILLED} {WRITE} «¦{FENCE}» {HAND_BACK} ⚠{BULK_LOAD} {wait()}",
+        "a copy over a store": f"{FILLED} {WRITE} «¦{FENCE}» {RELEASE_STAGE} ⚠{BULK_LOAD} {wait()}",
     },
     "grid-dependency": {
         "a read": "«¦griddepcontrol.wait;» ⚠ld.global.b32 %r0, [%yword];",
         "a write": "ld.global.b32 %r0, [%xword]; «¦griddepcontrol.wait;» ⚠st.global.b32 [%yword], %r0;",
-        "another warp's wait": f"@%first griddepcontrol.wait; «¦{BLOCK_SYNC}» ⚠st.global.b32 [%yword], 0;",
+        "another warp's wait": f"@%first griddepcontrol.wait; «¦{CTA_SYNC}» ⚠st.global.b32 [%yword], 0;",
     },
     "invalid": {
         "too large a source size": "⚠cp.async.ca.shared.global [%word], [%xword], 4, «8¦4»;",
@@ -195,15 +199,15 @@ TWINS = {
 
 CLUSTER_TWINS = {
     "race": {
-        "another block's write": f"{WRITE} «{BLOCK_SYNC}¦{CLUSTER_SYNC}» {PEER} "
+        "another CTA's write": f"{WRITE} «{CTA_SYNC}¦{CLUSTER_SYNC}» {PEER} "
         f"⚠ld.shared::cluster.b32 %r0, [%r1]; {CLUSTER_SYNC}",
-        "a multicast over another block's reads": f"{initialize(1)} {WRITE} {CLUSTER_SYNC} {READ} {FENCE} "
-        f"«{BLOCK_SYNC}¦{CLUSTER_SYNC}» {expect(512)} setp.eq.and.u32 %p0, %block, 0, %first; "
+        "a multicast over another CTA's reads": f"{initialize(1)} {WRITE} {CLUSTER_SYNC} {READ} {FENCE} "
+        f"«{CTA_SYNC}¦{CLUSTER_SYNC}» {expect(512)} setp.eq.and.u32 %p0, %block, 0, %first; "
         "mov.b16 %h0, 3; "
         f"⚠@%p0 cp.async.bulk.{TO_SHARED}.multicast::cluster [%tile], [%x], 512, [%signal], %h0; {wait()}",
     },
     "out-of-bounds": {
-        "a block that has exited": "setp.eq.u32 %p0, %block, 0; «@%p0 ret;¦» "
+        "a CTA that has exited": "setp.eq.u32 %p0, %block, 0; «@%p0 ret;¦» "
         f"{PEER} ⚠st.shared::cluster.b32 [%r1], 0; {CLUSTER_SYNC}",
         "a rank outside the cluster": "mapa.shared::cluster.u32 %r1, %word, «2¦%block»; "
         "⚠st.shared::cluster.b32 [%r1], 0;",
@@ -213,7 +217,7 @@ CLUSTER_TWINS = {
 
 
 def twin(body, which):
-    """The PTX of the faulty (1) or mended (2) kernel, and the number of the marked line."""
+    """The PTX of the faulty (1) or fixed (2) kernel, and the number of the marked line."""
     ptx = kernel(re.sub("«(.*?)¦(.*?)»", rf"\{which}", body, flags=re.DOTALL).replace(";", ";\n"))
     return ptx.replace("⚠", ""), ptx[: ptx.index("⚠")].count("\n") + 1
 
@@ -248,7 +252,7 @@ def test_the_fault_is_found_and_its_twin_passes(kind, body, options):
         pytest.param(kind, body, id=f"{kind}: {name}")
         for kind in IGNORABLE
         for name, body in TWINS[kind].items()
-        if (kind, name) != ("uninitialized", "an mbarrier")  # nothing can be done without it
+        if (kind, name) != ("uninitialized", "an mbarrier")  # A kernel cannot go on without its mbarrier.
     ],
 )
 def test_one_kind_of_finding_can_be_turned_off(kind, body):

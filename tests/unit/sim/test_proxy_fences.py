@@ -1,6 +1,6 @@
 """Our kernels fence each stage that goes back to a bulk copy, and the simulator notices if they do not.
 
-The sizes are large enough for every ring to wrap on one SM. Before that no stage is overwritten.
+Sizes are large enough for every pipeline to wrap around on one SM, since only then is a stage overwritten.
 """
 
 import pytest
@@ -28,11 +28,11 @@ KERNELS = {
 )
 def test_a_kernel_passes_with_its_fences_and_fails_without(name, options):
     kernel = ptxgen.build(name, target="sm_90a", **options)
-    inputs, pieces = kernel.sample_inputs(), kernel.ptx.split(FENCE)
+    inputs, sections = kernel.sample_inputs(), kernel.ptx.split(FENCE)
     assert kernel.verify(Simulator(1), **inputs)
     problems = []
-    for at in range(1, len(pieces)):
-        damaged = FENCE.join(pieces[:at]) + FENCE.join(pieces[at:])
+    for at in range(1, len(sections)):
+        damaged = FENCE.join(sections[:at]) + FENCE.join(sections[at:])
         try:
             Program(damaged, kernel.manifest)(**inputs, device=Simulator(1))
         except Finding as finding:

@@ -1,4 +1,4 @@
-"""The simulator as a device: its memory, its limits, how threads meet again, and its profile."""
+"""The simulator as a device: its memory, its limits, how threads reconverge, and its profile."""
 
 import numpy as np
 import pytest
@@ -7,7 +7,7 @@ from ptxgen.device import Launch, TensorMap
 from ptxgen.dtypes import f16
 from ptxgen.errors import SimulatorError
 from ptxgen.sim import Finding, Simulator
-from tests.unit.sim.scaffold import BLOCK_SYNC, fill, kernel, registers, run
+from tests.unit.sim.scaffold import CTA_SYNC, fill, kernel, registers, run
 
 
 def test_memory_holds_what_was_uploaded_until_it_is_freed():
@@ -67,7 +67,7 @@ def test_a_tensor_map_that_a_driver_would_refuse(address, stride, box, words):
         Simulator().encode(TensorMap(address, f16, (100, 8), (stride,), (box, 8), 128))
 
 
-def test_lanes_meet_again_after_loops_of_unequal_length():
+def test_lanes_reconverge_after_loops_of_unequal_length():
     body = """
         mov.u32 %r0, 0;
         AGAIN: add.u32 %r0, %r0, 1; setp.le.u32 %p0, %r0, %t; @%p0 bra AGAIN;
@@ -118,7 +118,7 @@ def profile_of(body):
 
 
 def test_the_profile_counts_instructions_by_warp():
-    profile = profile_of(f"{BLOCK_SYNC} @%first sin.approx.f32 %r0, 0f00000000; {BLOCK_SYNC}")
+    profile = profile_of(f"{CTA_SYNC} @%first sin.approx.f32 %r0, 0f00000000; {CTA_SYNC}")
     assert (profile.instructions["bar.sync"], profile.instructions["sin.approx.f32"]) == (4, 1)
 
 

@@ -4,17 +4,17 @@
 using namespace nvcuda::wmma;
 
 // c = 2 (a b + c), where the rows or columns of every matrix lie 32 elements apart.
-#define PRODUCT(name, m, n, k, Element, Stored, Sum, A, B, C)                 \
-  extern "C" __global__ void name(const Stored* a, const Stored* b, Sum* c) { \
+#define PRODUCT(name, m, n, k, Element, Stored, Acc, A, B, C)                 \
+  extern "C" __global__ void name(const Stored* a, const Stored* b, Acc* c) { \
     fragment<matrix_a, m, n, k, Element, A##_major> left;                     \
     fragment<matrix_b, m, n, k, Element, B##_major> right;                    \
-    fragment<accumulator, m, n, k, Sum> sum;                                  \
+    fragment<accumulator, m, n, k, Acc> acc;                                  \
     load_matrix_sync(left, a, 32);                                            \
     load_matrix_sync(right, b, 32);                                           \
-    load_matrix_sync(sum, c, 32, mem_##C##_major);                            \
-    mma_sync(sum, left, right, sum);                                          \
-    for (Sum& each : sum.x) each += each;                                     \
-    store_matrix_sync(c, sum, 32, mem_##C##_major);                           \
+    load_matrix_sync(acc, c, 32, mem_##C##_major);                            \
+    mma_sync(acc, left, right, acc);                                          \
+    for (Acc& each : acc.x) each += each;                                     \
+    store_matrix_sync(c, acc, 32, mem_##C##_major);                           \
   }
 
 PRODUCT(f16_f32, 16, 16, 16, half, half, float, row, col, row)
