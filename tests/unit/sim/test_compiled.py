@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from ptxgen.runtime import TensorMapOf, launch
-from ptxgen.sim import Finding
+from ptxgen.sim import Finding, Simulator
 
-PTX, WMMA, TRITON = (
+PTX, WMMA, TRITON, CUB = (
     (Path(__file__).parent / "compiled" / f"{name}.ptx").read_text()
-    for name in ("kernels", "wmma", "triton_matmul")
+    for name in ("kernels", "wmma", "triton_matmul", "cub_sum")
 )
 
 
@@ -110,3 +110,15 @@ def test_tritons_tma_matmul():
     args = [*described, 320, None, None]
     launch(TRITON, "matmul", grid=(2, 2), block=128, shared_bytes=49176, args=args, device="sim")
     assert np.array_equal(c, a @ b.T)
+
+
+def test_cubs_partial_sum_runs_with_one_kind_of_finding_off():
+    """The threads from 77 on add up a value that they never set, and nothing uses their sums."""
+    x, y = np.arange(77, dtype=np.int32), np.zeros(1, np.int32)
+    with pytest.raises(Finding, match=r"^uninitialized"):
+        launch(CUB, "partial_sum", grid=1, block=128, args=[x, y], device="sim")
+    lenient = Simulator(ignore="uninitialized")
+    launch(CUB, "partial_sum", grid=1, block=128, args=[x, y], device=lenient)
+    assert y[0] == x.sum()
+    with pytest.raises(Finding, match=r"^out-of-bounds"):
+        launch(CUB, "partial_sum", grid=1, block=128, args=[x[:76], y], device=lenient)

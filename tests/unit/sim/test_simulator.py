@@ -7,7 +7,7 @@ from ptxgen.device import Launch, TensorMap
 from ptxgen.dtypes import f16
 from ptxgen.errors import SimulatorError
 from ptxgen.sim import Finding, Simulator
-from tests.unit.sim.scaffold import CTA_SYNC, fill, kernel, registers, run
+from tests.unit.sim.scaffold import CTA_SYNC, fill, kernel, registers, run, store_registers
 
 
 def test_memory_holds_what_was_uploaded_until_it_is_freed():
@@ -30,7 +30,7 @@ def test_memory_holds_what_was_uploaded_until_it_is_freed():
         ("", Launch((1, 1, 1), (33, 32, 1)), "1 to 1024 threads"),
         ("", Launch((1, 1, 1), (32, 1, 1), 65536), "within the 65536 of sm_75"),
         ("", Launch((3, 1, 1), (32, 1, 1), cluster=(2, 1, 1)), "must divide the grid"),
-        ("", Launch((4, 1, 1), (1024, 1, 1), cooperative=True), "fits 3 at once, not 4"),
+        ("", Launch((4, 1, 1), (1024, 1, 1), cooperative=True), "fits 3 CTAs at once, not 4"),
         (".maxntid 64", Launch((1, 1, 1), (96, 1, 1)), "1 to 64 threads"),
         (".reqntid 64, 2", Launch((1, 1, 1), (128, 1, 1)), "reqntid"),
         (".reqnctapercluster 2", Launch((4, 1, 1), (32, 1, 1), cluster=(4, 1, 1)), "reqnctapercluster"),
@@ -108,6 +108,14 @@ def test_max_and_min_of_three(opcode, expected):
     y = np.zeros(3, np.float32)
     run(kernel(body, "sm_100"), x, y, block=3)
     assert str(y.tolist()) == str(np.float32(expected).tolist())
+
+
+@pytest.mark.parametrize("cooperative", [False, True])
+def test_envreg_1_and_2_hold_the_address_of_a_cooperative_launchs_barrier(cooperative):
+    body = "mov.u32 %r0, %envreg2; mov.u32 %r1, %envreg1; mov.u32 %r2, %envreg31;" + store_registers(3)
+    y = np.full(3, 7, np.uint32)
+    run(kernel(body), None, y, block=1, cooperative=cooperative)
+    assert y[:2].any() == cooperative and y[2] == 0
 
 
 def profile_of(body):
