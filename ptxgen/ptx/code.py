@@ -293,6 +293,9 @@ class Code:
             case Expr():
                 return self._spell(self.value(operand), opcode)
             case list():
+                for element in operand:
+                    if isinstance(element, Pointer):
+                        raise element.not_loaded()
                 return "{" + ", ".join(self._spell(element, opcode) for element in operand) + "}"
             case tuple():
                 return "[" + ", ".join(self._spell(element, "") for element in operand) + "]"

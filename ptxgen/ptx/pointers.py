@@ -34,7 +34,7 @@ def dense_strides(shape: Sequence[Size]) -> tuple[Size, ...]:
 
 @dataclass(frozen=True, eq=False)
 class Pointer:
-    """The address of an element or of a part of an array. Only `load` and `store` touch the memory.
+    """The address of an element or of a part of an array. Indexing it touches no memory.
 
     `p[i, j]` indexes the array's axes. `p + i` steps by elements, as does `p[i]` when no axis is left.
     A constant index costs nothing: it becomes the offset in `[base+offset]`. So index by the run-time

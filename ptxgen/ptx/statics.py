@@ -65,6 +65,7 @@ class Statics(Arguments):
             text = np.frombuffer(template.encode(errors="backslashreplace") + b"\0", u8.numpy)
             address = self._table(f"format_{len(self.tables)}", Table(comment_text(template), text))
             self._call_vprintf(self.asm("cvta.global.u64", address, returns=u64), values)
+        self._last_branch = None  # A `b.otherwise` must not attach to the branch around a print.
 
     def _table(self, symbol: str, table: Table) -> Value:
         self.tables[symbol] = table

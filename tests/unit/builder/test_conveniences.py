@@ -1,5 +1,8 @@
 """Transcendental functions, atomics, constant tables, the debug print and named barriers."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -15,6 +18,7 @@ from ptxgen.dtypes import (
     f64,
     pred,
     s8,
+    s16,
     s32,
     s64,
     u8,
@@ -154,6 +158,35 @@ def test_a_table_keeps_every_bit_and_serves_every_launch(device):
     assert y.tolist() == [2**64 - 1, 3] and z.tobytes() == np.float32([-0.0, np.inf] * 2).tobytes()
 
 
+def print_some(device):
+    b = started()
+    rows = b.size("rows")
+    x, y = b.input("x", f32, (rows,)), b.output("y", u32, (THREADS,))
+    value, minus = x[0].load(), -b.thread.x.view(s32)
+    b.print('100%d naïve "};', b.thread.x, value, minus, rows, 7, where=b.thread.x == 33)
+    with b.when(b.thread.x == 2):
+        for i in b.range(2):
+            narrow = [value.to(f16), value.to(bf16), pack([value.to(f16), b.value(2, f16)], f16x2)]
+            b.print(i == 1, minus.to(s16), i.to(u64) << 40, minus.to(s64), narrow, value.to(f64))
+        b.print()
+    y[b.thread.x].store(0)
+    run(b, device, x=np.float32([0.1, 0, 0]))
+
+
+def test_print_shows_registers_of_every_type(device):
+    """In a process of its own, because the driver prints through C's buffers."""
+    script = f"import runpy; runpy.run_path({__file__!r})['print_some']({device!r})"
+    done = subprocess.run([sys.executable, "-X", "utf8", "-c", script], capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stderr
+    floats = "[0.099976, 0.1001, [0.099976, 2]] 0.10000000149011612"
+    assert sorted(done.stdout.splitlines()) == [
+        "",
+        f"0 -2 0 -2 {floats}",
+        f"1 -2 {2**40} -2 {floats}",
+        '100%d naïve "}; 33 0.100000001 -33 3 7',
+    ]
+
+
 def test_named_barriers_pair_producers_with_consumers(device):
     b = started(threads=128)
     y, staged = b.output("y", u32, (64,)), b.shared("staged", u32, (64,))
@@ -185,6 +218,7 @@ MISTAKES = [
     ("must be a register", lambda b, y: log(2.0)),
     (r"\.load\(\)", lambda b, y: sigmoid(y[0])),
     (r"\.load\(\)", lambda b, y: b.print(y[0])),
+    ("right after a `b.when`", lambda b, y: (b.print(where=b.lane == 0), b.otherwise().__enter__())),
     ("at most 32 registers", lambda b, y: b.print([b.lane] * 33)),
     ("is one of add, min", lambda b, y: y.atomic("mul", 2)),
     ("memory order is one of", lambda b, y: y.atomic("add", 2, order="seq_cst")),

@@ -332,6 +332,7 @@ NONSENSE = {
         lambda b, x: b.var(f32, x[0]),
         lambda b, x: next(b.range(x[0])),
         lambda b, x: b.asm("add.rn.f32", x[0], 1.0, returns=f32),
+        lambda b, x: b.asm("st.shared.v2.f32", b.shared("s", f32, (4,)), [x[0], x[1]]),
         lambda b, x: warp_reduce(x[0]),
     ],
     "cannot loop over the pointer": [lambda b, x: sum(x)],
