@@ -72,6 +72,11 @@ class Fragments:
     def map(self, function: Callable[[Value], Value]) -> Fragments:
         return Fragments({block: function(register) for block, register in self.registers.items()})
 
+    def set(self, other: Fragments) -> None:
+        """Assign to fragments whose registers are variables, to carry an operand around a loop."""
+        for block, register in self.registers.items():
+            _variable(register).set(other[block])
+
     def __getitem__(self, block: Block) -> Value:
         return self.registers[block]
 
@@ -95,7 +100,14 @@ class FragmentReader:
 
     def read(self, tile: SharedTile, k: int) -> Fragments:
         """The 32 bytes from element `k`."""
-        corners = {row: (row, k) if self.k_major else (k, row) for row in range(0, self.rows, 16)}
+        return self._read(tile, k, range(0, self.rows, 16))
+
+    def read_in_steps(self, tile: SharedTile, k: int) -> Iterator[Fragments]:
+        """As `read`, but one `ldmatrix` at a time, so that a wide operand is never in registers at once."""
+        return (self._read(tile, k, [row]) for row in range(0, self.rows, 16))
+
+    def _read(self, tile: SharedTile, k: int, rows: Sequence[int]) -> Fragments:
+        corners = {row: (row, k) if self.k_major else (k, row) for row in rows}
         pointers = {row: tile.at(self._offset, *corner) for row, corner in corners.items()}
         return Fragments.load(pointers, self.role, transposed=not self.k_major)
 
@@ -150,6 +162,10 @@ class RegisterTile:
         """The lane's elements of one of its rows."""
         return [self[row, column] for column in self.columns]
 
+    def column(self, column: int) -> list[Value]:
+        """The lane's elements of one of its columns."""
+        return [self[row, column] for row in self.rows]
+
     def mma(self, atom: Atom, a: Fragments, b: Fragments) -> None:
         """Add a · bᵀ, by as many `mma.sync` instructions as that takes."""
         tops = a.rows[:: atom.m // 8]
@@ -195,6 +211,27 @@ class RegisterTile:
         for _, arguments in self._elements(others):
             _variable(arguments[0]).set(function(*arguments))
 
+    def map_rows(self, function: Callable[[int, list[Value]], Sequence[Value]]) -> RegisterTile:
+        """`function` takes a row and the lane's elements of it, and gives as many new ones."""
+        rows = {row: dict(zip(self.columns, function(row, self.row(row)), strict=True)) for row in self.rows}
+        return self._like(lambda row, column: rows[row][column])
+
+    def map_columns(self, function: Callable[[int, list[Value]], Sequence[Value]]) -> RegisterTile:
+        """`function` takes a column and the lane's elements of it, and gives as many new ones."""
+        columns = {
+            column: dict(zip(self.rows, function(column, self.column(column)), strict=True))
+            for column in self.columns
+        }
+        return self._like(lambda row, column: columns[column][row])
+
+    def __imul__(self, factors: RowValues | ColumnValues) -> RegisterTile:
+        """Scale each row, or each column, of a tile of variables in place."""
+        elements_of = self.row if isinstance(factors, RowValues) else self.column
+        for index, factor in factors.items():
+            for variable in map(_variable, elements_of(index)):
+                variable *= factor
+        return self
+
     def row_reduce(self, combine: Combine = operator.add) -> RowValues:
         """Over each whole row, which four lanes share. The whole warp must take part."""
         return RowValues(
@@ -215,10 +252,32 @@ class RegisterTile:
             self.rows[-1] + 8, lambda row, half: narrow(self.blocks[row, k + 8 * half], dtype)[0]
         )
 
+    def to_operands(self, dtype: DType) -> dict[int, Fragments]:
+        """`to_operand` of the whole tile, by `k`. It narrows a row at a time, as a softmax produces them."""
+        pairs = {row: narrow(self.row(row), dtype) for row in self.rows}
+        return {
+            k: Fragments({(row, half): pairs[row][k // 8 + half] for half in (0, 1) for row in self.rows})
+            for k in self.columns[::4]
+        }
+
+    def to_b_operand(self, dtype: DType, k: int) -> Fragments:
+        """The 16 rows from `k`, narrowed to f16 or bf16, as the `b` of another MMA. For a whole warp."""
+        narrowed = {
+            (column, (row - k) // 8): narrow(block, dtype)[0]
+            for (row, column), block in self.blocks.items()
+            if row - k in (0, 8)
+        }
+        return Fragments(narrowed).map(_movmatrix)
+
     def transposed(self) -> RegisterTile:
         """Of 32-bit elements. The whole warp must take part."""
         return RegisterTile(
             {(column, row): _transposed(block) for (row, column), block in self.blocks.items()}
+        )
+
+    def _like(self, element: Callable[[int, int], Value]) -> RegisterTile:
+        return RegisterTile(
+            {(row, column): [element(row, column), element(row, column + 1)] for row, column in self.blocks}
         )
 
     def _elements(self, others: Sequence[Any]) -> Iterator[tuple[Block, list[Any]]]:
@@ -236,15 +295,17 @@ def _match(other: Any, row: int, column: int) -> Any:
 
 
 def _variable(register: Value) -> Var:
-    assert isinstance(register, Var), "only a tile from `RegisterTile.zeros` can be changed in place"
+    assert isinstance(register, Var), "only variables, as from `RegisterTile.zeros`, can be changed in place"
     return register
+
+
+def _movmatrix(pair: Value) -> Value:
+    """Transpose an 8 x 8 matrix of 16-bit elements, of which each lane holds a pair."""
+    return pair.code.asm("movmatrix.sync.aligned.m8n8.trans.b16", pair, returns=u32)
 
 
 def _transposed(block: Sequence[Value]) -> list[Value]:
     """`movmatrix` moves 16-bit elements, so it takes the low and the high halves in turn."""
-    code, (first, second) = block[0].code, (value.view(u32) for value in block)
-    low, high = (
-        code.asm("movmatrix.sync.aligned.m8n8.trans.b16", permute_bytes(first, second, half), returns=u32)
-        for half in (0x5410, 0x7632)
-    )
+    first, second = (value.view(u32) for value in block)
+    low, high = (_movmatrix(permute_bytes(first, second, half)) for half in (0x5410, 0x7632))
     return [permute_bytes(low, high, half).view(block[0].dtype) for half in (0x5410, 0x7632)]

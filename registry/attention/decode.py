@@ -1,7 +1,8 @@
-"""Attention of one query a sequence over its cached keys, in one launch.
+"""Flash-decoding: attention of one query a sequence over its cached keys, with split-KV, in one launch.
 
-A unit is one KV head of one sequence, with the query heads that share it. Its tiles of keys are dealt out to
-the warps of as many blocks as the length, read on the device, is worth, and their results are merged.
+Along x, a CTA takes one KV head of one sequence, with the query heads that share it (its GQA group). A group
+too large for the registers takes several CTAs. Along y, the KV splits and their warps take tiles of keys
+round-robin. The length is read on the device, so the splits that a short sequence does not need exit at once.
 """
 
 import math
@@ -9,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from ptxgen.blocks.online_softmax import NO_PEAK, Partial
+from ptxgen.blocks.online_softmax import EMPTY_MAX, Partial
 from ptxgen.blocks.reduce import warp_reduce
 from ptxgen.blocks.vectors import store_floats
 from ptxgen.dtypes import f32, s32, u32
@@ -32,9 +33,9 @@ from ptxgen.registry.indices import load_index
 
 T = TypeVar("T")
 
-MOST_SPLITS = 64
-UNSPLIT_TURNS = 2
-"""Up to this many tiles a warp, one block is done sooner than several could merge."""
+MAX_SPLITS = 64
+MAX_UNSPLIT_ITERATIONS = 2
+"""Up to this many tiles a warp, one CTA alone is done sooner than several splits could be merged."""
 
 
 class Keys(NamedTuple):
@@ -47,21 +48,22 @@ class Keys(NamedTuple):
 class DecodeKernel:
     def __init__(self, b: Builder, p: Decode) -> None:
         self.b, self.p, self.warp = b, p, choose_warp(b, p)
-        self.blocks_per_head = math.ceil(p.group / self.warp.most_heads)
-        self.heads = math.ceil(p.group / self.blocks_per_head)
-        """The query heads of a unit."""
+        self.ctas_per_group = math.ceil(p.group / self.warp.max_heads)
+        self.heads = math.ceil(p.group / self.ctas_per_group)
+        """How many query heads a CTA takes."""
+        # The merge needs a partial result a warp in shared memory, beside the new token's and the queries.
         self.warps = p.warps or (8 if 10 * self.heads * (p.head_dim + 2) * 4 <= b.target.shared_bytes else 4)
-        units = self._declare() * (p.n_kv_heads * self.blocks_per_head)
-        splits = p.splits or at_least(at_most(MULTIPROCESSORS // at_least(units, 1), MOST_SPLITS), 1)
-        b.launch((units, splits), 32 * self.warps, resident_blocks=1)
-        blocks = units * p.splits if p.splits else MULTIPROCESSORS
-        self.merge = Merge(b, blocks, self.warps + p.append, self.heads, p.head_dim)
+        grid_x = self._declare() * (p.n_kv_heads * self.ctas_per_group)
+        splits = p.splits or at_least(at_most(MULTIPROCESSORS // at_least(grid_x, 1), MAX_SPLITS), 1)
+        b.launch((grid_x, splits), 32 * self.warps, resident_blocks=1)
+        max_ctas = grid_x * p.splits if p.splits else MULTIPROCESSORS
+        self.merge = Merge(b, max_ctas, self.warps + p.append, self.heads, p.head_dim)
         self.queries = b.shared("queries", f32, (self.heads, p.head_dim))
 
-        unit, self.warp_index = b.block.x, b.warp_index()
-        self.sequence = 0 if p.plain else unit // (p.n_kv_heads * self.blocks_per_head)
-        self.kv_head = unit // self.blocks_per_head % p.n_kv_heads
-        self.first_in_group = unit % self.blocks_per_head * self.heads
+        cta, self.warp_index = b.block.x, b.warp_index()
+        self.sequence = 0 if p.plain else cta // (p.n_kv_heads * self.ctas_per_group)
+        self.kv_head = cta // self.ctas_per_group % p.n_kv_heads
+        self.first_in_group = cta % self.ctas_per_group * self.heads
         self.scores, self.head_in_warp = Scores(p, self.k_scale), HeadInWarp(b, p)
 
     def _declare(self) -> Size:
@@ -98,7 +100,7 @@ class DecodeKernel:
         b.comment("Find this warp's keys, and start to load the first tile.")
         given = load_index(self.seq_len[self.sequence]) if isinstance(self.seq_len, Pointer) else self.seq_len
         keys, appended = self._visible_keys(given)
-        first_key, step, active = self._deal_tiles(keys)
+        first_key, step, active_splits = self._split_keys(keys)
         page = self._page(first_key, keys)
         with b.when(first_key < keys.end):
             warp.load_keys(self._rows(self.caches.k, page, first_key, keys))
@@ -109,8 +111,8 @@ class DecodeKernel:
         if p.constant_cache:
             b.wait_for_previous_kernel()
 
-        b.comment("Share the queries.")
-        self.merge.enrol(active)
+        b.comment("Queries: prepare each head in one warp, and pass it to the others in shared memory.")
+        self.merge.count_started(active_splits)
         queries, new = self._fetch_token()
         queries = [for_queries(query) for query in queries]
         for head, query in self._own_heads(queries):
@@ -120,69 +122,69 @@ class DecodeKernel:
         b.barrier()
         warp.load_queries(self.queries)
 
-        b.comment("Each tile's loads start as soon as the tile before it has freed the registers.")
+        b.comment("Mainloop: a tile's loads start as soon as the tile before it has freed the registers.")
         for key in b.range(first_key, keys.end, step, name="tiles"):
-            exponents = warp.exponents(partial(self._exponent, keys, key))
+            warp.multiply_keys(partial(self._exponent, keys, key))
             next_key, page = key + step, next_page.copy()
             with b.when(next_key < keys.end):
                 warp.load_keys(self._rows(self.caches.k, page, next_key, keys))
-            warp.add_values(exponents)
+            warp.multiply_values()
             with b.when(next_key < keys.end):
                 warp.load_values(self._rows(self.caches.v, page, next_key, keys))
                 next_page.set(self._page(next_key + step, keys))
-        warp.store(self.merge.slots(self.warp_index))
+        warp.store(self.merge.partials(self.warp_index))
         self.merge.finish(self._write)
 
     def _fetch_token(self) -> tuple[list[list[Value]], list[list[Value]]]:
-        """The query heads that this warp prepares for the block, and the new key and value, if any."""
+        """The query heads that this warp prepares for the CTA, and the new key and value, if any."""
         heads = [self._query_head(self.warp_index + first) for first in range(0, self.heads, self.warps)]
         load = self.head_in_warp.load
         queries = [load(self.q[self.sequence, head]) for head in heads]
         return queries, [load(new[self.sequence, self.kv_head]) for new in self.new]
 
     def _own_heads(self, prepared: Sequence[T]) -> Iterator[tuple[Value, T]]:
-        """Branch on each head that this warp prepares, if the unit has it."""
-        for turn, item in enumerate(prepared):
-            head = self.warp_index + turn * self.warps
+        """Yield each head that this warp prepares, inside a branch that skips one past the CTA's last."""
+        for i, item in enumerate(prepared):
+            head = self.warp_index + i * self.warps
             with self.b.when(head < self.heads):
                 yield head, item
 
-    def _query_head(self, in_unit: Value) -> Value:
-        """A place past the group's end repeats its last head."""
-        return self.kv_head * self.p.group + minimum(self.first_in_group + in_unit, self.p.group - 1)
+    def _query_head(self, in_cta: Value) -> Value:
+        """The index in `q` of one of the CTA's heads. Any past the GQA group's end repeat its last."""
+        return self.kv_head * self.p.group + minimum(self.first_in_group + in_cta, self.p.group - 1)
 
     def _visible_keys(self, given: Value) -> tuple[Keys, Value]:
-        """And whether the new token has a place in the cache."""
+        """The cached keys that a query at length `given` sees, and whether the new token fits the cache."""
         p, length = self.p, clamped(given, self.caches.capacity())
         first = maximum(length, p.window) - p.window if p.window else 0
         appended = (given > 0) & (given.view(u32) == length)
         end = length - appended.to(u32) if p.append else length
         return Keys(first, select(end > first, end, 0) if p.window else end), appended
 
-    def _deal_tiles(self, keys: Keys) -> tuple[Value, Value, Value]:
-        """This warp's first key, the step to its next, and how many blocks take part. The others end here."""
+    def _split_keys(self, keys: Keys) -> tuple[Value, Value, Value]:
+        """This warp's first key, the step to its next, and how many splits have keys. The others exit."""
         b, tile = self.b, self.warp.tile
-        start, block_keys = keys.first // tile * tile, self.warps * tile
-        turns = (maximum(keys.end, start) - start + (block_keys - 1)) // block_keys
-        active = select(turns <= UNSPLIT_TURNS, 1, minimum(turns, b.grid.y))
+        start, cta_keys = keys.first // tile * tile, self.warps * tile
+        iterations = (maximum(keys.end, start) - start + (cta_keys - 1)) // cta_keys
+        active = select(iterations <= MAX_UNSPLIT_ITERATIONS, 1, minimum(iterations, b.grid.y))
         b.exit(where=b.block.y >= active)
-        return (b.block.y * self.warps + self.warp_index) * tile + start, active * block_keys, active
+        return (b.block.y * self.warps + self.warp_index) * tile + start, active * cta_keys, active
 
     def _page(self, key: Value, keys: Keys) -> Index:
         return self.caches.listed_page(self.sequence, key, where=key < keys.end)
 
     def _rows(self, cache: Pointer, page: Index, key: Value, keys: Keys) -> Rows:
-        """A key that the query does not see may hold NaN, so the nearest one that it sees stands in."""
+        """A key that the query does not see may hold NaN, so the nearest visible one is read instead."""
         rows = cache[self.caches.within_pool(page), self.kv_head]
 
-        def row(place: Index) -> Pointer:
-            seen = minimum(key + place, keys.end - 1)
+        def row(offset: Index) -> Pointer:
+            seen = minimum(key + offset, keys.end - 1)
             return rows[self.caches.row(maximum(seen, keys.first) if self.p.window else seen)]
 
         return row
 
-    def _exponent(self, keys: Keys, key: Value, product: Value, place: Index) -> Value:
-        seen = key + place - keys.first < keys.end - keys.first
+    def _exponent(self, keys: Keys, key: Value, product: Value, offset: Index) -> Value:
+        seen = key + offset - keys.first < keys.end - keys.first
         return select(seen, self.scores.exponent(product), -math.inf)
 
     def _append(
@@ -194,23 +196,23 @@ class DecodeKernel:
         position: Value,
     ) -> None:
         b, caches, lanes = self.b, self.caches, self.head_in_warp
-        b.comment("The new token joins the first block's merge as a part of its own, and goes to the cache.")
+        b.comment("Append the new token to the cache. In split 0 it is merged as one more partial result.")
         key, value = lanes.as_cached(key, self.k_scale), lanes.as_cached(value, self.v_scale)
-        counts = appended & (b.block.y == 0)
-        slots = self.merge.slots(self.warps)
+        attended = appended & (b.block.y == 0)
+        partials = self.merge.partials(self.warps)
         for head, product in self._own_heads([warp_reduce(dot(query, key)) for query in queries]):
-            lanes.store(slots.sums[head], [select(counts, x, 0.0) for x in value])
-            peak = select(counts, self.scores.exponent(product), NO_PEAK)
-            slots.stats[head].store([peak, counts.to(f32)], where=b.lane == 0)
-        with b.when(counts & (self.first_in_group == 0) & (self.warp_index == self.warps - 1)):
+            lanes.store(partials.acc[head], [select(attended, x, 0.0) for x in value])
+            row_max = select(attended, self.scores.exponent(product), EMPTY_MAX)
+            partials.stats[head].store([row_max, attended.to(f32)], where=b.lane == 0)
+        with b.when(attended & (self.first_in_group == 0) & (self.warp_index == self.warps - 1)):
             page = caches.listed_page(self.sequence, position)
             with b.when(None if caches.table is None else b.value(page) < caches.k.shape[0]):
                 for cache, row in ((caches.k, key), (caches.v, value)):
                     lanes.store(cache[page, self.kv_head, caches.row(position)], row)
 
-    def _write(self, result: Partial, in_unit: Value, column: Value) -> None:
-        p, head = self.p, self._query_head(in_unit)
-        with self.b.when(self.first_in_group + in_unit < p.group if p.group % self.heads else None):
-            store_floats(self.y[self.sequence, head] + column, result.mean(self.v_scale))
+    def _write(self, result: Partial, in_cta: Value, column: Value) -> None:
+        p, head = self.p, self._query_head(in_cta)
+        with self.b.when(self.first_in_group + in_cta < p.group if p.group % self.heads else None):
+            store_floats(self.y[self.sequence, head] + column, result.normalised(self.v_scale))
             if self.lse:
                 self.lse[self.sequence, head].store(result.log_sum_exp(), where=column == 0)

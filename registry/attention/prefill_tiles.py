@@ -1,11 +1,11 @@
-"""What every prefill schedule shares: the arguments, the tiles of queries, the masks and the result."""
+"""What every prefill schedule shares: the arguments, the order of query tiles, the masks and the epilogue."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
 
-from ptxgen.blocks.online_softmax import Partial
+from ptxgen.blocks.online_softmax import Partial, RowSoftmax
+from ptxgen.blocks.register_tile import RegisterTile, RowValues
 from ptxgen.blocks.vectors import narrow, store_floats, store_words
 from ptxgen.dtypes import f32, s32, u32
 from ptxgen.expr import Size, at_most, ceil_div
@@ -22,10 +22,8 @@ from ptxgen.registry.attention.buffers import (
 from ptxgen.registry.attention.parameters import Prefill
 from ptxgen.registry.indices import load_index
 
-Register = TypeVar("Register", bound=Value)
-
-KV_HEADS_TOGETHER = 8
-"""Tiles are ordered so that those running at one time share the keys of at most this many heads, in L2."""
+RASTER_KV_HEADS = 8
+"""The KV heads in a raster group. Tiles run one group at a time, so that the keys they share stay in L2."""
 
 
 @dataclass(frozen=True)
@@ -38,18 +36,22 @@ class Work:
     first_row: Value
     """Along the token axis of `q` and `y`."""
     rows: Value
-    """How many queries the sequence has from there on. Packed batches have some tiles with none."""
+    """How many queries the sequence has from there on. A varlen batch has some tiles with none."""
     key_offset: Index
     """Where the sequence starts along the token axis of packed keys."""
     first_key: Index
     end_key: Value
-    """Some query of the tile sees each key from `first_key` up to here."""
+    """The tile's queries see the keys from `first_key` up to, but not including, this one."""
     diagonal: Value
     """As an s32, the last key that the tile's first query sees under a causal mask."""
 
 
 class Tiles:
-    """Making one declares the arguments. In every layout, arrays appear as [outer, heads, tokens, dim]."""
+    """A prefill kernel's arguments, which the constructor declares, and their division into query tiles.
+
+    In every layout, arrays appear here as [outer, heads, tokens, head_dim]. `packed` holds for both varlen
+    layouts, whose sequences lie end to end along the token axis.
+    """
 
     def __init__(self, b: Builder, p: Prefill, tile_q: int, tile_k: int) -> None:
         self.b, self.p, self.tile_q, self.tile_k = b, p, tile_q, tile_k
@@ -71,13 +73,14 @@ class Tiles:
         self.lse = b.output("lse", f32, lse_shape) if p.lse else None
 
         if self.packed:
-            # Sequence i starts at slot offset // tile_q + i, which leaves each enough. The tokens after the
-            # last offset are one more sequence, with no keys.
-            self._slots = self.tokens // tile_q + self._offset_count
-            self.count = self._slots * p.n_heads * at_most(self._offset_count, 1)
+            # The lengths are on the device, so the grid is an upper bound. Sequence i owns the tiles from
+            # offsets[i] // tile_q + i on, which is enough even if every sequence ends in a partial tile. The
+            # padding after the last offset counts as one more sequence, with no keys.
+            self._q_tiles = self.tokens // tile_q + self._offset_count
+            self.count = self._q_tiles * p.n_heads * at_most(self._offset_count, 1)
         else:
-            self._slots = ceil_div(self.tokens, tile_q)
-            self.count = self._slots * p.n_heads * self.batch
+            self._q_tiles = ceil_div(self.tokens, tile_q)
+            self.count = self._q_tiles * p.n_heads * self.batch
 
     def _declare_heads(self, name: str, heads: int, tokens: Size) -> Pointer:
         b, p = self.b, self.p
@@ -110,21 +113,21 @@ class Tiles:
     def work(self, index: Value) -> Work:
         """Tile `index`, below `count`. Late queries come first: under a causal mask they take longest."""
         b, p = self.b, self.p
-        together = p.group * max(n for n in range(1, KV_HEADS_TOGETHER + 1) if p.n_kv_heads % n == 0)
-        slots, sections = b.value(self._slots), p.n_heads // together
-        section = index // together // slots
-        slot = index // together - section * slots
-        head, sequence = section % sections * together + index % together, section // sections
+        raster_heads = p.group * max(n for n in range(1, RASTER_KV_HEADS + 1) if p.n_kv_heads % n == 0)
+        q_tiles, groups = b.value(self._q_tiles), p.n_heads // raster_heads
+        raster_group = index // raster_heads // q_tiles
+        q_tile = index // raster_heads - raster_group * q_tiles
+        head, sequence = raster_group % groups * raster_heads + index % raster_heads, raster_group // groups
         start: Index = 0
         queries = b.value(self.tokens)
         if self.q_offsets:
-            sequence = self._sequence_of(slot, self.q_offsets)
+            sequence = self._sequence_of(q_tile, self.q_offsets)
             start, queries = self._span(self.q_offsets, sequence, self.tokens, after_last=LONGEST)
-            slot = slot - (start // self.tile_q + sequence)
+            q_tile = q_tile - (start // self.tile_q + sequence)
         key_offset, keys = self._keys_of(sequence)
 
         tiles = (queries + (self.tile_q - 1)) // self.tile_q
-        before = select(slot < tiles, tiles - 1 - slot, tiles) * self.tile_q
+        before = select(q_tile < tiles, tiles - 1 - q_tile, tiles) * self.tile_q
         rows = maximum(queries, before) - before
         diagonal = (keys - rows).view(s32)
         end_key = clamped(diagonal + self.tile_q, keys) if p.causal else keys
@@ -134,13 +137,13 @@ class Tiles:
             sequence, head, head // p.group, before + start, rows, key_offset, first_key, end_key, diagonal
         )
 
-    def _sequence_of(self, slot: Value, offsets: Pointer) -> Value:
-        """The last that starts at or before `slot`."""
+    def _sequence_of(self, q_tile: Value, offsets: Pointer) -> Value:
+        """Binary search for the sequence that owns `q_tile`: the last whose tiles start at or before it."""
         low, high = self.b.var(u32, 0), self.b.var(u32, self._offset_count)
         with self.b.loop("search") as leave:
             leave(high - low <= 1)
             middle = (low + high) // 2
-            reached = clamped(load_index(offsets[middle]), self.tokens) // self.tile_q + middle <= slot
+            reached = clamped(load_index(offsets[middle]), self.tokens) // self.tile_q + middle <= q_tile
             low.set(middle, where=reached)
             high.set(middle, where=~reached)
         return low
@@ -148,12 +151,13 @@ class Tiles:
     def _span(
         self, offsets: Pointer, sequence: Value, tokens: Size, after_last: int = 0
     ) -> tuple[Value, Value]:
-        """A sequence's start and length, within the array whatever the offsets hold."""
+        """A sequence's start and length, clamped so that bad offsets cannot reach outside the array."""
         start = clamped(load_index(offsets[sequence]), tokens)
         end = clamped(load_index(offsets[sequence] + 1, sequence < self.batch, after_last), tokens)
         return start, maximum(start, end) - start
 
     def _keys_of(self, sequence: Value) -> tuple[Index, Value]:
+        """Where a sequence's keys start along the token axis, and how many it has."""
         if self.p.layout == "cache":
             return 0, clamped(
                 load_index(self.key_counts[sequence], sequence < self.batch), self.caches.capacity()
@@ -213,16 +217,26 @@ class Tiles:
                     hidden = (high <= offset) | (low > offset) if window else high <= offset
                     b.move(score, -math.inf, where=hidden)
 
+    def mask_tile(self, work: Work, key: Value, rows: RowValues, s: RegisterTile) -> None:
+        """`mask` for a register tile. `rows` says which row of the query tile each of the lane's rows is."""
+        columns = Columns(self.b.lane % 4 * 2, s.columns)
+        self.mask(work, key, list(rows.values()), [s.row(row) for row in rows], columns)
+
     def store_lse(self, work: Work, row: Value, result: Partial, where: Value) -> None:
         if self.lse:
             token = work.first_row + row
             at = self.lse[token, work.head] if self.packed else self.lse[work.sequence, work.head, token]
             at.store(result.log_sum_exp(), where=where & (row < work.rows))
 
-    def store_fragments(self, work: Work, row: Value, result: Partial) -> None:
-        """Write a row whose sums lie as a matrix instruction leaves them: two of every eight in each lane."""
+    def store_tile(self, work: Work, rows: RowValues, softmax: RowSoftmax, acc: RegisterTile) -> None:
+        """The epilogue on tensor cores: normalise the accumulators, and write them and the LSE."""
+        for row, in_tile in rows.items():
+            self._store_row(work, in_tile, softmax.partial(row, acc))
+
+    def _store_row(self, work: Work, row: Value, result: Partial) -> None:
+        """Four lanes, a quad, share the row. Each holds two of every eight columns."""
         p, in_quad = self.p, self.b.lane % 4
-        values = result.mean(self.v_scale)[: p.head_dim // 4]
+        values = result.normalised(self.v_scale)[: p.head_dim // 4]
         y, exists = self.query_row(self.y, work, row)
         self.store_lse(work, row, result, in_quad == 0)
         if p.dtype == f32:
@@ -243,24 +257,9 @@ class Columns:
     first: Value
     offsets: Sequence[int]
 
-    @staticmethod
-    def of_fragments(b: Builder, keys: int) -> "Columns":
-        return Columns(b.lane % 4 * 2, [eight + i for eight in range(0, keys, 8) for i in range(2)])
-
-
-def rows_of(sums: Sequence[Register]) -> list[list[Register]]:
-    """A 16-row fragment's registers, as the thread's upper row and its lower one."""
-    return [[x for i, x in enumerate(sums) if i // 2 % 2 == half] for half in range(2)]
-
-
-def as_left_operands(weights: Sequence[Sequence[Value]], p: Prefill) -> list[list[Value]]:
-    """Two rows of weights as a fragment for each 16 keys."""
-    rows = [narrow(row, p.operand_dtype) for row in weights]
-    return [[row[i + j] for j in range(2) for row in rows] for i in range(0, len(rows[0]), 2)]
-
 
 def _transposed_in_quad(words: Sequence[Value], in_quad: Value) -> list[Value]:
-    """Lane t of four gets word t of each, which makes 16 neighbouring bytes."""
+    """Lane t of a quad gets word t of each of the four lanes, so that it can store 16 contiguous bytes."""
     result = list(words)
     for bit in (1, 2):
         odd = (in_quad & bit) != 0

@@ -1,13 +1,12 @@
-"""The matrix products, and the way from q.k to the base-2 exponent that the softmax takes."""
+"""From q.k to the base-2 exponent that the softmax takes: the scale and the soft cap."""
 
 import math
 from collections.abc import Sequence
 from functools import reduce
 
-from ptxgen.blocks.mma import Atom
 from ptxgen.dtypes import f32
 from ptxgen.epilogue.lowering import TANH_SERIES, TANH_SERIES_REACH
-from ptxgen.ptx import Value, Var, exp2, fma, reciprocal, select
+from ptxgen.ptx import Value, exp2, fma, reciprocal, select
 from ptxgen.registry.attention.parameters import Scoring
 
 LOG2_E = math.log2(math.e)
@@ -18,7 +17,11 @@ It serves 16-bit results up to this cap; Gemma 2's is 50."""
 
 
 class Scores:
-    """A product's exponent is `capped(product) * scale`. The softmax folds that factor into its own work."""
+    """The exponent of a product q.k is `capped(product) * scale`.
+
+    The two are kept apart because the online softmax can apply `scale` for free, in the FMA that subtracts
+    the row max.
+    """
 
     def __init__(self, p: Scoring, k_scale: Value | float = 1.0) -> None:
         self._is_quick = p.soft_cap <= _LARGEST_QUICK_CAP and p.dtype != f32
@@ -41,26 +44,16 @@ class Scores:
         # That difference cancels near 0, where a large cap puts every score. The series does not.
         x = exponent * (1 / (2 * LOG2_E))
         square, (highest, *rest) = x * x, TANH_SERIES
-        series = reduce(lambda total, term: fma(total, square, term), rest, x.code.value(highest, f32))
+        series = reduce(lambda acc, term: fma(acc, square, term), rest, x.code.value(highest, f32))
         return select(abs(x) < TANH_SERIES_REACH, x * series, tanh)
 
     def exponent(self, product: Value) -> Value:
         return self.capped(product) * self.scale
 
 
-def accumulate(atom: Atom, sums: Sequence[Var], a: Sequence[Value], b: Sequence[Value]) -> None:
-    """sums += a . b for fragments 16 deep, which take two instructions on sm_75."""
-    for step in range(16 // atom.k):
-        atom.accumulate(
-            sums,
-            a[step * atom.a_registers :][: atom.a_registers],
-            b[step * atom.b_registers :][: atom.b_registers],
-        )
-
-
-def dot(left: Sequence[Value], right: Sequence[Value], total: Value | None = None) -> Value:
-    """On CUDA cores, added to `total` if there is one."""
+def dot(left: Sequence[Value], right: Sequence[Value], acc: Value | None = None) -> Value:
+    """A dot product by FMAs, added to `acc` if there is one."""
     for x, y in zip(left, right, strict=True):
-        total = x * y if total is None else fma(x, y, total)
-    assert total is not None
-    return total
+        acc = x * y if acc is None else fma(x, y, acc)
+    assert acc is not None
+    return acc
