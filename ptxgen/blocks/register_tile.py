@@ -147,7 +147,7 @@ class RegisterTile:
 
     @property
     def columns(self) -> list[int]:
-        """The lane's own: 0, 1, 8, 9 and so on."""
+        """The lane's own columns: 0, 1, 8, 9 and so on."""
         return [first + i for first in sorted({column for _, column in self.blocks}) for i in (0, 1)]
 
     @property
@@ -233,7 +233,7 @@ class RegisterTile:
         return self
 
     def row_reduce(self, combine: Combine = operator.add) -> RowValues:
-        """Over each whole row, which four lanes share. The whole warp must take part."""
+        """Reduce each whole row, which four lanes share. The whole warp must take part."""
         return RowValues(
             {row: warp_reduce(tree_reduce(self.row(row), combine), combine, lanes=4) for row in self.rows}
         )
@@ -261,7 +261,10 @@ class RegisterTile:
         }
 
     def to_b_operand(self, dtype: DType, k: int) -> Fragments:
-        """The 16 rows from `k`, narrowed to f16 or bf16, as the `b` of another MMA. For a whole warp."""
+        """The 16 rows from `k`, narrowed to f16 or bf16, as the `b` of another MMA.
+
+        They are transposed on the way, so the whole warp must take part.
+        """
         narrowed = {
             (column, (row - k) // 8): narrow(block, dtype)[0]
             for (row, column), block in self.blocks.items()
@@ -270,7 +273,7 @@ class RegisterTile:
         return Fragments(narrowed).map(_movmatrix)
 
     def transposed(self) -> RegisterTile:
-        """Of 32-bit elements. The whole warp must take part."""
+        """The transpose of a tile of 32-bit elements. The whole warp must take part."""
         return RegisterTile(
             {(column, row): _transposed(block) for (row, column), block in self.blocks.items()}
         )

@@ -13,7 +13,7 @@ from ptxgen.ptx.residue import Residue
 
 @dataclass(eq=False)
 class Allocation:
-    """A buffer or an array in shared memory, as far as alignment goes."""
+    """The alignment of the start of a buffer, a table or an array in shared memory."""
 
     name: str
     align: int
@@ -36,9 +36,10 @@ class Route:
 
     allocation: Allocation
     distance: Residue = field(default_factory=lambda: Residue.of(0))
-    """In bytes, without the steps in `strides`."""
+    """What is known of the offset in bytes, leaving out the steps in `strides`."""
     strides: tuple[tuple[Expr, int], ...] = ()
-    """The run-time strides that were stepped along, each with a power of two that divides its factor."""
+    """The run-time strides that were stepped along, each with a power of two that divides the bytes
+    by which it was multiplied."""
 
     def stepped(self, index: Residue, stride: Size, element_bytes: int) -> Route:
         factor = index * Residue.of(element_bytes)
@@ -47,7 +48,7 @@ class Route:
         return replace(self, strides=(*self.strides, (stride, factor.alignment)))
 
     def lost(self) -> Route:
-        """After address arithmetic of the author's own."""
+        """The same allocation at an unknown distance, for an address that the author computed."""
         return Route(self.allocation, Residue())
 
     def require(self, offset: int, nbytes: int, sizes: dict[str, dict[str, Any]]) -> None:

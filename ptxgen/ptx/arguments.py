@@ -37,7 +37,7 @@ class Arguments(ControlFlow):
         self.parameter_bytes = 0
 
     def size(self, name: str, at_most: int = LARGEST_SIZE, multiple_of: int = 1) -> Expr:
-        """A run-time count or stride. Where it stands in a buffer's shape or strides, callers never pass it.
+        """A run-time count or stride. If a buffer's shape or strides use it, it is read from that array.
 
         Use it in shapes and grids, and beside registers as an operand. Calls that break `at_most` or
         `multiple_of` are refused, and a vector access along a stride may raise `multiple_of`.
@@ -180,7 +180,7 @@ class Arguments(ControlFlow):
         return Pointer(name, "global", dtype, base, 0, tuple(shape), steps, writable, extent, routes=routes)
 
     def _declare(self, name: str, kind: str, passed_as: DType | None, remark: str, **fields: Any) -> None:
-        """`passed_as` is None for a tensor map."""
+        """Add a kernel parameter and its manifest entry. `passed_as` is None for a tensor map."""
         if identifier(name) in self.arguments or name in _CALL_KEYWORDS:
             raise mistake(f"the argument name `{name}` is taken.")
         if passed_as is None:

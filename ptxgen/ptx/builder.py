@@ -55,7 +55,7 @@ class Entry:
     dependent: bool = False
     shared: list[SharedArray] = field(default_factory=list)
     numbered_barriers: set[int] = field(default_factory=lambda: {0})
-    """The ids that `barrier` was given. 0 is always the whole CTA's."""
+    """The ids that `barrier` was given. Barrier 0 always belongs to the whole CTA."""
     named_barriers: set[int] = field(default_factory=set)
     """The ids that `named_barrier` gave out."""
 
@@ -73,9 +73,9 @@ class Builder(Statics):
         self.thread = self._axes("tid")
         """This thread's index in its block (CTA), as `.x`, `.y` and `.z`: CUDA's `threadIdx`."""
         self.block = self._axes("ctaid")
-        """This block's index in the grid: CUDA's `blockIdx`."""
+        """This CTA's index in the grid: CUDA's `blockIdx`."""
         self.grid = self._axes("nctaid")
-        """How many blocks the grid has: CUDA's `gridDim`."""
+        """How many CTAs the grid has: CUDA's `gridDim`."""
         self.lane = self.special("laneid")
         """This thread's index in its warp, from 0 to 31."""
 
@@ -91,13 +91,13 @@ class Builder(Statics):
     ) -> None:
         """Start an entry. A kernel of several launches calls this for each, and names the later ones.
 
-        `grid` counts blocks (CTAs), `block` threads and `cluster` blocks, each along one to three axes.
+        `grid` counts CTAs (blocks), `block` threads and `cluster` CTAs, each along one to three axes.
         `resident_blocks` makes ptxas limit the registers so that this many CTAs fit on an SM, as the second
         argument of CUDA's `__launch_bounds__` does. A `cooperative` launch has all its CTAs resident at once.
         """
-        blocks, threads = _three("grid", grid, int | Expr), _three("block", block, int)
+        ctas, threads = _three("grid", grid, int | Expr), _three("block", block, int)
         clustered = None if cluster is None else _three("cluster", cluster, int)
-        self._check_shape(blocks, threads, clustered)
+        self._check_shape(ctas, threads, clustered)
         suffix = f"_{identifier(name)}" if name else ""
         if any(entry.suffix == suffix for entry in self.entries):
             raise mistake("each launch of a kernel needs a `name` of its own.")
@@ -106,9 +106,7 @@ class Builder(Statics):
             self.body, self.scopes = Body(), [Scope("launch")]
         if resident_blocks is not None:
             resident_blocks = min(resident_blocks, self.target.resident_threads // math.prod(threads))
-        self.entries.append(
-            Entry(suffix, self.body, blocks, threads, clustered, resident_blocks, cooperative)
-        )
+        self.entries.append(Entry(suffix, self.body, ctas, threads, clustered, resident_blocks, cooperative))
 
     @property
     def entry(self) -> Entry:
@@ -118,7 +116,7 @@ class Builder(Statics):
 
     @property
     def threads(self) -> int:
-        """How many threads a block has."""
+        """How many threads a CTA has."""
         return math.prod(self.entry.block)
 
     def special(self, name: str) -> Value:
@@ -129,7 +127,7 @@ class Builder(Statics):
         return Value(self, u32, register, None, loaded_by=(f"mov.u32 {register}, %{name};",))
 
     def shared(self, name: str, dtype: DType, shape: Sequence[int], align: int = 16) -> Pointer:
-        """An array in shared memory. A name that is taken gets a number."""
+        """An array in shared memory. If the name is taken, a number is appended to it."""
         if not isinstance(shape, Sequence) or not all(isinstance(n, int) and n > 0 for n in shape):
             raise mistake(f"the shape of `{name}` must be a tuple of positive Python integers, not {shape}.")
         entry = self.entry
@@ -148,12 +146,13 @@ class Builder(Statics):
         return Pointer(name, "shared", dtype, base, extent=nbytes, routes=routes).cast(dtype, shape)
 
     def barrier(self, number: Index = 0, threads: int | None = None, *, wait: bool = True) -> None:
-        """Wait for the whole block, as `__syncthreads` does, or for `threads` of it at a named barrier.
+        """Wait for the whole CTA, as `__syncthreads` does, or for `threads` of it at a named barrier.
 
         `number` is the barrier's id, from 0 to 15. With `wait=False`, a thread arrives and goes on.
+        `named_barrier` allocates the ids, so that two parts of a kernel cannot pick the same one.
         """
         if isinstance(number, int) and not 0 <= number < BARRIERS:
-            raise mistake(f"a block has barriers 0 to {BARRIERS - 1}, not {number}.")
+            raise mistake(f"a CTA has barriers 0 to {BARRIERS - 1}, not {number}.")
         if threads is not None:
             self._check_whole_warps(threads)
         if isinstance(number, int) and number:
@@ -187,7 +186,7 @@ class Builder(Statics):
         )
 
     def warp_index(self) -> Value:
-        """This warp's index in a one-dimensional block, made so that ptxas knows it is warp-uniform."""
+        """This warp's index in a one-dimensional CTA, made so that ptxas knows it is warp-uniform."""
         return shuffle(self.thread.x // 32, 0)
 
     def sync_warp(self) -> None:
@@ -213,9 +212,7 @@ class Builder(Statics):
 
     def _check_whole_warps(self, threads: int) -> None:
         if threads % 32 or not 0 < threads <= self.threads:
-            raise mistake(
-                f"a barrier counts whole warps of the block's {self.threads} threads, not {threads}."
-            )
+            raise mistake(f"a barrier counts whole warps of the CTA's {self.threads} threads, not {threads}.")
 
     def _axes(self, name: str) -> Axes:
         return Axes(*(self.special(f"{name}.{axis}") for axis in "xyz"))

@@ -25,7 +25,7 @@ class Names:
         self._before = dict(self._frame.f_locals)
 
     def carried(self, body: Sequence[Line]) -> str | None:
-        """A name that now holds something which `body` worked out from what it held before."""
+        """A Python name that `body` rebound to a value computed from its old one, if there is such a name."""
         for name, new in self._frame.f_locals.items():
             if _comes_from(new, self._before.get(name), body):
                 return name

@@ -1,4 +1,4 @@
-"""The instruction stream. Every instruction, from an operator or the escape hatch, passes its checks."""
+"""The instruction stream. Every instruction, from an operator or from `asm`, is checked here."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class Hoist:
     scopes: list[Scope]
     position: int
     registers: set[str]
-    """Those that hold their final value at `position`."""
+    """The registers that already hold their final value at `position`."""
     results: dict[tuple[Any, ...], Value] = field(default_factory=dict)
 
     def takes(self, opcode: str, operands: Sequence[Any]) -> bool:
@@ -129,9 +129,9 @@ class Code:
         self.integers: dict[str, Value] = {}
         """The registers of the run-time sizes, which an `Expr` refers to by name."""
         self.sizes: dict[str, dict[str, Any]] = {}
-        """Their entries in the manifest."""
+        """The manifest's entries of the run-time sizes, by name."""
         self.unentered: dict[object, EmitError] = {}
-        """For each block that was asked for and has not begun, the error to raise if it never does."""
+        """For each `b.when` or the like that was called but not yet entered, the error if it never is."""
 
     def supports(self, opcode: str) -> bool:
         """Whether the target has this instruction, as in `b.supports("cp.async.commit_group")`."""
@@ -190,7 +190,7 @@ class Code:
     @contextmanager
     @opens_block
     def hoisting(self) -> Iterator[None]:
-        """Move the block's arithmetic that depends on nothing inside it to its start, and emit each once.
+        """Move invariant arithmetic to the start of this `with` block, and emit each such instruction once.
 
         ptxas leaves a lane's address arithmetic inside a loop. This takes it out, at the cost of registers.
         """

@@ -19,7 +19,7 @@ class ControlFlow(Code):
     @contextmanager
     @opens_block
     def when(self, condition: Value | bool | None, name: str = "skip") -> Iterator[None]:
-        """Run the block in the threads where `condition` holds. None and True stand for all threads."""
+        """Run the body in the threads where `condition` holds. None and True stand for all threads."""
         if condition is None or condition is True:
             with self._scope("branch"):
                 yield
@@ -34,7 +34,7 @@ class ControlFlow(Code):
     @contextmanager
     @opens_block
     def otherwise(self) -> Iterator[None]:
-        """Run the block in the threads that skipped the `when` just before it."""
+        """Run the body in the threads that skipped the `when` just before it."""
         if self._last_branch is None or self.body.lines[-1] is not self._last_branch[1]:
             raise mistake("`b.otherwise()` must come right after a `b.when` block with a run-time condition.")
         self.body.lines.pop()
@@ -88,7 +88,7 @@ class ControlFlow(Code):
     @contextmanager
     @opens_block
     def loop(self, name: str = "loop") -> Iterator[Callable[[Value], None]]:
-        """Repeat the block for ever. It gives a function that leaves the loop where its argument holds."""
+        """Repeat the body for ever. It gives a function that leaves the loop where its argument holds."""
         top = self.label(name)
         self._put_label(top)
         with self._loop_scope():

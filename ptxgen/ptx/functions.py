@@ -64,7 +64,7 @@ def select(condition: Value, a: Operand, b: Operand) -> Value:
     return result.known(residue_of(x).either(residue_of(y)))
 
 
-def _single(x: Value) -> Value:
+def _checked_f32(x: Value) -> Value:
     model, _ = _alike(x)
     if model.dtype != f32:
         raise mistake(f"this function takes an f32, but was given a {x.dtype} register; use `.to(f32)`.")
@@ -72,7 +72,7 @@ def _single(x: Value) -> Value:
 
 
 def _unary(mnemonic: str, x: Value) -> Value:
-    return _single(x).code.asm(f"{mnemonic}.f32", x, returns=f32)
+    return _checked_f32(x).code.asm(f"{mnemonic}.f32", x, returns=f32)
 
 
 def sqrt(x: Value) -> Value:
@@ -102,7 +102,7 @@ def log2(x: Value) -> Value:
 
 def exp(x: Value) -> Value:
     """e^x of an f32, as `exp2(x * log2(e))`. Its error is about 2 + 1.2 |x| ulp; subnormals count as zero."""
-    return exp2(_single(x) * _LOG2_E)
+    return exp2(_checked_f32(x) * _LOG2_E)
 
 
 def log(x: Value) -> Value:
@@ -112,12 +112,12 @@ def log(x: Value) -> Value:
 
 def sigmoid(x: Value) -> Value:
     """1 / (1 + e^-x) of an f32, about as accurate as `exp`. Large arguments give 0 and 1, never NaN."""
-    return reciprocal(exp2(_single(x) * -_LOG2_E) + 1)
+    return reciprocal(exp2(_checked_f32(x) * -_LOG2_E) + 1)
 
 
 def tanh(x: Value) -> Value:
     """tanh of an f32, to a relative error of 2e-6. The hardware's `tanh.approx` is quicker, with 5e-4."""
-    square = _single(x) * x
+    square = _checked_f32(x) * x
     series: Operand = _TANH_SERIES[0]
     for coefficient in _TANH_SERIES[1:]:
         series = fma(series, square, coefficient)

@@ -50,7 +50,7 @@ def finish(
 
 
 def _dynamic_bytes(entry: Entry) -> int:
-    """Shared arrays are static while they fit that limit, and else share one dynamic block."""
+    """Shared arrays are static if they fit in 48 KB together. Otherwise all lie in dynamic shared memory."""
     return entry.shared_bytes if entry.shared_bytes > STATIC_SHARED_BYTES else 0
 
 

@@ -2,7 +2,7 @@
 
 While emitting, registers are numbered in order: `%r1`, `%r2`. In the text, that would let one new instruction
 renumber all that follow. So each gets its section, the instruction that first writes it, and a number that
-counts only its like: `%scores_fma_f12`.
+counts only the registers with the same stem: `%scores_fma_f12`.
 
 Among those, the registers of a repeated call site (an unrolled loop) are numbered first, in a row. A register
 that has a call site to itself is numbered after them, by a hash of its instruction. One more instruction is
@@ -24,8 +24,8 @@ _MNEMONIC = re.compile(r"\s*(?:@\S+ )?([a-z0-9]*)")
 _WORD = re.compile("[a-z][a-z0-9]*")
 _SECTION_LETTERS = 10
 _HASHED_NUMBERS = 50
-# The last three begin the names of the registers that are loaded on entry.
-_NO_TITLES = frozenset({"a", "an", "the", "this", "each", "every", "its", "of", "arg", "my", "shared"})
+# Words that never name a section. The last three are the prefixes of the registers loaded on entry.
+_SKIPPED_WORDS = frozenset({"a", "an", "the", "this", "each", "every", "its", "of", "arg", "my", "shared"})
 
 
 class Named(NamedTuple):
@@ -33,7 +33,7 @@ class Named(NamedTuple):
     lines: list[Line]
 
 
-class _Birth(NamedTuple):
+class _Definition(NamedTuple):
     """The first mention of a register or label."""
 
     name: str
@@ -47,8 +47,8 @@ def with_final_names(body: Body) -> Named:
     mentions = Counter(token for parts in tokens for token in parts[1::2])
     final: dict[str, str] = {}
     declared: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for stem, (section, births) in _families(body, tokens).items():
-        numbers = _numbers(births, mentions) if stem.startswith("%") else _in_a_row(births)
+    for stem, (section, defs) in _by_stem(body, tokens).items():
+        numbers = _numbers(defs, mentions) if stem.startswith("%") else _consecutive(defs)
         final |= {name: f"{stem}{number}" for name, number in numbers.items()}
         if stem.startswith("%"):
             declared[section, stem.rpartition("_")[2]].append(f"{stem}<{max(numbers.values()) + 1}>")
@@ -65,9 +65,9 @@ def with_final_names(body: Body) -> Named:
     return Named(declarations, lines)
 
 
-def _families(body: Body, tokens: list[list[str]]) -> dict[str, tuple[str, list[_Birth]]]:
-    """For each name without its number: the section, and the registers or labels that share it."""
-    families: dict[str, tuple[str, list[_Birth]]] = {}
+def _by_stem(body: Body, tokens: list[list[str]]) -> dict[str, tuple[str, list[_Definition]]]:
+    """For each stem (a name without its number): the section, and the registers or labels that have it."""
+    stems: dict[str, tuple[str, list[_Definition]]] = {}
     unseen = body.made | {f"${name}_{i + 1}" for name, count in body.labels.items() for i in range(count)}
     section = ""
     for line, parts in zip(body.lines, tokens, strict=True):
@@ -79,30 +79,30 @@ def _families(body: Body, tokens: list[list[str]]) -> dict[str, tuple[str, list[
             unseen.remove(name)
             kind = name[1:].rstrip("0123456789")
             role = "" if name[0] == "$" else "var_" if name in body.variables else f"{_mnemonic(line)}_"
-            _, births = families.setdefault(f"{name[0]}{section}{role}{kind}", (section, []))
-            births.append(_Birth(name, line.site, parts))
-    return families
+            _, defs = stems.setdefault(f"{name[0]}{section}{role}{kind}", (section, []))
+            defs.append(_Definition(name, line.site, parts))
+    return stems
 
 
-def _in_a_row(births: list[_Birth]) -> dict[str, int]:
-    return {birth.name: number for number, birth in enumerate(births, 1)}
+def _consecutive(defs: list[_Definition]) -> dict[str, int]:
+    return {each.name: number for number, each in enumerate(defs, 1)}
 
 
-def _numbers(births: list[_Birth], mentions: Counter[str]) -> dict[str, int]:
-    sites: dict[Hashable, list[_Birth]] = defaultdict(list)
-    for birth in births:
-        sites[birth.site].append(birth)
+def _numbers(defs: list[_Definition], mentions: Counter[str]) -> dict[str, int]:
+    sites: dict[Hashable, list[_Definition]] = defaultdict(list)
+    for each in defs:
+        sites[each.site].append(each)
     largest_first = sorted(sites.values(), key=len, reverse=True)
-    numbers = _in_a_row([birth for own in largest_first if len(own) > 1 for birth in own])
+    numbers = _consecutive([each for own in largest_first if len(own) > 1 for each in own])
     # Rounding up leaves room for an instruction that is added to an unrolled loop.
     first, taken = 1 + len(numbers) + -len(numbers) % _HASHED_NUMBERS, set[int]()
     # Where two hashes collide, the register that more lines mention keeps its number.
-    for birth in sorted((own[0] for own in sites.values() if len(own) == 1), key=lambda x: -mentions[x.name]):
-        number = first + zlib.crc32("".join(birth.tokens[::2]).strip().encode()) % _HASHED_NUMBERS
+    for each in sorted((own[0] for own in sites.values() if len(own) == 1), key=lambda x: -mentions[x.name]):
+        number = first + zlib.crc32("".join(each.tokens[::2]).strip().encode()) % _HASHED_NUMBERS
         while number in taken:
             number += 1
         taken.add(number)
-        numbers[birth.name] = number
+        numbers[each.name] = number
     return numbers
 
 
@@ -112,6 +112,6 @@ def _mnemonic(line: Line) -> str:
 
 
 def _section_prefix(heading: str) -> str:
-    """The first word of a heading that says something."""
-    words = (word for word in _WORD.findall(heading.lower()) if word not in _NO_TITLES)
+    """The first word of a heading, skipping articles and the like."""
+    words = (word for word in _WORD.findall(heading.lower()) if word not in _SKIPPED_WORDS)
     return f"{next(words, 'section')[:_SECTION_LETTERS]}_"

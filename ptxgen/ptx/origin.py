@@ -41,7 +41,7 @@ class CallSites:
         self._seen: dict[tuple[int, ...], tuple[str, Hashable]] = {}
         self._numbers: dict[Hashable, int] = {}
         self._alive: dict[int, CodeType] = {}
-        """Holding on to the code keeps its `id` from being used again."""
+        """The keys of `_seen` hold `id`s of code objects, which must stay alive so that no `id` is reused."""
 
     def here(self) -> tuple[str, Hashable]:
         """The caller's `origin`, and a number for its chain of calls."""
@@ -61,7 +61,7 @@ class CallSites:
 
 @lru_cache(maxsize=8192)
 def _span(code: CodeType, offset: int) -> Hashable:
-    """One call has several offsets, by Python's version and how warm its code is, but one span of source."""
+    """A call's position in the source. Its bytecode offset would not do: that moves as Python specialises."""
     return next(islice(code.co_positions(), offset // 2, None), None)
 
 

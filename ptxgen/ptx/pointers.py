@@ -53,9 +53,9 @@ class Pointer:
     extent: int | None = None
     """The array's size in bytes, while `base` is still its start."""
     stepped_from: Pointer | None = field(default=None, repr=False)
-    """What `+` was last applied to, by which a loop notices `p += 1`."""
+    """The pointer that `+` made this one from. It lets a loop detect the mistake `p += 1`."""
     routes: tuple[Route, ...] = field(default=(), repr=False)
-    """One for each allocation that it may point into."""
+    """A route from each allocation that this may point into, for the checks of alignment."""
 
     @property
     def residue(self) -> Residue:
@@ -126,7 +126,7 @@ class Pointer:
         __lt__ = __le__ = __gt__ = __ge__ = to = view = _used_as_number
 
         def __getattr__(self, name):
-            if name == "code":  # which `sqrt` and its like ask of a register
+            if name == "code":  # Functions such as `shuffle` begin by reading a register's `code`.
                 raise self.not_loaded()
             raise AttributeError(f"'Pointer' object has no attribute {name!r}", name=name, obj=self)
 
@@ -212,7 +212,7 @@ class Pointer:
         | "exchange" | 32- and 64-bit integers, f32, f64 |
 
         `order` is "relaxed", "acquire", "release" or "acq_rel", among the GPU's threads in global memory and
-        the CTA's in shared. Threads come in any order, so a sum of floats differs from run to run.
+        the CTA's in shared. Threads arrive in any order, so a sum of floats differs from run to run.
         """
         return atomics.update(self, operation, value, where, order)
 

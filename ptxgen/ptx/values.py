@@ -63,7 +63,7 @@ class Value:
     | `< <= > >= == !=` | numbers, giving a predicate |
     """
 
-    __array_ufunc__ = None  # numpy scalars then leave `scalar * value` to us
+    __array_ufunc__ = None  # This makes `numpy_scalar * value` call our `__rmul__`.
 
     def __init__(
         self,
@@ -95,7 +95,7 @@ class Value:
         return Value(self.code, self.dtype, self.name, self.scope, residue, self.loaded_by)
 
     def multiple_of(self, factor: int) -> Value:
-        """The same register, with the author's word that `factor` divides it."""
+        """The same register, with the author's promise that it is a multiple of `factor`."""
         return self.known(Residue.multiple_of(factor))
 
     def to(self, dtype: DType, rounding: Rounding = "rn") -> Value:
@@ -186,7 +186,7 @@ class Value:
             raise mistake(f"`{what}` divides by zero.")
         check_magnitude(divisor, self.dtype)
 
-    def _is_mask_size(self, number: Operand) -> bool:
+    def _divides_by_shifting(self, number: Operand) -> bool:
         return self.dtype.kind == "unsigned" and isinstance(number, int) and number.bit_count() == 1
 
     def __add__(self, other: Operand) -> Value:
@@ -212,7 +212,7 @@ class Value:
     def __floordiv__(self, other: Operand) -> Value:
         """Signed integers round towards zero, as in PTX and C."""
         self._check_divisor("//", other)
-        if isinstance(other, int) and self._is_mask_size(other):
+        if isinstance(other, int) and self._divides_by_shifting(other):
             return self >> other.bit_length() - 1
         return self._binary("div", other)
 
@@ -221,7 +221,7 @@ class Value:
 
     def __mod__(self, other: Operand) -> Value:
         self._check_divisor("%", other)
-        if isinstance(other, int) and self._is_mask_size(other):
+        if isinstance(other, int) and self._divides_by_shifting(other):
             return self & other - 1
         return self._binary("rem", other)
 

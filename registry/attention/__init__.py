@@ -1,4 +1,4 @@
-"""Attention: prefill of many queries, decode of one a sequence, and the write to the caches between them."""
+"""Attention: prefill (FlashAttention), decode (flash-decoding), and the write to the KV cache."""
 
 from dataclasses import replace
 
@@ -24,14 +24,14 @@ def _prefill(b: Builder, p: Prefill) -> None:
 
 
 def _limit(*dtypes: DType) -> float:
-    """That of the coarsest type that values are rounded to on the way. FP8 is multiplied as f16."""
+    """The error limit of the coarsest type that values are rounded to. FP8 is multiplied as f16."""
     from ptxgen.checking import limit_for
 
     return max(limit_for(f16 if dtype.bits == 8 else dtype) for dtype in dtypes)
 
 
 def _prefill_flops(p: Prefill) -> int:
-    """Of a dense batch; a causal mask halves them."""
+    """The operations of both matmuls on a dense batch. A causal mask halves them."""
     return 4 * p.batch_size * p.n_heads * p.seq_len**2 * p.head_dim // (1 + p.causal)
 
 
@@ -60,8 +60,8 @@ CACHE_WRITE = Family(
 
 _MATHS = "y = softmax(q * k^T / sqrt(head_dim)) * v"
 _ON_CUDA_CORES = "online softmax over shared tiles, in f32 on CUDA cores"
-_FLASH = "online softmax between two tensor-core products: mma.sync, or TMA and wgmma on sm_90a"
-_SPLIT = "warps and blocks split the keys, a KV head serves its whole group, and the last block merges"
+_FLASH = "online softmax between two tensor-core matmuls: mma.sync, or TMA and wgmma on sm_90a"
+_SPLIT = "flash-decoding: split-KV over warps and CTAs, one read of a KV head for its GQA group"
 
 _PLAIN_PREFILL = ("seq_len", "head_dim", "n_heads", "causal", "dtype")
 _OWN_KV_HEADS = {"plain": True, "dtype": f32, "n_kv_heads": lambda options: options["n_heads"]}
@@ -100,7 +100,7 @@ VARIANTS = (
         "FlashAttention",
         PREFILL,
         tuple(options_of(Prefill)),
-        f"{_MATHS} for batches, with grouped KV heads",
+        f"{_MATHS} for dense or varlen batches, with GQA",
         _FLASH,
     ),
     Variant(

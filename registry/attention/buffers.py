@@ -1,4 +1,4 @@
-"""Declaring the arrays that the attention kernels share: heads with run-time strides, and the caches."""
+"""Declaring the arrays that the attention kernels share: heads with run-time strides, and the KV cache."""
 
 import math
 from collections.abc import Sequence
@@ -11,12 +11,12 @@ from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select,
 from ptxgen.registry.attention.parameters import Heads, Scoring
 from ptxgen.registry.indices import load_index
 
-LONGEST = 2**29
-"""The most keys or queries, so that sums of two stay within an s32."""
+MAX_LENGTH = 2**29
+"""The limit on a sequence's length. It is small enough that the sum of two lengths fits in an s32."""
 
 
 def run_time_strides(b: Builder, name: str, axes: Sequence[str], dtype: DType, align: int) -> list[Size]:
-    """A stride argument for each of `axes`, and then the 1 of a head's elements."""
+    """Declare a stride for each of `axes`. The last stride, along head_dim, is always 1."""
     multiple = max(1, align // dtype.bytes)
     return [*(b.size(f"{name}_{axis}_stride", multiple_of=multiple) for axis in axes), 1]
 
@@ -26,12 +26,12 @@ def declare_indices(b: Builder, p: Heads, name: str, shape: Sequence[Size], earl
 
 
 def clamped(count: Value, limit: Index) -> Value:
-    """An i32 from the caller as a u32 from 0 to `limit`."""
+    """A signed count from the caller, clamped to a u32 from 0 to `limit`."""
     return minimum(maximum(count, 0).view(u32), limit)
 
 
 def cache_scales(b: Builder, p: Heads) -> tuple[Value | float, Value | float]:
-    """What turns the stored keys and values into the true ones."""
+    """The factors that dequantise an FP8 cache's keys and values. For other caches they are 1."""
     if not p.scaled_cache:
         return 1.0, 1.0
     k_scale, v_scale = (b.scalar(f"{name}_scale", f32, default=1.0, min=1e-20, max=1e20) for name in "kv")
@@ -40,7 +40,7 @@ def cache_scales(b: Builder, p: Heads) -> tuple[Value | float, Value | float]:
 
 @dataclass(frozen=True)
 class Caches:
-    """Keys and values as [pages, n_kv_heads, keys, head_dim]. A contiguous cache has a page a sequence."""
+    """The KV cache as [pages, n_kv_heads, keys, head_dim]. If contiguous, each sequence is one page."""
 
     b: Builder
     k: Pointer
@@ -52,7 +52,7 @@ class Caches:
         return self.k.shape[2]
 
     def capacity(self) -> Value:
-        """The most keys that a sequence can have."""
+        """The maximum length of a sequence. With an empty pool of pages it is 0, whatever the table says."""
         if self.table is None:
             return self.b.value(self.page_size)
         return select(
@@ -60,29 +60,35 @@ class Caches:
         )
 
     def listed_page(self, sequence: Index, key: Value, where: Value | None = None) -> Index:
-        """The page of a key below the capacity, as the caller's table has it."""
+        """The block table's entry for a key below the capacity. It is unchecked: see `within_pool`."""
         if self.table is None:
             return sequence
         return load_index(self.table[sequence, key // self.page_size], where).view(u32)
 
     def within_pool(self, page: Index) -> Index:
-        """An id that is out of range reads the last page."""
+        """Clamp a page id, so that one that is out of range reads the last page."""
         return page if self.table is None else minimum(page, self.b.value(self.k.shape[0]) - 1)
 
     def row(self, key: Value) -> Value:
-        """Where a key is in its page."""
+        """A key's offset in its page."""
         return key if self.table is None else key % self.page_size
 
 
 def declare_caches(
-    b: Builder, p: Scoring, batch: Size, align: int, longest: int, written: bool = False, early: bool = False
+    b: Builder,
+    p: Scoring,
+    batch: Size,
+    align: int,
+    max_length: int,
+    written: bool = False,
+    early: bool = False,
 ) -> Caches:
     if p.plain:
-        shape: tuple[Size, ...] = (p.n_kv_heads, longest, p.head_dim)
+        shape: tuple[Size, ...] = (p.n_kv_heads, max_length, p.head_dim)
         strides = None
     else:
         pages = b.size("pages") if p.page_size else batch
-        shape = (pages, p.n_kv_heads, p.page_size or b.size("capacity", longest), p.head_dim)
+        shape = (pages, p.n_kv_heads, p.page_size or b.size("capacity", max_length), p.head_dim)
         strides = run_time_strides(b, "cache", ("page", "head", "key"), p.kv_dtype, align)
     declare = b.inout if written else b.input
     k, v = (
@@ -93,7 +99,7 @@ def declare_caches(
         return Caches(b, *(cache.cast(p.kv_dtype, (1, *shape)) for cache in (k, v)))
     if not p.page_size:
         return Caches(b, k, v)
-    width = b.size("table_width", math.ceil(longest / p.page_size))
+    width = b.size("table_width", math.ceil(max_length / p.page_size))
     return Caches(b, k, v, declare_indices(b, p, "block_table", (batch, width), early))
 
 

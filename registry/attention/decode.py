@@ -17,7 +17,7 @@ from ptxgen.dtypes import f32, s32, u32
 from ptxgen.expr import MULTIPROCESSORS, Size, at_least, at_most
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select
 from ptxgen.registry.attention.buffers import (
-    LONGEST,
+    MAX_LENGTH,
     cache_scales,
     clamped,
     declare_caches,
@@ -80,8 +80,8 @@ class DecodeKernel:
 
         self.q = per_head(b.input, "q", p.n_heads)
         self.new = [per_head(b.input, name, p.n_kv_heads) for name in "kv" if p.append]
-        longest, early = min(p.max_seq_len, LONGEST), p.constant_cache
-        self.caches = declare_caches(b, p, batch, self.warp.align, longest, written=p.append, early=early)
+        max_length, early = min(p.max_seq_len, MAX_LENGTH), p.constant_cache
+        self.caches = declare_caches(b, p, batch, self.warp.align, max_length, written=p.append, early=early)
         self.seq_len = (
             declare_indices(b, p, "seq_len", (batch,), early) if p.indirect else b.scalar("seq_len", s32)
         )

@@ -1,4 +1,4 @@
-"""A new token's heads, a warp to a head: their norm, their rotation, and the kernel that caches them."""
+"""QK-norm and RoPE of a new token's heads, one warp a head, and the kernel that writes the KV cache."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,51 +25,54 @@ def as_f32(head: Sequence[Value]) -> list[Value]:
 
 
 class HeadInWarp:
-    """Lane i holds pairs i, i + 32 and so on, each pair's two elements one after the other."""
+    """A head spread over a warp so that each RoPE pair lies in one lane.
+
+    Lane i holds pairs i, i + 32 and so on, as a list with each pair's two elements side by side.
+    """
 
     def __init__(self, b: Builder, p: NewTokens) -> None:
         self.b, self.p = b, p
         count = math.ceil(p.head_dim / 2)
         self.pairs = [b.lane + first for first in range(0, count, 32)]
-        self.places: list[tuple[Value, Value | None]] = []
+        self.columns: list[tuple[Value, Value | None]] = []
         """Each element's column, and whether the head has it."""
         for pair in self.pairs:
             for column in (pair, pair + count) if p.rope == "neox" else (pair * 2, pair * 2 + 1):
                 exists = None if p.head_dim % 64 == 0 else (pair < count) & (column < p.head_dim)
-                self.places.append((column, exists))
+                self.columns.append((column, exists))
 
     def load(self, head: Pointer) -> list[Value]:
-        """In the head's own type, so that nothing waits for the loads yet."""
-        return [(head + column).load(exists) for column, exists in self.places]
+        """The elements stay in the head's own type, because converting them would wait for the loads."""
+        return [(head + column).load(exists) for column, exists in self.columns]
 
     def store(self, head: Pointer, values: Sequence[Value]) -> None:
-        for (column, exists), value in zip(self.places, values, strict=True):
+        for (column, exists), value in zip(self.columns, values, strict=True):
             elements.store(head + column, [value], exists)
 
     def as_cached(self, values: Sequence[Value], scale: Operand) -> list[Value]:
-        """The values that the cache will hold."""
+        """Scale and round as the cache will, so that a new token counts the same now and in later steps."""
         return [elements.rounded(x / scale if self.p.scaled_cache else x, self.p.kv_dtype) for x in values]
 
 
 class Transform(NamedTuple):
-    """The buffers of the norm and the rotation, where there are any."""
+    """The buffers of QK-norm and of RoPE's frequency factors. Those that are turned off are None."""
 
     q_gamma: Pointer | None
     k_gamma: Pointer | None
     factors: Pointer | None
 
     def at(self, lanes: HeadInWarp, position: Operand) -> tuple[HeadFunction, HeadFunction]:
-        """What to do to a query head and to a key head. This call makes all the loads that they need."""
-        p, turns = lanes.p, []
+        """Functions that transform a query head and a key head. All their loads are issued by this call."""
+        p, rotations = lanes.p, []
         if p.rotates:
             rotary = Rotary(p.head_dim, p.head_dim, p.theta, p.dtype)
             for pair in lanes.pairs:
                 angles = Angles(rotary, minimum(pair, p.head_dim // 2 - 1))
-                turns += angles.at(lanes.b.value(position, s32), self.factors)
+                rotations += angles.at(lanes.b.value(position, s32), self.factors)
 
         def function(gamma: Pointer | None) -> HeadFunction:
             weights = lanes.load(gamma) if gamma else None
-            return lambda head: _rotated(_normalised(as_f32(head), weights, p), turns)
+            return lambda head: _rotated(_normalised(as_f32(head), weights, p), rotations)
 
         return function(self.q_gamma), function(self.k_gamma)
 
@@ -92,15 +95,15 @@ def _normalised(head: list[Value], gamma: Sequence[Value] | None, p: NewTokens) 
     return [x * scale * weight for x, weight in zip(head, as_f32(gamma), strict=True)]
 
 
-def _rotated(head: list[Value], turns: Sequence[Turn]) -> list[Value]:
-    if not turns:
+def _rotated(head: list[Value], rotations: Sequence[Turn]) -> list[Value]:
+    if not rotations:
         return head
-    pairs = zip(head[::2], head[1::2], turns, strict=True)
+    pairs = zip(head[::2], head[1::2], rotations, strict=True)
     return [z for x, y, (cos, sin) in pairs for z in (fma(x, cos, -(y * sin)), fma(x, sin, y * cos))]
 
 
 def cache_write(b: Builder, p: CacheWrite) -> None:
-    """A warp takes one KV head of one token, and the query heads that share it."""
+    """A warp takes one KV head of one token, and the query heads of its GQA group."""
     tokens = RowAxes(b, p.row_axes, "tokens", p.tokens)
 
     def heads(name: str, count: int) -> dict[str, Any]:
@@ -127,8 +130,8 @@ def cache_write(b: Builder, p: CacheWrite) -> None:
     b.launch(ceil_div(tokens.count * p.n_kv_heads, WARPS), 32 * WARPS)
     b.release_next_kernel()
     b.wait_for_previous_kernel()
-    unit, lanes = b.block.x * WARPS + b.thread.x // 32, HeadInWarp(b, p)
-    number, kv_head = unit // p.n_kv_heads, unit % p.n_kv_heads
+    warp, lanes = b.block.x * WARPS + b.thread.x // 32, HeadInWarp(b, p)
+    number, kv_head = warp // p.n_kv_heads, warp % p.n_kv_heads
     b.exit(where=number >= tokens.count)
     token = tokens.index(number)
     slot, key, value = (
@@ -139,7 +142,7 @@ def cache_write(b: Builder, p: CacheWrite) -> None:
     for_queries, for_keys = transform.at(lanes, load_index(positions[token]) if positions else 0)
 
     if q and q_out:
-        b.comment("The queries, a few heads at a time.")
+        b.comment("The queries, a few heads at a time, so that their loads overlap.")
         together = math.gcd(p.group, 4)
         for first in b.range(kv_head * p.group, (kv_head + 1) * p.group, together, name="heads"):
             for i, head in enumerate([lanes.load(q[*token, first + i]) for i in range(together)]):

@@ -10,9 +10,9 @@ from ptxgen.names import look_up
 from ptxgen.options import choice, count, element_type, flag, options_of, parsed, real
 from ptxgen.registry.row_axes import row_axes_option
 
-LARGEST_HEAD = 256
+MAX_HEAD_DIM = 256
 PAGE_MULTIPLE = 16
-"""No tile of a matrix instruction's 16 keys straddles two pages."""
+"""A page is a multiple of this many keys, so that the 16 keys of an MMA never straddle two pages."""
 
 INDICES = ("seq_len", "block_table", "q_offsets", "kv_offsets", "slots", "positions")
 
@@ -38,9 +38,9 @@ def _optional(field: Any, absent: str) -> Any:
 
 @dataclass(frozen=True)
 class Heads:
-    head_dim: int = count(128, "Elements in a head.", at_most=LARGEST_HEAD)
+    head_dim: int = count(128, "Elements in a head.", at_most=MAX_HEAD_DIM)
     n_heads: int = count(32, "Query heads.", at_most=4096)
-    n_kv_heads: int = count(8, "Key and value heads. Each serves n_heads / n_kv_heads query heads.")
+    n_kv_heads: int = count(8, "Key and value heads. Each serves n_heads / n_kv_heads query heads (GQA).")
     dtype: DType = element_type(f16, "Type of the queries and the result.")
     cache_dtype: DType | None = _optional(
         element_type(f16, "Type of the caches; by default, dtype.", CACHE_TYPES), "same"
@@ -57,7 +57,7 @@ class Heads:
 
     @property
     def group(self) -> int:
-        """How many query heads share a key and value head."""
+        """The size of a GQA group: how many query heads share a KV head."""
         return self.n_heads // self.n_kv_heads
 
     @property
@@ -71,7 +71,7 @@ class Heads:
 
     @property
     def operand_dtype(self) -> DType:
-        """What matrix instructions take the queries, keys, values and weights as."""
+        """The type of the MMAs' operands: the queries, keys, values and softmax weights."""
         return bf16 if self.kv_dtype == bf16 else f16
 
     def refuse_other_indices(self, **present: bool) -> None:
@@ -90,11 +90,11 @@ class Heads:
 class Scoring(Heads):
     """What prefill and decode have in common."""
 
-    batch_size: int = count(1, "The most sequences in a call.")
+    batch_size: int = count(1, "The maximum number of sequences in a call.")
     scale: float | None = _optional(
         real(1.0, "What multiplies q.k; by default 1 / sqrt(head_dim).", 1e-20, 1e20), "auto"
     )
-    window: int = count(0, "A query sees only this many keys, its own the last; 0 for all.", at_least=0)
+    window: int = count(0, "Sliding window: the keys a query sees, its own the last; 0 for all.", at_least=0)
     soft_cap: float = real(0.0, "Scores become soft_cap * tanh(score / soft_cap); 0 for no cap.", at_most=1e6)
     lse: bool = flag(False, "Also give `lse`, each row's log of the sum of exp(score).")
     page_size: int = count(0, "Keys in a page of a paged cache; 0 for a contiguous one.", 0, 1 << 16)
@@ -129,7 +129,7 @@ class NewTokens(Heads):
         self.refuse_unless(self.qk_norm, "qk_norm", "gamma_dtype", "epsilon")
         self.refuse_unless(self.rotates, "rope", "theta", "rope_factors")
         if self.rotates and self.head_dim % 2:
-            raise UsageError(f"RoPE turns pairs, so head_dim must be even, not {self.head_dim}.")
+            raise UsageError(f"RoPE rotates pairs, so head_dim must be even, not {self.head_dim}.")
 
     @property
     def rotates(self) -> bool:
@@ -138,7 +138,7 @@ class NewTokens(Heads):
 
 @dataclass(frozen=True)
 class CacheWrite(NewTokens):
-    tokens: int = count(512, "The most tokens in a call.")
+    tokens: int = count(512, "The maximum number of tokens in a call.")
     queries: bool = flag(False, "Also normalise and rotate `q`, into `q_out`.")
     q_out_dtype: DType | None = _optional(element_type(f16, "Type of `q_out`; by default, dtype."), "same")
     row_axes: int = row_axes_option()
@@ -153,14 +153,14 @@ class CacheWrite(NewTokens):
 
 @dataclass(frozen=True)
 class Decode(Scoring, NewTokens):
-    max_seq_len: int = count(4096, "The most keys in a sequence.")
+    max_seq_len: int = count(4096, "The maximum number of keys in a sequence.")
     indirect: bool = flag(True, "Read `seq_len` on the device, so that one CUDA graph serves every token.")
     append: bool = flag(False, "Take the new token's `k` and `v`, and store them as key seq_len - 1.")
     constant_cache: bool = flag(
         False, "Promise that no kernel in flight writes the caches, `seq_len` or the block table."
     )
-    warps: int = count(0, "Warps in a block, each with its own keys; 0 to choose.", 0, 8)
-    splits: int = count(0, "The most blocks that share a head's keys; 0 to fill the GPU.", 0, 64)
+    warps: int = count(0, "Warps in a CTA, each with its own keys; 0 to choose.", 0, 8)
+    splits: int = count(0, "Split-KV: the maximum CTAs that share a head's keys; 0 to fill the GPU.", 0, 64)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -170,11 +170,11 @@ class Decode(Scoring, NewTokens):
 
 @dataclass(frozen=True)
 class Prefill(Scoring):
-    seq_len: int = count(512, "The most queries in a sequence, or in all of a packed batch.")
+    seq_len: int = count(512, "The maximum number of queries in a sequence, or in all of a packed batch.")
     causal: bool = flag(False, "A query sees no later key. The last query lines up with the last key.")
     layout: str = choice(
         "dense",
-        "dense: [batch, heads, seq, head_dim]. packed: [tokens, heads, head_dim] with offsets. "
+        "dense: [batch, heads, seq, head_dim]. packed (varlen): [tokens, heads, head_dim] with offsets. "
         "cache: packed queries, and keys from decode's caches.",
         ("dense", "packed", "cache"),
     )
@@ -182,7 +182,7 @@ class Prefill(Scoring):
     tile_k: int = count(0, "Keys in a tile; 0 to choose.", 0, 256)
     tensor_cores: bool = flag(True, "Multiply on tensor cores, which narrows f32 to f16; else all is f32.")
     single_head: bool = False
-    """Plain buffers that have no head axis either."""
+    """With `plain`, the buffers have no head axis either."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

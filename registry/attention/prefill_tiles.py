@@ -11,7 +11,7 @@ from ptxgen.dtypes import f32, s32, u32
 from ptxgen.expr import Size, at_most, ceil_div
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select, shuffle_xor
 from ptxgen.registry.attention.buffers import (
-    LONGEST,
+    MAX_LENGTH,
     Caches,
     cache_scales,
     clamped,
@@ -58,12 +58,12 @@ class Tiles:
         self.align = 16 if p.tensor_cores else 0
         self.packed = p.layout != "dense"
         if p.layout == "packed":
-            self._offset_count: Size = b.size("offset_count", min(p.batch_size, LONGEST) + 1)
+            self._offset_count: Size = b.size("offset_count", min(p.batch_size, MAX_LENGTH) + 1)
             self.batch = self._offset_count - 1
         else:
             self.batch = 1 if p.plain else b.size("batch", p.batch_size)
             self._offset_count = self.batch + 1
-        self.tokens = b.size("tokens" if self.packed else "seq_len", min(p.seq_len, LONGEST))
+        self.tokens = b.size("tokens" if self.packed else "seq_len", min(p.seq_len, MAX_LENGTH))
         self.q = self._declare_heads("q", p.n_heads, self.tokens)
         self.q_offsets = declare_indices(b, p, "q_offsets", (self._offset_count,)) if self.packed else None
         self._declare_keys()
@@ -102,10 +102,10 @@ class Tiles:
     def _declare_keys(self) -> None:
         b, p = self.b, self.p
         if p.layout == "cache":
-            self.caches = declare_caches(b, p, self.batch, min(self.align, 8 * p.kv_dtype.bytes), LONGEST)
+            self.caches = declare_caches(b, p, self.batch, min(self.align, 8 * p.kv_dtype.bytes), MAX_LENGTH)
             self.key_counts = declare_indices(b, p, "seq_len", (self.batch,))
             return
-        keys = self.tokens if p.plain else b.size("kv_tokens" if self.packed else "kv_len", LONGEST)
+        keys = self.tokens if p.plain else b.size("kv_tokens" if self.packed else "kv_len", MAX_LENGTH)
         self.caches = Caches(b, *(self._declare_heads(name, p.n_kv_heads, keys) for name in "kv"))
         if self.packed:
             self.key_counts = declare_indices(b, p, "kv_offsets", (self._offset_count,))
@@ -122,7 +122,7 @@ class Tiles:
         queries = b.value(self.tokens)
         if self.q_offsets:
             sequence = self._sequence_of(q_tile, self.q_offsets)
-            start, queries = self._span(self.q_offsets, sequence, self.tokens, after_last=LONGEST)
+            start, queries = self._span(self.q_offsets, sequence, self.tokens, after_last=MAX_LENGTH)
             q_tile = q_tile - (start // self.tile_q + sequence)
         key_offset, keys = self._keys_of(sequence)
 
@@ -131,7 +131,7 @@ class Tiles:
         rows = maximum(queries, before) - before
         diagonal = (keys - rows).view(s32)
         end_key = clamped(diagonal + self.tile_q, keys) if p.causal else keys
-        first_key = clamped(diagonal - (min(p.window, LONGEST) - 1), keys) if p.window else 0
+        first_key = clamped(diagonal - (min(p.window, MAX_LENGTH) - 1), keys) if p.window else 0
         end_key = select(rows == 0, 0, end_key) if self.packed else end_key
         return Work(
             sequence, head, head // p.group, before + start, rows, key_offset, first_key, end_key, diagonal
@@ -204,7 +204,7 @@ class Tiles:
     ) -> None:
         """In place, give -inf to the scores that a query must not see, in the tile that starts at `key`."""
         b, p, start = self.b, self.p, key.view(s32)
-        end, window = work.end_key.view(s32), min(p.window, LONGEST)
+        end, window = work.end_key.view(s32), min(p.window, MAX_LENGTH)
         crosses = start + self.tile_k > (minimum(end, work.diagonal + 1) if p.causal else end)
         if window:
             crosses = crosses | (start < work.diagonal + self.tile_q - window)

@@ -24,11 +24,11 @@ def attend(p: Scoring, q: Array, k: Array, v: Array, causal: bool) -> tuple[Arra
         scores = np.where(
             visible, p.soft_cap * np.tanh(scores / p.soft_cap) if p.soft_cap else scores, -np.inf
         )
-        peak = scores.max(axis=1, keepdims=True, initial=-1e300)
-        weights = np.exp(scores - peak)
-        total = weights.sum(axis=1, keepdims=True)
-        y[head] = weights @ v[head // p.group] / np.where(total == 0, 1, total)
-        lse[head] = (peak + np.log(total))[:, 0]
+        row_max = scores.max(axis=1, keepdims=True, initial=-1e300)
+        weights = np.exp(scores - row_max)
+        row_sum = weights.sum(axis=1, keepdims=True)
+        y[head] = weights @ v[head // p.group] / np.where(row_sum == 0, 1, row_sum)
+        lse[head] = (row_max + np.log(row_sum))[:, 0]
     return y, lse
 
 

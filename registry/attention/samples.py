@@ -18,7 +18,7 @@ from ptxgen.registry.attention.parameters import (
 from ptxgen.registry.row_axes import sample_sizes
 
 _ANY = 1 << 20
-"""A limit above this stands for "any", and is no size to try."""
+"""A limit above this means "any size". It is too large to sample, so a small size is used instead."""
 
 
 def _size(limit: int, otherwise: int) -> int:
@@ -26,7 +26,7 @@ def _size(limit: int, otherwise: int) -> int:
 
 
 def _typed(p: Heads, inputs: dict[str, Any]) -> dict[str, Any]:
-    """With each array of indices in the type that the kernel takes."""
+    """The same inputs, with each array of indices converted to the type that the kernel takes."""
     indices = [name for name in INDICES if isinstance(inputs.get(name), np.ndarray)]
     return inputs | {name: inputs[name].astype(np.int64 if name in p.int64 else np.int32) for name in indices}
 
