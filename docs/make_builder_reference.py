@@ -26,8 +26,8 @@ MEMBERS = {
     "Builder": """
         input output inout size scalar workspace tensor_map constant launch shared
         thread block grid lane threads warp_index value var
-        when otherwise range loop exit hoisting barrier sync_warp wait_for_previous_kernel release_next_kernel
-        supports asm comment print
+        when otherwise range loop exit hoisting barrier named_barrier sync_warp
+        wait_for_previous_kernel release_next_kernel supports asm comment print
     """,
     "Value": "dtype to view multiple_of",
     "Var": "set copy",

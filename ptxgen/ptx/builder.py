@@ -167,9 +167,10 @@ class Builder(Statics):
             self.asm("bar.sync" if wait else "bar.arrive", number, threads or self.threads)
 
     def named_barrier(self, threads: int, count: int = 1) -> NamedBarrier:
-        """Allocate a barrier for `threads` threads, or `count` of them to be picked by index.
+        """Allocate a barrier for `threads` threads, or `count` of them to be picked with `[i]`.
 
-        It avoids the ids that `barrier` was given as constants, but cannot know those given in registers.
+        Its `.sync()` waits until `threads` threads have come. Its `.arrive()` counts as coming, but does not
+        wait. The ids avoid those that `barrier` was given as constants, but not those given in registers.
         """
         self._check_whole_warps(threads)
         if count < 1:
