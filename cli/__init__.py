@@ -14,7 +14,7 @@ from ptxgen import PtxgenError, __version__
 
 FAILED, BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 1, 2, 130, 141
 
-# The module of each, which holds it as `command` and is imported only when it is asked for.
+# Each subcommand's module defines `command`. It is imported only when needed, to keep start-up quick.
 _COMMANDS = {
     "list": "listing",
     "show": "show",
@@ -61,7 +61,7 @@ class _Main(click.Group):
             try:
                 return super().invoke(ctx)
             finally:
-                sys.stdout.flush()  # here, where a failure is still ours to report
+                sys.stdout.flush()  # now, so that a failed write reaches the handlers below
         except click.NoSuchOption as error:
             if error.option_name == "--import":
                 raise _Refusal("--import goes before the command: `ptxgen --import MODULE ...`.") from None
@@ -87,7 +87,7 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 
 
 def _load_plugins(ctx: click.Context, option: click.Parameter, modules: tuple[str, ...]) -> None:
-    """While the line is parsed, so that a shell's completion knows the kernels too."""
+    """Load them while the command line is parsed, so that shell completion knows their kernels too."""
     try:
         for module in modules:
             ptxgen.load_plugin(module)
@@ -96,7 +96,7 @@ def _load_plugins(ctx: click.Context, option: click.Parameter, modules: tuple[st
 
 
 def _drop_output() -> None:
-    """Or Python would try once more to write it as it exits, and print that failure."""
+    """Point stdout at the null device, or Python would flush it again at exit and print the same failure."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 

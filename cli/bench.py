@@ -39,7 +39,7 @@ def command(
     plot: str | None,
     as_json: bool,
 ) -> None:
-    """Check kernels on the GPU and time them, beside its read ceiling."""
+    """Check kernels on the GPU and time them against its peak read bandwidth."""
     if plot is not None:
         _check_plot(plot)
     with timing():
@@ -77,7 +77,7 @@ def _cell(result: dict[str, Any], key: str) -> str:
 
 
 def _check_plot(path: str) -> None:
-    """Before the timing, which may be long."""
+    """Refuse a plot that cannot be drawn now, rather than after a long benchmark."""
     if Path(path).suffix.lower() not in _PICTURES:
         raise ptxgen.UsageError(f"cannot draw {path}: the name must end in one of {', '.join(_PICTURES)}.")
     if importlib.util.find_spec("matplotlib") is None:
@@ -85,7 +85,7 @@ def _check_plot(path: str) -> None:
 
 
 def draw(results: list[dict[str, Any]], title: str, path: str) -> None:
-    """A bar for each kernel, in a panel for each rate that any of them has."""
+    """Draw a bar for each kernel: one panel of GB/s, and one of TFLOP/s if any kernel counts FLOPs."""
     from matplotlib.figure import Figure
 
     keys = ["gigabytes_per_second"] + ["teraflops"] * any(result["teraflops"] for result in results)
@@ -104,7 +104,8 @@ def draw(results: list[dict[str, Any]], title: str, path: str) -> None:
     panels[0].invert_yaxis()
     try:
         (file := Path(path).resolve()).parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=file.parent) as folder:  # so that a failure spares the old one
+        # The plot is written aside and then renamed, so that a failure leaves the old file intact.
+        with tempfile.TemporaryDirectory(dir=file.parent) as folder:
             figure.savefig(draft := Path(folder, "draft"), format=Path(path).suffix[1:].lower())
             draft.replace(file)
     except OSError as error:

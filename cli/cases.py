@@ -1,4 +1,4 @@
-"""What `verify` runs, from each source that it takes."""
+"""The cases that `verify` runs, made from a kernel, a spec, an export or a GGUF file."""
 
 import functools
 from collections.abc import Callable
@@ -16,16 +16,18 @@ SIMULATED_ROWS = 16
 
 
 class Skipped(Exception):
-    """Why a case cannot be checked, through no fault of the kernel's."""
+    """Raised when a case cannot be checked for a reason that is not the kernel's fault."""
 
 
 @dataclass(frozen=True)
 class Subject:
+    """A built kernel that is ready to be verified."""
+
     kernel: Kernel
     given: dict[str, Any] = field(default_factory=dict)
-    """Inputs that take the place of seeded ones."""
+    """Inputs to use instead of random ones."""
     exported: Exported | None = None
-    """A file that runs in place of the kernel's own text."""
+    """An exported PTX file to run instead of the kernel's own text."""
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,8 @@ class Case:
 
 
 def small_cases() -> list[Request]:
-    """The rows of the shipped spec `variants`, and each variant that has none at its defaults."""
-    # By its path, since a file of that name in the working folder would take the place of the name.
+    """The entries of the shipped spec `variants`, then every variant that it omits, at its defaults."""
+    # The full path is given because a file called "variants" in the working folder would shadow the spec.
     rows = ptxgen.read_spec(Path(ptxgen.__file__).with_name("specs") / "variants.yaml")
     listed = {row.variant.name for row in rows}
     unlisted = [variant for variant in ptxgen.variants() if variant.name not in listed]
@@ -49,7 +51,7 @@ def small_cases() -> list[Request]:
 
 
 def from_request(request: Request, optional: bool = False) -> Case:
-    """An `optional` kernel is skipped on a target that it lacks."""
+    """An `optional` kernel is skipped on a target that it does not support."""
 
     def prepare() -> Subject:
         try:

@@ -14,10 +14,10 @@ from ptxgen.cli import FAILED
 from ptxgen.cli.output import print_columns
 
 _EXTRAS = {"gguf": "`verify --gguf` and `generate` need it", "matplotlib": "`bench --plot` needs it"}
-_TRIAL = "RmsNorm"
+_SMOKE_TEST_KERNEL = "RmsNorm"
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     status: str
     subject: str
     detail: str
@@ -26,66 +26,66 @@ class Finding(NamedTuple):
 @click.command("doctor")
 def command() -> None:
     """Say what this machine has, and how to get what it lacks."""
-    findings = [
-        Finding("ok", "python", f"{platform.python_version()} on {platform.system()}"),
-        _trial("simulator", ptxgen.resolve_device("sim")),
+    diagnoses = [
+        Diagnosis("ok", "python", f"{platform.python_version()} on {platform.system()}"),
+        _smoke_test("simulator", ptxgen.resolve_device("sim")),
         *_gpu(),
         _ptxas(),
         *(_package(name, why) for name, why in _EXTRAS.items()),
         *_plugins(),
     ]
-    print_columns(findings)
-    if any(finding.status == "FAILED" for finding in findings):
+    print_columns(diagnoses)
+    if any(diagnosis.status == "FAILED" for diagnosis in diagnoses):
         sys.exit(FAILED)
 
 
-def _gpu() -> Iterator[Finding]:
+def _gpu() -> Iterator[Diagnosis]:
     try:
         gpu = ptxgen.resolve_device("cuda")
         target = ptxgen.native_target(gpu)
     except ptxgen.DeviceError as error:
-        yield Finding("missing", "driver and GPU", str(error))
-        yield Finding("ok", "target", "`emit` works for every target, and `verify` runs in the simulator")
+        yield Diagnosis("missing", "driver and GPU", str(error))
+        yield Diagnosis("ok", "target", "`emit` works for every target, and `verify` runs in the simulator")
         return
     assert isinstance(gpu, Gpu)
-    yield Finding("ok", "driver", "CUDA {}.{}".format(*gpu.driver_version))
+    yield Diagnosis("ok", "driver", "CUDA {}.{}".format(*gpu.driver_version))
     capability = "{}.{}".format(*gpu.capability)
-    yield Finding("ok", "GPU", f"{gpu.name}, capability {capability}, {gpu.multiprocessors} multiprocessors")
-    yield Finding("ok", "target", target.name)
-    yield _trial("launch", gpu)
+    yield Diagnosis("ok", "GPU", f"{gpu.name}, compute capability {capability}, {gpu.multiprocessors} SMs")
+    yield Diagnosis("ok", "target", target.name)
+    yield _smoke_test("launch", gpu)
 
 
-def _trial(subject: str, device: Device) -> Finding:
+def _smoke_test(subject: str, device: Device) -> Diagnosis:
     try:
-        report = ptxgen.build(_TRIAL, target=ptxgen.native_target(device)).verify(device)
+        report = ptxgen.build(_SMOKE_TEST_KERNEL, target=ptxgen.native_target(device)).verify(device)
     except ptxgen.PtxgenError as error:
-        return Finding("FAILED", subject, str(error))
+        return Diagnosis("FAILED", subject, str(error))
     return (
-        Finding("ok", subject, f"{_TRIAL} ran and is right")
+        Diagnosis("ok", subject, f"{_SMOKE_TEST_KERNEL} ran and is right")
         if report
-        else Finding("FAILED", subject, str(report))
+        else Diagnosis("FAILED", subject, str(report))
     )
 
 
-def _ptxas() -> Finding:
+def _ptxas() -> Diagnosis:
     if path := ptxgen.find_ptxas():
-        return Finding("ok", "ptxas", str(path))
-    return Finding(
+        return Diagnosis("ok", "ptxas", str(path))
+    return Diagnosis(
         "missing",
         "ptxas",
-        "only for registers and spills in `verify --profile`: `pip install nvidia-cuda-nvcc`",
+        "`emit --cubin` and register counts in `verify --profile` need it: `pip install nvidia-cuda-nvcc`",
     )
 
 
-def _plugins() -> Iterator[Finding]:
+def _plugins() -> Iterator[Diagnosis]:
     for name, package, error in ptxgen.installed_plugins():
-        yield Finding(
+        yield Diagnosis(
             "FAILED" if error else "ok", f"plugin {name}", f"{package}: {error}" if error else package
         )
 
 
-def _package(name: str, why: str) -> Finding:
+def _package(name: str, why: str) -> Diagnosis:
     try:
-        return Finding("ok", name, metadata.version(name))
+        return Diagnosis("ok", name, metadata.version(name))
     except metadata.PackageNotFoundError:
-        return Finding("missing", name, f"{why}: `pip install {name}`")
+        return Diagnosis("missing", name, f"{why}: `pip install {name}`")

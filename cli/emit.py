@@ -12,7 +12,7 @@ import click
 import ptxgen
 from ptxgen import Request
 from ptxgen.cli import FAILED
-from ptxgen.cli.kernels import KernelCommand, Source, choose, for_targets, spec_option, target_option
+from ptxgen.cli.kernels import KernelCommand, KernelSource, choose, for_targets, spec_option, target_option
 from ptxgen.cli.output import counted, progress, remark
 
 _MAX_DIFFS, _MAX_DIFF_LINES = 3, 60
@@ -21,7 +21,7 @@ _MAX_DIFFS, _MAX_DIFF_LINES = 3, 60
 @click.command("emit", cls=KernelCommand)
 @spec_option
 @click.option(
-    "--gguf", cls=Source, metavar="FILE", help="As --spec: the kernels of a model, and its plan.json."
+    "--gguf", cls=KernelSource, metavar="FILE", help="As --spec: the kernels of a model, and its plan.json."
 )
 @target_option("sm_80, or the spec's")
 @click.option("-o", "--output", metavar="PATH", help="The file for KERNEL, or the folder for an export.")
@@ -76,7 +76,7 @@ def _print_kernel(kernel: ptxgen.Kernel, header: bool) -> None:
         with tempfile.TemporaryDirectory() as folder:
             ptxgen.export_kernel(kernel, file := Path(folder, "kernel.h"), header=True)
             text = file.read_text("utf-8")
-    sys.stdout.buffer.write(text.encode())  # the same bytes on Windows too
+    sys.stdout.buffer.write(text.encode())  # as bytes, so that Windows does not turn LF into CRLF
 
 
 def _is_folder(path: str, several_files: bool) -> bool:
@@ -116,7 +116,7 @@ def _fail_check(changes: list[Any], path: str) -> None:
         print(f"{change.kind}: {change.path}", flush=True)
     for change in [c for c in changes if c.is_changed_ptx][:_MAX_DIFFS]:
         remark(change.diff(_MAX_DIFF_LINES))
-    remark(f"{path} is out of date. The same command without --check mends it.")
+    remark(f"{path} is out of date. Run the same command without --check to update it.")
     sys.exit(FAILED)
 
 

@@ -78,39 +78,39 @@ FAMILIES: dict[str, list[General]] = {
 OTHERS, PLUGINS = "Other kernels", "From plugins"
 
 
-class Place(NamedTuple):
+class Listing(NamedTuple):
     variant: Variant
     family: str
     general: str
-    """Its own name, if it is a general kernel."""
+    """The general kernel that it is listed under. A general kernel has its own name here."""
     role: str
     """One of "general", "preset" and "baseline"."""
     alias_of: str | None
 
 
-def places() -> list[Place]:
+def listings() -> list[Listing]:
     """Every variant, family by family, each general kernel before those that are folded under it."""
-    unplaced = {variant.name: variant for variant in ptxgen.variants()}
-    found: list[Place] = []
+    unlisted = {variant.name: variant for variant in ptxgen.variants()}
+    found: list[Listing] = []
 
-    def place(variant: Variant, family: str, general: str, role: str) -> None:
+    def add(variant: Variant, family: str, general: str, role: str) -> None:
         first = next((other.variant.name for other in found if _is_alias(variant, other.variant)), None)
-        found.append(Place(variant, family, general, role, first))
+        found.append(Listing(variant, family, general, role, first))
 
     for family, generals in FAMILIES.items():
         for general in generals:
             for role, names in zip(("general", "preset", "baseline"), general, strict=True):
-                for name in filter(unplaced.__contains__, names.split()):
-                    place(unplaced.pop(name), family, general.name, role)
-    # Of the variants that the table lacks, the first of each `Family` stands as its general kernel.
+                for name in filter(unlisted.__contains__, names.split()):
+                    add(unlisted.pop(name), family, general.name, role)
+    # Variants that the table omits are grouped by `Family`, with the first as the group's general kernel.
     groups: dict[tuple[str, int], list[Variant]] = {}
-    for name, variant in unplaced.items():
+    for name, variant in unlisted.items():
         family = OTHERS if name in list(KernelType) else PLUGINS
         groups.setdefault((family, id(variant.family)), []).append(variant)
     for (family, _), (first, *presets) in groups.items():
-        place(first, family, first.name, "general")
+        add(first, family, first.name, "general")
         for variant in presets:
-            place(variant, family, first.name, "preset")
+            add(variant, family, first.name, "preset")
     return found
 
 

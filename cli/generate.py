@@ -9,6 +9,7 @@ from ptxgen import UsageError, llm
 from ptxgen.cli.output import counted, remark
 
 _SHORT_CHUNK, _LONG_CHUNK = 64, 512
+"""Tokens in each step of chunked prefill, for short prompts and for long ones."""
 
 
 @click.command("generate", context_settings={"show_default": True})
@@ -16,15 +17,13 @@ _SHORT_CHUNK, _LONG_CHUNK = 64, 512
 @click.option(
     "-p", "--prompt", required=True, metavar="TEXT", help="The question, or with --raw the text so far."
 )
-@click.option("-n", "--tokens", type=click.IntRange(1), default=256, metavar="N", help="The most new tokens.")
-@click.option("--temperature", type=float, default=0.0, metavar="T", help="0 takes the likeliest token.")
+@click.option("-n", "--tokens", type=click.IntRange(1), default=256, metavar="N", help="Max new tokens.")
+@click.option("--temperature", type=float, default=0.0, metavar="T", help="0 is greedy decoding.")
 @click.option(
-    "--top-k", type=int, default=0, metavar="K", help="Draw from the K likeliest tokens; 0 for all."
+    "--top-k", type=int, default=0, metavar="K", help="Sample from the K likeliest tokens; 0 for all."
 )
-@click.option(
-    "--top-p", type=float, default=1.0, metavar="P", help="Draw from this share of the probability."
-)
-@click.option("--seed", type=int, metavar="N", help="To draw the same tokens again.")
+@click.option("--top-p", type=float, default=1.0, metavar="P", help="Nucleus sampling's probability mass.")
+@click.option("--seed", type=int, metavar="N", help="Makes sampling repeatable.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
 @click.option("--device", default="auto", metavar="DEVICE", help="auto, cuda, cuda:N, sim or reference.")
 def command(path: str, prompt: str, tokens: int, raw: bool, device: str, **settings: Any) -> None:

@@ -16,12 +16,12 @@ _PARAMETER = "parameter_"
 _NEGATED = "negated_"
 
 
-class Source(click.Option):
+class KernelSource(click.Option):
     """An option that names kernels in place of KERNEL, such as --spec."""
 
 
-class _Parameter(click.Option):
-    """Its choices are listed only for --help, since listing the formats loads every plugin."""
+class _ParameterOption(click.Option):
+    """A kernel's parameter. Its choices are read only for --help, since listing formats loads all plugins."""
 
     def __init__(self, names: list[str], choices: Sequence[str], **settings: Any) -> None:
         super().__init__(names, **settings)
@@ -32,9 +32,10 @@ class _Parameter(click.Option):
 
 
 class KernelCommand(click.Group):
-    """Its function gets the `Request` for KERNEL, or None if a `Source` was given, and then its options.
+    """A command of the form `ptxgen COMMAND [KERNEL [PARAMETERS]]`.
 
-    Those may stand before or after KERNEL.
+    Its callback gets the `Request` for KERNEL, or None if a `KernelSource` was given instead, and then the
+    command's own options. Those may come before or after KERNEL.
     """
 
     def __init__(self, name: str, callback: Callable[..., None], **settings: Any) -> None:
@@ -66,7 +67,7 @@ class KernelCommand(click.Group):
             raise ptxgen.UsageError(f"{error} `ptxgen list` names them all.") from None
         own = _options_of(variant)
         taken = {flag for option in own for flag in option.opts}
-        shared = [p for p in self.params if not isinstance(p, Source) and taken.isdisjoint(p.opts)]
+        shared = [p for p in self.params if not isinstance(p, KernelSource) and taken.isdisjoint(p.opts)]
         return click.Command(
             spelling(variant.slug),
             params=[*own, *shared],
@@ -76,7 +77,7 @@ class KernelCommand(click.Group):
 
     def _start(self, **values: Any) -> None:
         ctx = click.get_current_context()
-        sources = {p.opts[0]: values[str(p.name)] for p in self.params if isinstance(p, Source)}
+        sources = {p.opts[0]: values[str(p.name)] for p in self.params if isinstance(p, KernelSource)}
         sources = {"KERNEL": ctx.invoked_subcommand, **sources}
         given = [name for name, value in sources.items() if value not in (None, False)]
         if len(given) != 1:
@@ -98,7 +99,7 @@ class KernelCommand(click.Group):
                 options[name] = False
             elif _PARAMETER + name in typed:
                 options[name] = option.read(typed.pop(_PARAMETER + name))
-        variant.parameters(variant.read_options({}) | options)  # refused before any device is looked for
+        variant.parameters(variant.read_options({}) | options)  # validate before opening a device
         before = ctx.parent.params if ctx.parent else {}
         self._run(Request(variant, options, id=variant.slug), **(before | typed))
 
@@ -108,7 +109,7 @@ def spelling(name: str) -> str:
 
 
 def _options_of(variant: Variant) -> list[click.Parameter]:
-    """Values stay text here: the variant reads them, as it reads those of a spec."""
+    """An option for each parameter. Values stay text, so that the variant parses them as it does in specs."""
     options: list[click.Parameter] = []
     for name, option in variant.options.items():
         flag, default = f"--{spelling(name)}", option.spelt_default
@@ -121,13 +122,13 @@ def _options_of(variant: Variant) -> list[click.Parameter]:
             ]
         else:
             kind = {int: "INTEGER", float: "NUMBER"}.get(type(default), "TEXT")
-            options.append(_Parameter(names, option.choices, metavar=kind, help=described))
+            options.append(_ParameterOption(names, option.choices, metavar=kind, help=described))
     return options
 
 
 spec_option = click.option(
     "--spec",
-    cls=Source,
+    cls=KernelSource,
     metavar="FILE",
     help="The kernels of a YAML spec, or of one that ptxgen ships: variants, llama3-8b, bench, gemm.",
 )
@@ -138,7 +139,7 @@ gpu_option = click.option(
 
 @contextmanager
 def timing() -> Iterator[None]:
-    """Around the first use of the GPU. The usual cure for having none, the simulator, is none here."""
+    """Reword the error for a missing GPU, whose usual advice is the simulator, which cannot time kernels."""
     try:
         yield
     except ptxgen.DeviceError as error:
@@ -154,14 +155,17 @@ def target_option(default: str) -> Callable[[Callable[..., None]], Callable[...,
 def choose(
     request: Request | None, spec: str | None, targets: Sequence[str], default: str, device: Any
 ) -> list[Request]:
-    """KERNEL for `targets` or the `default`, or else a spec's kernels, for `targets` or their own."""
+    """The requests for KERNEL or for a spec, one for each target.
+
+    Without `targets`, KERNEL gets the `default` target and a spec's kernels keep their own.
+    """
     if request:
         return for_targets([request], targets or [default], device)
     return for_targets(ptxgen.read_spec(str(spec)), targets, device)
 
 
 def for_targets(requests: list[Request], targets: Sequence[str], device: Any) -> list[Request]:
-    """Any `targets` replace the requests' own. "native" becomes that of `device`."""
+    """Give the requests `targets`, if any, in place of their own, and resolve "native" for `device`."""
     if targets:
         names = dict.fromkeys(name.strip() for given in targets for name in given.split(","))
         kernels = {request.id: request for request in requests}

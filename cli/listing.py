@@ -10,7 +10,7 @@ import click
 
 import ptxgen
 from ptxgen import Variant
-from ptxgen.cli.families import Place, places, same_schedule
+from ptxgen.cli.families import Listing, listings, same_schedule
 from ptxgen.cli.kernels import spelling
 from ptxgen.cli.output import json_option, print_json
 
@@ -18,7 +18,7 @@ _MAX_WIDTH, _MIN_TEXT_WIDTH = 120, 30
 _NAME_COLUMN = 24
 _FOLDED = {"preset": "presets", "baseline": "slow baselines"}
 _GLUE = "\N{NO-BREAK SPACE}"
-"""Stands for a space at which no line may end."""
+"""`textwrap` never breaks a line at this character. It is printed as a plain space."""
 
 
 @click.command("list")
@@ -26,10 +26,10 @@ _GLUE = "\N{NO-BREAK SPACE}"
 @json_option
 def command(words: tuple[str, ...], as_json: bool) -> None:
     """Name the kernels by family, or describe those that match every WORD."""
-    everything = places()
+    everything = listings()
     found = _search(everything, " ".join(words))
     if as_json:
-        variants, by_name = ptxgen.variants(), {place.variant.name: place for place in found}
+        variants, by_name = ptxgen.variants(), {listing.variant.name: listing for listing in found}
         print_json([describe(by_name[v.name], variants) for v in variants if v.name in by_name])
     elif not words:
         _print_overview(everything)
@@ -37,17 +37,17 @@ def command(words: tuple[str, ...], as_json: bool) -> None:
         _print_matches(found)
     else:
         try:
-            _print_matches([place_of(ptxgen.find_variant(" ".join(words)))])
+            _print_matches([listing_of(ptxgen.find_variant(" ".join(words)))])
         except ptxgen.UsageError as error:
             raise ptxgen.UsageError(f"nothing matches: {error}") from None
 
 
-def place_of(variant: Variant) -> Place:
-    return next(place for place in places() if place.variant.name == variant.name)
+def listing_of(variant: Variant) -> Listing:
+    return next(listing for listing in listings() if listing.variant.name == variant.name)
 
 
-def describe(place: Place, variants: list[Variant] | None = None) -> dict[str, Any]:
-    variant = place.variant
+def describe(listing: Listing, variants: list[Variant] | None = None) -> dict[str, Any]:
+    variant = listing.variant
     return {
         "name": variant.name,
         "command": spelling(variant.slug),
@@ -55,13 +55,13 @@ def describe(place: Place, variants: list[Variant] | None = None) -> dict[str, A
         "schedule": variant.schedule,
         "same_schedule": same_schedule(variant, variants),
         "parameters": {name: option.spelt_default for name, option in variant.options.items()},
-        "role": place.role,
-        "general": place.general,
-        "alias_of": place.alias_of,
+        "role": listing.role,
+        "general": listing.general,
+        "alias_of": listing.alias_of,
     }
 
 
-def _search(everything: list[Place], query: str) -> list[Place]:
+def _search(everything: list[Listing], query: str) -> list[Listing]:
     """The variants that have every word in their name, family, maths or schedule, whatever its case."""
 
     def plain(text: str) -> str:
@@ -69,18 +69,18 @@ def _search(everything: list[Place], query: str) -> list[Place]:
 
     words = re.split(r"[\s_-]+", plain(query))
 
-    def matches(place: Place) -> bool:
-        variant = place.variant
-        text = f"{variant.name} {place.family} {variant.maths} {variant.schedule}"
+    def matches(listing: Listing) -> bool:
+        variant = listing.variant
+        text = f"{variant.name} {listing.family} {variant.maths} {variant.schedule}"
         return all(word in re.sub(r"[_-]", "", plain(text)) for word in words)
 
     return list(filter(matches, everything))
 
 
-def _print_overview(everything: list[Place]) -> None:
-    for family, members in groupby(everything, lambda place: place.family):
+def _print_overview(everything: list[Listing]) -> None:
+    for family, members in groupby(everything, lambda listing: listing.family):
         _print_wrapped("", family)
-        for (_, role), run in groupby(members, lambda place: (place.general, place.role)):
+        for (_, role), run in groupby(members, lambda listing: (listing.general, listing.role)):
             alike = list(run)
             if role == "general":
                 _print_row(alike[0].variant.name, _with_alias(alike[0], alike[0].variant.maths))
@@ -92,34 +92,34 @@ def _print_overview(everything: list[Place]) -> None:
     )
 
 
-def _names(folded: list[Place]) -> str:
+def _names(folded: list[Listing]) -> str:
     """Each name with its aliases."""
     rows: dict[str, list[str]] = {}
-    for place in folded:
-        first = place.alias_of or place.variant.name
-        rows.setdefault(first, [first]).extend([place.variant.name] * bool(place.alias_of))
+    for listing in folded:
+        first = listing.alias_of or listing.variant.name
+        rows.setdefault(first, [first]).extend([listing.variant.name] * bool(listing.alias_of))
     return ", ".join(f" ={_GLUE}".join(names) for names in rows.values())
 
 
-def _with_alias(place: Place, text: str) -> str:
-    return f"= {place.alias_of}" if place.alias_of else text
+def _with_alias(listing: Listing, text: str) -> str:
+    return f"= {listing.alias_of}" if listing.alias_of else text
 
 
-def _print_matches(found: list[Place]) -> None:
+def _print_matches(found: list[Listing]) -> None:
     shown: list[str] = []
     variants = ptxgen.variants()
-    for family, members in groupby(found, lambda place: place.family):
+    for family, members in groupby(found, lambda listing: listing.family):
         print(end="\n" * bool(shown))
         _print_wrapped("", family)
-        for place in sorted(members, key=lambda place: ("general", *_FOLDED).index(place.role)):
-            variant = place.variant
+        for listing in sorted(members, key=lambda listing: ("general", *_FOLDED).index(listing.role)):
+            variant = listing.variant
             earlier = [name for name in same_schedule(variant, variants) if name in shown]
             schedule = f"the schedule of {earlier[0]}" if earlier else variant.schedule
             role = {
-                "preset": f"preset of {place.general}: ",
-                "baseline": f"slow baseline (for speed, use {place.general}): ",
-            }.get(place.role, "")
-            _print_row(variant.name, _with_alias(place, f"{role}{variant.maths}  [{schedule}]"))
+                "preset": f"preset of {listing.general}: ",
+                "baseline": f"slow baseline (for speed, use {listing.general}): ",
+            }.get(listing.role, "")
+            _print_row(variant.name, _with_alias(listing, f"{role}{variant.maths}  [{schedule}]"))
             shown.append(variant.name)
 
 

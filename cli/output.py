@@ -34,7 +34,7 @@ def counted(number: int, noun: str) -> str:
 
 @contextmanager
 def progress(items: Sequence[T], doing: str) -> Iterator[Iterator[T]]:
-    """Gives the items to loop over, with a bar on a terminal that shows which is in hand."""
+    """Yield an iterator over the items. On a terminal, a progress bar names the current one."""
     if len(items) < 2 or not sys.stderr.isatty():
         yield iter(items)
         return

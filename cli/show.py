@@ -10,7 +10,7 @@ import ptxgen
 from ptxgen import Kernel, Request
 from ptxgen.cli.families import advice, same_schedule
 from ptxgen.cli.kernels import KernelCommand, for_targets, spelling
-from ptxgen.cli.listing import describe, place_of
+from ptxgen.cli.listing import describe, listing_of
 from ptxgen.cli.output import json_option, print_columns, print_json
 
 _WIDTH = 100
@@ -25,7 +25,7 @@ def command(request: Request, target: str | None, as_json: bool) -> None:
     usual = request.target if request.target in targets or not targets else targets[0]
     kernel = for_targets([request], [target or usual], "cuda")[0].build()
     if as_json:
-        print_json(describe(place_of(request.variant)) | {"targets": targets, "manifest": kernel.manifest})
+        print_json(describe(listing_of(request.variant)) | {"targets": targets, "manifest": kernel.manifest})
     else:
         _print_page(kernel, targets)
 
@@ -71,10 +71,10 @@ def _print_page(kernel: Kernel, targets: list[str]) -> None:
 
 
 def _standing(variant: ptxgen.Variant) -> str:
-    place = place_of(variant)
-    if place.alias_of:
-        return f"Another name for {place.alias_of}."
-    return f"A preset of {place.general}." if place.role == "preset" else advice(variant)
+    listing = listing_of(variant)
+    if listing.alias_of:
+        return f"Another name for {listing.alias_of}."
+    return f"A preset of {listing.general}." if listing.role == "preset" else advice(variant)
 
 
 def _choices(choices: tuple[str, ...]) -> str:
@@ -86,7 +86,7 @@ def _sizes(trees: list[Any]) -> str:
 
 
 def _size(tree: Any) -> str:
-    """One of the manifest's size expressions."""
+    """Format one of the manifest's size expressions."""
     match tree:
         case {"op": op, "args": operands}:
             return f"{op}({_sizes(operands)})"
@@ -96,7 +96,7 @@ def _size(tree: Any) -> str:
 
 
 def _argument(argument: dict[str, Any]) -> tuple[str, str, str]:
-    """Its role, its type and what else a caller should know."""
+    """The columns for a manifest argument: its role, its type and any rules for the caller."""
     match argument["kind"]:
         case "buffer":
             notes = [f"aligned to {argument['alignment']} bytes"]

@@ -19,7 +19,7 @@ from ptxgen.cli.output import counted, progress, remark
     type=click.IntRange(min=0),
     default=24,
     show_default=True,
-    help="How many of the cost model's favourites to measure; 0 for the whole space.",
+    help="How many configurations to measure, in the cost model's order; 0 for all.",
 )
 @click.option(
     "-o", "--output", metavar="FILE", help="The tuning file to add to.  [default: the one that ops read]"
@@ -41,16 +41,16 @@ def command(
     path = output or Tuning.own_file()
     Tuning.prepare(path)
     all_right = True
-    while tuners:  # each lets go of its buffers before the next starts
+    while tuners:  # popping frees each tuner's device buffers before the next one allocates
         all_right &= _tune(tuners.pop(0), candidates, str(path))
     remark(f"The winners are in {path}.")
     if not all_right:
         sys.exit(FAILED)
 
 
-def _tune(tuner: Tuner, most: int, path: str) -> bool:
-    """Whether every candidate's numbers were right."""
-    with progress(tuner.candidates[: most or None], str(tuner.request)[:40]) as each:
+def _tune(tuner: Tuner, max_candidates: int, path: str) -> bool:
+    """Measure the candidates and store the fastest. Return whether all of them passed verification."""
+    with progress(tuner.candidates[: max_candidates or None], str(tuner.request)[:40]) as each:
         for config in each:
             if not (report := tuner.measure(config).report):
                 remark(f"{config} is wrong, so it was not timed. {report}")

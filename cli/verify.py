@@ -12,22 +12,24 @@ import ptxgen
 from ptxgen import Device, Gpu, Kernel, Request, Simulator
 from ptxgen.cli import FAILED
 from ptxgen.cli.cases import Case, Skipped, Subject, from_export, from_gguf, from_request, small_cases
-from ptxgen.cli.kernels import KernelCommand, Source, choose, for_targets, spec_option, target_option
+from ptxgen.cli.kernels import KernelCommand, KernelSource, choose, for_targets, spec_option, target_option
 from ptxgen.cli.output import json_option, print_json, progress, remark
 
 
 @click.command("verify", cls=KernelCommand)
 @click.option(
-    "--all", "everything", cls=Source, is_flag=True, help="Every kernel, at small and awkward sizes."
+    "--all", "everything", cls=KernelSource, is_flag=True, help="Every kernel, at small and awkward sizes."
 )
 @spec_option
-@click.option("--gguf", cls=Source, metavar="FILE", help="A GEMV on each tensor of a model.")
-@click.option("--manifest", cls=Source, metavar="DIR", help="The very files that `emit --spec` wrote.")
+@click.option("--gguf", cls=KernelSource, metavar="FILE", help="A GEMV on each tensor of a model.")
+@click.option("--manifest", cls=KernelSource, metavar="DIR", help="The PTX files that `emit` exported.")
 @click.option(
     "--device", default="auto", metavar="DEVICE", help="auto, cuda, cuda:N or sim.  [default: auto]"
 )
 @target_option("native, or the spec's")
-@click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="For the inputs.  [default: 0]")
+@click.option(
+    "--seed", type=click.IntRange(0), default=0, metavar="N", help="Seeds the inputs.  [default: 0]"
+)
 @click.option(
     "--profile", is_flag=True, help="Count instructions, traffic and bank conflicts in the simulator."
 )
@@ -88,10 +90,10 @@ def _cases(
 
 
 def _check(case: Case, device_name: str, seed: int, profile: bool) -> tuple[dict[str, Any], str]:
-    """The result, as JSON and as text."""
+    """Verify one case, and return the result both as JSON and as text."""
     try:
         subject = case.prepare()
-        device = Simulator(profile=True) if profile else _able_device(subject.kernel, device_name)
+        device = Simulator(profile=True) if profile else _device_for(subject.kernel, device_name)
     except Skipped as reason:
         return {"ok": None, "skipped": str(reason)}, f"skipped  {case}: {reason}"
     kernel = subject.kernel
@@ -106,14 +108,16 @@ def _check(case: Case, device_name: str, seed: int, profile: bool) -> tuple[dict
     return result, text
 
 
-def _able_device(kernel: Kernel, name: str) -> Device:
+def _device_for(kernel: Kernel, name: str) -> Device:
+    """The named device. "auto" falls back to the simulator if the GPU cannot run the kernel's target."""
     device = ptxgen.resolve_device(name)
     if not isinstance(device, Gpu):
         return device
     if ptxgen.TARGETS[kernel.target].runs_on(device.capability):
         try:
             device.synchronize()
-        except ptxgen.DeviceError as error:  # a fault spoils the GPU for the process: not this kernel's doing
+        except ptxgen.DeviceError as error:
+            # CUDA errors are sticky: an earlier case's fault has left the context unusable.
             raise Skipped(str(error).split("; ")[0]) from None
         return device
     if name != "auto":
@@ -147,7 +151,7 @@ def _resources_text(resources: dict[str, dict[str, int]] | None) -> str:
     if resources is None:
         return "registers and spills: unknown without ptxas (`pip install nvidia-cuda-nvcc`)"
     return "\n".join(
-        f"{entry}: {used['registers']} registers, {used['spill_bytes']} bytes spilt, "
+        f"{entry}: {used['registers']} registers, {used['spill_bytes']} bytes of register spills, "
         f"{used['shared_bytes']} bytes of static shared memory"
         for entry, used in resources.items()
     )

@@ -5,7 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 import ptxgen
-from ptxgen.cli.families import PLUGINS, places
+from ptxgen.cli.families import PLUGINS, listings
 
 PAGE = Path(__file__).with_name("kernels.md")
 GUIDES = {
@@ -49,14 +49,14 @@ def _plain(value: object) -> str:
 
 def page() -> str:
     lines = [INTRODUCTION]
-    built_in = [place for place in places() if place.family != PLUGINS]
-    for title, members in groupby(built_in, lambda place: place.family):
+    built_in = [listing for listing in listings() if listing.family != PLUGINS]
+    for title, members in groupby(built_in, lambda listing: listing.family):
         lines += [
             f"## {title}\n",
             "| kernel | works out | parameters | buffers | schedule |",
             "|---" * 5 + "|",
         ]
-        lines += [*(row(place.variant, place.role == "general") for place in members), ""]
+        lines += [*(row(listing.variant, listing.role == "general") for listing in members), ""]
     return "\n".join(lines)
 
 

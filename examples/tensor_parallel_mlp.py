@@ -19,7 +19,7 @@ from ptxgen.pytorch import QuantizedLinear
 FORMAT = ptxgen.FORMATS["q4_k"]
 WIDTH, HIDDEN, TOKENS = 256, 1280, 3
 LIMIT = 2e-3
-"""That of any product with quantised weights. The parts round their activations otherwise than the whole."""
+"""The error limit of a quantised matmul. The shards round their activations differently from the whole."""
 
 
 class Mlp(torch.nn.Module):

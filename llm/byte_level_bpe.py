@@ -1,4 +1,4 @@
-"""GPT-2's kind of tokenizer: a rule splits text into words, and a list of merges joins each word's bytes."""
+"""Byte-level BPE, as in GPT-2: a pre-tokenizer splits text into words, and merges join each word's bytes."""
 
 import json
 import unicodedata
@@ -14,13 +14,14 @@ _BYTES = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
-class _Rule(NamedTuple):
+class _PreTokenizer(NamedTuple):
     """How a byte-level tokenizer splits text into the words that it then merges."""
 
     patterns: tuple[str, ...]
-    whole_words: bool = False
+    ignore_merges: bool = False
     """A word that is in the vocabulary is taken as it is, whatever the merges would make of it."""
-    composes: bool = False
+    nfc: bool = False
+    """Whether text is first normalised to Unicode NFC."""
     adds_bos: bool = False
 
 
@@ -30,11 +31,11 @@ def _words(digits: str) -> str:
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_LLAMA3 = _Rule((_words(r"\p{N}{1,3}"),), whole_words=True, adds_bos=True)
-_QWEN2 = _Rule((_words(r"\p{N}"),), composes=True)
-_RULES = {
-    "gpt-2": _Rule((_GPT2,)),
-    "smollm": _Rule((r"\p{N}", _GPT2)),
+_LLAMA3 = _PreTokenizer((_words(r"\p{N}{1,3}"),), ignore_merges=True, adds_bos=True)
+_QWEN2 = _PreTokenizer((_words(r"\p{N}"),), nfc=True)
+_PRE_TOKENIZERS = {
+    "gpt-2": _PreTokenizer((_GPT2,)),
+    "smollm": _PreTokenizer((r"\p{N}", _GPT2)),
     **dict.fromkeys(("llama-bpe", "llama-v3", "llama3"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
 }
@@ -45,14 +46,14 @@ class ByteLevelBpe:
 
     def __init__(self, metadata: Metadata, ids: dict[str, int]) -> None:
         name = metadata.read("tokenizer.ggml.pre", str)
-        if name not in _RULES:
+        if name not in _PRE_TOKENIZERS:
             raise UsageError(
-                f"the tokenizer's splitting rule {name!r:.40} is unknown, and a guess gives wrong tokens. "
-                f"The known ones are: {', '.join(_RULES)}."
+                f"the pre-tokenizer {name!r:.40} is unknown, and a guess gives wrong tokens. "
+                f"The known ones are: {', '.join(_PRE_TOKENIZERS)}."
             )
         metadata.read_one_of("tokenizer.ggml.metaspace.prepend_scheme", "never")
-        self._rule = _RULES[name]
-        self.adds_bos = self._rule.adds_bos
+        self._pre = _PRE_TOKENIZERS[name]
+        self.adds_bos = self._pre.adds_bos
         self._absent_bytes = {byte for character, byte in _BYTES.items() if character not in ids}
         merges = metadata.read("tokenizer.ggml.merges", list)
         try:
@@ -63,11 +64,9 @@ class ByteLevelBpe:
             raise UsageError(f"the model's vocabulary is damaged: {error!s:.200}.") from None
 
     def encode(self, text: str) -> list[int]:
-        """Of text without special tokens."""
-        if self._absent_bytes:  # `tokenizers` would skip them without a word
-            for character in dict.fromkeys(
-                unicodedata.normalize("NFC", text) if self._rule.composes else text
-            ):
+        """The ids of a text that has no special tokens."""
+        if self._absent_bytes:  # `tokenizers` would silently drop bytes that have no token
+            for character in dict.fromkeys(unicodedata.normalize("NFC", text) if self._pre.nfc else text):
                 if not self._absent_bytes.isdisjoint(character.encode()):
                     raise unspellable(character)
         ids: list[int] = self._tokenizer.encode(text).ids
@@ -78,26 +77,24 @@ class ByteLevelBpe:
         return bytes(_BYTES[character] for character in token) if spelt else token.encode()
 
     def _build(self, ids: dict[str, int], merges: list[str]) -> Any:
-        """By way of a `tokenizer.json`, which changes less between releases than the library's classes."""
+        """Build it from `tokenizer.json` text, which is more stable across releases than the classes are."""
         from tokenizers import Tokenizer
 
         splits = [
             {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-            for pattern in self._rule.patterns
+            for pattern in self._pre.patterns
         ]
         to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
         description: dict[str, Any] = {
             "version": "1.0",
             "added_tokens": [],
-            "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}]}
-            if self._rule.composes
-            else None,
+            "normalizer": {"type": "Sequence", "normalizers": [{"type": "NFC"}]} if self._pre.nfc else None,
             "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*splits, to_bytes]},
             "model": {
                 "type": "BPE",
                 "vocab": ids,
                 "merges": [merge.split(" ") for merge in merges],
-                "ignore_merges": self._rule.whole_words,
+                "ignore_merges": self._pre.ignore_merges,
             },
         }
         tokenizer = Tokenizer.from_str(json.dumps(description))

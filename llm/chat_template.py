@@ -17,7 +17,7 @@ from typing import Any
 from ptxgen import UsageError
 from ptxgen.llm.gguf_file import missing
 
-# The clock's limit is the looser one, so that a busy machine does not refuse an ordinary template.
+# The wall-clock limit is looser than the CPU one, so that a busy machine refuses no ordinary template.
 _MAX_CPU_SECONDS, _MAX_SECONDS = 1.5, 2.5
 _MAX_BYTES = 512 << 20
 # The output may hold this many characters of the template's own, and this many copies of its inputs.

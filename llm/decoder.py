@@ -1,4 +1,4 @@
-"""Running a plan: one sequence, a chunk of the prompt or one new token at a time."""
+"""Running a plan on one sequence: chunked prefill of the prompt, then decode, one token at a time."""
 
 import functools
 import math
@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ptxgen import Device, DeviceError, UsageError
+from ptxgen.llm.backends import Launch, find_backend
 from ptxgen.llm.gguf_file import Array
-from ptxgen.llm.machines import Launch, find_machine
 from ptxgen.llm.model import Model
-from ptxgen.llm.plan import CHUNK, Plan, Step
+from ptxgen.llm.plan import CHUNK, Plan, PlanStep
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """As in `ops.sample`. A temperature of 0 takes the likeliest token."""
+    """The settings of `ops.sample`. A temperature of 0 is greedy decoding."""
 
     temperature: float = 0.0
     top_k: int = 0
@@ -32,7 +32,7 @@ class Sampling:
 
 
 class Decoder:
-    """A model on a device, with caches for `context` tokens.
+    """A model on a device, with a KV cache for `context` tokens.
 
     `device` is any of ptxgen's, or "reference" for the kernels' numpy references. "auto" is the GPU if
     there is one, and else "reference".
@@ -43,22 +43,22 @@ class Decoder:
             raise UsageError(f"this model's context holds 1 to {model.context} tokens, not {context}.")
         self.context = context
         self.position = 0
-        """How many tokens the caches hold. Lower it to forget the last ones."""
+        """How many tokens the KV cache holds. Lower it to drop the last ones."""
         self.times: list[float] = []
-        """The clock when `generate` last began, and when each of its tokens was ready."""
-        self._machine = find_machine(device)
-        self.device = self._machine.name
-        self.plan = Plan(self._machine.adapt(model), self._machine.target, chunk)
+        """`time.perf_counter()` at the start of the last `generate`, then when each token was ready."""
+        self._backend = find_backend(device)
+        self.device = self._backend.name
+        self.plan = Plan(self._backend.adapt(model), self._backend.target, chunk)
         self._arrays = self._allocate()
         self._kernels = {id: request.build() for id, request in self.plan.kernels.items()}
         self._prefill = functools.lru_cache(16)(functools.partial(self._bind, self.plan.prefill))
-        self._prefill(chunk)  # binding compiles, which the first prompt should not wait for
-        self._decode = self._machine.record(self._bind(self.plan.decode, 1))
+        self._prefill(chunk)  # binding JIT-compiles the PTX, which would otherwise delay the first prompt
+        self._decode = self._backend.capture(self._bind(self.plan.decode, 1))
         self._token = self._arrays["tokens"][:1]
         self._write(**{name: [value] for name, value in vars(Sampling()).items()})
 
     def prefill(self, tokens: Sequence[int]) -> None:
-        """Add tokens to the caches."""
+        """Add tokens to the KV cache."""
         self._check(tokens)
         for start in range(0, len(tokens), self.plan.chunk):
             chunk = tokens[start : start + self.plan.chunk]
@@ -71,17 +71,17 @@ class Decoder:
             self.position = end
 
     def step(self, token: int) -> Array:
-        """Add one token to the caches, and return the logits of the next."""
+        """Add one token to the KV cache, and return the logits of the next."""
         self._check([token])
         self._write(tokens=[token], length=[self.position + 1])
-        self._advance()
-        logits: Array = self._machine.read(self._arrays["logits"])[0]
+        self._decode_step()
+        logits: Array = self._backend.read(self._arrays["logits"])[0]
         return logits
 
     def generate(
         self, prompt: Sequence[int], count: int, sampling: Sampling | None = None, stop: Collection[int] = ()
     ) -> Iterator[int]:
-        """Start afresh, and yield up to `count` tokens: fewer at the context's end, or one of `stop`."""
+        """Reset the KV cache, then yield up to `count` tokens. A full context or a `stop` token ends it."""
         self.position, self.times = 0, [time.perf_counter()]
         self._check(prompt)
         if not len(prompt):
@@ -91,20 +91,20 @@ class Decoder:
         self._write(**{name: [value] for name, value in vars(sampling or Sampling()).items()})
         self.prefill(prompt[:-1])
         self._write(tokens=prompt[-1:], length=[len(prompt)])
-        self._advance()
-        # From here on the device feeds itself: each step leaves its token and length for the next.
+        self._decode_step()
+        # The host writes nothing more: each step leaves its token and length on the device for the next.
         for left in reversed(range(min(count, self.context - len(prompt) + 1))):
-            token = int(self._machine.read(self._token)[0])
+            token = int(self._backend.read(self._token)[0])
             self.times.append(time.perf_counter())
             if token in stop:
                 return
-            if left and self._machine.queues:
-                self._advance()  # so the GPU works while the caller deals with this token
+            if left and self._backend.is_async:
+                self._decode_step()  # the next step overlaps the caller's work on this token
             yield token
-            if left and not self._machine.queues:
-                self._advance()
+            if left and not self._backend.is_async:
+                self._decode_step()
 
-    def _advance(self) -> None:
+    def _decode_step(self) -> None:
         self._decode()
         self.position += 1
 
@@ -117,26 +117,26 @@ class Decoder:
 
     def _write(self, **values: Sequence[float]) -> None:
         for name, value in values.items():
-            self._machine.write(self._arrays[name], value)
+            self._backend.write(self._arrays[name], value)
 
     def _allocate(self) -> dict[str, Any]:
         model, sizes = self.plan.model, {"rows": self.plan.chunk, "context": self.context}
         try:
             weights = {name: tensor.data for name, tensor in model.tensors.items()}
-            arrays = self._machine.weights(weights | self.plan.constants)
+            arrays = self._backend.weights(weights | self.plan.constants)
             for name, (dtype, shape, constant) in self.plan.buffers.items():
                 extents = [sizes[extent] if isinstance(extent, str) else extent for extent in shape]
-                arrays[name] = self._machine.buffer(extents, dtype, constant)
+                arrays[name] = self._backend.buffer(extents, dtype, constant)
         except DeviceError as error:
             caches = math.prod([2, model.layers, model.kv_heads, self.context, model.head_dim, 2])
             raise DeviceError(
-                f"the weights ({model.nbytes / 1e9:.2f} GB) and caches ({caches / 1e9:.2f} GB) do not "
+                f"the weights ({model.nbytes / 1e9:.2f} GB) and KV cache ({caches / 1e9:.2f} GB) do not "
                 f"fit on the {self.device}: {error} Or use fewer tokens, or a smaller model."
             ) from None
         return arrays
 
-    def _bind(self, steps: list[Step], rows: int) -> Launch:
-        """Check each step's arguments for that many rows, once."""
+    def _bind(self, steps: list[PlanStep], rows: int) -> Launch:
+        """Bind and check each step's arrays for `rows` tokens, and return a function that launches all."""
         launches = []
         for step in steps:
             kernel = self._kernels[step.kernel]
@@ -145,7 +145,7 @@ class Decoder:
                 argument: self._view(name, rows, declared[argument].shape)
                 for argument, name in step.arguments.items()
             }
-            launches.append(self._machine.bind(kernel, arrays))
+            launches.append(self._backend.bind(kernel, arrays))
 
         def run() -> None:
             for launch in launches:
@@ -157,5 +157,5 @@ class Decoder:
         array, buffer = self._arrays[name], self.plan.buffers.get(name)
         if buffer and buffer.shape[0] == "rows":
             array = array[:rows]
-        # Attention splits into heads what the matrix products take as one row.
+        # The matmuls see [rows, heads * head_dim], where attention declares [rows, heads, head_dim].
         return array if len(array.shape) == len(declared) else array.reshape(rows, *declared[1:])

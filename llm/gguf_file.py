@@ -1,6 +1,6 @@
 """A GGUF file's metadata, and its tensors mapped into memory.
 
-The `gguf` package's reader makes arrays for each string of a vocabulary, which takes many seconds.
+This replaces the `gguf` package's reader, which takes many seconds to make arrays of a vocabulary's strings.
 """
 
 import mmap
@@ -18,28 +18,28 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
-_MOST_AXES = 4
+_MAX_AXES = 4
 
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
     format: str
     shape: tuple[int, ...]
-    """In weights, with the row last."""
+    """Counted in weights, not in bytes or blocks. The last axis is the contiguous one."""
     data: Array
-    """As stored."""
+    """The file's own data, still quantised."""
 
 
 class Metadata(dict[str, Any]):
     def read(self, key: str, kind: type, default: Any = None) -> Any:
-        """A value of that type. Without a default, it must be there."""
+        """The key's value, which must have type `kind`. Without a `default`, the key is required."""
         value = self.get(key, default)
         if type(value) is not kind:
             raise _improper(key)
         return value
 
     def read_one_of(self, key: str, default: Any, *others: Any) -> Any:
-        """Any value but these would change the results, so it is refused."""
+        """The key's value, which must be `default` or one of `others`: any other is not implemented."""
         value = self.read(key, type(default), default)
         if value not in (default, *others):
             supported = " or ".join(map(repr, (default, *others)))
@@ -47,7 +47,7 @@ class Metadata(dict[str, Any]):
         return value
 
     def read_per_token(self, key: str, kind: type, default: Any = None) -> list[Any]:
-        """An array with an item for each token. Without a default item, it must be there."""
+        """An array with an item for each token. Without a `default` item, the key is required."""
         count = len(self.read("tokenizer.ggml.tokens", list))
         items: list[Any] = self.read(key, list, None if default is None else [default] * count)
         if len(items) < count or not all(issubclass(found, kind) for found in set(map(type, items))):
@@ -64,14 +64,14 @@ def read_gguf(path: str | Path) -> tuple[Metadata, dict[str, Tensor]]:
         with open(path, "rb") as file:
             if file.read(4) != b"GGUF":
                 raise UsageError(f"{path} is not a GGUF file. llama.cpp's convert_hf_to_gguf.py makes one.")
-            return _Reader(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), path).contents()
+            return _GgufReader(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), path).contents()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror or error}.") from None
 
 
-class _Reader:
+class _GgufReader:
     def __init__(self, file: mmap.mmap, path: str | Path) -> None:
-        self.file, self.path, self.size, self.at = file, path, len(file), 4
+        self.file, self.path, self.size, self.offset = file, path, len(file), 4
 
     def contents(self) -> tuple[Metadata, dict[str, Tensor]]:
         if self.number("I") not in (2, 3):
@@ -84,7 +84,7 @@ class _Reader:
         alignment = metadata.read("general.alignment", int, 32)
         if alignment < 1 or alignment.bit_count() != 1:
             raise UsageError(f"the model's general.alignment is {alignment}, which is not a power of two.")
-        start = self.at + -self.at % alignment
+        start = self.offset + -self.offset % alignment
         return metadata, {
             name: self.tensor(name, shape, kind, start + offset)
             for name, (shape, kind, offset) in entries.items()
@@ -102,9 +102,9 @@ class _Reader:
         return UsageError(f"{self.path} is truncated or damaged. Download it again.")
 
     def take(self, nbytes: int) -> int:
-        """Move past the next bytes, and say where they start."""
-        start, self.at = self.at, self.at + nbytes
-        if self.at > self.size:
+        """Advance by `nbytes`, and return the offset at which those bytes start."""
+        start, self.offset = self.offset, self.offset + nbytes
+        if self.offset > self.size:
             raise self.damaged()
         return start
 
@@ -112,10 +112,10 @@ class _Reader:
         return struct.unpack_from("<" + code, self.file, self.take(struct.calcsize(code)))[0]
 
     def string(self) -> str:
-        return self.file[self.take(self.number("Q")) : self.at].decode(errors="replace")
+        return self.file[self.take(self.number("Q")) : self.offset].decode(errors="replace")
 
     def shape(self) -> tuple[int, ...]:
-        if not 1 <= (axes := self.number("I")) <= _MOST_AXES:
+        if not 1 <= (axes := self.number("I")) <= _MAX_AXES:
             raise self.damaged()
         return tuple(self.number("Q") for _ in range(axes))[::-1]
 
@@ -145,7 +145,7 @@ class _Reader:
         if 0 in shape or shape[-1] % format.block:
             raise self.damaged()
         stored_shape = (*shape[:-1], format.shape(1, shape[-1])[1])
-        count, self.at = int(np.prod(stored_shape, dtype=object)), start
+        count, self.offset = int(np.prod(stored_shape, dtype=object)), start
         data = np.frombuffer(self.file, format.storage.numpy, count, self.take(count * format.storage.bytes))
         return Tensor(stored, shape, data.reshape(stored_shape))
 

@@ -48,7 +48,7 @@ class Hyperparameters:
         return size
 
     def real(self, key: str, default: float | None = None, *, positive: bool = False) -> float:
-        """The file holds an f32, and 1e-05 reads better in a manifest than 9.999999747e-06."""
+        """A float rounded to f32's 7 digits, so that a manifest shows 1e-05 and not 9.999999747e-06."""
         value = float(f"{self._read(key, float, default):.7g}")
         if not 0 <= value < math.inf or (positive and not value):
             raise self._damaged(key, value)
@@ -87,7 +87,7 @@ class Hyperparameters:
 
 def refuse_unsupported(metadata: Metadata) -> None:
     """Check the keys that have no architecture's prefix."""
-    # The missing tensors may all be optional ones, such as output.weight, so only this key tells.
+    # A shard may lack only optional tensors, such as output.weight, and would then load without an error.
     if (files := metadata.read("split.count", int, 1)) > 1:
         raise UsageError(
             f"the model's split.count is {files}, so this file is only a part of it. "

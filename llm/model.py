@@ -9,17 +9,18 @@ from ptxgen.llm.metadata import Hyperparameters, refuse_unsupported
 
 __all__ = ["Model", "Tensor", "load"]
 
-# The converter permutes a llama's Q and K so that the halves of each of RoPE's pairs are neighbours.
+# llama.cpp's converter permutes a llama's Q and K weights so that RoPE rotates adjacent elements
+# (interleaved, or GPT-J style). Qwen keeps NeoX style, which pairs element i with i + head_dim / 2.
 _ROPE_PAIRS = {"llama": "plain", "qwen2": "neox", "qwen3": "neox"}
 
 
 def load(path: str | Path) -> "Model":
-    """The weights are mapped, not read."""
+    """Open a GGUF file. Its weights are memory-mapped, so they are read only when they are used."""
     return Model(*read_gguf(path))
 
 
 class Model:
-    """Made from metadata and tensors with GGUF's names."""
+    """A model's hyperparameters and weights, from metadata and tensors that have GGUF's names."""
 
     def __init__(self, metadata: dict[str, object], tensors: dict[str, Tensor]) -> None:
         self.metadata, self.tensors = Metadata(metadata), dict(tensors)
@@ -38,6 +39,7 @@ class Model:
         self.feed_forward = keys.size("feed_forward_length")
         self.heads = keys.size("attention.head_count")
         self.kv_heads = keys.size("attention.head_count_kv", self.heads)
+        """Fewer than `heads` with GQA (grouped-query attention)."""
         self.head_dim = keys.size("attention.key_length", self.hidden // self.heads)
         self.epsilon = keys.real("attention.layer_norm_rms_epsilon")
         self.theta = keys.real("rope.freq_base", 10000.0, positive=True)
@@ -65,7 +67,7 @@ class Model:
         return self.tensors[name]
 
     def _check_tensors(self) -> None:
-        # A tensor that is not supported comes first, since it is often why another is missing.
+        # Unsupported tensors are reported first: a fused attn_qkv, say, explains a missing attn_q.
         if unused := self.tensors.keys() - (shapes := dict(self._shapes())).keys():
             raise UsageError(f"the model has a tensor {min(unused)!r:.80}, which is not supported.")
         for name, shape in shapes.items():
@@ -98,7 +100,7 @@ class Model:
             layer |= {"attn_q.bias": (q,), "attn_k.bias": (kv,), "attn_v.bias": (kv,)}
         if self.architecture == "qwen3" or "blk.0.attn_q_norm.weight" in self.tensors:
             layer |= {"attn_q_norm.weight": (self.head_dim,), "attn_k_norm.weight": (self.head_dim,)}
-        # Each layer has several tensors, so a damaged count fails on a missing one without a long wait.
+        # No model has more layers than tensors. The bound makes a corrupt block_count fail quickly.
         for index in range(min(self.layers, len(self.tensors))):
             yield from ((f"blk.{index}.{name}", shape) for name, shape in layer.items())
 

@@ -17,7 +17,7 @@ class SentencePiece:
         self.adds_space: bool = metadata.read("tokenizer.ggml.add_space_prefix", bool, True)
 
     def encode(self, text: str) -> list[int]:
-        """Of text without special tokens. A character that is no piece is spelt in bytes."""
+        """The ids of a text that has no special tokens. An unknown character falls back to byte tokens."""
         ids = []
         for piece in self._merge(list((" " * self.adds_space + text).replace(" ", _SPACE))):
             spelling = [piece] if piece in self._ids else [f"<0x{byte:02X}>" for byte in piece.encode()]
@@ -48,7 +48,7 @@ class SentencePiece:
         while queue:
             _, left, right, end = heapq.heappop(queue)
             if left + len(pieces[left]) != right or right + len(pieces[right]) != end:
-                continue  # one of the two has joined another since
+                continue  # stale entry: one of the pair was merged after it was queued
             pieces[left], pieces[right] = pieces[left] + pieces[right], ""
             previous[end] = left
             offer(previous[left])

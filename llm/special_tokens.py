@@ -1,4 +1,4 @@
-"""The tokens that are not ordinary text: which end an answer, and where they stand in a prompt.
+"""Special tokens: which ones stop generation, and how they are found in a prompt.
 
 Converters often leave out their ids or give them the wrong type, so llama.cpp also knows them by their
 spelling. These are its rules.
@@ -22,7 +22,7 @@ _INFILL_ENDS = {
     "fim_rep": {"<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"},
     "fim_sep": {"<|file_sep|>", "<|plamo:file_separator|>"},
 }
-# A spelling that ends no answer in a vocabulary that has all of one of these sets. In the Harmony format,
+# Each key is not a stop token if the vocabulary has every token of one of its sets. In the Harmony format,
 # for example, <|end|> closes the reasoning and the answer follows it.
 _NOT_ENDS_BESIDE = {
     "<|end|>": [{"<|return|>", "<|call|>"}, {"<|calls|>", "<|flush|>"}],
@@ -54,7 +54,7 @@ class SpecialTokens:
         typed = (id for id, kind in enumerate(types) if kind in (UNKNOWN, CONTROL, USER_DEFINED))
         whole = [id for id in sorted({*typed, *spelt}) if tokens[id]]
         self._longest_first = sorted(whole, key=lambda id: -len(tokens[id].encode()))
-        # Phi-3's special tokens take in the white space after them. GGUF has no key for that.
+        # Phi-3's special tokens swallow the white space after them. GGUF has no key for that.
         name = str(metadata.get("general.name", "")).lower()
         phi3 = "phi-3" in name or "phi3" in name
         self._strips = {id for id in whole if phi3 and tokens[id] not in ("<unk>", "<s>", "<|endoftext|>")}

@@ -36,7 +36,7 @@ class Tokenizer:
         """The tokens that end an answer."""
 
     def encode(self, text: str, *, add_eos: bool = True) -> list[int]:
-        """With one BOS token first and an EOS token last, each if the model's file asks for it.
+        """The text's token ids, with BOS first and EOS last, each if the model's file asks for it.
 
         A text that the model is to continue needs `add_eos=False`.
         """
@@ -54,15 +54,16 @@ class Tokenizer:
         return ids
 
     def decode(self, tokens: Iterable[int], *, continuation: bool | None = None) -> Iterator[str]:
-        """Each token's text as it comes. A character that spans several comes with the last.
+        """Stream each token's text. A character that spans several tokens comes with the last of them.
 
         SentencePiece puts a space before a text, and this takes it off again. A continuation of other text
-        keeps its first space. By default, tokens count as one if they lack the BOS that `encode` would add.
+        keeps its first space. By default, the tokens are taken for a continuation if they lack the BOS that
+        `encode` would add.
         """
         return codecs.iterdecode(self._pieces(tokens, continuation), "utf-8", "replace")
 
     def chat(self, messages: list[dict[str, str]]) -> str:
-        """The text that asks for the next message. The template is the file's, so it runs under limits."""
+        """Render the chat template, with the generation prompt. It is untrusted, so it runs under limits."""
         if not self.template:
             raise UsageError("the model has no chat template. Give it the prompt as it is, with --raw.")
         variables = {"tools": None, "documents": None, "add_generation_prompt": True}
@@ -76,16 +77,15 @@ class Tokenizer:
             piece = self._bytes(id)
             if piece and before_text:
                 before_text = False
-                if (
-                    not continuation and self._types[id] != USER_DEFINED
-                ):  # `encode` puts no space before those
+                # `encode` puts no space before a user-defined token, so any space there is the token's own.
+                if not continuation and self._types[id] != USER_DEFINED:
                     piece = piece.removeprefix(b" ")
             yield piece
 
     def _bytes(self, id: int) -> bytes:
         if id < 0:
             raise UsageError(f"token {id} is not one of the model's.")
-        # Some models have more rows of logits than tokens.
+        # Some models pad their output weights, so an id may lie past the vocabulary.
         if id >= len(self._tokens) or self._types[id] in (UNKNOWN, CONTROL, UNUSED):
             return b""
         token, kind = self._tokens[id], self._types[id]

@@ -29,13 +29,13 @@ _OPERATORS = {"add": "+", "sub": "-", "mul": "*"}
 _WORKSPACE_ALIGNMENT = 256
 
 
-class Source(NamedTuple):
+class HeaderKernel(NamedTuple):
     id: str
     ptx: str
     manifest: Mapping[str, Any]
 
 
-def c_header(sources: Iterable[Source]) -> str:
+def c_header(sources: Iterable[HeaderKernel]) -> str:
     sections: dict[str, str] = {}
     for source in sources:
         name = "ptxgen_" + re.sub(r"\W", "_", f"{source.id}_{source.manifest['target']}", flags=re.ASCII)
@@ -125,7 +125,7 @@ def _rules(manifest: Manifest, argument: Argument) -> Iterator[str]:
     name = f"{argument.name}_"
     if isinstance(argument, Scalar):
         if argument.dtype.is_float and argument.dtype.bits < 32:
-            return  # C sees only its bits
+            return  # C passes a 16-bit float as an integer, so it cannot compare it
         low, high = scalar_range(argument.dtype)
         yield from [f"{name} >= {argument.low}"] * (argument.low > low)
         yield from [f"{name} <= {argument.high}"] * (argument.high < high)
@@ -161,7 +161,7 @@ def _remark(argument: Argument) -> str:
 
 
 def _size(size: Size, launch: int = 0) -> str:
-    """As an int64_t. The device's counts are those of the entry numbered `launch`."""
+    """A size as a C expression of type int64_t. SM and cluster counts come from entry number `launch`."""
     if isinstance(size, int):
         return str(size)
     if size.name:

@@ -20,27 +20,27 @@
         if (status != CUDA_SUCCESS) return status;   \
     } while (0)
 
-/* What the manifest says of one launch, apart from its grid. A cluster of zeros is none. */
+/* What the manifest says of one launch, apart from its grid. `cluster` is all zeros without clusters. */
 typedef struct {
     const char *entry;
     unsigned block[3], cluster[3], shared_bytes;
     int dependent, cooperative;
 } ptxgen_launch;
 
-/* One launch's entry on one GPU. */
+/* One launch's function, loaded on one GPU, with that GPU's SM count and how many clusters (or CTAs) fit on it. */
 typedef struct {
     const ptxgen_launch *launch;
     CUfunction function;
     int multiprocessors, resident_clusters;
 } ptxgen_entry;
 
-/* A failed division gives 0, as a size of 0 does. */
+/* Division rounds down. Dividing by 0 gives 0, which makes an empty grid that is not launched. */
 static inline int64_t ptxgen_div(int64_t a, int64_t b) { return b ? a / b - (a % b && (a < 0) != (b < 0)) : 0; }
 static inline int64_t ptxgen_ceil_div(int64_t a, int64_t b) { return -ptxgen_div(-a, b); }
 static inline int64_t ptxgen_min(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t ptxgen_max(int64_t a, int64_t b) { return a > b ? a : b; }
 
-/* `attributes` has room for two. The first is the cluster's, if there is one. */
+/* `attributes` needs room for two. The cluster attribute, if there is one, comes first. */
 static inline CUlaunchConfig ptxgen_configure(
     const ptxgen_launch *launch, const unsigned grid[3], CUstream stream, CUlaunchAttribute *attributes)
 {
@@ -120,7 +120,7 @@ static inline CUresult ptxgen_map(
     cuuint64_t extents[5], steps[5] = {0};
     memset(map, 0, sizeof *map);
     for (unsigned axis = 0; axis < rank; axis++) {
-        if (dims[axis] == 0) return CUDA_SUCCESS; /* The driver has no map of nothing. */
+        if (dims[axis] == 0) return CUDA_SUCCESS; /* The driver cannot encode an empty tensor. */
         extents[axis] = (cuuint64_t)dims[axis];
         if (axis > 0) steps[axis - 1] = (cuuint64_t)strides[axis];
     }

@@ -10,7 +10,7 @@ from ptxgen.errors import UsageError
 
 T = TypeVar("T")
 
-_MOST_LISTED = 20
+_MAX_LISTED = 20
 _MAX_REORDERED_WORDS = 4
 
 
@@ -27,7 +27,7 @@ def look_up(what: str, name: object, choices: Mapping[str, T]) -> T:
     message = f"unknown {what} {str(name)[:80]!r}."
     if near := _nearest(str(name)[:80], spellings):
         message += f" Did you mean {spellings[near]}?"
-    if 0 < len(choices) <= _MOST_LISTED:
+    if 0 < len(choices) <= _MAX_LISTED:
         message += f" Choose from: {', '.join(choices)}."
     raise UsageError(message)
 

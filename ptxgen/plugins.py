@@ -33,7 +33,7 @@ on_replace: list[Callable[[], None]] = []
 
 class Plugin(NamedTuple):
     name: str
-    """That of its entry point."""
+    """The name of its entry point."""
     package: str
     error: str | None
     """Why it failed to load, if it did."""

@@ -27,7 +27,7 @@ PLAN = "plan.json"
 
 _GENERATOR = "ptxgen"
 _SIGNATURE = "\n// Emitted by ptxgen.\n"
-_MOST_BYTES = 1 << 28
+_MAX_BYTES = 1 << 28
 _FILE_NAME = re.compile(r"\w[\w.-]{,240}\.ptx", re.ASCII)
 _FIELDS = {"id": str, "file": str, "sha256": str, "kernel": str, "target": str, "parameters": dict}
 
@@ -38,7 +38,7 @@ class Change:
     old: str | bytes | None
     new: str | bytes | None
     edited: bool = False
-    """Somebody changed a stale file after we wrote it, so it is theirs to delete."""
+    """Whether a stale file was edited after it was exported. Such a file is not deleted."""
 
     @property
     def kind(self) -> Literal["missing", "stale", "changed"]:
@@ -77,14 +77,14 @@ class Exported:
 
     @property
     def ptx(self) -> str:
-        return read_text(self.path, _MOST_BYTES)
+        return read_text(self.path, _MAX_BYTES)
 
     @property
     def edited(self) -> bool:
         return bool(_digest(self.ptx) != self.manifest["sha256"])
 
     def load(self) -> "Program":
-        """The file itself, ready to be called. It needs nothing from the registry."""
+        """Load the exported PTX as a callable program. This needs nothing from the registry."""
         from ptxgen.runtime import Program
 
         text = self.ptx
@@ -92,7 +92,7 @@ class Exported:
             return Program(text, self.manifest)
 
     def rebuild(self) -> Kernel:
-        """The same kernel as this release emits it, which knows the reference."""
+        """Build the same kernel from the registry, which supplies the reference to verify the file with."""
         given = {name: value for name, value in self.manifest["parameters"].items() if value is not None}
         with located(f"{self.folder / MANIFEST}, {self.manifest['id']}"):
             if "target" in given:
@@ -113,7 +113,7 @@ def export(
 
     `header` adds `kernels.h` for C programs, `cubins` what ptxas makes of each kernel, and `plan` a model's
     `plan.json` with that text. Everything is written before the first file is replaced, so a bad request
-    or a full disk leaves the folder as it was. Exports into one folder take turns.
+    or a full disk leaves the folder as it was. Concurrent exports into one folder are serialised.
     """
     folder = Path(folder)
     if os.path.exists(folder) and not folder.is_dir():
@@ -158,7 +158,7 @@ def _listed(folder: Path) -> dict[Path, str]:
 
 def _read_manifest(path: str | Path) -> tuple[Path, dict[str, Any]]:
     file = Path(path, MANIFEST) if os.path.isdir(path) else Path(path)
-    text, cure = read_text(file, _MOST_BYTES), "Move it away, or use another folder."
+    text, cure = read_text(file, _MAX_BYTES), "Move it away, or use another folder."
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -217,9 +217,9 @@ def _files(
             )
     document = {"generator": _GENERATOR, "version": VERSION, "kernels": list(manifests.values())}
     if header:
-        from ptxgen.c_header import Source, c_header
+        from ptxgen.c_header import HeaderKernel, c_header
 
-        sources = (Source(item["id"], str(contents[name]), item) for name, item in manifests.items())
+        sources = (HeaderKernel(item["id"], str(contents[name]), item) for name, item in manifests.items())
         document["header"] = add(HEADER, c_header(sources))
     if plan is not None:
         document["plan"] = add(PLAN, plan)
@@ -227,11 +227,11 @@ def _files(
 
 
 def _read(path: Path) -> str | bytes:
-    return (read_bytes if path.suffix == ".cubin" else read_text)(path, _MOST_BYTES)
+    return (read_bytes if path.suffix == ".cubin" else read_text)(path, _MAX_BYTES)
 
 
 def _apply(changes: list[Change]) -> None:
-    """Stale files go before new ones come, since a file system may take their names for the same."""
+    """Delete stale files before new ones appear: the names may differ only in case, and so collide."""
     with ExitStack() as drafts:
         replacements = [drafts.enter_context(drafted(c.path, c.new)) for c in changes if c.new is not None]
         for path in (c.path for c in changes if c.new is None and not c.edited):

@@ -26,9 +26,9 @@ def export_kernel(
     path = Path(path)
     extras: dict[str, str | bytes] = {}
     if header:
-        from ptxgen.c_header import Source, c_header
+        from ptxgen.c_header import HeaderKernel, c_header
 
-        extras[".h"] = c_header([Source(kernel.variant.slug, kernel.ptx, kernel.manifest)])
+        extras[".h"] = c_header([HeaderKernel(kernel.variant.slug, kernel.ptx, kernel.manifest)])
     if cubin:
         from ptxgen.ptxas import assemble
 

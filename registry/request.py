@@ -16,7 +16,7 @@ from ptxgen.variant import Variant
 class Request:
     variant: Variant
     options: Mapping[str, Any] = field(default_factory=dict)
-    """Those that were given; the others take their defaults."""
+    """The parameters that were given. The others take their defaults."""
     target: str = "sm_80"
     id: str = ""
     """What its files are called."""
@@ -34,7 +34,7 @@ class Request:
 
 @contextmanager
 def located(where: str) -> Iterator[None]:
-    """Start the message of any of our errors with the place that caused it."""
+    """Prefix the message of any `PtxgenError` with `where`, such as a spec's file and line."""
     try:
         yield
     except PtxgenError as error:

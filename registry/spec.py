@@ -22,18 +22,18 @@ from ptxgen.variant import Variant
 from ptxgen.yaml_file import Node, read_yaml
 
 VERSION = 1
-MOST_BYTES = 1 << 20
-MOST_KERNELS = 10_000
+MAX_BYTES = 1 << 20
+MAX_KERNELS = 10_000
 BUNDLED = Path(specs.__file__).parent
 
-_LONGEST_ID = 100
-_ID = re.compile(rf"(?!(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$))\w[\w.-]{{,{_LONGEST_ID - 1}}}", re.A | re.I)
+_MAX_ID_CHARS = 100
+_ID = re.compile(rf"(?!(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$))\w[\w.-]{{,{_MAX_ID_CHARS - 1}}}", re.A | re.I)
 """A name that every file system takes, Windows' too."""
 _SPEC_KEYS = {"version": "version", "targets": "targets", "kernels": "kernels"}
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _SpecEntry:
     node: Node
     kernel: Node
     id: Node | None
@@ -47,7 +47,7 @@ class _Entry:
 
 def read_spec(path: str | Path) -> list[Request]:
     """Every kernel of a spec, for each of its targets. A name such as "bench" means one that we ship."""
-    root = read_yaml(_locate(path), MOST_BYTES)
+    root = read_yaml(_locate(path), MAX_BYTES)
     fields = _top_level(root)
     if "targets" in fields:
         _targets(fields["targets"])
@@ -55,8 +55,8 @@ def read_spec(path: str | Path) -> list[Request]:
     for node in fields["kernels"].items("`kernels`"):
         entries.append(_entry(node, fields.get("targets")))
         total += entries[-1].count()
-        if total > MOST_KERNELS:
-            raise node.error(f"this brings the spec past its limit of {MOST_KERNELS:,} kernels. Split it up.")
+        if total > MAX_KERNELS:
+            raise node.error(f"this brings the spec past its limit of {MAX_KERNELS:,} kernels. Split it up.")
     return _distinct([request for entry in entries for request in _sweep(entry)])
 
 
@@ -89,9 +89,9 @@ def _plural(key: str) -> str:
     return "targets" if fold(key) == "target" else key
 
 
-def _entry(node: Node, targets: Node | None) -> _Entry:
+def _entry(node: Node, targets: Node | None) -> _SpecEntry:
     if node.is_text:
-        return _Entry(node, node, None, targets, [])
+        return _SpecEntry(node, node, None, targets, [])
     own: dict[str, Node] = {}
     parameters = []
     for key, value in node.pairs(
@@ -104,7 +104,7 @@ def _entry(node: Node, targets: Node | None) -> _Entry:
             raise key.error(f"{name} is given twice.")
     if "kernel" not in own:
         raise node.error("this entry needs `kernel:` and a name from `ptxgen list`.")
-    return _Entry(node, own["kernel"], own.get("id"), own.get("targets", targets), parameters)
+    return _SpecEntry(node, own["kernel"], own.get("id"), own.get("targets", targets), parameters)
 
 
 def _targets(node: Node) -> list[str]:
@@ -116,7 +116,7 @@ def _targets(node: Node) -> list[str]:
     return names
 
 
-def _sweep(entry: _Entry) -> Iterator[Request]:
+def _sweep(entry: _SpecEntry) -> Iterator[Request]:
     targets = _targets(entry.targets) if entry.targets else [Request.target]
     for node in entry.kernel.items("`kernel`"):
         spelling = node.text("`kernel`")
@@ -156,18 +156,18 @@ def _given_id(node: Node) -> str:
     if not _ID.fullmatch(name := node.text("`id`")):
         raise node.error(
             f"the id {name[:80]!r} cannot name a file. "
-            f"Use up to {_LONGEST_ID} letters, digits, `_`, `-` and `.`, starting with a letter or a digit."
+            f"Use up to {_MAX_ID_CHARS} letters, digits, `_`, `-` and `.`, starting with a letter or a digit."
         )
     return name
 
 
 def _file_name(stem: str, options: Mapping[str, Any]) -> str:
-    """Where cleaning or cutting loses something, a digest keeps different kernels apart."""
+    """A file name for these options. If it must be sanitised or truncated, a digest keeps it unique."""
     full = "-".join([stem, *(f"{name}_{str(spell(value)).lower()}" for name, value in options.items())])
     clean = re.sub(r"[^\w.-]+", "_", full, flags=re.A)
-    if clean == full and len(full) <= 1.5 * _LONGEST_ID:
+    if clean == full and len(full) <= 1.5 * _MAX_ID_CHARS:
         return full
-    return f"{clean[:_LONGEST_ID]}-{hashlib.sha256(full.encode()).hexdigest()[:8]}"
+    return f"{clean[:_MAX_ID_CHARS]}-{hashlib.sha256(full.encode()).hexdigest()[:8]}"
 
 
 def _distinct(requests: list[Request]) -> list[Request]:

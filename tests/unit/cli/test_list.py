@@ -6,7 +6,7 @@ import re
 import pytest
 
 import ptxgen
-from ptxgen.cli.families import FAMILIES, OTHERS, places, same_schedule
+from ptxgen.cli.families import FAMILIES, OTHERS, listings, same_schedule
 from ptxgen.ptx_diff import diff
 
 
@@ -17,7 +17,7 @@ def words(text):
 def test_the_table_names_every_built_in_kernel_once():
     named = " ".join(names for generals in FAMILIES.values() for general in generals for names in general)
     assert sorted(named.split()) == sorted(ptxgen.KernelType), "Update FAMILIES in cli/families.py."
-    assert OTHERS not in {place.family for place in places()}
+    assert OTHERS not in {listing.family for listing in listings()}
 
 
 @pytest.mark.parametrize("columns", [40, 80, 300])
@@ -50,10 +50,10 @@ def test_an_alias_emits_the_same_instructions():
         kernel = ptxgen.build(name)
         return re.sub(r"//.*", "", kernel.ptx).replace(kernel.variant.slug, "entry")
 
-    aliases = [place for place in places() if place.alias_of]
+    aliases = [listing for listing in listings() if listing.alias_of]
     assert aliases
-    for place in aliases:
-        assert diff(text(place.alias_of), text(place.variant.name)) == ""
+    for listing in aliases:
+        assert diff(text(listing.alias_of), text(listing.variant.name)) == ""
 
 
 @pytest.mark.parametrize("query", ["q6k gemv", "GEMV Q6_K", "gemv-q6k"])

@@ -26,7 +26,7 @@ def test_the_references_give_the_models_logits(architecture):
 
 
 def test_a_model_too_large_to_decode_at_once_gives_the_same_logits(monkeypatch):
-    monkeypatch.setattr("ptxgen.llm.machines._MOST_DECODED_BYTES", 0)
+    monkeypatch.setattr("ptxgen.llm.backends._MAX_DECODED_BYTES", 0)
     model = random_model()
     got = decoded(Decoder(model, 6, "reference", chunk=4), TOKENS[:6], prefilled=5)
     assert divergence(forward(model, TOKENS[:6])[5:], got) < 1e-5
@@ -96,5 +96,5 @@ def test_too_little_memory_says_how_much_is_needed():
         def allocate(self, nbytes, label="", *, constant=False):
             raise ptxgen.DeviceError("out of memory.")
 
-    with pytest.raises(ptxgen.DeviceError, match=r"weights \(.* GB\) and caches \(.* GB\).*out of memory"):
+    with pytest.raises(ptxgen.DeviceError, match=r"weights \(.* GB\) and KV cache \(.* GB\).*out of memory"):
         Decoder(random_model(), 8, Full())

@@ -156,7 +156,7 @@ def test_a_negative_token_is_refused():
 @pytest.mark.parametrize(
     "changes, message",
     [
-        ({"pre": "new"}, "rule 'new'"),
+        ({"pre": "new"}, "pre-tokenizer 'new'"),
         ({"model": "bert"}, "'bert'"),
         ({"merges": ["no such"]}, "damaged"),
         ({"metaspace.prepend_scheme": "first"}, "prepend_scheme is 'first'"),

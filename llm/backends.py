@@ -16,37 +16,39 @@ from ptxgen.llm.model import Model
 Launch = Callable[[], object]
 
 _NUMPY_TYPES = {"f16": np.float16, "f32": np.float32, "s32": np.int32, "s64": np.int64}
-_MOST_DECODED_BYTES = 2 << 30
+_MAX_DECODED_BYTES = 2 << 30
 _ALIGNMENT = 256
-"""In elements."""
+"""Each tensor in a shared allocation starts at a multiple of this many elements."""
 
 
-def find_machine(device: str | Device) -> "Kernels | References":
+def find_backend(device: str | Device) -> "KernelBackend | ReferenceBackend":
     name = device if isinstance(device, Device) else device.strip().lower()
     if name == "auto":
         try:
-            return Kernels(ptxgen.resolve_device("cuda"))
+            return KernelBackend(ptxgen.resolve_device("cuda"))
         except ptxgen.DeviceError:
-            return References()
+            return ReferenceBackend()
     if name == "reference":
-        return References()
+        return ReferenceBackend()
     try:
-        return Kernels(ptxgen.resolve_device(name))
+        return KernelBackend(ptxgen.resolve_device(name))
     except UsageError as error:
         raise UsageError(f"{error} A model also runs on: reference.") from None
 
 
-class Kernels:
+class KernelBackend:
+    """Launches the PTX, on a GPU or in the simulator."""
+
     def __init__(self, device: Device) -> None:
         self.device, self.name, self.target = device, device.name, ptxgen.native_target(device).name
-        self.queues = isinstance(device, Gpu)
+        self.is_async = isinstance(device, Gpu)
         """Whether a launch returns before its work is done."""
 
     def adapt(self, model: Model) -> Model:
         return model
 
     def weights(self, tensors: dict[str, Array]) -> dict[str, Any]:
-        """Those of a type share an allocation, since the driver rounds each large one up to 2 MiB."""
+        """Upload the tensors into one allocation for each dtype: the driver pads large ones to 2 MiB."""
         placed = {}
         for dtype in dict.fromkeys(data.dtype for data in tensors.values()):
             alike = {name: data for name, data in tensors.items() if data.dtype == dtype}
@@ -69,21 +71,23 @@ class Kernels:
     def bind(self, kernel: Kernel, arrays: dict[str, Any]) -> Launch:
         return kernel.bind(device=self.device, **arrays)
 
-    def record(self, run: Launch) -> Launch:
-        """On a GPU, all of `run`'s launches as one."""
-        if not self.queues:
+    def capture(self, run: Launch) -> Launch:
+        """On a GPU, capture the launches of `run` in a CUDA graph, and return its replay."""
+        if not self.is_async:
             return run
         with ptxgen.capture(self.device) as graph:
             run()
         return graph.replay
 
 
-class References:
-    name, target, queues = "reference", "sm_80", False
+class ReferenceBackend:
+    """Has the methods of `KernelBackend`, but calls each kernel's numpy reference on host arrays."""
+
+    name, target, is_async = "reference", "sm_80", False
 
     def adapt(self, model: Model) -> Model:
-        """A small model's weights are decoded once, and not for each token."""
-        if 8 * sum(math.prod(tensor.shape) for tensor in model.tensors.values()) > _MOST_DECODED_BYTES:
+        """Dequantise a small model's weights once. A large one's are dequantised again for each token."""
+        if 8 * sum(math.prod(tensor.shape) for tensor in model.tensors.values()) > _MAX_DECODED_BYTES:
             return model
         decoded = copy.copy(model)
         decoded.tensors = {
@@ -116,5 +120,5 @@ class References:
 
         return launch
 
-    def record(self, run: Launch) -> Launch:
+    def capture(self, run: Launch) -> Launch:
         return run
