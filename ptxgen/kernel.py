@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Never
 import numpy as np
 
 from ptxgen.dtypes import Array
+from ptxgen.dynamo import graph_break
 from ptxgen.errors import UsageError
 from ptxgen.files import write_file
 from ptxgen.options import spell
@@ -60,6 +61,7 @@ class Kernel:
         return count(self._p) if count else None
 
     @cached_property
+    @graph_break
     def program(self) -> Program:
         """The launcher, which knows the text and the manifest and nothing else."""
         from ptxgen.runtime import Program

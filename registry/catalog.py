@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 from ptxgen import plugins
+from ptxgen.dynamo import graph_break
 from ptxgen.errors import UsageError
 from ptxgen.kernel import Kernel
 from ptxgen.names import fold, look_up
@@ -75,6 +76,7 @@ def register(variant: Variant, *, replace: bool = False) -> Variant:
     return variant
 
 
+@graph_break
 def build(kernel: str | Variant, /, *, target: str | Target = "sm_80", **parameters: Any) -> Kernel:
     """Emit a variant, named by its `KernelType` or in any spelling. Only "native" asks the driver."""
     return Kernel(find_variant(kernel), _find_target(target), parameters)

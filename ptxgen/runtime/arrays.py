@@ -92,6 +92,8 @@ class DeviceArray:
         """Overwrite the elements, once the stream's earlier work is done."""
         if not isinstance(values, np.ndarray) or (values.shape, values.dtype) != (self.shape, self.dtype):
             raise UsageError(f"{self} can be filled only from a numpy array of the same dtype and shape.")
+        if type(values) is not np.ndarray and np.ma.is_masked(values):  # `np.ma` is slow to import
+            raise UsageError("a device array has no mask. Pass the masked array's `.filled(value)`.")
         if self.layout.dense:
             image = pack(values, self.layout)
         else:  # the bytes between our elements belong to others

@@ -1,16 +1,18 @@
 """A kernel with its arguments checked and packed, ready to be launched any number of times."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ptxgen.dtypes import Array
+from ptxgen.dynamo import DYNAMO, if_watched, never_inlined
 from ptxgen.errors import UsageError
 from ptxgen.runtime import frameworks, lifetimes, streams
 from ptxgen.runtime.arrays import DeviceArray, Memory
 from ptxgen.runtime.layout import pack, unpack
-from ptxgen.runtime.plan import Plan
+from ptxgen.runtime.plan import Plan, unwritable_export
 from ptxgen.runtime.workspaces import Workspaces
 
 _GUARD_BYTE = 0xFF
@@ -22,7 +24,10 @@ _COMPARED_BYTES = 1 << 20
 class Bound:
     """Calling it launches the kernel on the same arrays again, and returns the same outputs."""
 
-    __slots__ = ("_arrays", "_parameters", "_plan", "_result", "_stream", "_values", "_workspaces")
+    __slots__ = (
+        "_arrays", "_exports", "_parameters", "_plan", "_result", "_stream", "_tensors", "_values",
+        "_workspaces",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -36,6 +41,9 @@ class Bound:
         """`values` holds the addresses and the scalars. `result` picks the outputs from the arrays."""
         self._plan, self._workspaces, self._stream, self._result = plan, workspaces, stream, result
         self._arrays, self._values = arrays, values
+        self._tensors: Sequence[tuple[str, Callable[[], int], int]] = ()
+        if plan.exported:
+            self._exports = {name: values[name] for name in plan.exported}
         plan.check_addresses(values)
         for name, make in plan.makers.items():
             arrays[name], values[name] = make()
@@ -45,16 +53,39 @@ class Bound:
     def _prepare(self) -> None:
         values = self._values
         for name, buffer, encode in self._plan.encoders:
-            values[name] = encode(values[buffer])
+            values[name] = encode(int(values[buffer]))  # the encoder's cache must not hold a DLPack capsule
         self._parameters = self._plan.pack(values)
 
+    def watch_tensors(self) -> "Bound":
+        """For a call that is launched later, by when torch may have freed or replaced a tensor's storage."""
+        self._tensors = [
+            (name, array.data_ptr, array.data_ptr())
+            for name, array in self._arrays.items()
+            if frameworks.BY_TYPE.get(type(array)) is frameworks.TORCH
+        ]
+        return self
+
+    @never_inlined
     def __call__(self, stream: Any = None) -> Any:
+        if DYNAMO in sys.modules and (eagerly := if_watched(Bound.__call__)):
+            return eagerly(self, stream)
+        for name, current, address in self._tensors:
+            if current() != address:
+                raise UsageError(f"the storage of {name} was freed or replaced after `bind`. Bind again.")
+        return self.launch(stream)
+
+    def launch(self, stream: Any = None) -> Any:
+        """The same as a call, for a caller that has only just read the arrays' addresses."""
         plan = self._plan
         handle = plan.stream(self._stream if stream is None else stream)
         capture = lifetimes.capture_on(plan.gpu, handle) if handle and plan.gpu else None
         if capture:
             kept = [a for a in self._arrays.values() if capture.keeps_all_arrays or type(a) is DeviceArray]
             capture.keep(*plan.functions, *kept, *(self._arrays[name] for name in plan.borrowed))
+        elif streams.entered.captures:
+            streams.check_recorded(plan.device, handle)
+        if plan.exported:
+            self._export_again(handle, capture)
         if plan.borrowed:
             return self._launch_on_borrowed(handle, capture)
         self._launch(handle, capture)
@@ -75,6 +106,35 @@ class Bound:
             for launcher in plan.launchers:
                 launcher(parameters, stream)
 
+    def _export_again(self, stream: int, capture: lifetimes.Capture | None) -> None:
+        """This orders our stream after each DLPack producer's work, and renews what it exports as a copy."""
+        plan, exports = self._plan, dict(self._exports)
+        for name, bound in plan.exported.items():
+            # A captured stream cannot wait for work outside its graph.
+            signature, address = frameworks.DLPACK.peek(self._arrays[name], 0 if capture else stream)
+            if signature != bound:
+                raise UsageError(f"{name} has changed its type, shape or strides since it was checked.")
+            if address != exports[name] and plan.manifest.buffers[name].written:
+                raise unwritable_export(name)
+            if address != exports[name] and capture:
+                raise UsageError(
+                    f"{name} is exported as a copy, so a CUDA graph would never see it change. "
+                    "Pass an array that shares its memory."
+                )
+            exports[name] = address
+        moved = {name: address for name, address in exports.items() if address != self._exports[name]}
+        if moved:
+            self._move(moved)
+        self._exports = exports
+        if capture:
+            capture.keep(exports)
+
+    def _move(self, addresses: dict[str, int]) -> None:
+        """Point the launch at new copies of these inputs."""
+        self._plan.check_alignments(addresses)
+        self._values |= addresses
+        Bound._prepare(self)
+
     def _launch_on_borrowed(self, stream: int, capture: lifetimes.Capture | None) -> Any:
         """With arrays that we know only by a protocol, whose owner knows nothing of our stream."""
         plan, arrays = self._plan, dict(self._arrays)
@@ -82,11 +142,9 @@ class Bound:
         if capture:
             self._launch(stream, capture)
             return self._result(arrays)
-        for name, framework in plan.borrowed.items():
-            if framework is frameworks.DLPACK:
-                arrays[name].__dlpack__(stream=stream or streams.LEGACY_STREAM)
+        kept = [arrays[name] for name in plan.borrowed], self._exports if plan.exported else None
         self._launch(stream, None)
-        lifetimes.keep_until_done(plan.gpu, stream, [arrays[name] for name in plan.borrowed])
+        lifetimes.keep_until_done(plan.gpu, stream, kept)
         if plan.leader in plan.borrowed and hasattr(arrays[plan.leader], "__array_namespace__"):
             namespace = arrays[plan.leader].__array_namespace__()
             with streams.using(plan.gpu, stream):
@@ -110,7 +168,13 @@ class Staged(Bound):
         self.on_device: dict[str, DeviceArray] = {}
         sharers: dict[Any, list[str]] = {}
         for name, layout in plan.on_host.items():
-            identity = (values[name], layout.dtype.bytes, layout.steps, plan.layouts[name].steps)
+            identity = (
+                values[name],
+                layout.dtype.bytes,
+                layout.steps,
+                layout.negated,
+                plan.layouts[name].steps,
+            )
             sharers.setdefault(name if 0 in layout.shape else identity, []).append(name)
         for names in sharers.values():
             buffers = [plan.manifest.buffers[name] for name in names]
@@ -122,8 +186,17 @@ class Staged(Bound):
                 values[name] = self.on_device[name].address
         super()._prepare()
 
+    def _move(self, addresses: dict[str, int]) -> None:
+        on_host = self._plan.on_host
+        super()._move({name: address for name, address in addresses.items() if name not in on_host})
+        self._host |= {name: on_host[name].window(addresses[name]) for name in addresses.keys() & on_host}
+
+    def _signed(self, name: str, values: Array) -> Array:
+        """From what a host array's memory holds to its elements, or back."""
+        return np.negative(values) if self._plan.on_host[name].negated else values
+
     def _image(self, name: str) -> Array:
-        image = pack(self._host[name], self._plan.layouts[name], _GUARD_BYTE)
+        image = pack(self._signed(name, self._host[name]), self._plan.layouts[name], _GUARD_BYTE)
         return np.pad(image, self._guard, constant_values=_GUARD_BYTE) if self._guard else image
 
     def _download(self, name: str, stream: int) -> Array:
@@ -151,7 +224,7 @@ class Staged(Bound):
         for name in self._plan.manifest.outputs:
             if name in self._host:
                 image = self._download(name, stream)[self._guard :]
-                self._host[name][...] = unpack(image, self._plan.layouts[name])
+                self._host[name][...] = self._signed(name, unpack(image, self._plan.layouts[name]))
         if self._plan.gpu:  # a fault belongs to this call, even if it has nothing to copy back
             self._plan.gpu.call("cuStreamSynchronize", stream)
 

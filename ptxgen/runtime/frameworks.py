@@ -22,6 +22,9 @@ Signature: TypeAlias = tuple[Any, ...]
 Maker: TypeAlias = Callable[[], tuple[Any, int]]
 """Makes an array, and gives its address too."""
 
+_LOW_ADDRESSES = 1 << 40
+"""No storage is this long, so a tensor whose storage starts at a null pointer has a lower address."""
+
 
 class Framework(ABC):
     borrowed = False
@@ -29,7 +32,10 @@ class Framework(ABC):
 
     @abstractmethod
     def peek(self, array: Any) -> tuple[Signature, int]:
-        """The array's signature and address. Every call comes through here."""
+        """The array's signature and address. Every call comes through here.
+
+        The address is good for as long as both it and the array are held.
+        """
 
     @abstractmethod
     def layout(self, array: Any) -> Layout: ...
@@ -66,6 +72,13 @@ class Numpy(Framework):
         return Layout(_element(array.dtype), array.shape, array.strides, None, array.flags.writeable)
 
 
+class Masked(Numpy):
+    def peek(self, array: Any) -> tuple[Signature, int]:
+        if np.ma.is_masked(array):
+            raise UsageError("has a mask, which no kernel reads. Pass its `.filled(value)`")
+        return super().peek(array)
+
+
 class Ours(Framework):
     def peek(self, array: DeviceArray) -> tuple[Signature, int]:
         return array.signature, array.address
@@ -78,13 +91,23 @@ class Torch(Framework):
     """torch's `__cuda_array_interface__` is slow, names no stream and cannot spell bf16, so we ask torch."""
 
     def peek(self, array: Any) -> tuple[Signature, int]:
-        return (array.dtype, array.shape, array.stride(), array.device), array.data_ptr()
+        if (address := array.data_ptr()) < _LOW_ADDRESSES:
+            _check_memory(array, address)
+        return (array.dtype, array.shape, array.stride(), array.device, array.is_neg()), address
 
     def layout(self, array: Any) -> Layout:
-        if array.device.type not in ("cpu", "cuda"):
-            raise UsageError(f"is on torch's device {array.device}; move it to the CPU or a CUDA device")
+        _check_device(array)
+        if sys.modules["torch"].jit.is_tracing():
+            raise UsageError("is being traced by torch.jit, which would miss this call. Use torch.ops.ptxgen")
+        if array.is_neg() and array.is_cuda:
+            raise UsageError("has torch's negative bit set, which no kernel reads. Pass its `.resolve_neg()`")
         dtype, device = _element(array.dtype), gpu_at(array.device.index) if array.is_cuda else None
-        return Layout(dtype, tuple(array.shape), tuple(step * dtype.bytes for step in array.stride()), device)
+        strides = tuple(step * dtype.bytes for step in array.stride())
+        layout = Layout(dtype, tuple(array.shape), strides, device, negated=array.is_neg())
+        reach = array.storage_offset() * dtype.bytes + layout.bounds[1]
+        if array.numel() and reach > (nbytes := array.untyped_storage().nbytes()):
+            raise UsageError(f"reaches byte {reach} of a storage that was cut to {nbytes}")
+        return layout
 
     def stream_getter(self, array: Any, gpu: Gpu) -> Callable[[], int]:
         torch = sys.modules["torch"]
@@ -100,9 +123,32 @@ class Torch(Framework):
 
         def make() -> tuple[Any, int]:
             tensor = allocate(shape, strides, dtype=dtype, device=device)
-            return tensor, tensor.data_ptr()
+            if not (address := tensor.data_ptr()) and tensor.numel():
+                raise UsageError(
+                    f"torch made {label} with no memory, as under a FakeTensorMode. Use torch.ops.ptxgen."
+                )
+            return tensor, address
 
         return make
+
+
+def _check_device(tensor: Any) -> None:
+    if tensor.device.type not in ("cpu", "cuda"):
+        raise UsageError(f"is on torch's device {tensor.device}; move it to the CPU or a CUDA device")
+
+
+def _check_memory(tensor: Any, address: int) -> None:
+    """torch adds a view's offset to its storage's pointer even when that is null."""
+    if address != tensor.storage_offset() * tensor.element_size() or not tensor.numel():
+        return
+    _check_device(tensor)
+    torch = sys.modules["torch"]
+    if type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        raise UsageError("has no memory behind it: its storage was freed, or never allocated")
+    raise UsageError(
+        f"is a {type(tensor).__name__}, which has no memory of its own. "
+        "Pass a plain tensor, such as a DTensor's `.to_local()`"
+    )
 
 
 class Cupy(Framework):
@@ -137,6 +183,8 @@ class CudaInterface(Framework):
         (address, read_only), shape = interface["data"], tuple(interface["shape"])
         if interface.get("mask") is not None:
             raise UsageError("has a mask, which no kernel reads")
+        if not address and 0 not in shape:
+            raise UsageError("has no memory behind it: its CUDA interface holds a null pointer")
         dtype = np.dtype(interface["typestr"])
         strides = tuple(interface.get("strides") or dense_strides(shape, dtype.itemsize))
         # A typestr cannot spell bf16 or FP8. Never guess between them: the array must say.
@@ -157,23 +205,31 @@ class CudaInterface(Framework):
 class Dlpack(Framework):
     borrowed = True
 
-    def peek(self, array: Any) -> tuple[Signature, int]:
+    def peek(self, array: Any, stream: int = 0) -> tuple[Signature, int]:
+        """The producer orders `stream` after its own work on the array."""
         kind, ordinal = array.__dlpack_device__()
         if kind not in (dlpack.CPU, dlpack.PINNED, dlpack.CUDA, dlpack.MANAGED):
             raise UsageError(f"is on DLPack device type {int(kind)}; move it to the CPU or a CUDA device")
         on_gpu = kind in (dlpack.CUDA, dlpack.MANAGED)
-        address, *described = dlpack.read(array.__dlpack__(stream=LEGACY_STREAM if on_gpu else None))
+        address, *described = dlpack.read(array, (stream or LEGACY_STREAM) if on_gpu else None)
         return (self, *described, ordinal if on_gpu else None), address
 
     def layout(self, array: Any) -> Layout:
-        (_, name, shape, strides, ordinal), _ = self.peek(array)
-        return Layout(_element(name), shape, strides, None if ordinal is None else gpu_at(ordinal))
+        (_, name, shape, strides, writable, ordinal), address = self.peek(array)
+        # Not every producer flags its copies, but two that are alive at once lie at different addresses.
+        writable = writable and self.peek(array)[1] == address
+        return Layout(_element(name), shape, strides, None if ordinal is None else gpu_at(ordinal), writable)
 
 
 NUMPY, OURS, TORCH, CUPY, CUDA_INTERFACE, DLPACK = Numpy(), Ours(), Torch(), Cupy(), CudaInterface(), Dlpack()
 
 BY_TYPE: dict[type, Framework] = {np.ndarray: NUMPY, DeviceArray: OURS}
-_CLASSES = (("numpy", "ndarray", NUMPY), ("torch", "Tensor", TORCH), ("cupy", "ndarray", CUPY))
+_CLASSES = (
+    ("numpy.ma", "MaskedArray", Masked()),
+    ("numpy", "ndarray", NUMPY),
+    ("torch", "Tensor", TORCH),
+    ("cupy", "ndarray", CUPY),
+)
 
 
 def framework_of(array: object) -> Framework | None:

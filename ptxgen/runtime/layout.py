@@ -30,6 +30,8 @@ class Layout:
     device: Device | None
     """None for the host's memory."""
     writable: bool = True
+    negated: bool = False
+    """The memory holds the negatives of the elements, as under torch's negative bit. Only on the host."""
 
     @cached_property
     def bounds(self) -> tuple[int, int]:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from ptxgen.device import TENSOR_MAP_BYTES, Device, Launch, TensorMap
+from ptxgen.dynamo import graph_break
 from ptxgen.errors import UsageError
 from ptxgen.expr import RESIDENT_CLUSTERS, Size
 from ptxgen.runtime import frameworks, streams
@@ -24,6 +25,7 @@ from ptxgen.runtime.shapes import Shapes, evaluate
 _REMEMBERED = 1024
 
 
+@graph_break
 def inspect(name: str, array: object) -> tuple[Framework, Layout]:
     framework = frameworks.framework_of(array)
     if framework is None:
@@ -35,7 +37,7 @@ def inspect(name: str, array: object) -> tuple[Framework, Layout]:
         return framework, framework.layout(array)
     except UsageError as error:
         raise UsageError(f"{name} {error}.") from None
-    except (RuntimeError, BufferError, TypeError, KeyError) as error:
+    except (RuntimeError, BufferError, TypeError, ValueError, KeyError, AttributeError) as error:
         raise UsageError(f"{name} cannot be read as a plain strided array: {error}") from error
 
 
@@ -73,6 +75,12 @@ class Plan:
         self.layouts = shapes.layouts
         """How each buffer lies on the device."""
         self._plan_arrays(found, result_shapes or {})
+        self.exported = {
+            name: framework.peek(arrays[name])[0]
+            for name, (framework, layout) in found.items()
+            if framework is frameworks.DLPACK and 0 not in layout.shape
+        }
+        """The signature of each array that comes through DLPack, and is exported anew for each launch."""
         self._plan_stream(found, arrays)
         self._plan_addresses(given)
         self._plan_launches(module, shapes.sizes)
@@ -90,7 +98,7 @@ class Plan:
         self, found: Mapping[str, tuple[Framework, Layout]], result_shapes: Mapping[str, tuple[int, ...]]
     ) -> None:
         self.on_host = {name: layout for name, (_, layout) in found.items() if layout.device is None}
-        self.borrowed = {name: f for name, (f, layout) in found.items() if f.borrowed and layout.device}
+        self.borrowed = [name for name, (f, layout) in found.items() if f.borrowed and layout.device]
         self.leader = next(iter(found), "")
         """The array whose framework the missing outputs join."""
         framework, like = found.get(self.leader, (frameworks.NUMPY, None))
@@ -117,6 +125,8 @@ class Plan:
         buffers = self.manifest.buffers
         filled = {name: layout for name, layout in given.items() if 0 not in layout.shape}
         for name, layout in filled.items():
+            if buffers[name].written and not layout.writable and name in self.exported:
+                raise unwritable_export(name)
             if buffers[name].written and (not layout.writable or layout.repeats_elements):
                 fault = "repeats its elements" if layout.writable else "is read-only"
                 raise UsageError(f"{name} is written by the kernel, but {fault}. Pass a copy.")
@@ -135,14 +145,20 @@ class Plan:
     def check_addresses(self, addresses: Mapping[str, int]) -> None:
         for name, alignment in self._alignments:
             if addresses[name] % alignment:
-                raise UsageError(
-                    f"{name} must start at a multiple of {alignment} bytes, but is "
-                    f"{addresses[name] % alignment} past one. Pass a copy, which will."
-                )
+                self.check_alignments(addresses)
         for a, b, low, high in self._pairs:
             distance = addresses[b] - addresses[a]
             if low < distance < high and (a, b, distance) not in self._allowed:
                 self._check_overlap(a, b, distance)
+
+    def check_alignments(self, addresses: Mapping[str, int]) -> None:
+        """Of those arrays that are named."""
+        for name, alignment in self._alignments:
+            if past := addresses.get(name, 0) % alignment:
+                raise UsageError(
+                    f"{name} must start at a multiple of {alignment} bytes, but is {past} past one. "
+                    "Pass a copy, which will."
+                )
 
     def _check_overlap(self, a: str, b: str, distance: int) -> None:
         buffers, layouts = self.manifest.buffers, (self._given[a], self._given[b])
@@ -221,6 +237,13 @@ class Plan:
         if streams.entered.streams and (entered := streams.entered_stream(self.device)) is not None:
             return entered
         return self.owners_stream()
+
+
+def unwritable_export(name: str) -> UsageError:
+    return UsageError(
+        f"{name} is written by the kernel, but is read-only, as JAX's arrays are, or is exported as a copy. "
+        "Leave it out to get a new array, or pass one that may change."
+    )
 
 
 def _packer(pack: Callable[..., bytes], names: list[str]) -> Callable[[Mapping[str, Any]], bytes]:

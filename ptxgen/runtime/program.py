@@ -1,9 +1,11 @@
 """PTX and its manifest: a kernel that can be called."""
 
 import struct
+import sys
 from collections.abc import Mapping
 from typing import Any, cast
 
+from ptxgen.dynamo import DYNAMO, graph_break, if_watched, never_inlined
 from ptxgen.errors import UsageError
 from ptxgen.names import look_up
 from ptxgen.runtime.calls import Bound, Staged
@@ -35,13 +37,17 @@ class Program:
         self._workspaces = Workspaces()
         self._plans: dict[tuple[Any, ...], Plan] = {}
 
+    @never_inlined
     def __call__(self, /, device: DeviceLike = "auto", stream: Any = None, **arguments: Any) -> Any:
         """Launch with buffers and scalars by name. Returns the one output, or a named tuple of them."""
-        return self._bind(device, stream, arguments)()
+        if DYNAMO in sys.modules and (eagerly := if_watched(Program.__call__)):
+            return eagerly(self, device, stream, **arguments)
+        return self._bind(device, stream, arguments).launch()
 
+    @graph_break
     def bind(self, /, device: DeviceLike = "auto", stream: Any = None, **arguments: Any) -> Bound:
         """Check the arguments and make the missing outputs now; calling the result only launches."""
-        return self._bind(device, stream, arguments)
+        return self._bind(device, stream, arguments).watch_tensors()
 
     def stage(self, device: DeviceLike, arguments: Mapping[str, Any], guard: int = 0) -> Staged:
         """`bind` for checking and timing, which look at the device's copies of the host's arrays."""

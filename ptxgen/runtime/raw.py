@@ -11,6 +11,7 @@ import numpy as np
 
 from ptxgen.device import TENSOR_MAP_BYTES, Dim3, Launch
 from ptxgen.dtypes import ELEMENT_TYPES
+from ptxgen.dynamo import graph_break
 from ptxgen.errors import UsageError
 from ptxgen.runtime.calls import Bound, Staged
 from ptxgen.runtime.devices import DeviceLike
@@ -33,6 +34,7 @@ class TensorMapOf:
     swizzle: int = 0
 
 
+@graph_break
 def launch(
     ptx: str,
     entry: str,

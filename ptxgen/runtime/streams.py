@@ -8,7 +8,7 @@ from typing import Any
 from ptxgen.device import Device
 from ptxgen.errors import UsageError
 from ptxgen.runtime import driver, lifetimes
-from ptxgen.runtime.devices import DeviceLike, require_gpu
+from ptxgen.runtime.devices import DeviceLike, device_name, require_gpu
 from ptxgen.runtime.gpu import Gpu
 
 LEGACY_STREAM = 1
@@ -19,6 +19,8 @@ PER_THREAD_STREAM = 2
 class _Entered(threading.local):
     def __init__(self) -> None:
         self.streams: list[tuple[Device, int]] = []
+        self.captures: list[tuple[Device, int]] = []
+        """The streams that this thread's `capture` blocks record."""
 
 
 entered = _Entered()
@@ -36,6 +38,22 @@ def using(device: Device, stream: int) -> Iterator[None]:
 def entered_stream(device: Device) -> int | None:
     """The stream of this thread's innermost `with` block for that device."""
     return next((stream for owner, stream in reversed(entered.streams) if owner is device), None)
+
+
+def check_recorded(device: Device, stream: int) -> None:
+    """For work that no graph would record. Inside `capture` it would run once, and never be replayed."""
+    if not entered.captures or (device, stream) in entered.captures:
+        return
+    recorded = entered.captures[-1][0]
+    if device is not recorded:
+        raise UsageError(
+            f"this call is on {device_name(device)}, but the CUDA graph being captured is on {recorded}. "
+            "Give `capture` the call's GPU, or make the call outside it."
+        )
+    raise UsageError(
+        "this call is on a stream that the CUDA graph being captured does not record. "
+        "Leave the stream out, or make it wait for an event of the captured one."
+    )
 
 
 def stream_handle(stream: Any, device: Device) -> int:
@@ -132,7 +150,10 @@ class Graph:
                 "this graph's capture has not ended, or failed. Replay it after the `with` block."
             )
         gpu = self.stream.device
-        gpu.call("cuGraphLaunch", self._executable, stream_handle(stream, gpu))
+        handle = stream_handle(stream, gpu)
+        if entered.captures and not (handle and lifetimes.capture_on(gpu, handle)):
+            check_recorded(gpu, handle)
+        gpu.call("cuGraphLaunch", self._executable, handle)
 
 
 def _destroy(gpu: Gpu, executable: Any) -> None:
@@ -142,10 +163,14 @@ def _destroy(gpu: Gpu, executable: Any) -> None:
 
 @contextmanager
 def capture(device: DeviceLike = "auto", stream: Stream | None = None) -> Iterator[Graph]:
-    """Record this thread's launches in a CUDA graph, in place of running them."""
+    """Record this thread's launches in a CUDA graph, in place of running them.
+
+    A launch that it cannot record, such as one on another GPU, is refused.
+    """
     stream = stream or Stream(require_gpu(device, "a CUDA graph"), independent=True)
     gpu, graph, api = stream.device, Graph(stream), driver.api()
     gpu.call("cuStreamBeginCapture", stream.handle, api.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+    entered.captures.append((gpu, stream.handle))
     try:
         if recorder := lifetimes.capture_on(gpu, stream.handle):
             recorder.keeps_all_arrays = True
@@ -157,6 +182,8 @@ def capture(device: DeviceLike = "auto", stream: Stream | None = None) -> Iterat
             if not status:
                 api.cuGraphDestroy(recording)
         raise
+    finally:
+        entered.captures.pop()
     recording = gpu.call("cuStreamEndCapture", stream.handle)
     try:
         graph._instantiate(recording)

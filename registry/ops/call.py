@@ -54,7 +54,7 @@ class Call:
     def __init__(self, arrays: Mapping[str, Any], device: DeviceLike) -> None:
         found = {name: inspect(name, array) for name, array in arrays.items()}
         self._layouts = {name: layout for name, (_, layout) in found.items()}
-        self._addresses = {name: found[name][0].peek(array)[1] for name, array in arrays.items()}
+        self._addresses = {name: int(found[name][0].peek(array)[1]) for name, array in arrays.items()}
         places = [layout.device for layout in self._layouts.values() if layout.device]
         self.device: Device = places[0] if places else resolve_device(device)
         self.target = native_target(self.device)

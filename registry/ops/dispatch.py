@@ -11,12 +11,14 @@ def _choose(call, eps):
 """
 
 import functools
+import sys
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from ptxgen import plugins
 from ptxgen.blocks.vectors import VECTOR_BYTES
+from ptxgen.dynamo import DYNAMO, if_watched, never_inlined
 from ptxgen.errors import UsageError
 from ptxgen.registry.catalog import build
 from ptxgen.registry.ops.call import Call
@@ -37,6 +39,7 @@ _MOST_KERNELS = 256
 _MOST_SIGNATURES = 4096
 
 
+@never_inlined
 def run(
     choose: Callable[..., Choice],
     options: tuple[Hashable, ...],
@@ -49,6 +52,8 @@ def run(
 
     `scalars` are run-time arguments of the kernel, which may change from call to call for free.
     """
+    if DYNAMO in sys.modules and (eagerly := if_watched(run)):
+        return eagerly(choose, options, device, scalars, **arrays)
     key: list[Any] = [choose, options, device]
     given, addresses = [], []
     for name, array in arrays.items():
@@ -129,7 +134,7 @@ class _Route:
         if scalars:
             values |= self._checked(scalars)
         bind = Staged if plan.on_host else Bound
-        return bind(plan, kernel.workspaces, arrays, values, None, kernel.pick_result)()
+        return bind(plan, kernel.workspaces, arrays, values, None, kernel.pick_result).launch()
 
 
 _routes: dict[tuple[Any, ...], _Route] = {}

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from ptxgen import ops
 from ptxgen.errors import UsageError
 from ptxgen.runtime import Stream, capture, to_device
 from tests.unit.runtime import kernels
@@ -56,6 +57,49 @@ def test_torch_tensors_that_are_refused(torch):
     }.items():
         with pytest.raises(UsageError, match=message):
             affine(**{"x": x, "bias": BIAS} | arguments)
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+def test_tensors_that_would_fault_or_be_misread_are_refused_and_the_gpu_goes_on(torch):
+    from torch._subclasses import FakeTensorMode
+
+    affine, x, freed = kernels.affine(), torch.ones(2, 32, device="cuda"), torch.ones(4, 32, device="cuda")
+    views, bias = (freed[:2], freed[2:]), torch.zeros(32, device="cuda")
+    bound = affine.bind(x=views[1], bias=bias)
+    assert affine(x=x, bias=bias).tolist() == bound().tolist() == [[2] * 32] * 2
+    freed.untyped_storage().resize_(0)
+    for bad, message in [
+        *((view, "storage was freed") for view in views),
+        (FakeTensorMode().from_tensor(x), "is a FakeTensor"),
+        (torch._neg_view(x), "negative bit"),
+    ]:
+        with pytest.raises(UsageError, match=message):
+            affine(x=bad, bias=bias)
+    with pytest.raises(UsageError, match="freed or replaced"):
+        bound()
+    assert affine(x=x, bias=bias).tolist() == [[2] * 32] * 2
+
+
+def test_a_dlpack_copy_is_read_though_its_allocator_is_eager_to_reuse_it(torch):
+    x, side = torch.arange(32.0, device="cuda"), torch.cuda.Stream()
+
+    class Copying:
+        def __dlpack_device__(self):
+            return x.__dlpack_device__()
+
+        def __dlpack__(self, **options):
+            return x.clone().__dlpack__(**options)
+
+    affine, bias = kernels.affine(), to_device(BIAS)
+    affine(x=Copying(), bias=bias)
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(50_000_000)
+    y = affine(x=Copying(), bias=bias, stream=side)
+    litter = [torch.full_like(x, torch.nan) for _ in range(16)]
+    assert_array_equal(y.numpy(side), 3 * BIAS)
+    assert all(each.isnan().all() for each in litter)
+    with pytest.raises(UsageError, match="exported as a copy"):
+        affine(x=x, bias=bias, y=Copying())
 
 
 def test_a_launch_follows_torchs_current_stream(torch):
@@ -138,3 +182,8 @@ def test_jax_in_and_out():
     y, same = kernels.widen()(x=jax.device_put(np.ones(32, ml_dtypes.bfloat16)))
     assert isinstance(y, jax.Array) or jax.default_backend() == "cpu"
     assert y.tolist() == same.tolist() == [1.0] * 32
+
+    out = jax.numpy.zeros(32)
+    with pytest.raises(UsageError, match="read-only, as JAX's arrays are"):
+        ops.softmax(jax.numpy.ones(32), out=out)
+    assert out.tolist() == [0.0] * 32

@@ -102,6 +102,20 @@ def test_host_arrays_are_refused_in_a_capture_and_the_gpu_goes_on():
     assert_array_equal(affine(x=BIAS, bias=BIAS), 3 * BIAS)
 
 
+def test_a_capture_records_a_stream_that_joins_it_and_refuses_any_other():
+    affine, x, side = kernels.affine(), to_device(BIAS), Stream(independent=True)
+    with capture() as graph:
+        with pytest.raises(UsageError, match="does not record"):
+            affine(x=x, bias=x, stream=side)
+        side.wait(fork := Event().record())
+        y = affine(x=x, bias=x, stream=side)
+        graph.stream.wait(join := Event().record(side))
+    del fork, join
+    x.copy_from(2 * BIAS)
+    graph.replay()
+    assert_array_equal(y.numpy(), 6 * BIAS)
+
+
 @pytest.mark.parametrize("own_streams", [False, True])
 def test_threads_share_a_program(own_streams):
     total = kernels.total()

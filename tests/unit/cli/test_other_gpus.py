@@ -3,7 +3,7 @@
 import json
 
 import ptxgen
-from tests.unit.runtime.test_driver import install  # noqa: F401
+from tests.unit.runtime.conftest import install  # noqa: F401
 
 
 def test_an_older_gpu_leaves_later_targets_to_the_simulator(run, install):  # noqa: F811

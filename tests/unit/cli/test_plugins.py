@@ -17,7 +17,7 @@ import pytest
 import ptxgen
 from ptxgen import plugins
 from ptxgen.runtime.timing import Timing
-from tests.unit.runtime.test_driver import install  # noqa: F401
+from tests.unit.runtime.conftest import install  # noqa: F401
 
 ROOT = Path(__file__).parents[3]
 EXAMPLE = ROOT / "examples" / "plugin"

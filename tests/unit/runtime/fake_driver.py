@@ -30,7 +30,7 @@ class FakeDriver:
         self.thread, self.handles, self.busy = threading.local(), itertools.count(100), threading.RLock()
         self.calls, self.launches, self.function_attributes = [], [], {}
         self.memory, self.modules, self.functions, self.graphs, self.capturing = set(), {}, {}, {}, {}
-        self.events, self.fault = set(), None
+        self.events, self.fault, self.finished = set(), None, True
 
     def __getattr__(self, name):
         if not name.startswith("cu") or name.startswith("cuuint"):
@@ -170,6 +170,10 @@ class FakeDriver:
 
     def do_EventDestroy(self, event):
         self.events.remove(event)
+
+    def do_EventQuery(self, event):
+        if not self.finished:
+            raise Refusal("NOT_READY")
 
     def do_StreamWaitEvent(self, stream, event, flags):
         if event not in self.events:

@@ -12,13 +12,13 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
+from ptxgen import build
 from ptxgen.checking import EXACT, check
 from ptxgen.errors import DeviceError, UsageError
 from ptxgen.runtime import (
     Program,
     Stream,
     capture,
-    devices,
     driver,
     empty,
     launch,
@@ -28,34 +28,8 @@ from ptxgen.runtime import (
     to_device,
 )
 from tests.unit.runtime import kernels
-from tests.unit.runtime.fake_driver import FakeDriver
 
 BIAS = np.arange(kernels.WIDTH, dtype=np.float32)
-
-
-@pytest.fixture
-def install(monkeypatch):
-    """Puts a fake driver in place of the real one, which may be in use by other tests."""
-    bindings = pytest.importorskip("cuda.bindings.driver")
-
-    def forget():
-        gc.collect()
-        lifetimes.collect()
-        driver._start.cache_clear()
-        devices._automatic.cache_clear()
-
-    def install(**options):
-        forget()
-        fake = FakeDriver(bindings, **options)
-        monkeypatch.setattr(driver, "_import_bindings", lambda: fake)
-        monkeypatch.setattr(driver, "started", False)
-        monkeypatch.setattr(devices, "_gpus", {})
-        monkeypatch.setattr(lifetimes, "_captures", {})
-        monkeypatch.setattr(lifetimes, "_borrowed", [])
-        return fake
-
-    yield install
-    forget()
 
 
 def counting(count):
@@ -104,6 +78,25 @@ def test_ptx_that_is_newer_than_the_driver(install):
         DeviceError, match=r"CUDA 12.8 \(release 570 or later\), but this one is for CUDA 12.4"
     ):
         gpu.load(kernels.store("1", version="8.7"))
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters", "needed"),
+    [
+        ("Sample", {}, r"12.1 \(release 530"),
+        ("DecodeAttention", {"cache_dtype": "e4m3"}, r"12.1 \(release 530"),
+        ("Gemm", {"dtype": "e4m3"}, r"12.4 \(release 550"),
+    ],
+)
+def test_the_kernels_that_the_manual_says_need_a_later_driver(name, parameters, needed, install):
+    gpu = install(version=12000) and resolve_device("cuda")
+    with pytest.raises(DeviceError, match=f"needs a driver for CUDA {needed}"):
+        gpu.load(build(name, target="sm_90a", **parameters).ptx)
+
+
+def test_the_oldest_driver_samples_without_a_cluster(install):
+    gpu = install(version=12000) and resolve_device("cuda")
+    assert "sample" in gpu.load(build("Sample", target="sm_90a", cluster=1).ptx)
 
 
 def test_later_gpus_get_portable_targets(install):
@@ -193,6 +186,41 @@ def test_a_graph_keeps_all_that_it_needs_and_then_lets_go(install):
         assert (small.numpy(), larger.numpy()) == (15, 15)
     del graph, small, larger, few
     assert not fake.memory and not fake.modules
+
+
+def test_a_capture_refuses_what_it_would_not_record(install):
+    fake, affine = install(capabilities=[(9, 0), (9, 0)]), kernels.affine()
+    first, second, side = to_device(BIAS, "cuda:0"), to_device(BIAS, "cuda:1"), Stream()
+    with capture("cuda:1") as earlier:
+        affine(x=second, bias=second)
+    elsewhere = "is on cuda:1, but the CUDA graph being captured is on cuda:0"
+    for call, message in [
+        (lambda: affine(x=second, bias=second), elsewhere),
+        (affine.bind(x=second, bias=second), elsewhere),
+        (lambda: affine(x=BIAS, bias=BIAS, device="cuda:1"), elsewhere),
+        (lambda: launch(kernels.store("1"), "store", grid=1, block=1, args=[second]), elsewhere),
+        (earlier.replay, elsewhere),
+        (lambda: affine(x=BIAS, bias=BIAS, device="sim"), "is on sim"),
+        (affine.bind(x=first, bias=first, stream=side), "a stream that the CUDA graph .* does not record"),
+        (lambda: affine(x=first, bias=first, stream=0), "does not record"),
+    ]:
+        with pytest.raises(UsageError, match=message), capture():
+            call()
+    assert len(fake.launches) == 1
+    assert_array_equal(affine(x=second, bias=second).numpy(), 3 * BIAS)
+
+
+def test_each_gpu_is_recorded_by_its_own_capture_and_other_threads_run(install):
+    _, affine = install(capabilities=[(9, 0), (9, 0)]), kernels.affine()
+    first, second = to_device(BIAS, "cuda:0"), to_device(BIAS, "cuda:1")
+    with capture() as outer, capture("cuda:1") as inner, ThreadPoolExecutor(1) as pool:
+        results = affine(x=first, bias=first), affine(x=second, bias=second)
+        eager = pool.submit(affine, x=second, bias=second).result()
+    for graph, x, y in zip((outer, inner), (first, second), results, strict=True):
+        x.copy_from(2 * BIAS)
+        graph.replay()
+        assert_array_equal(y.numpy(), 6 * BIAS)
+    assert_array_equal(eager.numpy(), 3 * BIAS)
 
 
 def test_somebody_elses_capture_keeps_our_module_and_workspace(install):
