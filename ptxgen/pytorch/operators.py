@@ -46,9 +46,10 @@ def _define(schema: str, op: Callable[..., Any], result: Callable[..., Any]) -> 
 
 
 def _is_awkward(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and bool(
-        not value.is_contiguous() or value.data_ptr() % VECTOR_BYTES
-    )
+    """A tensor whose storage was freed stays refused: copying it would read through a null pointer."""
+    if not isinstance(value, torch.Tensor) or not value.untyped_storage().nbytes():
+        return False
+    return bool(not value.is_contiguous() or value.data_ptr() % VECTOR_BYTES)
 
 
 def _alike(x: Any, /, **_: Any) -> Any:
