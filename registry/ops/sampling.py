@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from ptxgen.dtypes import s32, s64
+from ptxgen.dtypes import f32, s32, s64
 from ptxgen.registry.ops.call import Call, Rows
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.norms import last_axis, row_layout
-from ptxgen.registry.sampling.sample import SETTINGS
+from ptxgen.registry.sampling.sample import INTEGER_SETTINGS, SETTINGS
 from ptxgen.runtime.devices import DeviceLike
 
 
@@ -65,13 +65,18 @@ def _argmax(call: Call, dim: int) -> Choice:
 
 def _sample(call: Call, *numbers: str) -> Choice:
     logits = last_axis(call, "logits")
-    for name, dtype in SETTINGS.items():
+    types = {}
+    for name in SETTINGS:
         if name not in numbers:
-            call.dtype(name, [dtype])
+            if name in INTEGER_SETTINGS:
+                types[INTEGER_SETTINGS[name]] = call.dtype(name, (s32, s64))
+            else:
+                call.dtype(name, (f32,))
             lone = not logits.leading and call[name].shape == (1,)
             call.rows(name, shape=None if lone else logits.leading, axes=0)
     return "Sample", {
         "vocab_size": logits.columns,
         "scalars": numbers,
+        **types,
         **_indices(call, "logits", "token", logits),
     }

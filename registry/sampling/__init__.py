@@ -6,7 +6,7 @@ from operator import itemgetter
 from ptxgen.options import options_of
 from ptxgen.registry.row_options import LAYOUT
 from ptxgen.registry.sampling import argmax, reference
-from ptxgen.registry.sampling.sample import Sample, sample
+from ptxgen.registry.sampling.sample import INTEGER_SETTINGS, Sample, sample
 from ptxgen.variant import Family, Variant
 
 _TEAM = "lanes, a block or a cluster hold a row in registers, in one launch; longer rows are read again"
@@ -40,7 +40,7 @@ VARIANTS = (
     Variant(
         "Sample",
         Family(Sample, sample, reference.reference, reference.sample_inputs),
-        ("vocab_size", "batch_size", "index_dtype", "scalars", *LAYOUT),
+        ("vocab_size", "batch_size", "index_dtype", "scalars", *LAYOUT, *INTEGER_SETTINGS.values()),
         "token ~ softmax(logits / temperature), cut to top_k and then to top_p; counter += 1",
         f"{_TEAM}; a bitwise search for top-k, an exponential race, rejection for top-p",
     ),

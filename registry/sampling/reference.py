@@ -58,7 +58,7 @@ def sample_inputs(p: Sample, rng: "np.random.Generator") -> dict[str, Any]:
     filters = zip(*(cases[row % len(cases)] for row in range(math.prod(shape))), strict=True)
     columns = [*filters, *rng.integers(-(2**63), 2**63 - 1, (2, math.prod(shape)))]
     arrays = {
-        name: np.array(values, SETTINGS[name].numpy).reshape(shape)
-        for name, values in zip(SETTINGS, columns, strict=True)
+        name: np.array(values).astype(dtype.numpy).reshape(shape)
+        for (name, dtype), values in zip(p.setting_types.items(), columns, strict=True)
     }
     return p.sample_sizes | {n: a.item(0) if n in p.scalars else a for n, a in arrays.items()}

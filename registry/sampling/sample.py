@@ -22,7 +22,9 @@ from ptxgen.names import look_up
 from ptxgen.ptx import Builder, Value, exp2, fma, log2, maximum, minimum, select, unpack
 from ptxgen.registry.row_options import LONGEST_ROW, Appetite, Buffers, RowOptions
 
-SETTINGS = {"temperature": f32, "top_k": s32, "top_p": f32, "random_seed": s64, "counter": s64}
+SETTINGS = ("temperature", "top_k", "top_p", "random_seed", "counter")
+INTEGER_SETTINGS = {"top_k": "top_k_dtype", "random_seed": "seed_dtype", "counter": "counter_dtype"}
+"""The parameter that gives each one's type. The other settings are f32."""
 
 _SCALAR_LIMITS = {"temperature": {"min": 0.0}, "top_p": {"min": 0.0, "max": 1.0}}
 _APPETITE = Appetite(few_rows=8, many_rows=32, at_most=40)
@@ -46,6 +48,14 @@ class Sample(RowOptions):
     scalars: tuple[str, ...] = options.parsed(
         (), "Settings that are one number for all rows, not arrays, such as 'top_k,top_p'.", _setting_names
     )
+    top_k_dtype: DType = options.element_type(s32, "The type of top_k.", (s32, s64))
+    seed_dtype: DType = options.element_type(s64, "The type of random_seed.", (s32, s64))
+    counter_dtype: DType = options.element_type(s64, "The type of counter.", (s32, s64))
+
+    @property
+    def setting_types(self) -> dict[str, DType]:
+        integers = {name: getattr(self, parameter) for name, parameter in INTEGER_SETTINGS.items()}
+        return dict.fromkeys(SETTINGS, f32) | integers
 
 
 def sample(b: Builder, p: Sample) -> None:
@@ -55,7 +65,7 @@ def sample(b: Builder, p: Sample) -> None:
         name: b.scalar(name, dtype, **_SCALAR_LIMITS.get(name, {}))
         if name in p.scalars
         else (b.inout if name == "counter" else b.input)(name, dtype, **buffers.rows.layout(name))
-        for name, dtype in SETTINGS.items()
+        for name, dtype in p.setting_types.items()
     }
     token = b.output("token", p.index_dtype, **buffers.rows.layout("token"))
     schedule = p.schedule(b, p.vocab_size, _APPETITE, fewest_threads=64)
@@ -75,14 +85,14 @@ def sample(b: Builder, p: Sample) -> None:
         lowest = b.var(f32, -math.inf)
         with b.when((top_k > 0) & (top_k < p.vocab_size), "no_top_k"):
             b.comment("Top-k: find the k-th largest logit")
-            lowest.set(_kth_largest(row, top_k.view(u32), _KEY_BITS[p.dtype]))
+            lowest.set(_kth_largest(row, top_k.to(s32).view(u32), _KEY_BITS[p.dtype]))
         stream = rows.index if "random_seed" in p.scalars else b.value(0)
-        philox, scale = Philox(seed.view(u64)), minimum(math.log2(math.e) / temperature, _LARGEST)
+        philox, scale = Philox(seed.to(s64).view(u64)), minimum(math.log2(math.e) / temperature, _LARGEST)
         floor = b.var(f32, lowest)
         with b.loop("draw") as leave:
             b.comment("Race the tokens from the floor up")
             top = maximum(peak, floor)  # just the peak, which ptxas would hoist with every weight, and spill
-            race = _Race(row, top, scale, philox, [stream, *unpack(counter, u32)])
+            race = _Race(row, top, scale, philox, [stream, *unpack(counter.to(s64), u32)])
             winner.set(race.winner(floor))
             leave(~(top_p < 1.0))
             b.comment("Top-p: keep the winner if the tokens above it weigh less than that share")

@@ -99,6 +99,24 @@ def test_sampling_follows_its_seed_and_counter(device):
     assert (ops.sample(logits, device=device) != ops.sample(logits, device=device)).any()
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_integer_settings_of_either_width_draw_as_the_same_numbers_do(dtype, device):
+    logits, top_k = normal(6, 50), [1, 2, 3, 0, -1, 2**31 - 1]
+    seeds, counters = [5, -5, 7, 2**31 - 1, -(2**31), 0], [0, 1, -1, 9, -9, 2**31 - 2]
+    rows = zip(logits, top_k, seeds, counters, strict=True)
+    expected = [ops.sample(x, 9.0, k, seed=seed, counter=n, device=device) for x, k, seed, n in rows]
+    top_k, seed, counter = (np.array(each, dtype) for each in (top_k, seeds, counters))
+    assert ops.sample(logits, 9.0, top_k, seed=seed, counter=counter, device=device).tolist() == expected
+    assert counter.tolist() == [n + 1 for n in counters]
+
+
+def test_an_int64_top_k_is_not_cut_to_32_bits(device):
+    logits, top_k = normal(4, 50), np.array([2**32 + 1, 1 - 2**32, 2**63 - 1, -(2**63) + 1])
+    uncut = ops.sample(logits, 9.0, seed=1, device=device)
+    assert (uncut != logits.argmax(-1)).all()
+    assert (ops.sample(logits, 9.0, top_k, seed=1, device=device) == uncut).all()
+
+
 def test_a_row_with_its_own_seed_draws_the_same_in_any_batch(device):
     logits, seed, temperature = normal(6, 300), np.arange(6), np.linspace(0, 2, 6, dtype=np.float32)
     together = ops.sample(logits, temperature, top_p=0.9, seed=seed, device=device)

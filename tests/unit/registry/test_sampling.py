@@ -91,6 +91,9 @@ def test_every_schedule_draws_the_token_of_the_reference(schedule, device):
     vocab_size=st.integers(1, 20) | st.integers(1, 700),
     dtype=st.sampled_from(["f32", "f16", "bf16"]),
     scalars=st.sampled_from(["", "random_seed,counter", "temperature,top_k,top_p"]),
+    top_k_dtype=st.sampled_from(["s32", "s64"]),
+    seed_dtype=st.sampled_from(["s32", "s64"]),
+    counter_dtype=st.sampled_from(["s32", "s64"]),
     target=st.sampled_from(["sm_75", "sm_90"]),
 )
 def test_sampling_from_any_vocabulary(**parameters):
