@@ -5,19 +5,33 @@ import re
 import pytest
 
 import ptxgen
+from tests.emit_cases import emit
 from tests.release.launches import breaks, demands, read_launches, signature
-from tests.snapshots import is_quick, summary, variant_of
+from tests.snapshots import REFUSED, is_quick, summary, variant_of
 
 RECORDED = read_launches()
 GEMM = {"m": 70, "epilogue": "linear", "config": "wgmma,tile=64x32x64,stream_k"}
+
+
+def breaks_of(case):
+    manifest = summary(case)[1]
+    return breaks(RECORDED[case], manifest) if manifest else [f"it is refused: {emit(case)[REFUSED]}"]
 
 
 @pytest.mark.parametrize("variant", sorted(set(map(variant_of, RECORDED))))
 @pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["quick", "rest"])
 def test_entry_names_and_launch_arguments_stay(quick, variant):
     cases = [case for case in RECORDED if variant_of(case) == variant and is_quick(case) == quick]
-    broken = [f"{case}: {each}" for case in cases for each in breaks(RECORDED[case], summary(case)[1])]
+    broken = [f"{case}: {each}" for case in cases for each in breaks_of(case)]
     assert not broken, "\n".join(broken)
+
+
+def test_the_record_has_every_released_variant_and_the_cost_models_picks():
+    assert len(set(map(variant_of, RECORDED))) == 110
+    for variant in ("Gemm", "QuantizedGemm", "ExpertGemm", "MixedGemm"):
+        auto = [case for case in RECORDED if variant_of(case) == variant and "config=auto" in case]
+        split = {"workspace partials" in RECORDED[case]["arguments"] for case in auto}
+        assert len(auto) >= 50 and split == {False, True}, variant
 
 
 def test_the_signature_is_that_of_the_c_header(tmp_path):
@@ -38,6 +52,11 @@ def test_the_signature_is_that_of_the_c_header(tmp_path):
         ("partials", {"kind": "tensor_map", "buffer": "a"}, "arguments were"),
         ("partials", {"zeroed": True}, "partials must now be zeroed"),
         ("a", {"alignment": 32}, "a must now be aligned to 32, not 16"),
+        ("c", {"may_alias": []}, "c = residual is no longer allowed"),
+        ("b", {"read_early": True}, "b is now read early"),
+        ("m", {"multiple_of": 2}, "m must now be a multiple of 2"),
+        ("m", {"max": 64}, "m is now at most 64, not 70"),
+        ("m", {"max": 128}, None),
         ("arrivals", {"zeroed": False, "bytes": 0}, None),
         ("a_map", {"name": "other_map"}, None),
     ],
