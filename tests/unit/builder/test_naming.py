@@ -13,6 +13,7 @@ from ptxgen.dtypes import DType, f32, u32
 from ptxgen.ptx.code import Code
 from ptxgen.ptx.module import finish
 from ptxgen.ptx.origin import caller
+from ptxgen.testing import diff
 
 MAIN_LOOPS = {
     "mma-sm_75": {"target": "sm_75"},
@@ -62,9 +63,8 @@ def original(main_loop):
     return edited(main_loop)
 
 
-def changed(main_loop, edit, at, folder):
+def changed(before, after, folder):
     """The lines that git adds and removes, as shares of the text."""
-    before, after = original(main_loop)[0], edited(main_loop, edit, at)[0]
     for name, lines in ("before", before), ("after", after):
         (folder / name).write_text("".join(f"{line}\n" for line in lines), "utf-8")
     command = ["git", "diff", "--no-index", "--numstat", "before", "after"]
@@ -78,9 +78,12 @@ def changed(main_loop, edit, at, folder):
 @pytest.mark.parametrize("edit", [unread, repeated, spliced])
 @pytest.mark.parametrize("main_loop", ["mma", "wgmma"])
 def test_one_more_instruction_changes_few_lines(main_loop, edit, tmp_path):
-    count = len(original(main_loop)[1])
-    for at in 0, count // 3, 2 * count // 3:
-        assert sum(changed(main_loop, edit, at, tmp_path)) < 0.05, at
+    before, lines = original(main_loop)
+    for at in 0, len(lines) // 3, 2 * len(lines) // 3:
+        after = edited(main_loop, edit, at)[0]
+        assert sum(changed(before, after, tmp_path)) < 0.05, at
+        masked = diff("\n".join(before), "\n".join(after))
+        assert 0 < sum(line[0] in "+-" for line in masked.splitlines()[2:]) < 10, masked
 
 
 @needs_git
@@ -88,9 +91,10 @@ def test_one_more_instruction_changes_few_lines(main_loop, edit, tmp_path):
 @pytest.mark.parametrize("edit", [repeated, spliced])
 @pytest.mark.parametrize("main_loop", MAIN_LOOPS)
 def test_so_does_one_after_any_line_of_the_source(main_loop, edit, tmp_path):
-    lines = original(main_loop)[1]
+    before, lines = original(main_loop)
     for line in dict.fromkeys(lines):
-        assert max(changed(main_loop, edit, lines.index(line), tmp_path)) < 0.05, line
+        after = edited(main_loop, edit, lines.index(line))[0]
+        assert max(changed(before, after, tmp_path)) < 0.05, line
 
 
 def two_sections(extra):

@@ -72,6 +72,7 @@ def test_emit_writes_a_file(run):
         ("verify --gguf nothing.gguf --device sim", "cannot read nothing.gguf"),
         ("verify --manifest . --device sim", "cannot read manifest.json"),
         ("verify q4k-gemv --k 1048576 --n 500000000 --device sim", "too large to simulate"),
+        ("verify flash-attention --seq-len 100000 --device sim", "too large to simulate.*limit is 512 MiB"),
         ("bench silu --device sim", "needs a GPU"),
         ("bench silu --plot speed.doc", "must end in"),
     ],
