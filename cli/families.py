@@ -70,6 +70,8 @@ FAMILIES: dict[str, list[General]] = {
     "Quantising and dequantising": [
         General("Dequant", "Q4KDequant Q4KDequantFp16 Q6KDequant"),
         General("Embedding"),
+        General("Quantize"),
+        General("Gather"),
         General("Q8Quantize"),
         General("Q8Dequant"),
     ],

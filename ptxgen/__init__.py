@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from ptxgen.registry.export import Exported, export, read_export
     from ptxgen.registry.export_kernel import export_kernel
     from ptxgen.registry.gemm.config import GemmConfig
+    from ptxgen.registry.quantize.sharding import shard_columns, shard_range, shard_rows
+    from ptxgen.registry.quantize.weight import Weight
     from ptxgen.registry.request import Request
     from ptxgen.registry.spec import read_spec
     from ptxgen.registry.tuner import Tuner
@@ -43,7 +45,6 @@ if TYPE_CHECKING:
         resolve_device,
         to_device,
     )
-    from ptxgen.sharding import shard_columns, shard_range, shard_rows
     from ptxgen.sim import Simulator
     from ptxgen.targets import TARGETS
     from ptxgen.variant import Family, Variant
@@ -51,13 +52,13 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
-    "FORMATS", "TARGETS", "Builder", "Device", "DeviceArray", "DeviceError", "EmitError", "Event",
-    "Exported", "Family", "GemmConfig", "Gpu", "Graph", "Kernel", "KernelType", "Program", "PtxgenError",
-    "Report", "Request", "Simulator", "SimulatorError", "Stream", "TensorMapOf", "Tuner", "Tuning",
-    "UnsupportedError", "UsageError", "Variant", "assemble", "build", "capture", "compare", "empty",
-    "epilogue", "export", "export_kernel", "find_ptxas", "find_variant", "installed_plugins", "launch",
-    "load_plugin", "mixed", "native_target", "ops", "read_ceiling", "read_export", "read_spec", "register",
-    "resolve_device", "shard_columns", "shard_range", "shard_rows", "testing", "to_device", "variants",
+    "FORMATS", "TARGETS", "Builder", "Device", "DeviceArray", "DeviceError", "EmitError", "Event", "Exported",
+    "Family", "GemmConfig", "Gpu", "Graph", "Kernel", "KernelType", "Program", "PtxgenError", "Report",
+    "Request", "Simulator", "SimulatorError", "Stream", "TensorMapOf", "Tuner", "Tuning", "UnsupportedError",
+    "UsageError", "Variant", "Weight", "assemble", "build", "capture", "compare", "empty", "epilogue",
+    "export", "export_kernel", "find_ptxas", "find_variant", "installed_plugins", "launch", "load_plugin",
+    "mixed", "native_target", "ops", "read_ceiling", "read_export", "read_spec", "register", "resolve_device",
+    "shard_columns", "shard_range", "shard_rows", "testing", "to_device", "variants",
 ]  # fmt: skip
 
 # Names are imported on first use, so that `import ptxgen` costs nothing.
@@ -76,13 +77,14 @@ _HOMES = {
     "registry.export": "Exported export read_export",
     "registry.export_kernel": "export_kernel",
     "registry.gemm.config": "GemmConfig",
+    "registry.quantize.sharding": "shard_columns shard_range shard_rows",
+    "registry.quantize.weight": "Weight",
     "registry.request": "Request",
     "registry.spec": "read_spec",
     "registry.tuner": "Tuner",
     "registry.tuning": "Tuning",
     "runtime": "DeviceArray Event Gpu Graph Program Stream TensorMapOf capture empty launch native_target "
     "resolve_device to_device",
-    "sharding": "shard_columns shard_range shard_rows",
     "sim": "Simulator",
     "targets": "TARGETS",
     "variant": "Family Variant",

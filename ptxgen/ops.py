@@ -1,5 +1,6 @@
 """Functions on arrays that choose their own kernel. `docs/ops.md` describes them."""
 
+from ptxgen.registry.ops.activations import quantize
 from ptxgen.registry.ops.attention import attention, cache_write, decode_attention
 from ptxgen.registry.ops.experts import moe, route
 from ptxgen.registry.ops.gemm import gemm
@@ -18,6 +19,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "moe",
+    "quantize",
     "rms_norm",
     "rope",
     "route",

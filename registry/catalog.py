@@ -20,6 +20,7 @@ _FAMILIES: tuple[str, ...] = (
     "norm",
     "rope",
     "elementwise",
+    "quantize",
     "sampling",
     "attention",
     "gemm",

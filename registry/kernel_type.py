@@ -131,6 +131,8 @@ class KernelType(StrEnum):
     KV_CACHE_SCATTER_INDIRECT = "KvCacheScatterIndirect"
     Q8_QUANTIZE = "Q8Quantize"
     Q8_DEQUANT = "Q8Dequant"
+    QUANTIZE = "Quantize"
+    GATHER = "Gather"
 
     # Argmax and sampling
     ARG_MAX = "ArgMax"

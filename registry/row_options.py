@@ -94,9 +94,9 @@ class RowOptions:
 class Buffers:
     """Declares the count of rows, and arrays that have the same columns."""
 
-    def __init__(self, b: Builder, p: RowOptions, length: int) -> None:
+    def __init__(self, b: Builder, p: RowOptions, length: int, rows: RowAxes | None = None) -> None:
         self.b, self.p, self.length = b, p, length
-        self.rows = RowAxes(b, p.row_axes)
+        self.rows = rows or RowAxes(b, p.row_axes)
 
     def input(self, name: str) -> Pointer:
         return self.b.input(name, self.p.dtype, **self._layout(name))

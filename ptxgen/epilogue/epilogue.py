@@ -59,6 +59,11 @@ class Epilogue:
         """With a tensor of this name in the accumulator's place."""
         return self._with({}, {}, apply("input", detail=Input(name, Tensor)))
 
+    def after(self, first: EpilogueLike) -> Epilogue:
+        """With the one output of `first` in the accumulator's place."""
+        (result,) = _graph_of(first).results.values()
+        return self._with({}, {}, result)
+
     def declare(self, b: Builder, **frame: Any) -> Tail:
         """Add the inputs and outputs to a kernel's arguments. The keywords are the fields of `Frame`."""
         return Tail(b, self.graph, Frame(**frame))

@@ -8,7 +8,9 @@ import torch
 from ptxgen import ops
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.errors import UsageError
-from ptxgen.formats.base import parse_format
+from ptxgen.pytorch import weights
+from ptxgen.registry.ops.activations import code_type
+from ptxgen.registry.quantize.numbers import NUMBERS
 
 OPERATORS = torch.ops.ptxgen
 
@@ -22,8 +24,10 @@ _GEMM_RESULTS = {
 
 def _define(schema: str, op: Callable[..., Any], result: Callable[..., Any]) -> None:
     """`op` takes the arguments by name, and so does `result`, but for the first."""
-    name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    arguments = getattr(OPERATORS, name).default._schema.arguments
+    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+    name = schema.partition("(")[0]
+    packet, _, overload = name.partition(".")
+    arguments = getattr(getattr(OPERATORS, packet), overload or "default")._schema.arguments
     names = [argument.name for argument in arguments]
     written = {argument.name for argument in arguments if argument.alias_info}
 
@@ -60,12 +64,11 @@ def _indices(x: Any, /, **_: Any) -> Any:
     return x.new_empty(x.shape[:-1], dtype=torch.int64)
 
 
-def _decoded(ids: Any, w: Any, format: str | None = None, out_dtype: Any = None) -> Any:
-    kind = parse_format(format or "f32")
-    columns = w.shape[1] * kind.storage.bytes // kind.block_bytes * kind.block
-    return w.new_empty(
-        (*ids.shape, columns), dtype=out_dtype or (w.dtype if w.is_floating_point() else torch.float32)
-    )
+def _codes(x: Any, dtype: Any, group: int = 0) -> Any:
+    to, (*leading, k) = code_type(dtype), x.shape
+    element = getattr(torch, NUMBERS[to].stored.numpy.name)
+    codes = x.new_empty((*leading, k // 2 if to == "int4" else k), dtype=element)
+    return codes, x.new_empty((*leading, (k + group - 1) // group if group else 1), dtype=torch.float32)
 
 
 def _product(a: Any, b: Any, out_dtype: Any = None, indices: Any = None, **_: Any) -> Any:
@@ -108,15 +111,20 @@ _define(
     _alike,
 )
 _define(
-    "linear(Tensor x, Tensor w, Tensor? bias=None, str? format=None, Tensor? residual=None) -> Tensor",
-    ops.linear,
-    lambda x, w, **_: x.new_empty((*x.shape[:-1], w.shape[0])),
+    "linear(Tensor x, Tensor w, Tensor? bias=None, str? format=None, Tensor? residual=None,"
+    ' str arithmetic="fastest", ScalarType? out_dtype=None, bool batch_invariant=False, str? epilogue=None,'
+    f" {weights.TABLES_SCHEMA}) -> Tensor",
+    weights.linear,
+    weights.linear_result,
 )
 _define(
-    "embedding(Tensor ids, Tensor w, str? format=None, ScalarType? out_dtype=None) -> Tensor",
-    ops.embedding,
-    _decoded,
+    "embedding(Tensor ids, Tensor w, str? format=None, ScalarType? out_dtype=None,"
+    f" {weights.TABLES_SCHEMA}) -> Tensor",
+    weights.embedding,
+    weights.embedding_result,
 )
+_define("quantize(Tensor x, ScalarType dtype, int group=0) -> (Tensor, Tensor)", ops.quantize, _codes)
+_define("quantize.named(Tensor x, str dtype, int group=0) -> (Tensor, Tensor)", ops.quantize, _codes)
 _define(
     "gemm(Tensor a, Tensor b, ScalarType? out_dtype=None, Tensor? offsets=None, Tensor? indices=None,"
     " bool tf32=False, bool batch_invariant=False) -> Tensor",
@@ -142,8 +150,8 @@ _define(
 )
 _define("route(Tensor logits, int top_k, bool normalize=True) -> (Tensor, Tensor)", ops.route, _routes)
 _define(
-    "moe(Tensor x, Tensor ids, Tensor weights, Tensor w_gate, Tensor w_up, Tensor w_down, str format,"
-    " str? down_format=None) -> Tensor",
-    ops.moe,
-    _alike,
+    "moe(Tensor x, Tensor ids, Tensor weights, Tensor w_gate, Tensor w_up, Tensor w_down, str? format=None,"
+    " str? down_format=None, str? up_format=None, Tensor?[]? tables=None) -> Tensor",
+    weights.moe,
+    weights.moe_result,
 )

@@ -26,12 +26,16 @@ class Operands(NamedTuple):
 NO_OPERANDS = Operands(Epilogue(), {}, {})
 
 
+def traced(source: EpilogueLike) -> Epilogue:
+    try:
+        return _traced(source)
+    except TypeError:  # it cannot be a key, so it is traced at each call
+        return Epilogue(source)
+
+
 def sort_operands(source: EpilogueLike, given: Mapping[str, Any]) -> Operands:
     """`given` holds every input, and any outputs that the caller has arrays for."""
-    try:
-        epilogue = _traced(source)
-    except TypeError:  # it cannot be a key, so it is traced at each call
-        epilogue = Epilogue(source)
+    epilogue = traced(source)
     inputs, outputs = epilogue.inputs, epilogue.graph.outputs
     scalars: dict[str, Any] = {}
     arrays: dict[str, Any] = {}

@@ -1,24 +1,34 @@
 """Ops on weight matrices in any format."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 from ptxgen.blocks.vectors import VECTOR_BYTES
-from ptxgen.dtypes import f32, parse_dtype, s32, s64
-from ptxgen.epilogue import Epilogue
+from ptxgen.dtypes import DType, f32, parse_dtype, s32, s64
+from ptxgen.epilogue import Epilogue, Scalar, Tensor
+from ptxgen.epilogue.epilogue import EpilogueLike
+from ptxgen.epilogue.graph import Graph
+from ptxgen.epilogue.terms import Input, apply
 from ptxgen.errors import UsageError
 from ptxgen.formats import FORMATS, QuantizedFormat, WeightFormat
 from ptxgen.formats.base import parse_format
-from ptxgen.options import options_of
-from ptxgen.registry.gemv.parameters import MOST_ROWS, PASS_ROWS, Gemv
+from ptxgen.registry.catalog import find_variant
+from ptxgen.registry.ops import layers
+from ptxgen.registry.ops.activations import gathering
 from ptxgen.registry.ops.call import Call, size_class
 from ptxgen.registry.ops.dispatch import Choice, run
+from ptxgen.registry.ops.epilogues import Accumulator, Operands, hand_over, sort_operands, tensors_of, traced
 from ptxgen.registry.ops.gemm import with_config
+from ptxgen.registry.ops.layers import MAX_ROWS, are_apart, refuse_experts, result_type
 from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
+from ptxgen.registry.quantize.weight import Weight, layer_in, stored_in
 from ptxgen.runtime.devices import DeviceLike
 
-_GEMV_ROWS = (1, 2, 4, 8, PASS_ROWS, MOST_ROWS)
-_GEMM_ROWS = (32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, MOST_ROWS)
+_SMALL_M = 16
+"""The rows of x that the GEMV serves with one pass over the weights."""
+_GEMV_ROWS = (1, 2, 4, 8, _SMALL_M, MAX_ROWS)
+_GEMM_ROWS = (32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, MAX_ROWS)
 """So near each other that the tile which suits one wastes little on the rows just past the one before."""
 
 
@@ -29,53 +39,119 @@ def linear(
     *,
     format: str | None = None,
     residual: Any = None,
+    epilogue: EpilogueLike = None,
+    out_dtype: Any = None,
+    batch_invariant: bool = False,
     constant_weights: bool = False,
     arithmetic: str = "fastest",
     out: Any = None,
     device: DeviceLike = "auto",
+    **operands: Any,
 ) -> Any:
-    """x · wᵀ + bias + residual, for x `[..., k]` and `n` stored rows `w`. `out` may be `residual`.
+    """epilogue(x · wᵀ + bias) + residual, for x `[..., k]` and a `Weight`, or `n` stored rows, `w`.
 
-    Quantised weights are uint8 rows as GGUF stores them, and need their `format`. Up to 16 rows of x take
-    the GEMV, and more a GEMM. One or two rows are rounded to int16 unless `arithmetic` is "f16" or "f32".
+    Quantised rows are uint8 as GGUF stores them, and need their `format`. `operands` are the epilogue's
+    inputs and outputs by name; if it names `bias` or `residual`, it alone applies them. `out` may be
+    `residual`. With GGUF blocks, one or two rows are rounded to int16 unless `arithmetic` is "f16" or "f32".
     """
-    options = (format, constant_weights, arithmetic)
-    return run(_choose_linear, options, device, x=x, w=w, bias=bias, residual=residual, out=out)
+    if type(w) is not Weight and epilogue is None and not operands:  # kept short, for a decode step
+        options = (format, None, out_dtype, batch_invariant, constant_weights, arithmetic)
+        if bias is None and residual is None and out is None:
+            return run(_choose_linear, options, device, x=x, w=w)
+        return run(_choose_linear, options, device, x=x, w=w, bias=bias, residual=residual, out=out)
+    if stored := stored_in(w, format) if type(w) is Weight else None:
+        format, w, bias = stored.scheme, stored.w, stored.bias if bias is None else bias
+    fused, scalars, arrays = None, None, {"bias": bias, "residual": residual}
+    if epilogue is not None or operands:
+        fused, scalars, arrays = _fuse(epilogue, arrays, operands)
+    settings = (format, fused, out_dtype, batch_invariant, constant_weights, arithmetic)
+    if not stored or not layer_in(stored.scheme):
+        return run(_choose_linear, settings, device, scalars, x=x, w=w, **arrays, out=out)
+    inputs = layers.activations(x, stored, device)
+    if operands and (taken := inputs.keys() & operands):
+        raise UsageError(f"the kernel has an argument `{min(taken)}` of its own; choose another name.")
+    return run(
+        _choose_mixed, (*settings, layers.type_of(x).name), device, scalars, **inputs, **arrays, out=out
+    )
 
 
-def _choose_linear(call: Call, named: str | None, constant_weights: bool, arithmetic: str) -> Choice:
-    dtype, x = call.dtype("x"), call.rows("x")
+def _fuse(source: EpilogueLike, usual: dict[str, Any], operands: dict[str, Any]) -> Operands:
+    given = {name: array for name, array in usual.items() if array is not None}
+    return sort_operands(_around(traced(source), "bias" in given, "residual" in given), operands | given)
+
+
+@lru_cache(maxsize=256)
+def _around(epilogue: Epilogue, has_bias: bool, has_residual: bool) -> Epilogue:
+    """With the bias added before it and the residual after, unless it uses them itself."""
+    if has_bias and "bias" not in epilogue.inputs:
+        epilogue = epilogue.after("bias")
+    if has_residual and "residual" not in epilogue.inputs:
+        results, first = epilogue.graph.results, epilogue.outputs[0]
+        residual = apply("input", detail=Input("residual", Tensor))
+        epilogue = Epilogue(Graph(results | {first: results[first] + residual}))
+    return epilogue
+
+
+def _choose_mixed(
+    call: Call,
+    scheme: str,
+    epilogue: Epilogue | None,
+    out_dtype: Any,
+    batch_invariant: bool,
+    constant_weights: bool,
+    arithmetic: str,
+    x_type: str,
+) -> Choice:
+    """`x_type` names the type that x had before it was quantised."""
+    if _read_arithmetic(arithmetic) == "f32":
+        raise UsageError('arithmetic="f32" is for GGUF blocks and floats; this Weight needs tensor cores.')
+    refuse_experts(call, "w", axes=2)
+    epilogue = epilogue or _around(Epilogue(), "bias" in call, "residual" in call)
+    result = result_type(call, epilogue, out_dtype, parse_dtype(x_type))
+    problem = layers.mixed_gemm(call, scheme, epilogue, result)
+    computation = "batch_invariant" if batch_invariant else "form=dense"
+    return "MixedGemm", problem | {"computation": computation, "constant_weights": constant_weights}
+
+
+def _read_arithmetic(given: str) -> str:
+    return str(find_variant("QuantizedGemv").options["arithmetic"].read(given))
+
+
+def _choose_linear(
+    call: Call,
+    named: str | None,
+    epilogue: Epilogue | None,
+    out_dtype: Any,
+    batch_invariant: bool,
+    constant_weights: bool,
+    arithmetic: str,
+) -> Choice:
+    dtype, x, arithmetic = call.dtype("x"), call.rows("x"), _read_arithmetic(arithmetic)
     format, n, k = stored_weights(call, named)
     if k != x.columns:
         raise UsageError(f"w has rows of {k} {format} weights, but x has rows of {x.columns}.")
-    shape = (*x.leading, n)
-    epilogue = Epilogue(" + ".join(["acc", *(name for name in ("bias", "residual") if name in call)]))
-    if "bias" in call:
-        call.whole("bias", shape=(n,))
-        epilogue = epilogue.typed(bias=call.dtype("bias"))
-    if "residual" in call:
-        call.rows("residual", shape=shape)
-    call.result("out", "y", shape)
-    problem = {
-        "k": k,
-        "n": n,
-        "dtype": dtype,
-        "epilogue": epilogue,
-        "strided": are_apart(call, "residual", "out"),
-    }
-    arithmetic = options_of(Gemv)["arithmetic"].read(arithmetic)
-    if x.count > PASS_ROWS and _is_aligned(call):
-        if isinstance(format, QuantizedFormat) and arithmetic != "f32":
-            return "QuantizedGemm", problem | {"format": format, "m": size_class(x.count, _GEMM_ROWS)}
-        if format.storage == dtype:
-            return _dense_gemm(call, problem | {"m": x.count, "transpose_b": True, "batch": 0})
-    problem |= {"m": size_class(x.count, _GEMV_ROWS), "constant_weights": constant_weights}
-    return "QuantizedGemv", problem | {"format": format, "arithmetic": arithmetic}
+    epilogue = epilogue or _around(Epilogue(), "bias" in call, "residual" in call)
+    result = result_type(call, epilogue, out_dtype, dtype)
+    epilogue = hand_over(call, epilogue, Accumulator(x.leading, n), result)
+    # Under batch invariance, the count of rows must not choose between kernels that round differently.
+    takes_gemm = batch_invariant or (x.count > _SMALL_M and _is_aligned(call))
+    if takes_gemm and format.storage == dtype:
+        problem = {"m": max(x.count, 1), "n": n, "k": k, "batch_invariant": batch_invariant}
+        return _dense_gemm(call, problem, epilogue, result)
+    if result != dtype:  # these kernels give the type of x to every array that states none
+        arrays = [name for name, source in epilogue.inputs.items() if source.kind is not Scalar]
+        epilogue = epilogue.typed(**dict.fromkeys((*arrays, *epilogue.outputs), result))
+    shared = {"k": k, "n": n // epilogue.span, "format": format, "dtype": dtype, "epilogue": epilogue}
+    shared |= {"strided": are_apart(call, *tensors_of(call, epilogue))} | _flags(fused_gate=epilogue.span > 1)
+    if takes_gemm and isinstance(format, QuantizedFormat) and arithmetic != "f32":
+        rows = size_class(x.count, _GEMM_ROWS)
+        return "QuantizedGemm", shared | {"m": rows} | _flags(batch_invariant=batch_invariant)
+    shared["m"] = MAX_ROWS if batch_invariant else size_class(x.count, _GEMV_ROWS)
+    return "QuantizedGemv", shared | {"constant_weights": constant_weights, "arithmetic": arithmetic}
 
 
-def are_apart(call: Call, *names: str) -> bool:
-    """Whether any of these arrays has gaps between its rows. The host's are made dense on their way."""
-    return any(name in call and call[name].device and not call.views[name].dense for name in names)
+def _flags(**flags: bool) -> dict[str, bool]:
+    return {name: True for name, is_set in flags.items() if is_set}
 
 
 def _is_aligned(call: Call) -> bool:
@@ -85,13 +161,16 @@ def _is_aligned(call: Call) -> bool:
     return all(nbytes % VECTOR_BYTES == 0 for nbytes in (*starts, *strides))
 
 
-def _dense_gemm(call: Call, problem: dict[str, Any]) -> Choice:
-    renamed = {"x": "a", "w": "b", "y": "c"}
+def _dense_gemm(call: Call, problem: dict[str, Any], epilogue: Epilogue, result: DType) -> Choice:
+    renamed = {"x": "a", "w": "b", **({"y": "c"} if epilogue.outputs == ("y",) else {})}
+    matrices, dtype = ["x", "w", *tensors_of(call, epilogue)], call.dtype("x")
     call.buffers = {name: renamed.get(buffer, buffer) for name, buffer in call.buffers.items()}
-    call.results = {renamed[buffer]: shape for buffer, shape in call.results.items()}
-    if are_apart(call, *call.views):
-        align = call.alignment("x", "w", "residual", "out")
-        problem |= {"strided": True, "align": math.gcd(align, problem["n"] * problem["dtype"].bytes)}
+    call.results = {renamed.get(buffer, buffer): shape for buffer, shape in call.results.items()}
+    problem |= {"dtype": dtype, "out_dtype": None if result == dtype else result, "epilogue": epilogue}
+    problem |= {"transpose_b": True, "batch": 0, "strided": False}
+    if are_apart(call, *matrices) or not _is_aligned(call):
+        row_bytes = problem["n"] // epilogue.span * result.bytes
+        problem |= {"strided": True, "align": math.gcd(call.alignment(*matrices), row_bytes)}
     return "Gemm", with_config(call, problem, None)
 
 
@@ -108,18 +187,41 @@ def embedding(
 
     The result's type is `out_dtype`, or else that of `out`, or else that of `w` (f32 if it is quantised).
     """
-    return run(_choose_embedding, (format, out_dtype), device, ids=ids, w=w, out=out)
+    if type(w) is not Weight:
+        return run(_choose_embedding, (format, out_dtype), device, ids=ids, w=w, out=out)
+    stored = stored_in(w, format)
+    choose = _choose_layer_embedding if layer_in(stored.scheme) else _choose_embedding
+    if stored.places is None:
+        return run(choose, (stored.scheme, out_dtype), device, ids=ids, **stored.buffers, out=out)
+    out_dtype = layers.type_of(out, "out") if out_dtype is None and out is not None else out_dtype
+    rows = run(choose, (stored.scheme, out_dtype), device, ids=ids, **stored.buffers)
+    return run(gathering, (), device, x=rows, order=stored.places, out=out)
 
 
 def _choose_embedding(call: Call, named: str | None, wanted: Any) -> Choice:
-    index_dtype, ids = call.dtype("ids", among=(s32, s64)), rows_of(call, "ids", axes=0)
     format, n, k = stored_weights(call, named)
-    natural = call.dtype("out") if "out" in call else format.storage if format.storage.is_float else f32
+    natural = format.storage if format.storage.is_float else f32
+    return "Embedding", {"k": k, "n": n, "format": format} | _picked_rows(call, k, natural, wanted)
+
+
+def _choose_layer_embedding(call: Call, scheme: str, wanted: Any) -> Choice:
+    refuse_experts(call, "w", axes=2)
+    layer = layer_in(scheme)
+    assert layer
+    return "Embedding", {"layer": layer} | _picked_rows(call, layer.k, f32, wanted)
+
+
+def _picked_rows(call: Call, k: int, natural: DType, wanted: Any) -> dict[str, Any]:
+    index_dtype, ids = call.dtype("ids", among=(s32, s64)), rows_of(call, "ids", axes=0)
+    natural = call.dtype("out") if "out" in call else natural
     output(call, "out", "y", (*ids.leading, k))
-    dtype = natural if wanted is None else parse_dtype(wanted)
-    problem = {"k": k, "n": n, "format": format, "dtype": dtype, "index_dtype": index_dtype}
     row_axes = pass_rows(call, ids, ("ids", "out"), unstrided=("ids", "out"))
-    return "Embedding", problem | {"row_axes": row_axes, "alignment": call.alignment("out")}
+    return {
+        "dtype": natural if wanted is None else parse_dtype(wanted),
+        "index_dtype": index_dtype,
+        "row_axes": row_axes,
+        "alignment": call.alignment("out"),
+    }
 
 
 def stored_weights(
@@ -133,6 +235,7 @@ def stored_weights(
         )
     format = parse_format(named or w.dtype.name)
     call.dtype(name, among=(format.storage,))
+    refuse_experts(call, name, axes)
     if len(w.shape) != axes or w.shape[-1] * w.dtype.bytes % format.block_bytes:
         raise UsageError(
             f"{name} must be rows of {format} blocks of {format.block_bytes} bytes, but has shape {w.shape}."

@@ -34,3 +34,5 @@ NUMBERS = {
 FLOATS = {"f32": f32, "f16": f16, "bf16": bf16}
 SCALE_TYPES = {**FLOATS, "e4m3": e4m3, "e8m0": u8, "uint8": u8}
 ZERO_TYPES = {"int8": s8, **FLOATS}
+LARGEST = {"f16": 65504, "e4m3": 448, "e5m2": 57344, "e2m1": 6, "int8": 127, "int4": 7, "uint8": 255}
+"""The largest finite value of each type."""

@@ -23,6 +23,7 @@ from ptxgen.registry.quantize.checkpoints import (
     signed,
     unpack_words,
 )
+from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.packing import numbers, pack, shaped
 
 Config = Mapping[str, Any]
@@ -31,6 +32,7 @@ _NOT_OF_WEIGHTS = {"input_scale", "input_zero_point", "input_global_scale", "inp
 _NOT_OF_WEIGHTS |= {"activation_scale", "output_scale", "q_scale", "k_scale", "v_scale"}
 """These say how activations and the KV cache may be quantised, which is left to the caller."""
 _NVFP4_GROUP, _MX_GROUP = 16, 32
+_NUMBER_NAMES = {"int4": "int4", "int8": "int8", "float4": "e2m1", "float8": "e4m3"}
 
 
 def from_checkpoint(
@@ -48,6 +50,47 @@ def from_checkpoint(
     if unread := source.unread.keys() - _NOT_OF_WEIGHTS:
         raise UsageError(f"the tensor {min(unread)!r:.80} has no meaning that ptxgen knows in this format.")
     return packed
+
+
+def declared_activations(config: Config) -> dict[str, Any]:
+    """The settings of a layer that quantises its activations as the checkpoint says, if a kernel can.
+
+    Otherwise there are none, and the activations keep their 16 bits, which is the more accurate way.
+    """
+    read = look_up("quant_method", _setting(config, "quant_method"), _READERS)
+    if read is _compressed_tensors:
+        weights, inputs = _weight_scheme(config), _input_scheme(config)
+        if not inputs.get("symmetric", True):
+            return {}
+        x, w = (_NUMBER_NAMES.get(f"{s.get('type', 'int')}{s.get('num_bits')}") for s in (inputs, weights))
+        group, x_group = (_group_along_k(scheme) for scheme in (weights, inputs))
+    elif (
+        config["quant_method"] == "fbgemm_fp8"
+        or (read is _fp8 and config.get("activation_scheme") in ("dynamic", "static"))
+        or (read is _modelopt and str(config.get("quant_algo")).lower().startswith("fp8"))
+    ):
+        x = w = "e4m3"
+        group = x_group = _group_along_k({"block_structure": config.get("weight_block_size")})
+    else:
+        return {}
+    try:
+        layer = Layer.parse({"weights": w, "activations": x, "group": group, "x_group": x_group})
+    except UsageError:
+        return {}
+    return {"activations": layer.activations, "x_group": layer.x_group}
+
+
+def _input_scheme(config: Config) -> Config:
+    """Empty unless all the groups that quantise weights quantise their inputs alike."""
+    groups = [g for g in config["config_groups"].values() if isinstance(g, Mapping) and g.get("weights")]
+    first, *others = (group.get("input_activations") for group in groups)
+    return first if isinstance(first, Mapping) and all(other == first for other in others) else {}
+
+
+def _group_along_k(scheme: Config) -> object:
+    block = scheme.get("block_structure")
+    size = block[-1] if isinstance(block, list | tuple) and block else scheme.get("group_size")
+    return 0 if size in (None, -1) else size
 
 
 class _Source:

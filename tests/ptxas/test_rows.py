@@ -10,6 +10,7 @@ FULLEST = {
     "Softmax": ("dim", 64),
     "BatchedArgMax": ("length", 64),
     "Sample": ("vocab_size", 40),
+    "Quantize": ("k", 32),
 }
 
 

@@ -17,11 +17,11 @@ PACKAGES = {
         Request read_spec export read_export Exported
         Report compare read_ceiling GemmConfig Tuner Tuning assemble find_ptxas
         Builder Family Variant register load_plugin installed_plugins export_kernel testing
-        shard_rows shard_columns shard_range
+        Weight shard_rows shard_columns shard_range
         PtxgenError UsageError EmitError UnsupportedError DeviceError SimulatorError
     """,
     "ptxgen.ops": """
-        linear embedding gemm moe route rms_norm layer_norm softmax rope swiglu
+        linear embedding gemm moe route rms_norm layer_norm softmax rope swiglu quantize
         attention decode_attention cache_write argmax sample
     """,
     "ptxgen.epilogue": """

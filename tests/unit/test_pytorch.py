@@ -54,6 +54,7 @@ def cases(place):
     expert = Q8_0.random(np.random.default_rng(1), 64, 64)
     experts, dense = tensor(np.stack([0 * expert, expert])), tensor(Q8_0.decode(expert))
     routes = tensor([[1, 0]] * 3, torch.int32), tensor([[0.25, 0.75]] * 3)
+    scales = x.view(2, 3, 2, 32).abs().amax(-1, keepdim=True) / 127
     attend = F.scaled_dot_product_attention
     settings = (
         tensor([0.7] * 3),
@@ -73,6 +74,7 @@ def cases(place):
         "rope": ((tensor([[[1.0, 0.0]]]), tensor([2])), tensor([[[np.cos(2), np.sin(2)]]])),
         "linear": ((x, w, bias[:24], "q8_0"), F.linear(x, decoded, bias[:24])),
         "embedding": ((ids, w, "q8_0", torch.float16), decoded[ids]),
+        "quantize": ((x, torch.int8, 32), (x.view(2, 3, 2, 32) / scales).round().view(x.shape)),
         "gemm": ((a, b.T), a.float() @ b.float().T),
         "attention": ((q, k, v, True), attend(q.float(), k.float(), v.float(), is_causal=True)),
         "decode_attention": (
@@ -104,7 +106,7 @@ def test_an_operator_is_right_and_passes_opcheck(name, place):
         assert torch.equal(k_cache[[0, 1], :, [1, 2]], k)
     else:
         assert_close(got[0] if isinstance(got, tuple) else got, expected)
-    assert set(torch.library.opcheck(getattr(OPS, name), arguments).values()) == {"SUCCESS"}
+    assert set(torch.library.opcheck(getattr(OPS, name).default, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize(("dtype", "out_dtype"), [("float8_e4m3fn", None), ("float16", torch.float32)])

@@ -1,0 +1,122 @@
+"""Multiplying by a `Weight` whose scales are separate tensors: preparing x, and choosing the `MixedGemm`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from ptxgen.dtypes import DType, f32, parse_dtype
+from ptxgen.epilogue import Epilogue
+from ptxgen.errors import UnsupportedError, UsageError
+from ptxgen.registry.ops.activations import gathering, quantization
+from ptxgen.registry.ops.call import FLOATS, Call, size_class
+from ptxgen.registry.ops.dispatch import Choice, run
+from ptxgen.registry.ops.epilogues import Accumulator, hand_over, tensors_of
+from ptxgen.registry.quantize.weight import Stored, layer_in
+from ptxgen.runtime.devices import DeviceLike
+from ptxgen.runtime.plan import inspect
+
+MAX_ROWS = 65535 * 16
+"""Of x, in one product."""
+
+_ROW_CLASSES = (8, 16, 32, 64, 96, 128, 192, 256, 512, 1024, 2048, MAX_ROWS)
+_FIRST_FP8_SM = 89
+
+_types: dict[Any, DType] = {}
+"""By each framework's own dtype, which is far quicker to get than an array's layout."""
+
+
+def type_of(array: Any, name: str = "x") -> DType:
+    own = getattr(array, "dtype", None)
+    if (dtype := _types.get(own)) is None:
+        dtype = inspect(name, array)[1].dtype
+        if own is not None:
+            _types[own] = dtype
+    return dtype
+
+
+def activations(
+    x: Any, w: Stored, device: DeviceLike, name: str = "w", offsets: Any = None, indices: Any = None
+) -> dict[str, Any]:
+    """The arrays that the product of x and `w` reads, after the launches that bring x into shape.
+
+    Tensor cores take no f32, so such rows go as f16, each with a power of two that keeps it in range.
+    """
+    routing = {} if offsets is None else {"offsets": offsets}
+    if (layer := layer_in(w.scheme)) is None:
+        return {"x": x, **routing, "indices": indices, **w.buffers}
+    narrows = not layer.scales_x and type_of(x) is f32
+    if w.order is not None:
+        options = (name, w.places.shape[-1])
+        x, indices = run(_sorting, options, device, x=x, order=w.order, indices=indices, **routing), None
+    elif narrows and indices is not None:  # the epilogue reads the rows' scales in the order of y
+        x, indices = run(gathering, (), device, x=x, indices=indices), None
+    if indices is not None:
+        routing["indices"] = indices
+    if not narrows and not layer.scales_x:
+        return {"x": x, **routing, **w.buffers}
+    codes, scales = run(_quantizing, (name, w.scheme), device, x=x)
+    return {"x": codes, "x_row_scale" if narrows else "x_scales": scales, **routing, **w.buffers}
+
+
+def _check_columns(call: Call, name: str, k: int) -> None:
+    call.dtype("x")
+    if call["x"].shape[-1:] != (k,):
+        raise UsageError(f"{name} has rows of {k} weights, but its input has shape {call['x'].shape}.")
+
+
+def refuse_experts(call: Call, name: str, axes: int) -> None:
+    if len(call[name].shape) == axes + 1 and axes < 3:
+        raise UsageError("w must be rows of weights, but has an axis of experts, which only `ops.moe` takes.")
+
+
+def _sorting(call: Call, name: str, k: int) -> Choice:
+    _check_columns(call, name, k)
+    refuse_experts(call, "order", axes=1 + ("offsets" in call))
+    return gathering(call)
+
+
+def _quantizing(call: Call, name: str, scheme: str) -> Choice:
+    layer = layer_in(scheme)
+    assert layer
+    _check_columns(call, name, layer.k)
+    if layer.has_fp8_x and call.target.sm < _FIRST_FP8_SM:
+        raise UnsupportedError(
+            f'FP8 activations need sm_89 or later, not {call.target}. Make the Weight with activations="f16".'
+        )
+    return quantization(call, layer.activations, layer.x_group)
+
+
+def mixed_gemm(
+    call: Call, scheme: str, epilogue: Epilogue, result: DType, classes: Sequence[int] = _ROW_CLASSES
+) -> dict[str, Any]:
+    """Pass the arrays that `activations` gave, and the epilogue's. It gives all parameters but the form."""
+    layer = layer_in(scheme)
+    assert layer
+    if layer.scales_x:
+        call.rows("x_scales")
+    else:
+        _check_columns(call, "w", layer.k)
+        layer = replace(layer, activations=call.dtype("x").name)
+    if "x_row_scale" in call:
+        epilogue = epilogue.after("x_row_scale: PerRow[f32]; acc * x_row_scale")
+    x = call.rows("x")
+    rows = call.rows("indices", axes=0) if "indices" in call else x
+    epilogue = hand_over(call, epilogue, Accumulator(rows.leading, layer.n, groups=layer.experts), result)
+    problem = {"m": size_class(rows.count, classes), "layer": replace(layer, output=result.name)}
+    strided = {"strided": True} if are_apart(call, "x", *tensors_of(call, epilogue)) else {}
+    return problem | {"epilogue": epilogue} | strided
+
+
+def result_type(call: Call, epilogue: Epilogue, out_dtype: Any, usual: DType) -> DType:
+    """`out_dtype`, or else the type of `out`, unless the epilogue states the type of that output."""
+    if out_dtype is not None:
+        if (dtype := parse_dtype(out_dtype)) not in FLOATS:
+            raise UsageError(f"out_dtype is f32, f16 or bf16, not {dtype}. Use an epilogue's `cast`.")
+        return dtype
+    is_free = epilogue.graph.outputs[epilogue.outputs[0]].dtype is None
+    return call.dtype("out") if "out" in call and is_free else usual
+
+
+def are_apart(call: Call, *names: str) -> bool:
+    """Whether any of these arrays has gaps between its rows. The host's are made dense on their way."""
+    return any(name in call and call[name].device and not call.views[name].dense for name in names)

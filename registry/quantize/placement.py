@@ -1,0 +1,50 @@
+"""Moving the arrays of a weight between the host, ptxgen's device arrays and torch."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.registry.quantize.packing import numbers
+from ptxgen.runtime import DeviceArray, resolve_device, to_device
+from ptxgen.runtime.devices import device_name
+from ptxgen.runtime.frameworks import CUPY, TORCH, framework_of
+from ptxgen.runtime.plan import inspect
+
+
+def on_host(name: str, array: Any) -> Array:
+    """As numpy. An array that is on the host already is not copied."""
+    if isinstance(array, DeviceArray):
+        return array.numpy()
+    return numbers(name, array.get() if framework_of(array) is CUPY else array)
+
+
+def home_of(array: Any) -> Any:
+    """What `moved` takes to put another array beside this one."""
+    if framework_of(array) is TORCH:
+        return array.device
+    return (framework_of(array) and inspect("the weights", array)[1].device) or "cpu"
+
+
+def moved(array: Any, device: Any) -> Any:
+    """A `torch.device` gives a tensor, and a tensor stays one on any device that torch has."""
+    torch = sys.modules.get("torch")
+    is_tensor, name = framework_of(array) is TORCH, device_name(device)
+    if torch and isinstance(device, torch.device):
+        return (array if is_tensor else _as_tensor(on_host("the weights", array))).to(device)
+    if name == "cpu":
+        return array.cpu() if is_tensor else on_host("the weights", array)
+    place = resolve_device(device)
+    if is_tensor and device_name(place) != "sim":
+        return array.to(device_name(place))
+    if isinstance(array, DeviceArray) and array.device is place:
+        return array
+    return to_device(on_host("the weights", array), place, constant=True)
+
+
+def _as_tensor(array: Array) -> Any:
+    """A copy, since a GGUF file's arrays are read-only. torch takes numpy's bf16 and FP8 only as bits."""
+    torch = sys.modules["torch"]
+    bits = np.array(array, order="C").view(f"i{array.itemsize}")
+    return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))

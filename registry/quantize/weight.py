@@ -1,0 +1,244 @@
+"""`Weight`: a matrix of weights in any format or scheme, with all that the ops need to multiply by it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ptxgen.dtypes import Array
+from ptxgen.errors import UsageError
+from ptxgen.formats import FORMATS, WeightFormat
+from ptxgen.formats.base import parse_format
+from ptxgen.registry.quantize import reference
+from ptxgen.registry.quantize.checkpoints import Packed
+from ptxgen.registry.quantize.layer import Layer
+from ptxgen.registry.quantize.placement import home_of, moved, on_host
+from ptxgen.registry.quantize.quantization_config import declared_activations, from_checkpoint
+from ptxgen.registry.quantize.rounding import round_to
+from ptxgen.runtime.plan import inspect
+
+
+class Stored(NamedTuple):
+    """What a `Weight` holds. The first four arrays are as `mixed.pack` gives them."""
+
+    scheme: str
+    """A format's name, or a `Layer` as text: text is quick to hash, and a torch operator can take it."""
+    w: Any
+    scales: Any = None
+    zeros: Any = None
+    tensor_scale: Any = None
+    order: Any = None
+    """Under act-order, the column of x that each stored column meets, or -1 for padding."""
+    places: Any = None
+    """The inverse: where each of the matrix's own columns is stored."""
+    bias: Any = None
+
+    @property
+    def buffers(self) -> dict[str, Any]:
+        """The arrays that a kernel decodes the weights from, by its names for them."""
+        return {"w": self.w, "scales": self.scales, "zeros": self.zeros, "tensor_scale": self.tensor_scale}
+
+    def map(self, function: Callable[[Any], Any]) -> Stored:
+        return Stored(self.scheme, *(None if array is None else function(array) for array in self[1:]))
+
+    def to_host(self) -> Stored:
+        return self.map(lambda array: on_host("the weights", array))
+
+
+class Weight:
+    """A matrix `[n, k]`, or one for each expert, for `ops.linear`, `ops.embedding` and `ops.moe`.
+
+    `rows` are GGUF blocks as stored, `[n, bytes]` or `[experts, n, bytes]`, or floats. They are not copied.
+    """
+
+    _stored: Stored
+
+    def __init__(self, rows: Any, format: str | None = None) -> None:
+        layout = inspect("rows", rows)[1]
+        if format is None and layout.dtype.name not in FORMATS:
+            raise UsageError(
+                f'rows holds {layout.dtype.numpy.name}, so say how it is quantised: Weight(rows, "q4_k").'
+            )
+        kind, shape = parse_format(format or layout.dtype.name), layout.shape
+        is_whole = len(shape) in (2, 3) and shape[-1] * layout.dtype.bytes % kind.block_bytes == 0
+        if layout.dtype != kind.storage or not is_whole or 0 in shape:
+            raise UsageError(
+                f"rows must be {kind.storage.numpy.name} rows of {kind} blocks of {kind.block_bytes} bytes, "
+                f"but is {layout.dtype.numpy.name} with shape {shape}."
+            )
+        self._stored = Stored(kind.name, rows)
+
+    @staticmethod
+    def from_checkpoint(
+        tensors: Mapping[str, Any] | Sequence[Mapping[str, Any]], config: Mapping[str, Any], **settings: Any
+    ) -> Weight:
+        """From one layer's tensors by their own names, or a list of those for each expert.
+
+        `config` is the model's `quantization_config`. `settings` overrule what it says of the activations, as
+        `activations="f16"` does, or give `v1_zeros`. The result lies where the tensors do.
+        """
+        experts: list[Any] = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+        if not experts or not all(isinstance(each, Mapping) for each in (*experts, config)):
+            raise UsageError(
+                "from_checkpoint takes a dict of a layer's tensors, or a list with one for each expert, "
+                "and the quantization_config as a dict."
+            )
+        if "output" in settings or "sort_columns" in settings:
+            raise UsageError(
+                "a Weight sorts its own columns, and the op's out_dtype gives the output's type."
+            )
+        if "activations" not in settings:
+            settings = declared_activations(config) | settings
+        layers = []
+        for each in experts:
+            arrays = {name: on_host(str(name), t) for name, t in each.items() if t is not None}
+            # An f32 output keeps the bias from being rounded.
+            layers.append(
+                _from_packed(from_checkpoint(arrays, config, sort_columns=True, output="f32", **settings))
+            )
+        stored = layers[0] if isinstance(tensors, Mapping) else stacked(layers)
+        matrix = max(experts[0].values(), key=lambda tensor: len(getattr(tensor, "shape", ())))
+        return weight_of(stored).to(home_of(matrix))
+
+    @staticmethod
+    def quantize(matrix: Any, scheme: str | Layer | Mapping[str, Any]) -> Weight:
+        """Round `[n, k]` or `[experts, n, k]` to a GGUF format, or to a scheme with separate scales.
+
+        A scheme, such as "weights=int4,group=128", has the settings of a `mixed.Layer`, whose sizes the
+        matrix gives. The result lies where the matrix does.
+        """
+        values, kind = on_host("matrix", matrix).astype(np.float32, copy=False), parse_scheme(scheme)
+        if values.ndim not in (2, 3) or not values.size:
+            raise UsageError(f"matrix must be [n, k] or [experts, n, k], but has shape {values.shape}.")
+        if not np.isfinite(values).all():
+            raise UsageError("matrix holds a NaN or an infinity, which no scale can stand for.")
+        if isinstance(kind, WeightFormat):
+            return Weight(kind.encode(values), kind.name).to(home_of(matrix))
+        layer = replace(kind, n=values.shape[-2], k=values.shape[-1], experts=0)
+        layers = [
+            _from_packed(Packed(layer, round_to(layer, each)))
+            for each in values.reshape(-1, layer.n, layer.k)
+        ]
+        return weight_of(stacked(layers) if values.ndim == 3 else layers[0]).to(home_of(matrix))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """`(n, k)`, or `(experts, n, k)`."""
+        stored = self._stored
+        if layer := layer_in(stored.scheme):
+            return (*layer.matrices, layer.n, layer.k if stored.places is None else stored.places.shape[-1])
+        (*rows, elements), kind = _shape(stored.w), FORMATS[stored.scheme]
+        return (*rows, elements * kind.storage.bytes // kind.block_bytes * kind.block)
+
+    @property
+    def nbytes(self) -> int:
+        """Of all its arrays."""
+        layouts = [inspect("the weights", array)[1] for array in self._stored[1:] if array is not None]
+        return sum(math.prod(layout.shape) * layout.dtype.bytes for layout in layouts)
+
+    def dequantize(self) -> Array:
+        """The weights as f32 numpy, with the columns in their own order. A checkpoint's bias is left out."""
+        stored = self._stored.to_host()
+        if (layer := layer_in(stored.scheme)) is None:
+            return FORMATS[stored.scheme].decode(stored.w)
+        if layer.experts:  # one at a time, since the decoding works in float64
+            return np.stack([weight_of(expert).dequantize() for expert in unstacked(stored)])
+        values = reference.dequantize(layer, stored.buffers).astype(np.float32, order="C")
+        return values if stored.places is None else values.take(stored.places, axis=1)
+
+    def to(self, device: Any) -> Weight:
+        """The same weights on "cpu", "cuda", "cuda:N" or "sim", or as tensors on a `torch.device`.
+
+        Tensors stay tensors wherever torch can hold them. Other arrays become numpy's or ptxgen's.
+        """
+        return weight_of(self._stored.map(lambda array: moved(array, device)))
+
+    def __repr__(self) -> str:
+        return f"Weight({self._stored.scheme!r}, shape={self.shape})"
+
+
+def stored_in(weight: Weight, format: str | None = None) -> Stored:
+    """`format` is the caller's argument for stored rows."""
+    if format is not None:
+        raise UsageError("a Weight knows its own format, so leave that argument out.")
+    return weight._stored
+
+
+def weight_of(stored: Stored) -> Weight:
+    """Nothing is checked here. A kernel checks each array that it is given."""
+    weight = object.__new__(Weight)
+    weight._stored = stored
+    return weight
+
+
+def layer_in(scheme: str) -> Layer | None:
+    """None for a format."""
+    return _parse_layer(scheme) if "=" in scheme else None
+
+
+_parse_layer = lru_cache(maxsize=1024)(Layer.parse)
+
+
+def parse_scheme(scheme: object) -> WeightFormat | Layer:
+    if isinstance(scheme, WeightFormat) or (
+        isinstance(scheme, str) and "=" not in scheme and "{" not in scheme
+    ):
+        return parse_format(scheme)
+    layer = Layer.parse(scheme)
+    if layer.bias or layer.output != "auto":
+        raise UsageError("a scheme has no bias or output. Give the op a bias, or an out_dtype.")
+    return layer
+
+
+def scheme_of(layer: Layer) -> str:
+    """f16 and bf16 activations share one packing, so the op settles which a layer gets, and its output."""
+    activations = layer.activations if layer.scales_x else "f16"
+    return str(replace(layer, activations=activations, output="auto", bias=False))
+
+
+def stacked(experts: Sequence[Stored]) -> Stored:
+    """Layers on the host as one with an axis of experts. Any that lacks zero points or an order gets one."""
+    layers = [Layer.parse(expert.scheme) for expert in experts]
+    layer = next((each for each in layers if each.zeros != "none"), layers[0])
+    if any(each.experts for each in layers):
+        raise UsageError("these tensors have an axis of experts already, so pass their dict, not a list.")
+    for each in layers:
+        if each not in (layer, replace(layer, zeros="none")):
+            raise UsageError(f"the experts must be alike, but one is {layer} and another {each}.")
+    columns: dict[str, Any] = {}
+    for name in Stored._fields[1:]:
+        arrays = [getattr(expert, name) for expert in experts]
+        if (model := next((array for array in arrays if array is not None), None)) is not None:
+            neutral = (
+                np.arange(layer.k, dtype=np.int32) if name in ("order", "places") else np.zeros_like(model)
+            )
+            join = np.concatenate if name == "tensor_scale" else np.stack
+            columns[name] = join([neutral if array is None else array for array in arrays])
+    return Stored(scheme_of(replace(layer, experts=len(experts))), **columns)
+
+
+def unstacked(stored: Stored) -> list[Stored]:
+    """Each expert of a layer on the host, as views."""
+    layer = Layer.parse(stored.scheme)
+    one = stored._replace(scheme=scheme_of(replace(layer, experts=0)))
+    return [one.map(itemgetter(expert)).map(np.atleast_1d) for expert in range(layer.experts)]
+
+
+def _from_packed(packed: Packed) -> Stored:
+    stored = Stored(scheme_of(packed.layer), **packed.buffers)
+    if packed.order is None:
+        return stored
+    return stored._replace(
+        order=packed.order.astype(np.int32), places=np.argsort(packed.order).astype(np.int32)
+    )
+
+
+def _shape(array: Any) -> tuple[int, ...]:
+    """An array that is known only through DLPack has no `shape`."""
+    return tuple(array.shape) if hasattr(array, "shape") else inspect("rows", array)[1].shape
