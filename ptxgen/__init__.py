@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from ptxgen.registry import KernelType, build, find_variant, register, variants
     from ptxgen.registry.export import Exported, export, read_export
     from ptxgen.registry.export_kernel import export_kernel
-    from ptxgen.registry.gemm.config import GemmConfig
+    from ptxgen.registry.matmul.config import GemmConfig
     from ptxgen.registry.quantize.sharding import shard_columns, shard_range, shard_rows
     from ptxgen.registry.quantize.weight import Weight
     from ptxgen.registry.request import Request
@@ -76,7 +76,7 @@ _HOMES = {
     "registry": "KernelType build find_variant register variants",
     "registry.export": "Exported export read_export",
     "registry.export_kernel": "export_kernel",
-    "registry.gemm.config": "GemmConfig",
+    "registry.matmul.config": "GemmConfig",
     "registry.quantize.sharding": "shard_columns shard_range shard_rows",
     "registry.quantize.weight": "Weight",
     "registry.request": "Request",

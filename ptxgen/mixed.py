@@ -1,6 +1,6 @@
 """Describing and packing the layers of `MixedGemm`. `docs/mixed.md` is the guide."""
 
-from ptxgen.registry.mixed.problem import Computation, MixedConfig
+from ptxgen.registry.matmul.variants.mixed import Computation, MixedConfig
 from ptxgen.registry.quantize.checkpoints import from_awq, from_gptq
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.packing import pack, pack_int4

@@ -13,9 +13,9 @@ from ptxgen.registry.kernel_type import KernelType
 from ptxgen.targets import TARGETS, Target
 from ptxgen.variant import Variant
 
-# The subpackages, each of which lists its rows in `VARIANTS`.
+# The modules, each of which lists its rows in `VARIANTS`.
 _FAMILIES: tuple[str, ...] = (
-    "gemv",
+    "matmul.variants.gemv",
     "dequant",
     "norm",
     "rope",
@@ -23,9 +23,10 @@ _FAMILIES: tuple[str, ...] = (
     "quantize",
     "sampling",
     "attention",
-    "gemm",
-    "qgemm",
-    "mixed",
+    "matmul.variants.gemm",
+    "matmul.variants.quantized",
+    "moe",
+    "matmul.variants.mixed",
 )
 _BUILT_IN = frozenset(map(fold, KernelType))
 

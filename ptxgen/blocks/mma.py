@@ -171,6 +171,7 @@ def find_atom(shape: str, a: str | DType, b: str | DType | None = None, sums: DT
     raise UsageError(f"no matrix instruction on {a} has the shape {shape}; there are {', '.join(shapes)}.")
 
 
+@cache
 def largest_warp_atom(
     target: str | Target, a: str | DType, b: str | DType | None = None, sums: DType | None = None
 ) -> Atom:

@@ -205,13 +205,13 @@ class AsyncStream(_MBarrierStream):
 
 
 class PlainStream(RowStream):
-    """Named barriers 0 and 1 are left to the kernel. Each stage takes two of the others."""
+    """Each stage takes two named barriers, which leaves one for the kernel."""
 
     most_stages = 7
 
     def __init__(self, b: Builder, stages: int, rows: int, row_pitch: int, consumer_warps: int) -> None:
         super().__init__(b, stages, rows, row_pitch, consumer_warps)
-        self.current = b.var(u32, 0)
+        self.current, self._barriers = b.var(u32, 0), b.named_barrier(b.threads, 2 * stages)
 
     @contextmanager
     def producing(self, in_flight: int) -> Iterator[None]:
@@ -247,10 +247,14 @@ class PlainStream(RowStream):
         self._advance()
 
     def _full(self, stage: Index, wait: bool) -> None:
-        self.b.barrier(2 + 2 * stage, self.b.threads, wait=wait)
+        self._meet(2 * stage, wait)
 
     def _empty(self, stage: Index, wait: bool) -> None:
-        self.b.barrier(3 + 2 * stage, self.b.threads, wait=wait)
+        self._meet(2 * stage + 1, wait)
+
+    def _meet(self, index: Index, wait: bool) -> None:
+        barrier = self._barriers[index]
+        (barrier.sync if wait else barrier.arrive)()
 
     def _advance(self) -> None:
         self.current.set(select(self.current == self.stages - 1, 0, self.current + 1))

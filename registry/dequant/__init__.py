@@ -9,7 +9,7 @@ _SCHEDULE = "a thread decodes up to 64 weights"
 _Q4K, _Q6K = {"format": FORMATS["q4_k"]}, {"format": FORMATS["q6_k"]}
 
 VARIANTS = (
-    Variant("Dequant", DEQUANT, ["k", "n", "format", "dtype"], "y = w, from any format", _SCHEDULE),
+    Variant("Dequant", DEQUANT, ["k", "n", "format", "dtype", "layer"], "y = w, from any format", _SCHEDULE),
     Variant("Q4KDequant", DEQUANT, ["k", "n"], "y = w, from Q4_K", _SCHEDULE, _Q4K),
     Variant(
         "Q4KDequantFp16", DEQUANT, ["k", "n"], "y = w, from Q4_K to f16", _SCHEDULE, {**_Q4K, "dtype": f16}
@@ -18,7 +18,7 @@ VARIANTS = (
     Variant(
         "Embedding",
         DEQUANT,
-        ["k", "n", "format", "dtype", "index_dtype", "row_axes", "alignment"],
+        ["k", "n", "format", "dtype", "index_dtype", "row_axes", "alignment", "layer"],
         "y[i] = w[ids[i]], from any format; an id out of range gives zeros",
         _SCHEDULE,
         {"gathers": True},

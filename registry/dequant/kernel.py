@@ -7,16 +7,25 @@ from typing import Any
 import numpy as np
 
 from ptxgen.blocks.vectors import VECTOR_BYTES, store_floats
-from ptxgen.dtypes import Array, DType, f32, s32, s64, u8, u32, u64
+from ptxgen.dtypes import Array, DType, f32, s32, s64, u32, u64
+from ptxgen.errors import UsageError
 from ptxgen.expr import Size, ceil_div
 from ptxgen.formats import WeightFormat
 from ptxgen.formats.base import format_option
-from ptxgen.options import choice, count, element_type
+from ptxgen.options import choice, count, element_type, parsed
 from ptxgen.ptx import Builder, select
+from ptxgen.registry.matmul.operands.base import WeightOperand
+from ptxgen.registry.matmul.operands.blocks import BlockWeights
+from ptxgen.registry.matmul.operands.codes import ScaledCodes
+from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.row_axes import RowAxes, row_axes_option, sample_sizes
 from ptxgen.variant import Family
 
 _THREADS = 128
+
+
+def _parse_layer(given: object) -> Layer | None:
+    return None if given is None or str(given).strip().lower() == "none" else Layer.parse(given)
 
 
 @dataclass(frozen=True)
@@ -30,28 +39,39 @@ class Dequant:
     alignment: int = choice(
         VECTOR_BYTES, "the most bytes that the address of y must be a multiple of", (2, 4, 8, 16)
     )
+    layer: Layer | None = parsed(
+        None, "in place of k, n and format: the layer that `mixed.pack` made the buffers for", _parse_layer
+    )
     gathers: bool = False
 
     def __post_init__(self) -> None:
         self.format.for_rows_of(self.k)
+        if self.layer and (self.k, self.n, self.format) != (Dequant.k, Dequant.n, Dequant.format):
+            raise UsageError("a layer says what k, n and format would; leave those out.")
+        if self.layer and self.layer.experts:
+            raise UsageError("the layer must be one matrix, with no experts.")
+
+    @property
+    def weights(self) -> WeightOperand:
+        return ScaledCodes.of(self.layer) if self.layer else BlockWeights(self.n, self.k, self.format)
 
 
 def dequant(b: Builder, p: Dequant) -> None:
-    format = p.format.for_rows_of(p.k)
+    w = p.weights
     tokens = RowAxes(b, p.row_axes) if p.gathers else None
-    rows: Size = tokens.count if tokens else p.n
+    rows: Size = tokens.count if tokens else w.n
     ids = b.input("ids", p.index_dtype, **tokens.layout("ids")) if tokens else None
-    w = b.input("w", format.storage, format.shape(p.n, p.k), align=VECTOR_BYTES)
-    width = math.gcd(p.k, max(1, p.alignment // p.dtype.bytes))
-    layout = tokens.layout("y", (p.k,), width) if tokens else {"shape": (p.n, p.k)}
+    buffers = w.declare(b, (), read_early=False)
+    width = math.gcd(w.k, max(1, p.alignment // p.dtype.bytes))
+    layout = tokens.layout("y", (w.k,), width) if tokens else {"shape": (w.n, w.k)}
     y = b.output("y", p.dtype, align=p.alignment, **layout)
 
-    slices = p.k // format.block * format.parts
-    across = min(1 << (slices - 1).bit_length(), _THREADS)
-    down = _THREADS // across
-    b.launch(grid=(ceil_div(rows, down), ceil_div(slices, across)), block=(across, down))
+    slices = -(-w.k // w.slice_columns)
+    per_row = min(1 << (slices - 1).bit_length(), _THREADS)
+    rows_each = _THREADS // per_row
+    b.launch(grid=(ceil_div(rows, rows_each), ceil_div(slices, per_row)), block=(per_row, rows_each))
     b.release_next_kernel()
-    row, index = b.block.x * down + b.thread.y, b.block.y * across + b.thread.x
+    row, index = b.block.x * rows_each + b.thread.y, b.block.y * per_row + b.thread.x
     b.wait_for_previous_kernel()
     b.exit(where=(row >= rows) | (index >= slices))
 
@@ -59,31 +79,39 @@ def dequant(b: Builder, p: Dequant) -> None:
     if ids is not None:
         # As an unsigned number, a negative id is a large one.
         wanted = ids[token].load().view(u64 if p.index_dtype == s64 else u32)
-        exists = wanted < p.n
+        exists = wanted < w.n
         source = select(exists, wanted.to(u32), 0)
 
-    b.comment(f"Decode one part of a {format} block")
-    block = index // format.parts
-    out = y[*token, block * format.block]
-    for column, weights in format.read_weights(
-        w[source].cast(u8) + block * format.block_bytes, index % format.parts
-    ):
-        store_floats(out + column, weights if exists is None else [select(exists, x, 0.0) for x in weights])
+    b.comment("Decode one slice of a row")
+    out = y[*token]
+    for column, weights in w.row_reader(buffers, source)(index):
+        values = weights if exists is None else [select(exists, x, 0.0) for x in weights]
+        store_floats(out + column, values, b.value(column) < w.k if w.k % w.slice_columns else None)
 
 
-def reference(p: Dequant, w: Array, ids: Array | None = None) -> Array:
+def reference(p: Dequant, ids: Array | None = None, **buffers: Array) -> Array:
+    w = p.weights
     if ids is None:
-        return p.format.decode(w).astype(p.dtype.numpy)
-    exists = (ids >= 0) & (ids < p.n)
-    return np.where(exists[..., None], p.format.decode(w[np.where(exists, ids, 0)]), 0).astype(p.dtype.numpy)
+        return w.dequantize(buffers).astype(p.dtype.numpy)
+    exists = (ids >= 0) & (ids < w.n)
+    rows = np.where(exists, ids, 0)
+    picked = w.dequantize(buffers)[rows] if p.layer else p.format.decode(buffers["w"][rows])
+    return np.where(exists[..., None], picked, 0).astype(p.dtype.numpy)
 
 
 def sample(p: Dequant, rng: "np.random.Generator") -> dict[str, Any]:
-    inputs = {"w": p.format.random(rng, p.n, p.k)}
+    inputs, n = p.weights.sample(rng, ()), p.weights.n
     if p.gathers:
-        ids = np.array([*rng.integers(p.n, size=3), p.n - 1, -1, p.n], p.index_dtype.numpy)
+        ids = np.array([*rng.integers(n, size=3), n - 1, -1, n], p.index_dtype.numpy)
         inputs["ids"] = np.resize(ids, tuple(sample_sizes(p.row_axes, len(ids)).values()))
     return inputs
 
 
-DEQUANT = Family(Dequant, dequant, reference, sample, limit=lambda _: 0.0)
+def limit(p: Dequant) -> float:
+    """A format's decoding is exact. A layer's weight is a product of up to three numbers, rounded twice."""
+    from ptxgen.checking import limit_for
+
+    return limit_for(p.dtype) if p.layer else 0.0
+
+
+DEQUANT = Family(Dequant, dequant, reference, sample, limit)

@@ -55,7 +55,7 @@ def gemm(
 def _choose(
     call: Call, epilogue: Epilogue, out_dtype: Any, tf32: bool, batch_invariant: bool, config: Any
 ) -> Choice:
-    from ptxgen.registry.gemm.problem import OPERAND_TYPES, Gemm
+    from ptxgen.registry.matmul.variants.gemm import OPERAND_TYPES, Gemm
 
     dtype = call.dtype("a", OPERAND_TYPES)
     call.dtype("b", (dtype,))
@@ -97,17 +97,17 @@ def with_config(call: Call, problem: dict[str, Any], config: Any) -> dict[str, A
 
 @lru_cache(maxsize=1024)
 def _best_config(parameters: tuple[tuple[str, Any], ...], target: Target, gpu: str) -> Any:
-    from ptxgen.registry.gemm import cost, space
-    from ptxgen.registry.gemm.config import GemmConfig
+    from ptxgen.registry.matmul import heuristics, rules
+    from ptxgen.registry.matmul.config import GemmConfig
     from ptxgen.registry.tuning import usual_tuning
 
     variant = find_variant("Gemm")
-    p = variant.parameters(variant.read_options(dict(parameters)))
+    p = variant.parameters(variant.read_options(dict(parameters))).matmul
     if tuned := usual_tuning().config(variant, dict(parameters), target.name, gpu):
         with suppress(UsageError):
-            space.check(p, config := GemmConfig.parse(tuned), target)
+            rules.check(p, config := GemmConfig.parse(tuned), target)
             return config
-    return cost.pick(p, target)
+    return heuristics.pick(p, target)
 
 
 def _sizes(call: Call) -> tuple[dict[str, Any], tuple[int, ...]]:

@@ -2,8 +2,8 @@ import pytest
 
 import ptxgen
 from ptxgen.dtypes import bf16, e4m3, f32, s8
-from ptxgen.registry.gemm.problem import Gemm
-from ptxgen.registry.gemm.space import configurations
+from ptxgen.registry.matmul.heuristics import ranked
+from ptxgen.registry.matmul.variants.gemm import Gemm
 from tests.unit.gemm.cases import build, each_config, each_problem, portable_target
 
 
@@ -33,7 +33,7 @@ def test_no_problem_spills(options):
 def test_the_hungriest_of_the_space_do_not_spill(dtype, target):
     options = {"m": 4000, "n": 4000, "k": 4000, "dtype": dtype, "transpose_b": True}
     try:
-        listed = configurations(Gemm(**options), ptxgen.TARGETS[target])
+        listed = ranked(Gemm(**options).matmul, ptxgen.TARGETS[target])
     except ptxgen.UnsupportedError as error:
         pytest.skip(str(error))
     most = max(config.sums_per_thread for config in listed)

@@ -2,8 +2,8 @@ import pytest
 
 from ptxgen import TARGETS, UnsupportedError
 from ptxgen.mixed import Layer
-from ptxgen.registry.mixed.cost import ranked
-from ptxgen.registry.mixed.problem import MixedGemm
+from ptxgen.registry.matmul.heuristics import ranked
+from ptxgen.registry.matmul.variants.mixed import MixedGemm
 from tests.ptxas.test_gemm import assembles_cleanly
 from tests.unit.mixed.cases import SCHEMES, build, each_scheme
 
@@ -18,7 +18,7 @@ def test_the_largest_wgmma_tile_neither_spills_nor_serialises(scheme):
 @each_scheme
 def test_the_pick_and_the_hungriest_do_not_spill(scheme, target):
     try:
-        listed = ranked(MixedGemm(4096, Layer.parse(scheme)), TARGETS[target])
+        listed = ranked(MixedGemm(4096, Layer.parse(scheme)).matmul, TARGETS[target])
     except UnsupportedError:
         pytest.skip(f"refused for {target}")
     hungriest = max(

@@ -2,8 +2,8 @@ import pytest
 
 from ptxgen import TARGETS
 from ptxgen.formats import FORMATS
-from ptxgen.registry.qgemm.problem import QuantizedGemm
-from ptxgen.registry.qgemm.space import ranked
+from ptxgen.registry.matmul.heuristics import ranked
+from ptxgen.registry.matmul.variants.quantized import QuantizedGemm
 from tests.ptxas.test_gemm import assembles_cleanly
 from tests.unit.qgemm.cases import QUANTIZED, build
 
@@ -21,6 +21,6 @@ def test_the_largest_wgmma_tile_neither_spills_nor_serialises(format):
 @pytest.mark.parametrize("blocks", [64, 65])
 def test_the_hungriest_of_the_space_do_not_spill(blocks, format, target):
     sizes = {"m": 4000, "n": 4000, "k": blocks * FORMATS[format].block}
-    listed = ranked(QuantizedGemm(format=FORMATS[format], **sizes), TARGETS[target])
+    listed = ranked(QuantizedGemm(format=FORMATS[format], **sizes).matmul, TARGETS[target])
     hungriest = max(listed, key=lambda c: (c.sums_per_thread, c.part_n, c.scheduler == "stream_k"))
     assembles_cleanly(build(target, format=format, config=hungriest, **sizes))

@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 import ptxgen
 from ptxgen import Simulator
-from ptxgen.registry.gemm.problem import Gemm
-from ptxgen.registry.gemm.space import configurations
+from ptxgen.registry.matmul.heuristics import ranked
+from ptxgen.registry.matmul.variants.gemm import Gemm
 from ptxgen.testing import assert_correct
 from tests.unit.gemm.cases import build, each_config, each_problem, portable_target
 
@@ -49,7 +49,7 @@ def test_drawn_shapes_and_configurations(data):
     options |= {name: data.draw(st.booleans(), name) for name in ("transpose_a", "transpose_b")}
     options["dtype"] = ptxgen.dtypes.parse_dtype(data.draw(st.sampled_from(["bf16", "f16", "f32", "s8"])))
     target = ptxgen.TARGETS[data.draw(st.sampled_from(["sm_90a", "sm_80"]))]
-    config = data.draw(st.sampled_from(configurations(Gemm(**options), target)))
+    config = data.draw(st.sampled_from(ranked(Gemm(**options).matmul, target)))
     kernel = ptxgen.build("Gemm", target=target, config=config, **options)
     assert_correct(kernel, small("sim", kernel, clusters=2), checks=())
 

@@ -3,7 +3,7 @@ import pytest
 
 import ptxgen
 from ptxgen import UsageError, ops
-from ptxgen.registry.gemm.config import GemmConfig
+from ptxgen.registry.matmul.config import GemmConfig
 
 
 def draw(*shape, dtype=np.float16):

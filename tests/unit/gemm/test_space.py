@@ -5,27 +5,27 @@ import pytest
 import ptxgen
 from ptxgen import TARGETS, UsageError
 from ptxgen.dtypes import bf16
-from ptxgen.registry.gemm.config import GemmConfig
-from ptxgen.registry.gemm.problem import Gemm
-from ptxgen.registry.gemm.space import configurations
+from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.heuristics import ranked
+from ptxgen.registry.matmul.variants.gemm import Gemm
 
 LARGE = Gemm(m=4096, n=4096, k=4096, dtype=bf16)
 
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_86", "sm_90a"])
 def test_every_configuration_reads_back_from_its_spelling(target):
-    listed = configurations(LARGE, TARGETS[target])
+    listed = ranked(LARGE.matmul, TARGETS[target])
     assert len(set(listed)) == len(listed)
     assert [GemmConfig.parse(str(config)) for config in listed] == listed
 
 
 def test_the_space_has_every_kind():
-    listed = configurations(LARGE, TARGETS["sm_90a"])
+    listed = ranked(LARGE.matmul, TARGETS["sm_90a"])
     assert {c.tile_n for c in listed} >= set(range(128, 257, 16))
     assert {c.scheduler for c in listed} == {"static", "dynamic", "stream_k"}
     for field in ("pingpong", "cluster_m", "cluster_n", "split_k", "stages"):
         assert len({getattr(c, field) for c in listed}) > 1
-    few_rows = configurations(Gemm(m=5, n=4096, k=4096, dtype=bf16), TARGETS["sm_90a"])
+    few_rows = ranked(Gemm(m=5, n=4096, k=4096, dtype=bf16).matmul, TARGETS["sm_90a"])
     assert any(c.swap and c.tile_m == 8 for c in few_rows)
 
 
@@ -45,17 +45,17 @@ def test_a_spelling_may_be_loose():
         ("wgmma,tile=0x64x64", {}, "tile_m must be from 1"),
         ("wgmma,tile=96x64x64", {}, "tile_m is 64, 128 or 256"),
         ("wgmma,tile=64x100x64", {}, "a multiple of 16"),
-        ("wgmma,tile=256x256x64", {}, "registers for 192 sums, not 256"),
+        ("wgmma,tile=256x256x64", {}, "registers for 192 accumulators, not 256"),
         ("wgmma,tile=128x256x64,stages=5", {}, "bytes of shared memory, and sm_90a has 232448"),
         ("wgmma,tile=64x64x64,stages=1", {}, "2 to 16 stages"),
-        ("wgmma,tile=64x64x64,cluster=3x1", {}, "1, 2 or 4 blocks"),
-        ("wgmma,tile=64x64x64,split_k=5", {}, "k has 4 steps"),
+        ("wgmma,tile=64x64x64,cluster=3x1", {}, "1, 2 or 4 CTAs"),
+        ("wgmma,tile=64x64x64,split_k=5", {}, "k has 4 k-tiles"),
         ("wgmma,tile=64x64x64,stream_k", {"batch_invariant": True}, "batch_invariant"),
-        ("wgmma,tile=64x64x64", {"k": 100}, "multiples of 16 bytes"),
+        ("wgmma,tile=64x64x64,dynamic", {"k": 100}, "rows of whole 16 bytes"),
         ("wgmma,tile=64x64x128", {"dtype": "e4m3"}, "b[n, k]"),
         ("wgmma,tile=64x64x64", {"target": "sm_100"}, "needs sm_90a"),
         ("mma,tile=64x64x32,part=32x32,pingpong", {}, "are for wgmma"),
-        ("mma,tile=64x64x32", {}, "part_m is 16, 32 or 64"),
+        ("mma,tile=64x64x32", {}, "part_m is one of (16, 32, 64)"),
         ("mma,tile=64x64x32,part=32x32", {"dtype": "f32"}, "tf32"),
         ("fma,tile=64x64x8,part=1x1", {}, "at most 1024 threads, not 4096"),
         ("fma,tile=256x256x8,part=8x8", {}, "registers"),

@@ -14,8 +14,8 @@ import ptxgen
 from ptxgen import Tuning, UsageError
 from ptxgen.cli import main
 from ptxgen.registry import tuning
-from ptxgen.registry.gemm import cost, space
-from ptxgen.registry.gemm.config import GemmConfig
+from ptxgen.registry.matmul import heuristics, rules
+from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.ops.gemm import _best_config
 from ptxgen.registry.tuning import Winner, row_class
 
@@ -146,7 +146,7 @@ def test_the_shipped_winners_are_valid():
     for winner in winners:
         if winner.kernel == "Gemm":
             problem = GEMM.parameters(GEMM.read_options(winner.parameters))
-            space.check(problem, GemmConfig.parse(winner.config), ptxgen.TARGETS[winner.target])
+            rules.check(problem.matmul, GemmConfig.parse(winner.config), ptxgen.TARGETS[winner.target])
 
 
 def test_a_kernel_without_a_space_is_refused():
@@ -160,7 +160,7 @@ def test_tune_passes_over_a_wrong_candidate(own_file, monkeypatch):
     device, build = ptxgen.Simulator(), ptxgen.Request.build
     device.name = "A GPU"
     problem = GEMM.parameters(GEMM.read_options({"m": 16, "n": 64, "k": 64}))
-    configs = [str(config) for config in cost.ranked(problem, ptxgen.TARGETS["sm_80"])[:3]]
+    configs = [str(config) for config in heuristics.ranked(problem.matmul, ptxgen.TARGETS["sm_80"])[:3]]
 
     def build_the_last_wrong(request):
         wrong = {"epilogue": "relu"} if request.options.get("config") == configs[-1] else {}
@@ -185,7 +185,9 @@ def test_tune_stores_a_winner_that_ops_then_use(own_file):
     (winner,) = tuning._read(own_file)
     target = ptxgen.TARGETS[winner.target]
     assert winner.config in printed
-    assert winner.config in map(str, cost.ranked(GEMM.parameters(GEMM.read_options(sizes)), target)[:3])
+    assert winner.config in map(
+        str, heuristics.ranked(GEMM.parameters(GEMM.read_options(sizes)).matmul, target)[:3]
+    )
     tuning.usual_tuning.cache_clear()
     assert str(_best_config(tuple(sizes.items()), target, winner.gpu)) == winner.config
     assert (ptxgen.ops.gemm(np.ones((128, 1024), np.float16), np.ones((1024, 512), np.float16)) == 1024).all()

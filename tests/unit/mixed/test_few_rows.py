@@ -81,11 +81,9 @@ def test_every_weight_comes_through_exactly(activations, device):
 @pytest.mark.parametrize(
     ("layer", "options", "rule"),
     [
-        ("group=64", {}, "groups of 128"),
+        ("group=128", {"computation": "f16_sums"}, "adds up in f32"),
         ("group=128,k=384", {}, "multiple of 256"),
-        ("group=128,output=f32", {}, "at most 16 bits"),
-        ("group=128", {"m": 9}, "all 9 rows"),
-        ("group=128", {"computation": "batch_invariant"}, "plain, dense"),
+        ("group=128", {"m": 2**20}, "at most 65535 passes"),
     ],
 )
 def test_what_it_cannot_take_is_refused(layer, options, rule):

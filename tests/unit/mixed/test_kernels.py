@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 import ptxgen
 from ptxgen import UnsupportedError, UsageError, mixed
-from ptxgen.registry.mixed.cost import ranked
-from ptxgen.registry.mixed.problem import MixedGemm
+from ptxgen.registry.matmul.heuristics import ranked
+from ptxgen.registry.matmul.variants.mixed import MixedGemm
 from ptxgen.registry.quantize.numbers import NUMBERS, SCALE_TYPES, ZERO_TYPES
 from ptxgen.testing import assert_correct
 from tests.unit.mixed.cases import MMA, SCHEMES, WGMMA, build, each_engine, each_scheme
@@ -156,13 +156,13 @@ def test_a_fused_epilogue(config):
         ({"layer": "activations=bf16", "computation": "f16_sums"}, "for f16 activations"),
         ({"layer": "bias", "epilogue": "relu(acc)"}, "must read `bias`"),
         ({"computation": "batch_invariant", "config": f"{MMA},stream_k"}, "depend on m"),
-        ({"computation": "form=indexed", "config": WGMMA}, "TMA cannot gather"),
-        ({"layer": "zeros=f16", "config": WGMMA}, "only mma takes float zero points"),
-        ({"config": "mma,tile=128x128x64,part=64x32,blocks=4"}, "registers"),
+        ({"computation": "form=indexed", "config": f"{WGMMA},dynamic"}, "takes no gathered rows"),
+        ({"layer": "activations=int4", "config": WGMMA}, "wgmma has no int4"),
+        ({"config": "mma,tile=128x128x64,part=64x32,blocks=3"}, "registers"),
         ({"config": f"{MMA},cluster=1x2"}, "are for wgmma"),
         ({"config": WGMMA, "target": "sm_80"}, "needs sm_90a"),
-        ({"layer": "activations=e4m3", "target": "sm_86"}, "need sm_89"),
-        ({"layer": "activations=bf16", "target": "sm_75"}, "need sm_80"),
+        ({"layer": "activations=e4m3", "target": "sm_86"}, "needs sm_89"),
+        ({"layer": "activations=bf16", "target": "sm_75"}, "needs sm_80"),
     ],
 )
 def test_refusals_give_their_reason(options, reason):
@@ -199,11 +199,11 @@ def problems(draw):
     p = MixedGemm(draw(st.integers(1, 80)), layer, mixed.Computation(any_of(*forms, "indexed")))
     target = any_of("sm_90a", "sm_90a", "sm_75", "sm_80", "sm_89")
     try:
-        configs = ranked(p, ptxgen.TARGETS[target])
+        configs = ranked(p.matmul, ptxgen.TARGETS[target])
     except UnsupportedError:
         assume(False)
-    engine = any_of(*sorted({config.schedule.engine for config in configs}))
-    return p, any_of(*(config for config in configs if config.schedule.engine == engine)), target
+    engine = any_of(*sorted({config.engine for config in configs}))
+    return p, any_of(*(config for config in configs if config.engine == engine)), target
 
 
 def check_drawn(problem):

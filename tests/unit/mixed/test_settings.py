@@ -5,8 +5,8 @@ import pytest
 
 from ptxgen import UsageError
 from ptxgen.mixed import Layer
-from ptxgen.registry.gemm.config import GemmConfig
-from ptxgen.registry.mixed.problem import Computation, MixedConfig
+from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.variants.mixed import Computation, MixedConfig
 from tests.unit.mixed.cases import SCHEMES, build
 
 EXAMPLES = [

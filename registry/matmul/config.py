@@ -1,0 +1,151 @@
+"""How a matmul is scheduled, as a value that can be spelt, compared and stored."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+from ptxgen.errors import UsageError
+from ptxgen.names import fold, look_up
+
+ENGINES = ("wgmma", "mma", "fma")
+SCHEDULERS = ("static", "dynamic", "stream_k")
+
+_LARGEST_NUMBER = 4096
+_LONGEST_TEXT = 300
+_NUMBERS = {
+    "tile": ("tile_m", "tile_n", "tile_k"),
+    "stages": ("stages",),
+    "part": ("part_m", "part_n"),
+    "cluster": ("cluster_m", "cluster_n"),
+    "band": ("band",),
+    "split_k": ("split_k",),
+}
+_WORDS: dict[str, tuple[str, Any]] = {
+    **{engine: ("engine", engine) for engine in ENGINES},
+    "pingpong": ("pingpong", True),
+    "swap": ("swap", True),
+    **{scheduler: ("scheduler", scheduler) for scheduler in SCHEDULERS},
+}
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    """Spelt like `wgmma,tile=128x256x64,stages=4,cluster=2x1`. `rules.py` says which ones are valid.
+
+    The engine names the main loop, and `mma` with `swap` names the streaming one for small M.
+    """
+
+    engine: Literal["wgmma", "mma", "fma"]
+    """Hopper's warpgroup MMA fed by TMA; `mma.sync` fed by `cp.async`; or SIMT, on CUDA cores."""
+    tile_m: int
+    tile_n: int
+    tile_k: int
+    stages: int = 2
+    """How many k-tiles shared memory holds."""
+    part_m: int = 0
+    part_n: int = 0
+    """The warp tile (mma) or the thread tile (fma). Without one, fma reads straight from global memory."""
+    pingpong: bool = False
+    """Two warpgroups take alternate tiles, so that one's epilogue hides behind the other's main loop."""
+    cluster_m: int = 1
+    cluster_n: int = 1
+    """Neighbouring tiles, whose CTAs share the operand that they have in common by TMA multicast."""
+    swap: bool = False
+    """Work out the transposed product, so that `tile_m` can be as small as 8."""
+    band: int = 8
+    """The raster group: tiles go column by column within this many rows of tiles, for reuse in L2."""
+    scheduler: Literal["static", "dynamic", "stream_k"] = "static"
+    """Tiles go round-robin; or come from an atomic counter; or the last wave's k-tiles are shared out."""
+    split_k: int = 1
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value, least = getattr(self, field.name), 0 if field.default == 0 else 1
+            if field.type == "int" and not (type(value) is int and least <= value <= _LARGEST_NUMBER):
+                raise UsageError(
+                    f"{field.name} must be from {least} to {_LARGEST_NUMBER}, not {value!r:.40}."
+                )
+        if self.engine not in ENGINES or self.scheduler not in SCHEDULERS:
+            raise UsageError(f"the engine must be one of {ENGINES}, and the scheduler one of {SCHEDULERS}.")
+
+    @staticmethod
+    def parse(text: str | GemmConfig) -> GemmConfig:
+        """The reverse of `str`. Commas or spaces part the settings, in any order and letter case."""
+        if isinstance(text, GemmConfig):
+            return text
+        if not isinstance(text, str) or len(text) > _LONGEST_TEXT:
+            raise UsageError(f"expected a configuration such as wgmma,tile=128x256x64, not {text!r:.60}.")
+        chosen: dict[str, Any] = {}
+        for setting in re.findall(r"[^\s,]+", re.sub(r"\s*=\s*", "=", text)):
+            for name, value in _read_setting(setting).items():
+                if chosen.setdefault(name, value) != value:
+                    raise UsageError(f"the configuration gives {name} twice.")
+        if not {"engine", "tile_m"} <= chosen.keys():
+            raise UsageError("a configuration names an engine and a tile, as in wgmma,tile=128x256x64.")
+        return GemmConfig(**chosen)
+
+    def __str__(self) -> str:
+        changed = {field.name for field in fields(self) if getattr(self, field.name) != field.default}
+        numbers = [
+            f"{key}={'x'.join(str(getattr(self, name)) for name in names)}"
+            for key, names in _NUMBERS.items()
+            if changed.intersection(names)
+        ]
+        engine, *words = [
+            w for w, (name, on) in _WORDS.items() if name in changed and getattr(self, name) == on
+        ]
+        return ",".join([engine, *numbers, *words])
+
+    @property
+    def cluster(self) -> int:
+        return self.cluster_m * self.cluster_n
+
+    @property
+    def splits(self) -> bool:
+        """Whether several CTAs may add to one tile, by split-K or stream-K."""
+        return self.split_k > 1 or self.scheduler == "stream_k"
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        """The tile as `wgmma` sees it: the side that it takes 64 at a time, and its width."""
+        return (self.tile_n, self.tile_m) if self.swap else (self.tile_m, self.tile_n)
+
+    @property
+    def consumers(self) -> int:
+        """The warpgroups that issue `wgmma`."""
+        return 2 if self.pingpong or self.sides[0] > 64 else 1
+
+    @property
+    def math_threads(self) -> int:
+        """The threads that hold one tile's accumulators."""
+        if self.engine == "wgmma":
+            return 128 if self.pingpong else 128 * self.consumers
+        parts = self.tile_m // self.part_m * (self.tile_n // self.part_n)
+        return 32 * parts if self.engine == "mma" else parts
+
+    @property
+    def accumulators(self) -> int:
+        """How many each of those threads holds."""
+        return self.tile_m * self.tile_n // self.math_threads
+
+    summing_threads, sums_per_thread = math_threads, accumulators
+
+
+def main_loop(c: GemmConfig) -> Literal["wgmma", "mma", "streaming", "sgemm", "simt"]:
+    """The file or folder of `mainloops/` that runs a configuration."""
+    if c.engine == "fma":
+        return "sgemm" if c.part_m or c.part_n else "simt"
+    return "streaming" if c.engine == "mma" and c.swap else c.engine
+
+
+def _read_setting(setting: str) -> dict[str, Any]:
+    key, equals, value = setting.partition("=")
+    if not equals and fold(key) not in map(fold, _NUMBERS):
+        name, meaning = look_up("setting", key, _WORDS)
+        return {name: meaning}
+    names, numbers = look_up("setting", key, _NUMBERS), value.lower().split("x")
+    if len(numbers) != len(names) or not all(number.isascii() and number.isdigit() for number in numbers):
+        raise UsageError(f"expected {key}={'x'.join(name.upper() for name in names)}, not {setting!r}.")
+    return dict(zip(names, map(int, numbers), strict=True))

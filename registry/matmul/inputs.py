@@ -1,0 +1,103 @@
+"""A product's inputs in global memory: how x is described, and the buffers of a kernel."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from ptxgen.blocks.tiles import CHUNK_BYTES
+from ptxgen.dtypes import DType
+from ptxgen.expr import Size
+from ptxgen.ptx import Builder, Index, Pointer
+from ptxgen.ptx.pointers import dense_strides
+from ptxgen.registry.matmul.rows import Rows
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class GlobalMatrix:
+    """A buffer with an axis along k. Its other, *outer* axis is m or n."""
+
+    name: str
+    dtype: DType
+    depth: int
+    """Its elements along k."""
+    alignment: int = CHUNK_BYTES
+    """The bytes that divide the address of every stored row."""
+    strided: bool = False
+    """Whether the strides of its rows and matrices are arguments."""
+    k_major: bool = True
+    """Whether neighbours in memory are neighbours along k."""
+
+    def stored(self, outer: T, k: T) -> tuple[T, T]:
+        """As row and column."""
+        return (outer, k) if self.k_major else (k, outer)
+
+    def declare(self, b: Builder, matrices: Sequence[Size], outer: Size, read_early: bool = False) -> Pointer:
+        shape = [*matrices, *self.stored(outer, self.depth)]
+        strides = list(dense_strides(shape))
+        if self.strided:
+            each = self.alignment // self.dtype.bytes
+            axes = ("matrix_stride", "stride")[1 - len(matrices) :]
+            strides[:-1] = [b.size(f"{self.name}_{axis}", multiple_of=each) for axis in axes]
+        return b.input(
+            self.name, self.dtype, shape, strides=strides, align=self.alignment, read_early=read_early
+        )
+
+
+class FusedNorm(NamedTuple):
+    """RMSNorm of each row of x, with the weights `gamma`."""
+
+    epsilon: float
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Activations:
+    """x. Below 16 bits it may come with f32 scales."""
+
+    values: GlobalMatrix
+    mma_type: str
+    """As the matrix instructions spell it. f32 counts as "tf32" only where that was asked for."""
+    scales: GlobalMatrix | None = None
+    group: int = 0
+    """The columns that share a scale; 0 for a whole row."""
+    norm: FusedNorm | None = None
+
+    @property
+    def bits(self) -> int:
+        return 4 if self.mma_type == "s4" else self.values.dtype.bits
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.mma_type in ("e4m3", "e5m2")
+
+    def declare(self, b: Builder, rows: Rows) -> dict[str, Pointer]:
+        arrays = [self.values, *filter(None, [self.scales])]
+        if rows.layout.size_name is None:
+            vectors = [b.input(a.name, a.dtype, (a.depth,), align=a.alignment) for a in arrays]
+            buffers = [vector.cast(vector.dtype, (1, *vector.shape)) for vector in vectors]
+        else:
+            count = rows.declare_x_rows(self.values.name)
+            buffers = [a.declare(b, rows.matrices * rows.layout.has_leading_axis, count) for a in arrays]
+        if self.norm:
+            buffers.append(b.input("gamma", self.norm.dtype, (self.values.depth,), align=CHUNK_BYTES))
+        return {buffer.name: buffer for buffer in buffers}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A kernel's buffers, by name."""
+
+    rows: Rows
+    x: Mapping[str, Pointer]
+    w: Mapping[str, Pointer]
+    workspaces: Mapping[str, Pointer]
+
+    def x_of(self, name: str, matrix: Index) -> Pointer:
+        """The rows of x, or of its scales, among which are those that meet this matrix."""
+        return self.x[name][matrix] if self.rows.layout.has_leading_axis else self.x[name]
+
+    def w_of(self, matrix: Index) -> dict[str, Pointer]:
+        """One matrix's part of each buffer of the weights."""
+        return {name: w[matrix] if self.rows.matrices else w for name, w in self.w.items()}

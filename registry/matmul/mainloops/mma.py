@@ -1,0 +1,243 @@
+"""The multistage main loop on `mma.sync`, for every target: all warps copy ahead, and all multiply."""
+
+from collections.abc import Sequence
+
+from ptxgen.blocks.register_tile import FragmentReader, Fragments, RegisterTile
+from ptxgen.blocks.tile_copy import commit_copies, wait_for_copies
+from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile
+from ptxgen.dtypes import f32, u8, u32
+from ptxgen.ptx import Builder, Index, Value, Var, permute_bytes, select
+from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.inputs import Inputs
+from ptxgen.registry.matmul.mainloops.tiled import Accumulators, TiledLoop, tiled_rules
+from ptxgen.registry.matmul.operands.base import Rules, WarpTile
+from ptxgen.registry.matmul.operands.dense import to_tf32
+from ptxgen.registry.matmul.operands.packed import FRAGMENT_BYTES
+from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.registry.matmul.scheduler import Work
+from ptxgen.registry.matmul.split_k import Partials
+from ptxgen.registry.matmul.stages import TilePlane, Tiles
+from ptxgen.targets import Target
+
+REGISTER_FILE = 65536
+
+
+def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
+    for axis, tile, part in (("m", c.tile_m, c.part_m), ("n", c.tile_n, c.part_n)):
+        yield tile in (16, 32, 64, 128, 256), f"tile_{axis} is a power of two from 16 to 256"
+        parts = (16, 32, 64) if p.w.is_direct else (16, 32, 64, 128)
+        yield part in parts and part <= tile, f"part_{axis} is one of {parts}, and within the tile"
+    yield c.math_threads <= 256, "a CTA has at most 8 warps"
+    threads = p.resident_ctas * c.math_threads
+    yield threads <= target.resident_threads, f"{target} has room for {target.resident_threads} threads"
+    yield from tiled_rules(p, c, target)
+    stages = p.stages(c, target)
+    if stages.x.parts > 1:
+        yield c.stages <= stages.x.parts, f"there are 2 to {stages.x.parts} stages"
+    elif p.w.is_direct:
+        by_ldmatrix = all(isinstance(t, Tiles) and _takes_ldmatrix(t) for t in stages.planes)
+        is_lean = by_ldmatrix and stages.takes_tma and target.sm >= 80
+        yield is_lean or c.accumulators <= 64, "these copies leave registers for a part of 64x32"
+        yield (
+            not _is_emulated(p, target) or c.accumulators <= 32,
+            f"{target} widens FP8 for mma, which leaves registers for 32x32",
+        )
+    else:
+        wanted, available = registers(p, c, target), min(255, REGISTER_FILE // (threads + -threads % 128))
+        yield wanted <= available, f"a thread would need about {wanted} registers, and has {available}"
+
+
+def registers(p: Matmul, c: GemmConfig, target: Target) -> float:
+    """About what ptxas takes. With decoded weights, it loads all the scales of a k-tile early."""
+    if p.w.is_direct:
+        return 1.4 * c.accumulators + 40 + 30 * c.splits
+    acc = c.accumulators * (1 + p.promotes) + c.part_m // 4 * p.w.has_zero_points
+    fragments = (c.part_m + c.part_n) // 2 * (1 + _is_emulated(p, target))
+    scales = (c.tile_k // p.promotion_span(c.tile_k) - 1) * c.part_n // 2
+    stages = p.stages(c, target)
+    chunks = stages.tile_bytes // (CHUNK_BYTES * c.math_threads)
+    return acc + fragments + scales + chunks * (1 if target.sm >= 80 and stages.x.takes_tma else 4) + 56
+
+
+def _is_emulated(p: Matmul, target: Target) -> bool:
+    """Whether the target lacks this `mma.sync`, so that ptxas widens the operands for another."""
+    return target.sm >= 90 if p.x.bits == 4 else p.x.is_fp8 and target.sm in (90, 100)
+
+
+def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
+    Multistage(b, p, c, inputs).emit()
+
+
+class Multistage(TiledLoop):
+    def __init__(self, b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
+        super().__init__(b, p, c, inputs, (c.part_m, c.part_n), c.math_threads)
+        self.atom = p.warp_atom(b.target)
+        for plane in self.stages.planes:
+            plane.use_copies(b.thread.x, b.threads)
+        tiles = (plane.tiles for plane in self.stages.planes if isinstance(plane, TilePlane))
+        roomiest = max(tiles, key=lambda tile: tile.nbytes)
+        self.output.stage_in(roomiest.start, c.stages * roomiest.nbytes)
+
+    def emit(self) -> None:
+        b, c, partials = self.b, self.config, Partials(self.b, self.schedule)
+        warp, warps_m = b.thread.x // 32, c.tile_m // c.part_m
+        self.first_m, self.first_n = warp % warps_m * c.part_m, warp // warps_m * c.part_n
+        is_direct, like = self.p.w.is_direct, RegisterTile.of(c.part_m, c.part_n, lambda *_: ())
+        self.schedule.start()
+        for work in self.schedule.works():
+            acc = (
+                self.in_runs(work, like, self._multiply_direct) if is_direct else self._multiply_decoded(work)
+            )
+            with partials.reduced(work, warp, acc.registers):
+                corner = work.row + self.first_m, work.column + self.first_n
+                self.output.write(work, warp, *corner, acc if is_direct else acc.transposed())
+            if c.scheduler == "stream_k":
+                b.barrier()
+        self.output.epilogue.finish_reductions()
+
+    def _multiply_direct(self, work: Work) -> RegisterTile:
+        """Each MMA's fragments are read while those before are multiplied, even across k-tiles."""
+        b, c, planes = self.b, self.config, [t for t in self.stages.planes if isinstance(t, Tiles)]
+        readers = []
+        for plane, first, rows in zip(
+            planes, (self.first_m, self.first_n), (c.part_m, c.part_n), strict=True
+        ):
+            plane.begin(work)
+            readers.append(_DirectReader(b, plane, first, rows))
+        acc = RegisterTile.zeros(b, self.atom.sums, c.part_m, c.part_n)
+        count = c.tile_k * self.atom.bits // (8 * FRAGMENT_BYTES)
+
+        def copy_next(stage: Index) -> None:
+            for plane in planes:
+                plane.copy_next(stage)
+            commit_copies(b)
+
+        b.comment("Fill all stages but one")
+        for stage in range(c.stages - 1):
+            copy_next(stage)
+        reading, writing = b.var(u32, 0), b.var(u32, c.stages - 1)
+        self._wait_for_stage()
+        carried = [reader.read(0, 0).map(lambda register: b.var(u32, register)) for reader in readers]
+
+        b.comment("Multiply one k-tile, and refill the stage of the one before")
+        for _ in b.range(work.end_k_tile - work.first_k_tile, name="k_tiles"):
+            present: Sequence[Fragments] = carried
+            for index in range(count):
+                if index == count - 1:
+                    self._wait_for_stage()
+                    self._rotate(reading, writing)
+                following = [reader.read(reading, (index + 1) % count) for reader in readers]
+                if index == 0:
+                    copy_next(writing)
+                acc.mma(self.atom, *present)
+                present = following
+            for variables, fragments in zip(carried, present, strict=True):
+                variables.set(fragments)
+        wait_for_copies(b)
+        b.barrier()
+        return acc
+
+    def _multiply_decoded(self, work: Work) -> RegisterTile:
+        """The ring's stages are parts of x. Where a k-tile has several, its weights need one stage only."""
+        b, c, x, parts = self.b, self.config, self.stages.x, self.stages.x.parts
+        tile = WarpTile(work, self.first_n, c.part_n, self.first_m, c.part_m)
+        accumulators = Accumulators(b, self.p, self.stages, self.atom, tile)
+        reader = FragmentReader(b, x.tiles, "b", c.part_m, self.first_m)
+        for plane in self.stages.planes:
+            plane.begin(work)
+
+        def copy(k_tile: Value, ahead: int, stage: Index) -> None:
+            """The part `ahead` of the start of `k_tile`, with its weights if it is a whole k-tile."""
+            wanted = k_tile + ahead // parts
+            with b.when(wanted < work.end_k_tile if ahead >= parts else None):
+                x.copy(work, k_tile * parts + ahead, stage)
+                for plane in self.stages.with_w if parts == 1 else ():
+                    plane.copy(work, wanted, stage)
+
+        b.comment("Fill all stages but one")
+        first = b.value(work.first_k_tile)
+        for plane in self.stages.with_w if parts > 1 else ():
+            plane.copy(work, first, 0)
+        for stage in range(c.stages - 1):
+            copy(first, stage, stage)
+            commit_copies(b)
+        reading, writing = b.var(u32, 0), b.var(u32, c.stages - 1)
+        if not self.p.promotes:
+            accumulators.clear()
+        for k_tile in work.k_tiles(b, "k_tiles"):
+            for part in range(parts):
+                b.comment("Refill the stage that was read last, and multiply the next")
+                self._wait_for_stage()
+                copy(k_tile, part + c.stages - 1, writing)
+                if part == 1:
+                    with b.when(k_tile + 1 < work.end_k_tile):
+                        for plane in self.stages.with_w:
+                            plane.copy(work, k_tile + 1, 0)
+                commit_copies(b)
+                if part == 0:
+                    accumulators.decoder.take(reading if parts == 1 else 0, k_tile)
+                    if self.p.w.rescales:
+                        accumulators.decoder.rescale(accumulators.acc)
+                self._multiply_part(accumulators, reader, reading, k_tile, part)
+                self._rotate(reading, writing)
+        wait_for_copies(b)
+        b.barrier()
+        return accumulators.result()
+
+    def _multiply_part(
+        self, accumulators: Accumulators, reader: FragmentReader, stage: Value, k_tile: Value, part: int
+    ) -> None:
+        p, x, mma_k = self.p, self.stages.x.tiles.stage(stage), 8 * FRAGMENT_BYTES // self.atom.bits
+        columns, span = self.config.tile_k // self.stages.x.parts, p.promotion_span(self.config.tile_k)
+        for k in range(part * columns, (part + 1) * columns, mma_k):
+            if p.promotes and k % span == 0:
+                accumulators.clear()
+            accumulators.mma(k, reader.read(x, k % columns * self.atom.bits // x.dtype.bits))
+            if p.promotes and (k + mma_k) % span == 0:
+                accumulators.promote(stage, k_tile, k)
+
+    def _wait_for_stage(self) -> None:
+        """The oldest has then arrived, and every warp has done with the one before it."""
+        wait_for_copies(self.b, self.config.stages - 2)
+        self.b.barrier()
+
+    def _rotate(self, reading: Var, writing: Var) -> None:
+        writing.set(reading)
+        reading.set(select(reading == self.config.stages - 1, 0, reading + 1))
+
+
+def _takes_ldmatrix(plane: Tiles) -> bool:
+    """It transposes only 16-bit elements."""
+    return plane.matrix.k_major or plane.matrix.dtype.bits == 16
+
+
+class _DirectReader:
+    """A warp's fragments of a plain operand, which is x as the MMA's `a` or the weights as its `b`."""
+
+    def __init__(self, b: Builder, plane: Tiles, first: Value, rows: int) -> None:
+        tile, lane = plane.tiles, b.lane
+        self.tiles, self.rows, self._reader = tile, rows, None
+        if _takes_ldmatrix(plane):
+            self._reader = FragmentReader(
+                b, tile, "a" if plane.is_x else "b", rows, first, plane.matrix.k_major
+            )
+        else:
+            ks = [lane % 4, lane % 4 + 4] if tile.dtype == f32 else [lane % 4 * 4 + i for i in range(4)]
+            self._offsets = [tile.place(k, first + lane // 4) for k in ks]
+
+    def read(self, stage: Index, index: int) -> Fragments:
+        """For the `index`th MMA of a k-tile."""
+        tile = self.tiles.stage(stage)
+        k = 2 * index * tile.chunk_columns
+        if self._reader:
+            fragments = self._reader.read(tile, k)
+        else:
+            fragments = Fragments.of(self.rows, lambda row, half: self._gather(tile, row, k, half))
+        return fragments.map(to_tf32) if tile.dtype == f32 else fragments
+
+    def _gather(self, tile: SharedTile, row: int, k: int, half: int) -> Value:
+        """One register, an element at a time, from a tile that has k down its rows."""
+        if tile.dtype == f32:
+            return tile.at(self._offsets[half], k, row).cast(u32).load()
+        x, y, z, w = (tile.at(offset, k + 16 * half, row).cast(u8).load() for offset in self._offsets)
+        return permute_bytes(permute_bytes(x, y, 0x40), permute_bytes(z, w, 0x40), 0x5410)

@@ -1,0 +1,87 @@
+"""The plain main loop on CUDA cores, for any weights: no shared stages, and f32 throughout.
+
+A CTA takes eight rows of weights and a few of x. Sixteen threads share each row of weights, decode their
+slices, and add up their accumulators at the end. Eight lanes read the same x, so those loads are broadcasts.
+"""
+
+from collections.abc import Sequence
+
+from ptxgen.blocks.reduce import tree_reduce, warp_reduce
+from ptxgen.blocks.vectors import load_floats
+from ptxgen.dtypes import f32
+from ptxgen.epilogue import Tail
+from ptxgen.ptx import Builder, Value, fma, minimum, select
+from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.inputs import Inputs
+from ptxgen.registry.matmul.operands.base import Rules
+from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.registry.matmul.rows import TileRow
+from ptxgen.targets import Target
+
+MAX_ROWS = 32
+_WARPS = 4
+_COLUMNS = 8
+_SHARERS = 4 * _WARPS
+
+
+def config(rows: int) -> GemmConfig:
+    """`rows` of x meet each decoded weight. In place of a k-tile stand the threads that share a row."""
+    return GemmConfig("fma", rows, _COLUMNS, _SHARERS)
+
+
+def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
+    yield (
+        c.tile_m <= MAX_ROWS and c == config(c.tile_m),
+        f"fma without a part has a tile of up to {MAX_ROWS} x {_COLUMNS} x {_SHARERS}, and no other setting",
+    )
+    yield p.x.values.k_major, "fma without a part needs the rows of x to run along k"
+
+
+def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
+    rows, column_tiles = inputs.rows, -(-p.w.n // _COLUMNS)
+    epilogue = p.epilogue.declare(b, **p.frame(inputs))
+    ctas = rows.max_tile_rows(c.tile_m) * column_tiles
+    b.launch(ctas, 32 * _WARPS, resident_blocks=5 if p.rows.kind == "routed" else 2)
+    b.release_next_kernel()
+    b.wait_for_previous_kernel()
+    tile_row, left = rows.take(b.block.x // column_tiles, c.tile_m), b.block.x % column_tiles * _COLUMNS
+    _finish(b, epilogue, _multiply(b, p, inputs, tile_row, c.tile_m, left), tile_row, left)
+    epilogue.finish_reductions()
+
+
+def _multiply(
+    b: Builder, p: Matmul, inputs: Inputs, tile_row: TileRow, count: int, left: Value
+) -> list[Value]:
+    """This thread's share of one column, for each row of x. The last row stands in for any beyond it."""
+    w, (matrix, top, end) = p.w, tile_row
+    x, acc = inputs.x_of(p.x.values.name, matrix), [b.var(f32, 0) for _ in range(count)]
+    sources = [inputs.rows.source(x, minimum(b.value(top) + i, b.value(end) - 1), end) for i in range(count)]
+    starts = [(x[row], exists if p.rows.gathered else None) for row, exists in sources]
+    read = w.row_reader(inputs.w_of(matrix), minimum(left + b.lane // 4, w.n - 1))
+    b.comment("Decode one slice of the weights, and multiply each row of x by it")
+    for index in b.range(
+        b.thread.x // 32 * 4 + b.lane % 4, -(-w.k // w.slice_columns), _SHARERS, name="slices"
+    ):
+        for column, weights in read(index):
+            with b.when(b.value(column) < w.k if w.k % w.slice_columns else None):
+                for (start, exists), total in zip(starts, acc, strict=True):
+                    for weight, value in zip(
+                        weights, load_floats(start + column, len(weights), exists), strict=True
+                    ):
+                        total.set(fma(weight, value, total))
+    if p.rows.kind == "routed":
+        return [select(exists, total, 0.0) for (_, exists), total in zip(sources, acc, strict=True)]
+    return list(acc)
+
+
+def _finish(b: Builder, epilogue: Tail, acc: Sequence[Value], tile_row: TileRow, left: Value) -> None:
+    b.comment("Add up the threads' shares, and finish each output in a thread of its own")
+    shares, width = b.shared("shares", f32, (len(acc), _COLUMNS, _WARPS)), epilogue.width
+    for row, total in enumerate(acc):
+        shares[row, b.lane // 4, b.thread.x // 32].store(warp_reduce(total, lanes=4), where=b.lane % 4 == 0)
+    b.barrier()
+    for first in b.range(b.thread.x * width, len(acc) * _COLUMNS, b.threads * width, name="outputs"):
+        totals = [tree_reduce(load_floats(shares + (first + i) * _WARPS, _WARPS)) for i in range(width)]
+        epilogue.run(first // _COLUMNS + tile_row.row, left + first % _COLUMNS, **tile_row.bounds).finish(
+            totals
+        )

@@ -1,0 +1,248 @@
+"""The streaming loop's consumers for `BlockWeights`: the GEMV on GGUF's formats.
+
+They bring a window of x into shared memory, through the norm if there is one and into the engine's form. Then
+the engine multiplies each stage, and after every round the warps' accumulators are added up.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from ptxgen.blocks import q8
+from ptxgen.blocks.reduce import tree_reduce, warp_reduce
+from ptxgen.blocks.row_stream import ROWS, skewed
+from ptxgen.blocks.vectors import load_floats, load_words
+from ptxgen.dtypes import f16, f32, u32
+from ptxgen.ptx import Builder, Index, Pointer, Value, Var, fma, minimum, rsqrt
+from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.inputs import Inputs
+from ptxgen.registry.matmul.mainloops.streaming.engine import (
+    LANE_COLUMNS,
+    SEGMENT_COLUMNS,
+    BlockKTiles,
+    Engine,
+    Partner,
+    Segment,
+)
+from ptxgen.registry.matmul.mainloops.streaming.frame import Round, StreamedMatrix, StreamingCta, Walk
+from ptxgen.registry.matmul.mainloops.streaming.plan import (
+    WARP_COLUMNS,
+    choose_engine,
+    make_plan,
+    reduction_arrays,
+)
+from ptxgen.registry.matmul.operands.base import Rules
+from ptxgen.registry.matmul.operands.blocks import BlockWeights
+from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.targets import Target
+
+MAX_ROWS = 16
+"""The rows of x that one pass over the weights serves."""
+MAX_WARPS = 16
+
+_MAX_UNROLLED_K_TILES = 2
+_GAMMA_SEGMENTS = 4
+
+
+def config(rows: int, tile_n: int = ROWS, warps: int = 8) -> GemmConfig:
+    return GemmConfig("mma", min(rows, MAX_ROWS), tile_n, warps * WARP_COLUMNS, stages=16, swap=True)
+
+
+def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
+    assert isinstance(p.w, BlockWeights)
+    yield not p.w.interleaved, "mma with swap reads whole rows, so no interleaved weights"
+    yield c.tile_m <= MAX_ROWS and c.tile_n <= ROWS, f"mma with swap has a tile of up to {MAX_ROWS} x {ROWS}"
+    yield c.tile_n % p.epilogue.span == 0, "a gated epilogue needs an even tile_n"
+    yield (
+        c.tile_k % WARP_COLUMNS == 0 and c.tile_k <= MAX_WARPS * WARP_COLUMNS,
+        f"tile_k is {WARP_COLUMNS} for each of up to {MAX_WARPS} warps",
+    )
+
+
+def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
+    one_pass = replace(p, m=c.tile_m)
+    engine = choose_engine(one_pass, b.target)
+    plan, matrices = make_plan(one_pass, c, engine, b.target), []
+    for (w, epilogue), k_tiles in zip(p.projections, plan.k_tiles, strict=True):
+        buffers = inputs.w if w is p.w else w.declare(b, (), p.constant_weights)
+        declared, span = epilogue.declare(b, **p.frame(inputs) | {"columns": w.n}), epilogue.span
+        matrices.append(
+            StreamedMatrix([*buffers.values()], w.n // span, span, c.tile_n // span, k_tiles, declared)
+        )
+    cta = StreamingCta(b, p, c, inputs, plan, matrices)
+    partner = Partner(b) if plan.paired else None
+    cta.run(lambda: _BlockConsumers(cta, engine(b, one_pass, plan.window, cta.warp, partner)).emit())
+
+
+class _BlockConsumers:
+    def __init__(self, cta: StreamingCta, engine: Engine) -> None:
+        b, stream, window = cta.b, cta.stream, cta.plan.window
+        self.b, self.p, self.cta, self.engine, self.window = b, engine.p, cta, engine, window
+        self.tile_row, self.walk = cta.tile_row, Walk(b, window)
+        arrays = reduction_arrays(self.p, type(engine), window)
+        self.shared = {name: b.shared(name, *array) for name, array in arrays.items()}
+        self.slots = [engine.row, engine.row + 8]
+        """The lane's two rows of a tile."""
+        self.rows = [stream.ring[0, engine.row] + half * stream.pitch for half in (0, 8)]
+        """Where they lie in the ring's first stage."""
+        if stream.rows < ROWS:
+            self.slots = [minimum(slot, stream.rows - 1) for slot in self.slots]
+            self.rows = [stream.ring[0, slot] for slot in self.slots]
+
+    def emit(self) -> None:
+        is_whole, plan = self.window.count == 1, self.cta.plan
+        spare_registers = 0 if self.window.warps > 8 else 80 // plan.resident_ctas
+        self.cta.stream.start_consuming()
+        self.b.wait_for_previous_kernel()
+        if is_whole:
+            self._bring_x(0)
+        for matrix in self.cta.matrices:
+            k_tiles = matrix.k_tiles
+            assert isinstance(k_tiles, BlockKTiles)
+            holds_x = is_whole and self.engine.hold_x(k_tiles, spare_registers)
+            unrolled = holds_x or (is_whole and k_tiles.count <= _MAX_UNROLLED_K_TILES)
+            for round in self.walk.rounds(matrix.tiles, self._bring_x):
+                with self._adding_up(matrix, round) as publish:
+                    for tile in self.walk.tiles(round):
+                        publish(self._multiply(matrix, k_tiles, round, tile, unrolled))
+
+    def _multiply(
+        self, matrix: StreamedMatrix, k_tiles: BlockKTiles, round: Round, tile: Value, unrolled: bool
+    ) -> list[Var]:
+        b, engine, stream, acc = self.b, self.engine, self.cta.stream, self.engine.zeros()
+        starts = [matrix.start(self.tile_row.matrix, tile, slot, wide=False) for slot in self.slots]
+        for k_tile, first in k_tiles.listed() if unrolled else self.walk.k_tiles(k_tiles, round):
+            b.comment(f"Multiply a stage of {k_tiles.format} weights")
+            rows = [skewed(r, s + k_tile * k_tiles.nbytes) for r, s in zip(self.rows, starts, strict=True)]
+            parts = k_tiles.parts(engine.share, rows, b.value(k_tile), stream.wait_for_stage())
+            engine.accumulate(acc, k_tiles, parts, first, stream.release_stage)
+        return acc
+
+    @contextmanager
+    def _adding_up(self, matrix: StreamedMatrix, round: Round) -> Iterator[Callable[[list[Var]], None]]:
+        """Gives a function to call with each tile's accumulators. The epilogue's loads go out first."""
+        b, m, window, span, outputs = self.b, self.p.m, self.window, matrix.span, matrix.tile_outputs
+        is_last = None if window.count == 1 else b.value(round.window) == window.count - 1
+        shares = []
+        for first in range(0, window.round_tiles * m * outputs, 32 * window.warps):
+            index = b.thread.x + first
+            position, token, row = index // (m * outputs), index // outputs % m, index % outputs
+            tile = round.first + position * b.grid.x
+            exists = (position < window.round_tiles) & (tile < round.end)
+            where = exists if is_last is None else exists & is_last
+            corner = token + self.tile_row.row, (tile * outputs + row) * span
+            bounds = self.tile_row.bounds if self.p.rows.matrices else {}
+            shares.append((position, token, row, exists, matrix.epilogue.run(*corner, where=where, **bounds)))
+        published = b.var(u32, 0)
+
+        def publish(acc: list[Var]) -> None:
+            self.engine.publish(acc, self.shared["warp_acc"][published, b.thread.x // 32])
+            published.set(published + 1)
+
+        yield publish
+        b.comment("Add up the warps, and finish the tiles")
+        self.cta.consumers.sync()
+        for position, token, row, exists, run in shares:
+            with b.when(exists):
+                totals = [self._total(round, position, token, row + i * outputs) for i in range(span)]
+                with b.when(is_last):
+                    run.finish(self._normalised(totals, token))
+        self.cta.consumers.sync()
+
+    def _total(self, round: Round, position: Value, token: Value, row: Value) -> Value:
+        by_warp = self.shared["warp_acc"]
+        first, step = by_warp[position, 0, token, row], by_warp.strides[1]
+        total = tree_reduce([(first + warp * step).load() for warp in range(self.window.warps)])
+        if self.window.count > 1:
+            carried = self.shared["carried_acc"][position + round.position, token, row]
+            total += carried.load(where=self.b.value(round.window) > 0)
+            carried.store(total)
+        return total
+
+    def _normalised(self, totals: list[Value], token: Value) -> list[Value]:
+        """The norm's divisor can wait until now, since the product is linear in x."""
+        if not self.p.x.norm:
+            return totals
+        runs = self.window.columns // self.engine.run_columns
+        squares = tree_reduce(load_floats(self.shared["squares"][token], runs))
+        scale = rsqrt(squares * (1 / self.p.w.k) + self.p.x.norm.epsilon)
+        return [total * scale for total in totals]
+
+    def _bring_x(self, window: Index) -> None:
+        """The warps share out a window in runs. All else waits for it, so a run's loads go out at once."""
+        b, m, engine, shape = self.b, self.p.m, self.engine, self.window
+        b.comment("Bring x into shared memory")
+        runs = shape.columns // engine.run_columns
+        for index in self._own_runs(m * runs):
+            token, run = (index // runs, index % runs) if m > 1 else (0, index)
+            own = run * engine.run_columns + b.lane * LANE_COLUMNS
+            start = own + window * shape.columns
+            segments = self._load(
+                token, [own + i for i in range(0, engine.run_columns, SEGMENT_COLUMNS)], start
+            )
+            if self.p.x.norm:
+                segments, squares = self._weigh(segments, start)
+                # The same warp takes a run in every window, so it can add to its own entry.
+                entry, leads = self.shared["squares"][token, run], b.lane == 0
+                if shape.count > 1:
+                    squares += entry.load(where=leads & (b.value(window) > 0))
+                entry.store(squares, where=leads)
+            engine.store(token, segments)
+        if engine.partner:
+            engine.partner.receive(m // 2 * runs * (engine.run_columns * f16.bytes + f32.bytes))
+        self.cta.consumers.sync()
+
+    def _own_runs(self, total: int) -> Iterable[Value]:
+        b, warp, warps, partner = self.b, self.engine.warp, self.window.warps, self.engine.partner
+        count, worker = (total // 2, b.block.x // 2) if partner else (total, b.block.x)
+        first = partner.rank * count if partner else 0
+        if count == warps:
+            return [warp + first]
+        # Each CTA starts elsewhere, so that they do not all wait for the same cache lines.
+        return ((i + worker * warps) % count + first for i in b.range(warp, count, warps, name="convert_x"))
+
+    def _load(self, token: Index, columns: list[Value], start: Value) -> list[Segment]:
+        p, inputs, (matrix, top, end) = self.p, self.cta.inputs, self.tile_row
+        x, padded = inputs.x_of(p.x.values.name, matrix), self.window.count * self.window.columns
+        row, exists = top + token, None
+        if p.m > 1 or p.rows.gathered or p.rows.kind == "routed":
+            row, exists = inputs.rows.source(x, self.b.value(row), end)
+        source, segments = x[row, start], []
+        for i, column in enumerate(columns):
+            step = i * SEGMENT_COLUMNS
+            if not p.x.scales:
+                segments.append(Segment(column, self._floats(source, start, step, exists, padded)))
+                continue
+            where, scales = self._inside(start, step, exists, padded), inputs.x_of(p.x.scales.name, matrix)
+            scale = (scales[row, start // q8.BLOCK] + step // q8.BLOCK).load(where)
+            segments.append(Segment(column, load_words(source + step, LANE_COLUMNS // 4, where), scale))
+        return segments
+
+    def _weigh(self, segments: list[Segment], start: Value) -> tuple[list[Segment], Value]:
+        """x times gamma, and its sum of squares."""
+        weighed, squares = [], []
+        for i, (column, values, _) in enumerate(segments):
+            if i == _GAMMA_SEGMENTS and self.window.count > 1 and self.p.more:
+                self.b.sync_warp()  # ptxas moves no load across this, so gamma takes half the registers.
+            gamma = self._floats(self.cta.inputs.x["gamma"][start], start, i * SEGMENT_COLUMNS, None, None)
+            weighed.append(Segment(column, [x * g for x, g in zip(values, gamma, strict=True)]))
+            pairs = zip(values[::2], values[1::2], strict=True)
+            squares.append(tree_reduce([fma(x, x, y * y) for x, y in pairs]))
+        return weighed, warp_reduce(tree_reduce(squares))
+
+    def _floats(
+        self, source: Pointer, start: Value, step: int, exists: Value | None, padded: int | None
+    ) -> list[Value]:
+        each = math.gcd(self.p.w.k, LANE_COLUMNS)
+        return [
+            value
+            for i in range(step, step + LANE_COLUMNS, each)
+            for value in load_floats(source + i, each, self._inside(start, i, exists, padded))
+        ]
+
+    def _inside(self, start: Value, step: int, exists: Value | None, padded: int | None) -> Value | None:
+        if padded == self.p.w.k:
+            return exists
+        inside = start < max(self.p.w.k - step, 0)
+        return inside if exists is None else inside & exists

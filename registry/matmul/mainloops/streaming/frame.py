@@ -1,0 +1,243 @@
+"""The streaming loop's launch, its producers, and the order in which both they and the consumers go."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ptxgen.blocks import row_stream
+from ptxgen.blocks.row_stream import UNIT, RowStream
+from ptxgen.dtypes import u8, u64
+from ptxgen.epilogue import Tail
+from ptxgen.expr import MULTIPROCESSORS, RESIDENT_CLUSTERS, at_most
+from ptxgen.ptx import Builder, Index, Pointer, Value, minimum
+from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.inputs import Inputs
+from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.registry.matmul.rows import TileRow
+
+PANEL_TILES = 8
+"""If x takes several windows, each serves a *panel* of this many tiles, whose totals wait in shared
+memory."""
+
+
+@dataclass(frozen=True)
+class KTiles:
+    """How a row of weights is cut into stages."""
+
+    k: int
+    columns: int
+    nbytes: int
+    """Of one row's whole k-tile."""
+    row_bytes: int
+
+    @property
+    def count(self) -> int:
+        return -(-self.k // self.columns)
+
+    @property
+    def pitch(self) -> int:
+        aligned = self.nbytes % UNIT == 0 and self.row_bytes % UNIT == 0
+        return row_stream.pitch(min(self.nbytes, self.row_bytes), aligned)
+
+    def nbytes_of(self, k_tile: Value) -> Value | int:
+        if self.k % self.columns == 0:
+            return self.nbytes
+        return minimum(self.row_bytes - k_tile * self.nbytes, self.nbytes)
+
+
+@dataclass(frozen=True)
+class Window:
+    """The part of x that a CTA has at once. Zeros pad the last one."""
+
+    columns: int
+    count: int
+    warps: int
+    round_tiles: int
+    """How many tiles make a *round*. Adding up their accumulators makes the warps meet, so it is done
+    seldom."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class StreamPlan:
+    k_tiles: Sequence[KTiles]
+    """For each projection."""
+    window: Window
+    stages: int
+    stages_in_flight: int
+    resident_ctas: int = 1
+    """Two for small weights, so that the next launch loads nearly all of its own while this one runs. For
+    others one, with a ring so deep that it goes on filling until x has come."""
+    paired: bool = False
+    """Whether the CTAs come in clusters of two, which share the conversion of x."""
+    hoists: bool = True
+    """Whether a consumer has the registers to hold its addresses from the start."""
+
+
+@dataclass(frozen=True)
+class StreamedMatrix:
+    """A projection, declared. With a `span` of 2, a tile is half rows of gate and then half rows of up."""
+
+    buffers: list[Pointer]
+    n: int
+    """Its outputs."""
+    span: int
+    tile_outputs: int
+    k_tiles: KTiles
+    epilogue: Tail
+
+    @property
+    def tiles(self) -> int:
+        return -(-self.n // self.tile_outputs)
+
+    def start(self, matrix: Index, tile: Value, slot: Value, wide: bool) -> Value:
+        """How many bytes into its buffer row `slot` of a tile starts; unless `wide`, the low 32 bits.
+
+        The matrix's last row stands in for any beyond it.
+        """
+        row = tile * self.tile_outputs + (slot % self.tile_outputs if self.span > 1 else slot)
+        row = minimum(row, self.n - 1) if self.n % self.tile_outputs or self.tile_outputs < 8 else row
+        if self.span > len(self.buffers):
+            row = 2 * row + slot // self.tile_outputs
+        buffer, code = self.buffers[0], tile.code
+        terms = []
+        for index, stride in zip((row, matrix), buffer.strides[-2::-1], strict=False):
+            count = code.value(index).to(u64) if wide else code.value(index)
+            if isinstance(stride, int):
+                terms.append(
+                    count * (stride * buffer.dtype.bytes if wide else stride * buffer.dtype.bytes % 2**32)
+                )
+            else:
+                terms.append(count * code.value(stride).to(count.dtype) * buffer.dtype.bytes)
+        return sum(terms[1:], terms[0])
+
+    def buffer(self, slot: Value) -> Pointer:
+        first, last = self.buffers[0].cast(u8), self.buffers[-1].cast(u8)
+        return first if len(self.buffers) == 1 else first.unless(slot >= self.tile_outputs, last)
+
+    @property
+    def nbytes(self) -> int:
+        """Of a buffer, if it may end inside a unit. A batch, whose size is an argument, has aligned rows."""
+        buffer = self.buffers[0]
+        return math.prod(extent for extent in buffer.shape if isinstance(extent, int)) * buffer.dtype.bytes
+
+
+class Round(NamedTuple):
+    """A few of the CTA's tiles at one window of x: from `first` up to `end`, a grid apart."""
+
+    first: Value
+    end: Index
+    window: Index
+    position: Index
+    """The first tile's, in its panel."""
+
+
+class Walk:
+    """The loops over a CTA's tiles and their k-tiles."""
+
+    def __init__(self, b: Builder, window: Window) -> None:
+        self.b, self.window, self._dealt = b, window, 0
+
+    def rounds(self, tiles: int, on_window: Callable[[Index], None] = lambda _: None) -> Iterator[Round]:
+        """For the next matrix. If there are several windows, `on_window` is called at the start of each."""
+        b, ctas, each = self.b, self.b.grid.x, self.window.round_tiles
+        # Each matrix starts with the CTA at which the one before it stopped.
+        own = (b.block.x + ctas - b.value(self._dealt) % ctas) % ctas if self._dealt else b.block.x
+        self._dealt += tiles
+        if self.window.count == 1:
+            for first in b.range(own, tiles, ctas * each, name="round"):
+                yield Round(first, tiles, 0, 0)
+            return
+        for panel in b.range(own, tiles, ctas * PANEL_TILES, name="panel"):
+            for window in b.range(self.window.count, name="window"):
+                on_window(window)
+                for position in b.range(0, PANEL_TILES, each, name="round"):
+                    first = panel + position * ctas
+                    with b.when(first < tiles):
+                        yield Round(first, tiles, window, position)
+
+    def tiles(self, round: Round) -> Iterator[Value]:
+        ctas = self.b.grid.x
+        end = minimum(round.first + ctas * self.window.round_tiles, round.end)
+        return self.b.range(round.first, end, ctas, name="tile")
+
+    def k_tiles(self, k_tiles: KTiles, round: Round) -> Iterator[tuple[Value, Value]]:
+        """Each of a tile's: its number in the row, and its first column in the window."""
+        b, each = self.b, self.window.columns // k_tiles.columns
+        before = round.window * each
+        count = k_tiles.count if self.window.count == 1 else minimum(k_tiles.count - b.value(before), each)
+        for k_tile in b.range(count, name="k_tile"):
+            yield k_tile + before, k_tile * k_tiles.columns
+
+
+class StreamingCta:
+    """Make it, then any mbarriers of the consumers' own, and then `run` it."""
+
+    def __init__(
+        self,
+        b: Builder,
+        p: Matmul,
+        c: GemmConfig,
+        inputs: Inputs,
+        plan: StreamPlan,
+        matrices: list[StreamedMatrix],
+    ) -> None:
+        self.b, self.p, self.config, self.inputs, self.plan, self.matrices = b, p, c, inputs, plan, matrices
+        self._transport, warps = RowStream.kind(b.target), plan.window.warps
+        tiles = sum(matrix.tiles for matrix in matrices)
+        ctas = (
+            2 * at_most(-(-tiles // 2), RESIDENT_CLUSTERS) if plan.paired else at_most(tiles, MULTIPROCESSORS)
+        )
+        b.launch(
+            grid=(ctas, inputs.rows.max_tile_rows(c.tile_m)),
+            block=32 * (warps + self._transport.producer_warps),
+            cluster=2 if plan.paired else None,
+            resident_blocks=plan.resident_ctas,
+        )
+        b.release_next_kernel()
+        self.consumers = b.named_barrier(32 * warps)
+        self._found = None
+        if p.rows.kind != "dense":
+            b.wait_for_previous_kernel()
+            self._found = inputs.rows.take(b.block.y, c.tile_m)
+
+    @property
+    def tile_row(self) -> TileRow:
+        """The rows of x that this CTA serves."""
+        first = self.b.block.y * self.config.tile_m if self.p.m > self.config.tile_m else 0
+        return self._found or TileRow(0, first, self.inputs.rows.count)
+
+    def run(self, consume: Callable[[], None]) -> None:
+        b, plan, warps = self.b, self.plan, self.plan.window.warps
+        pitch = max(k_tiles.pitch for k_tiles in plan.k_tiles)
+        self.stream = self._transport(b, plan.stages, self.config.tile_n, pitch, warps)
+        self.warp = b.warp_index()
+        with b.when(self.warp >= warps, "consumers"):
+            b.comment("Producers: stream the weights")
+            if not self.p.constant_weights:
+                b.wait_for_previous_kernel()
+            self._produce()
+        with b.otherwise():
+            b.comment("Consumers")
+            with b.hoisting() if plan.hoists else nullcontext():
+                consume()
+        for matrix in self.matrices:
+            matrix.epilogue.finish_reductions()
+
+    def _produce(self) -> None:
+        stream, walk, index = (
+            self.stream,
+            Walk(self.b, self.plan.window),
+            self._found.matrix if self._found else 0,
+        )
+        with stream.producing(self.plan.stages_in_flight):
+            slot = minimum(stream.row(), stream.rows - 1)
+            for matrix in self.matrices:
+                k_tiles, buffer = matrix.k_tiles, matrix.buffer(slot)
+                for round in walk.rounds(matrix.tiles):
+                    for tile in walk.tiles(round):
+                        start = matrix.start(index, tile, slot, wide=True)
+                        for k_tile, _ in walk.k_tiles(k_tiles, round):
+                            offset = start + (k_tile * k_tiles.nbytes).to(u64)
+                            stream.fill(buffer, matrix.nbytes, offset, k_tiles.nbytes_of(k_tile))

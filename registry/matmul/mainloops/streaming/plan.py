@@ -1,0 +1,144 @@
+"""Choosing the engine for a `WeightFormat`, and fitting its warps, its ring and its x into shared memory."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from ptxgen.blocks.row_stream import ROWS, RowStream
+from ptxgen.dtypes import bf16, f32
+from ptxgen.errors import UnsupportedError
+from ptxgen.formats import QuantizedFormat
+from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.mainloops.streaming.engine import (
+    SEGMENT_COLUMNS,
+    Arrays,
+    BlockKTiles,
+    Engine,
+    formats,
+)
+from ptxgen.registry.matmul.mainloops.streaming.float_engines import DirectEngine, FloatEngine, HalfEngine
+from ptxgen.registry.matmul.mainloops.streaming.frame import PANEL_TILES, StreamPlan, Window
+from ptxgen.registry.matmul.mainloops.streaming.integer_engines import (
+    Dp4aEngine,
+    Int16Dp4aEngine,
+    Int16MmaEngine,
+)
+from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.targets import Target
+
+WARP_COLUMNS = 256
+"""A configuration's `tile_k` is this for each warp: the warp's columns of a stage, with quantised weights."""
+
+_MAX_INTEGER_ROWS = 2
+"""The integer engines repeat their work for each row of x. Beyond this, decoding to f16 once is cheaper."""
+_SMALL_ARRAYS = 512
+"""Bytes of shared memory for barriers and alignment."""
+_SMALL_WEIGHTS = 14_000_000
+"""Up to this many bytes, half an SM holds nearly all of a CTA's share."""
+_IN_FLIGHT = 60_000
+"""The bytes that a CTA has on their way, on sm_90. These fill the memory bus. With more, x and the end of the
+launch before would queue behind them."""
+_TOTALS_PITCH = ROWS + 4
+"""Floats for each row of x, padded so that the lanes of an MMA store to different banks."""
+
+
+def choose_engine(p: Matmul, target: Target) -> type[Engine]:
+    arithmetic, dtype = p.gemv.arithmetic, p.x.values.dtype
+    if arithmetic in ("dp4a", "f32"):
+        return Dp4aEngine if arithmetic == "dp4a" else FloatEngine
+    if all(isinstance(format, QuantizedFormat) for format in formats(p)):
+        if p.m > _MAX_INTEGER_ROWS or arithmetic == "f16":
+            return HalfEngine
+        return Int16MmaEngine if target.sm >= 80 else Int16Dp4aEngine
+    as_given = dtype.bits == 16 and all(format.storage == dtype for format in formats(p)) and not p.x.norm
+    has_mma = dtype != bf16 or target.sm >= 80
+    return DirectEngine if as_given and has_mma and p.w.k % 16 == 0 else FloatEngine
+
+
+def reduction_arrays(p: Matmul, engine: type[Engine], window: Window) -> Arrays:
+    """What the consumers need beside the engine's, to add up their accumulators and the norm's squares."""
+    arrays: Arrays = {"warp_acc": (f32, (window.round_tiles, window.warps, p.m, _TOTALS_PITCH))}
+    if window.count > 1:
+        arrays["carried_acc"] = f32, (PANEL_TILES, p.m, ROWS)
+    if p.x.norm:
+        arrays["squares"] = f32, (p.m, window.columns // (engine.run_segments(p, window) * SEGMENT_COLUMNS))
+    return arrays
+
+
+def make_plan(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) -> StreamPlan:
+    """`p` has the rows of one pass. The configuration's warps and stages are the most that may be used."""
+    for min_stages in (3, 2):
+        for plan in _candidates(p, c, engine, target):
+            if plan.stages >= min_stages:
+                return plan
+    raise UnsupportedError(
+        f"{p.m} rows of x with k = {p.w.k} and {c.tile_k // WARP_COLUMNS} warps do not fit in the "
+        f"{target.shared_bytes} bytes of shared memory of {target}; use fewer warps, or QuantizedGemv, which "
+        "takes x in chunks."
+    )
+
+
+def _candidates(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) -> Iterator[StreamPlan]:
+    """The better ones first: more warps, then two CTAs on an SM, then more of x at once."""
+    k, spread, asked = p.w.k, p.gemv.spread, c.tile_k // WARP_COLUMNS
+    as_read = [format.for_rows_of(k) for format in formats(p)]
+    enough = -(-k // min(BlockKTiles.of(format, k, 1, spread).columns for format in as_read))
+    max_warps, max_stages = min(asked, enough), min(c.stages, RowStream.kind(target).most_stages)
+    for warps in [asked] if p.gemv.exact_warps else [max_warps, *(n for n in (4, 2, 1) if n < max_warps)]:
+        k_tiles = [BlockKTiles.of(format, k, warps, spread) for format in as_read]
+        stage_bytes = c.tile_n * max(each.pitch for each in k_tiles)
+        for ctas in (2, 1) if warps <= 8 and _suits_two_ctas(p, target) else (1,):
+            for window in _windows(p, math.lcm(SEGMENT_COLUMNS, *(t.columns for t in k_tiles)), warps, ctas):
+                if ctas == 2 and window.count > 1 and engine.keeps_x_whole:
+                    break
+                arrays = engine.arrays(p, window) | reduction_arrays(p, engine, window)
+                used = sum(dtype.bytes * math.prod(shape) for dtype, shape in arrays.values())
+                room = target.shared_bytes_each(ctas) - used - _SMALL_ARRAYS - p.rows.shared_bytes
+                yield StreamPlan(
+                    k_tiles=k_tiles,
+                    window=window,
+                    stages=min(room // stage_bytes, max_stages),
+                    stages_in_flight=_stages_in_flight(p, engine, target, stage_bytes),
+                    resident_ctas=ctas,
+                    paired=engine is HalfEngine and window.count == 1 and _suits_pairs(p, target),
+                    hoists=_has_registers_to_hoist(p, k_tiles, window, ctas),
+                )
+
+
+def _has_registers_to_hoist(p: Matmul, k_tiles: Sequence[BlockKTiles], window: Window, ctas: int) -> bool:
+    """Each format has addresses of its own, and a partial last k-tile adds more."""
+    count = len({each.format.name for each in k_tiles})
+    if window.warps > 8 or (len(k_tiles) > 1 and window.count > 1):
+        return False
+    if ctas == 2 and p.m > 1:
+        return count == 1 and p.w.k % k_tiles[0].columns == 0
+    return count == 1 or p.m <= 8
+
+
+def _is_small(p: Matmul) -> bool:
+    return sum(w.n * w.row_bytes for w, _ in p.projections) <= _SMALL_WEIGHTS
+
+
+def _suits_two_ctas(p: Matmul, target: Target) -> bool:
+    """Two CTAs have 96 registers a thread: too few for several rows with a norm or an integer engine."""
+    is_f16 = p.m > _MAX_INTEGER_ROWS and p.gemv.arithmetic in ("fastest", "f16")
+    return (p.m == 1 or (is_f16 and not p.x.norm)) and _is_small(p) and target.sm in (90, 100)
+
+
+def _suits_pairs(p: Matmul, target: Target) -> bool:
+    return target.sm == 90 and not _is_small(p) and p.m % 2 == 0 and not p.x.norm
+
+
+def _stages_in_flight(p: Matmul, engine: type[Engine], target: Target, stage_bytes: int) -> int:
+    """sm_100's memory is about twice as fast. Where arithmetic sets the pace, x matters more than a stage."""
+    stages = round(_IN_FLIGHT * (2 if target.sm == 100 else 1) / stage_bytes)
+    bound_by_arithmetic = p.m > _MAX_INTEGER_ROWS and engine is not DirectEngine
+    return max(2, stages - 1 if bound_by_arithmetic else stages)
+
+
+def _windows(p: Matmul, step: int, warps: int, ctas: int) -> Iterator[Window]:
+    """Ways to take x in equal parts of whole k-tiles, the largest first, and for each the longest round."""
+    steps = -(-p.w.k // step)
+    counts = {"any": range(1, steps + 1), "whole": [1], "chunks": [steps]}[p.gemv.x_in_shared]
+    for size in sorted({-(-steps // count) for count in counts}, reverse=True):
+        for round_tiles in {1: [8], 2: [4]}.get(p.m, [4, 2] if ctas == 1 else [2]):
+            yield Window(size * step, -(-steps // size), warps, round_tiles)

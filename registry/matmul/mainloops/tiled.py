@@ -1,0 +1,161 @@
+"""What the `mma` and `wgmma` loops have in common: their setup, and the accumulators of decoded weights."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+
+from ptxgen.blocks import wgmma
+from ptxgen.blocks.mma import Atom
+from ptxgen.blocks.register_tile import Block, ColumnValues, Fragments, RegisterTile
+from ptxgen.dtypes import f32
+from ptxgen.ptx import Builder, Index, Value, fma, minimum
+from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.inputs import Inputs
+from ptxgen.registry.matmul.operands.base import Factors, Rules, WarpTile
+from ptxgen.registry.matmul.output import Output
+from ptxgen.registry.matmul.problem import LONGEST_RUN, Matmul
+from ptxgen.registry.matmul.rows import TileRow
+from ptxgen.registry.matmul.scheduler import Schedule, Work
+from ptxgen.registry.matmul.stages import Stages
+from ptxgen.targets import Target
+
+_ONES = {"f16": 0x3C003C00, "bf16": 0x3F803F80, "e4m3": 0x38383838, "s8": 0x01010101, "s4": 0x11111111}
+
+
+def tiled_rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
+    yield from p.w.rules(c)
+    yield p.w.is_direct or p.x.values.k_major, "decoded weights need the rows of x to run along k"
+    yield not p.promotes_long_k or c.accumulators <= 64, "so long a k leaves registers for 64 accumulators"
+    needed = p.resident_ctas * p.stages(c, target).shared_bytes
+    yield needed <= target.shared_bytes, shared_memory_rule(needed, target)
+
+
+def shared_memory_rule(needed: int, target: Target) -> str:
+    return f"it needs {needed} bytes of shared memory, and {target} has {target.shared_bytes}"
+
+
+class TiledLoop:
+    def __init__(self, b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs, warp_tile: Block, threads: int):
+        """This declares the epilogue, starts the launch and allocates the stages."""
+        self.b, self.p, self.config = b, p, c
+        self.schedule = Schedule(b, c, inputs.rows, p.w.n, p.w.k)
+        self.output = Output(b, self.schedule, p.epilogue, warp_tile, **p.frame(inputs), align=p.alignment)
+        self.stages = p.stages(c, b.target)
+        self.stages.x.launch_first(b, inputs)
+        b.launch(
+            self.schedule.grid,
+            threads,
+            cluster=c.cluster if c.cluster > 1 else None,
+            resident_blocks=p.resident_ctas,
+            name="multiply" if b.entries else "",
+        )
+        b.comment(f"Configuration: {c}")
+        self.stages.allocate(b, inputs)
+
+    def in_runs(
+        self, work: Work, like: RegisterTile, multiply: Callable[[Work], RegisterTile]
+    ) -> RegisterTile:
+        """`multiply` the work, a run of k at a time if it is too long for the tensor cores' own additions."""
+        if not self.p.promotes_long_k:
+            return multiply(work)
+        b, length = self.b, LONGEST_RUN // self.config.tile_k
+        total = RegisterTile({block: [b.var(f32, 0.0), b.var(f32, 0.0)] for block in like.blocks})
+        for first in b.range(work.first_k_tile, work.end_k_tile, length, name="runs"):
+            run = replace(work, first_k_tile=first, end_k_tile=minimum(first + length, work.end_k_tile))
+            total.update(operator.add, multiply(run))
+        return total
+
+
+class Accumulators:
+    """A warp's products of decoded weights, which are the rows, with rows of x, which are the columns."""
+
+    def __init__(self, b: Builder, p: Matmul, stages: Stages, atom: Atom, tile: WarpTile) -> None:
+        self.b, self.p, self.stages, self.atom, self.tile = b, p, stages, atom, tile
+        self.decoder = p.w.decoder(b, stages, tile)
+        self._total = RegisterTile.zeros(b, f32, tile.n, tile.m) if p.promotes else None
+
+    def clear(self) -> None:
+        """Give the MMA new accumulators."""
+        b, tile, dtype = self.b, self.tile, self.atom.sums
+        self.acc = RegisterTile.zeros(b, dtype, tile.n, tile.m)
+        self._x_sums = RegisterTile.zeros(b, dtype, 16, tile.m) if self.p.w.has_shifts else None
+
+    def mma(self, k: int, x: Fragments) -> None:
+        self.acc.mma(self.atom, self.decoder.decode(k), x)
+        if self._x_sums:
+            self._x_sums.mma(self.atom, ones(self.b, self.atom), x)
+
+    def wgmma(self, ks: range, x: wgmma.Descriptor, x_start: int, afresh: bool = False) -> Callable[[], None]:
+        """Decode these columns, and give the function that starts their MMAs. `x` begins at `x_start`."""
+        decoded = {k: self.decoder.decode(k) for k in ks}
+        all_ones = ones(self.b, self.atom) if self._x_sums else None
+
+        def start() -> None:
+            wgmma.fence(self.b)
+            for k, weights in decoded.items():
+                columns, adds = x.at(0, k - x_start), k > ks.start or not afresh
+                self.acc.wgmma(self.atom, weights, columns, adds)
+                if self._x_sums and all_ones:
+                    self._x_sums.wgmma(self.atom, all_ones, columns, adds)
+            wgmma.commit(self.b)
+
+        return start
+
+    def promote(self, stage: Index, k_tile: Value, k: int) -> None:
+        """Scale the MMA's accumulators, for the group that column `k` is in, and add them to the f32 ones."""
+        assert self._total
+        self.b.comment("Promote: scale this group's accumulators into the f32 ones")
+        x_scales, own = None, self.tile.first_m + self.b.lane % 4 * 2
+        if self.stages.x_scales:
+            entries = self.stages.x_scales.entries(stage, k_tile, k, own, self.acc.columns)
+            x_scales = ColumnValues({column: entry.load() for column, entry in entries.items()})
+        promoted = scaled(self.acc, self.decoder.factors(k), self._x_sums, x_scales, self._total)
+        self._total.update(lambda _, value: value, promoted)
+
+    def result(self) -> RegisterTile:
+        self.b.comment("Apply the scales that are the same all along k")
+        p, work = self.p, self.tile.work
+        acc = self.decoder.finish(self._total or scaled(self.acc, self.decoder.factors(0), self._x_sums))
+        if not p.x.scales or p.x.group:
+            return acc
+        tile_row = TileRow(work.matrix, work.row + self.tile.first_m, work.row_end)
+        return acc.map(operator.mul, load_x_scales(self.b, p, self.stages.inputs, tile_row, self.tile.m))
+
+
+def ones(b: Builder, atom: Atom) -> Fragments:
+    """Sixteen rows of weights that are all 1, which make an MMA give the sums of x."""
+    register = b.value(_ONES[atom.a])
+    return Fragments.of(16, lambda *_: register)
+
+
+def scaled(
+    acc: RegisterTile,
+    factors: Factors,
+    x_sums: RegisterTile | None,
+    x_scales: ColumnValues | None = None,
+    addend: RegisterTile | None = None,
+) -> RegisterTile:
+    """(acc + shift · sum of x) · x's scale · the weights' scale + addend, of those that there are, in f32."""
+    sums = ColumnValues(zip(x_sums.columns, x_sums.to_f32().row(0), strict=True)) if x_sums else None
+
+    def one(value: Value, *others: Value | None) -> Value:
+        x_sum, shift, x_scale, scale, total = others
+        value = value if x_sum is None or shift is None else fma(x_sum, shift, value)
+        value = value if x_scale is None else value * x_scale
+        if total is None:
+            return value if scale is None else value * scale
+        return value + total if scale is None else fma(value, scale, total)
+
+    return acc.to_f32().map(one, sums, factors.shifts, x_scales, factors.scales, addend)
+
+
+def load_x_scales(
+    b: Builder, p: Matmul, inputs: Inputs, tile_row: TileRow, count: int, group: Index = 0
+) -> ColumnValues:
+    """From global memory, for this lane's rows of x among `count`."""
+    assert p.x.scales
+    table, own, scales = inputs.x_of(p.x.scales.name, tile_row.matrix), b.lane % 4 * 2 + tile_row.row, {}
+    for column in (first + i for first in range(0, count, 8) for i in (0, 1)):
+        row, exists = inputs.rows.source(table, own + column, tile_row.row_end)
+        scales[column] = table[row, group].load(exists)
+    return ColumnValues(scales)

@@ -1,0 +1,322 @@
+"""The main loop for sm_90a: persistent, warp-specialised CTAs, in which a producer feeds a ring of stages.
+
+One or two consumer warpgroups multiply with `wgmma`. Plain weights are read from shared memory, as x is.
+Others are decoded into registers, while the tensor cores work on the columns before.
+"""
+
+from collections.abc import Callable, Iterator
+
+from ptxgen.blocks import tma, wgmma
+from ptxgen.blocks.mbarrier import MBarrier
+from ptxgen.blocks.mma import WARPGROUP
+from ptxgen.blocks.pipeline import Ring, Slot, arrive_in_block, publish_barriers, sync_cluster
+from ptxgen.blocks.register_tile import RegisterTile
+from ptxgen.blocks.tile_copy import commit_copies, wait_for_copies
+from ptxgen.dtypes import pred, u32
+from ptxgen.ptx import Builder, Index, Value
+from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.inputs import Inputs
+from ptxgen.registry.matmul.mainloops.tiled import Accumulators, TiledLoop, tiled_rules
+from ptxgen.registry.matmul.operands.base import Rules, WarpTile
+from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.registry.matmul.scheduler import DynamicScheduler, Work
+from ptxgen.registry.matmul.split_k import Partials
+from ptxgen.registry.matmul.stages import BARRIER_BYTES, TilePlane, Tiles
+from ptxgen.targets import Target
+
+_REGISTERS = {False: (40, 232), True: (56, 224)}
+"""Of a producer's thread and of a consumer's, by whether the producers make copies of their own."""
+_BATCH = 4
+"""The MMAs whose weights are decoded together, while those of the batch before are multiplied."""
+
+
+def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
+    (side, width), (first, second) = c.sides, ("tile_n", "tile_m") if c.swap else ("tile_m", "tile_n")
+    yield c.part_m == c.part_n == 0 and p.resident_ctas == 1, "part and blocks are for mma and fma"
+    yield not p.f16_accumulators, "f16_sums is for mma"
+    if not p.w.is_direct:
+        yield c.swap, "decoded weights are wgmma's 64-row operand, so say swap"
+        yield side == 64 or (side == 128 and not c.pingpong), "tile_n is 64, or 128 without pingpong"
+    yield side in (64, 128, 256), f"{first} is 64, 128 or 256"
+    yield width <= 256 and (width % 16 == 0 or width == 8), f"{second} is 8, or a multiple of 16 up to 256"
+    held, room = c.accumulators * (1 + p.promotes + p.w.has_shifts), 192 if p.w.is_direct else 128
+    yield held <= room, f"a thread has registers for {room} accumulators, not {held}"
+    yield c.cluster in (1, 2, 4), "a cluster has 1, 2 or 4 CTAs"
+    yield from tiled_rules(p, c, target)
+    stages = p.stages(c, target)
+    yield (
+        stages.takes_tma or (c.cluster == 1 and c.scheduler != "dynamic"),
+        "cluster and dynamic need TMA, which takes no gathered rows, and only rows of whole 16 bytes",
+    )
+    for plane in stages.planes:
+        if isinstance(plane, Tiles):
+            name, (rows, _) = plane.matrix.name, plane.matrix.stored(plane.outer, plane.depth)
+            is_whole = plane.matrix.k_major or plane.outer % 16 == 0
+            yield is_whole, f"with k down its rows, {name}'s tile is a multiple of 16 wide"
+            yield (
+                rows % (8 * plane.sharers) == 0,
+                f"each of {plane.sharers} CTAs copies a multiple of 8 of {name}'s {rows} rows",
+            )
+
+
+def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
+    WarpSpecialised(b, p, c, inputs).emit()
+
+
+class WarpSpecialised(TiledLoop):
+    def __init__(self, b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
+        warp_tile = (c.tile_m, 16) if c.swap else (16, c.tile_n)
+        super().__init__(b, p, c, inputs, warp_tile, WARPGROUP * (c.consumers + 1))
+        stages, warps, self.atom = self.stages, 4 * c.consumers, p.warpgroup_atom(c, b.target)
+        self.maps = [m for plane in stages.planes if plane.takes_tma for m in plane.use_tma(self.schedule)]
+        in_ring = stages.with_w if stages.x.parts > 1 else stages.planes
+        self.loaded = [plane for plane in in_ring if plane.takes_tma]
+        self.copied = [plane for plane in in_ring if not plane.takes_tma]
+        room = b.target.shared_bytes - b.entry.shared_bytes - BARRIER_BYTES - p.rows.shared_bytes
+        self.output.stage_by_tma(warps, room)
+        self.partials = Partials(b, self.schedule)
+        consumers, producers = c.math_threads // 32, bool(self.loaded) + WARPGROUP * bool(self.copied)
+        self.ring = Ring.declare(b, "ring", c.stages, consumers=consumers * c.cluster, producers=producers)
+        self.x_ring = self.ring
+        if stages.x.parts > 1:
+            self.x_ring = Ring.declare(b, "x_ring", stages.x_stages, consumers=consumers)
+        self.order = MBarrier.array(b, "order", 2, 4) if c.pingpong else None
+        """Under ping-pong, each warpgroup waits here until the other has left its main loop."""
+        self.dynamic = DynamicScheduler(b, self.schedule, warps + 1) if c.scheduler == "dynamic" else None
+
+    def emit(self) -> None:
+        b, c = self.b, self.config
+        warp, producer = b.warp_index(), 4 * c.consumers
+        few, many = _REGISTERS[bool(self.copied)]
+        with b.when(warp == producer), b.when(tma.elect(b)):
+            for tensor_map in self.maps:
+                tensor_map.prefetch()
+        publish_barriers(b)
+        self.schedule.start()
+        with b.when(warp >= producer):
+            if c.consumers > 1:
+                wgmma.set_registers(b, few, more=False)
+            if self.copied:
+                self._produce(b.thread.x - 32 * producer)
+            else:
+                with b.when(warp == producer), b.when(tma.elect(b)):
+                    self._produce()
+            if self.dynamic:
+                with b.when(warp == producer + 1), b.when(tma.elect(b)):
+                    self.dynamic.serve()
+        with b.otherwise():
+            if c.consumers > 1:
+                wgmma.set_registers(b, many, more=True)
+            self._consume(warp)
+        if self.dynamic and c.cluster > 1:
+            b.comment("Stay until the cluster's other CTAs have read their last item")
+            sync_cluster(b)
+        self.output.epilogue.finish_reductions()
+
+    def _works(self, whole_warp: bool) -> Iterator[Work]:
+        return self.schedule.works(self.dynamic.items(whole_warp) if self.dynamic else None)
+
+    def _slots(self) -> tuple[Slot, Slot]:
+        """A new position in the ring, and in x's, which may be the same."""
+        slot = self.ring.slot()
+        return slot, slot if self.x_ring is self.ring else self.x_ring.slot()
+
+    def _produce(self, thread: Value | None = None) -> None:
+        """One thread does this if all comes by TMA. Otherwise each `thread` of the warpgroup does."""
+        b, x, leads = self.b, self.stages.x, None if thread is None else thread == 0
+        b.comment("Producer: keep the ring full")
+        slot, x_slot = self._slots()
+        for plane in self.copied:
+            assert thread is not None
+            plane.use_copies(thread, WARPGROUP)
+        for work in self._works(whole_warp=False):
+            for plane in self.copied + [x] * (x_slot is not slot):
+                plane.begin(work)
+            for k_tile in work.k_tiles(b, "load"):
+                slot.wait_empty()
+                if self.loaded:
+                    with b.when(leads):
+                        slot.full.arrive_expecting(sum(plane.stage_bytes for plane in self.loaded))
+                        for plane in self.loaded:
+                            plane.load(work, k_tile, slot.stage, slot.full)
+                if self.copied:
+                    for plane in self.copied:
+                        plane.copy(work, k_tile, slot.stage)
+                    slot.full.arrive_with_copies()
+                slot.advance()
+                if x_slot is not slot:
+                    with b.when(leads):
+                        self._load_x_parts(work, k_tile, x_slot)
+        if self.copied:
+            commit_copies(b)
+            wait_for_copies(b)
+        if self.config.cluster > 1:
+            b.comment("Stay until the cluster's other CTAs have stopped arriving at our barriers")
+            for _ in b.range(self.config.stages, name="drain"):
+                slot.wait_empty()
+                slot.advance()
+
+    def _load_x_parts(self, work: Work, k_tile: Value, slot: Slot) -> None:
+        x = self.stages.x
+        for part in range(x.parts):
+            slot.wait_empty()
+            slot.full.arrive_expecting(x.stage_bytes)
+            x.load(work, k_tile * x.parts + part, slot.stage, slot.full)
+            slot.advance()
+
+    def _consume(self, warp: Value) -> None:
+        b, c = self.b, self.config
+        b.comment("Consumers: multiply a tile, then write it")
+        consumer, (self.slot, self.x_slot) = warp // 4, self._slots()
+        first = consumer * (c.sides[0] // 2) if c.math_threads > WARPGROUP else 0
+        if self.order is None:
+            for work in self._works(whole_warp=True):
+                self._tile(work, warp, first, self._multiply)
+        else:
+            order, is_mine, phase = self.order, b.var(pred, consumer == 0), b.var(u32, consumer ^ 1)
+
+            def in_order(work: Work, first: Index) -> RegisterTile:
+                order[consumer].wait(phase)
+                phase.set(phase ^ 1)
+                acc = self._multiply(work, first)
+                order[consumer ^ 1].arrive(b.lane == 0)
+                return acc
+
+            for work in self._works(whole_warp=True):
+                with b.when(is_mine):
+                    self._tile(work, warp, first, in_order)
+                with b.otherwise():
+                    self.slot.skip(work.end_k_tile - work.first_k_tile)
+                is_mine.set(~is_mine)
+        self.output.finish()
+
+    @property
+    def _shape(self) -> tuple[range, int]:
+        """Of a warp's accumulators, as `wgmma` sees them: 16 rows of each 64."""
+        c = self.config
+        return range(0, c.accumulators * WARPGROUP // c.sides[1], 64), c.sides[1]
+
+    def _tile(
+        self, work: Work, warp: Value, first: Index, multiply: Callable[[Work, Index], RegisterTile]
+    ) -> None:
+        """The warpgroup's rows of `wgmma`'s `a` start at `first`. The epilogue's inputs set out early."""
+        c, own = self.config, warp % 4 * 16 + first
+        row, column = (work.row, work.column + own) if c.swap else (work.row + own, work.column)
+        blocks = RegisterTile.of(*self._shape, lambda *_: ()).blocks
+        self.output.begin(work, warp, row, column, [(j, i) if c.swap else (i, j) for i, j in blocks])
+        acc = multiply(work, first)
+        with self.partials.reduced(work, warp % (c.math_threads // 32), acc.registers):
+            self.output.write(work, warp, row, column, acc.transposed() if c.swap else acc)
+
+    def _multiply(self, work: Work, first: Index) -> RegisterTile:
+        if self.p.w.is_direct:
+            like = RegisterTile.of(*self._shape, lambda *_: ())
+            return self.in_runs(work, like, lambda run: self._multiply_direct(run, first))
+        b, tile_m = self.b, self.config.tile_m
+        tile = WarpTile(work, b.thread.x // 32 % 4 * 16 + first, 16, 0, tile_m)
+        accumulators = Accumulators(b, self.p, self.stages, self.atom, tile)
+        accumulators.clear()
+        (self._multiply_promoting if self.p.promotes else self._multiply_pipelined)(work, accumulators)
+        return accumulators.result()
+
+    def _multiply_direct(self, work: Work, first: Index) -> RegisterTile:
+        """Both operands are read from shared memory. One k-tile's MMAs stay in flight behind the next."""
+        b, c, atom, slot = self.b, self.config, self.atom, self.slot
+        left, right = self.stages.planes[::-1] if c.swap else self.stages.planes
+        assert isinstance(left, Tiles) and isinstance(right, Tiles)
+        descriptors = left.descriptor(first), right.descriptor()
+        acc = RegisterTile.unset(b, atom.sums, *self._shape)
+
+        def start_k_tile(is_first: bool) -> None:
+            rows, columns = (descriptor.stage(slot.stage) for descriptor in descriptors)
+            self._wait_full()
+            wgmma.fence(b)
+            for k in range(0, c.tile_k, atom.k):
+                acc.wgmma(atom, rows.at(0, k), columns.at(0, k), accumulate=k > 0 or not is_first)
+            wgmma.commit(b)
+
+        start_k_tile(is_first=True)
+        in_use = b.var(u32, slot.stage)
+        slot.advance()
+        for _ in b.range(work.first_k_tile + 1, work.end_k_tile, name="multiply"):
+            start_k_tile(is_first=False)
+            wgmma.wait(b, pending=1)
+            self._release(self.ring, in_use)
+            in_use.set(slot.stage)
+            slot.advance()
+        wgmma.wait(b)
+        self._release(self.ring, in_use)
+        return acc
+
+    def _multiply_pipelined(self, work: Work, accumulators: Accumulators) -> None:
+        """Each batch is decoded while the one before is multiplied, so a k-tile has at least two of them."""
+        b, c, slot, x_slot, decoder = self.b, self.config, self.slot, self.x_slot, accumulators.decoder
+        part, batch = c.tile_k // self.stages.x.parts, min(_BATCH * self.atom.k, c.tile_k // 2)
+        in_use = b.var(u32, 0)
+        for k_tile in work.k_tiles(b, "multiply"):
+            self._wait_full()
+            decoder.take(slot.stage, k_tile)
+            if x_slot is not slot:
+                self._finish_reads()
+                self._release(self.ring, slot.stage)
+                slot.advance()
+            for k in range(0, c.tile_k, batch):
+                b.comment("Decode a batch, and multiply it")
+                x = wgmma.Descriptor.of(self.stages.x.tiles).stage(x_slot.stage)
+                start = accumulators.wgmma(range(k, k + batch, self.atom.k), x, k - k % part)
+                follows = None if k else k_tile != work.first_k_tile
+                if drains := k == 0 and self.p.w.rescales:
+                    wgmma.wait(b)
+                    self._release(self.x_ring, in_use, follows)
+                    decoder.rescale(accumulators.acc)
+                if k % part == 0 and x_slot is not slot:
+                    x_slot.wait_full()
+                start()
+                if not drains:
+                    wgmma.wait(b, pending=1)
+                    if k % part == 0:
+                        self._release(self.x_ring, in_use, follows)
+                if (k + batch) % part == 0:
+                    if x_slot is slot:
+                        self._finish_reads()
+                    in_use.set(x_slot.stage)
+                    x_slot.advance()
+        wgmma.wait(b)
+        self._release(self.x_ring, in_use)
+
+    def _multiply_promoting(self, work: Work, accumulators: Accumulators) -> None:
+        """A warpgroup waits for each group's MMAs. The other one keeps the tensor cores busy meanwhile."""
+        b, c, slot, batch = self.b, self.config, self.slot, _BATCH * self.atom.k
+        span = self.p.promotion_span(c.tile_k)
+        for k_tile in work.k_tiles(b, "multiply"):
+            self._wait_full()
+            accumulators.decoder.take(slot.stage, k_tile)
+            x = wgmma.Descriptor.of(self.stages.x.tiles).stage(slot.stage)
+            for first in range(0, c.tile_k, span):
+                for k in range(first, first + span, batch):
+                    accumulators.wgmma(range(k, k + min(batch, span), self.atom.k), x, 0, afresh=k == first)()
+                wgmma.wait(b)
+                accumulators.promote(slot.stage, k_tile, first)
+            self._finish_reads()
+            self._release(self.ring, slot.stage)
+            slot.advance()
+
+    def _wait_full(self) -> None:
+        """`wgmma` reads through the async proxy, which needs a fence to see the threads' own copies."""
+        self.slot.wait_full()
+        if any(isinstance(plane, TilePlane) for plane in self.copied):
+            tma.publish_writes(self.b)
+
+    def _finish_reads(self) -> None:
+        tma.finish_reads(self.b)
+        self.b.sync_warp()
+
+    def _release(self, ring: Ring, stage: Value, where: Value | None = None) -> None:
+        """Any CTA of the cluster may be the next to copy into this stage, so a lane tells each."""
+        lane, cluster = self.b.lane, self.config.cluster
+        tells = lane < cluster if cluster > 1 else lane == 0
+        tells = tells if where is None else tells & where
+        if cluster > 1:
+            arrive_in_block(ring.empty[stage], lane % cluster, tells)
+        else:
+            ring.empty[stage].arrive(tells)

@@ -1,0 +1,1 @@
+"""The weight operands. `base.py` says what one must provide; `packed.py` is the usual way to provide it."""

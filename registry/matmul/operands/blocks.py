@@ -1,0 +1,295 @@
+"""Weights in a `WeightFormat`: rows of GGUF blocks as they are stored, whose scales lie among their codes.
+
+For the tiled loops they reach shared memory raw, and are decoded to f16 and scaled before the MMA. Each row
+is multiplied by the power of two that suits its largest scale so far. As in an online softmax, the
+accumulators are rescaled when a larger one turns up. x is brought into line by `narrowed.py`.
+"""
+
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from ptxgen.blocks import tma
+from ptxgen.blocks.mbarrier import MBarrier
+from ptxgen.blocks.reduce import tree_reduce
+from ptxgen.blocks.register_tile import Fragments, RegisterTile, RowValues
+from ptxgen.blocks.tile_copy import copy_chunk, copy_chunk_now
+from ptxgen.blocks.tiles import CHUNK_BYTES
+from ptxgen.dtypes import Array, f32, pred, u8, u32, u64
+from ptxgen.expr import Size
+from ptxgen.formats import Group, QuantizedFormat, WeightFormat
+from ptxgen.formats.base import SLICE_COLUMNS, Run
+from ptxgen.formats.halves import RowScaling, peak_scale
+from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum
+from ptxgen.ptx.functions import WHOLE_WARP
+from ptxgen.registry.matmul.config import GemmConfig, main_loop
+from ptxgen.registry.matmul.inputs import Activations
+from ptxgen.registry.matmul.operands.base import Decoder, RowReader, Rules, WarpTile, WeightOperand
+from ptxgen.registry.matmul.operands.narrowed import K_TILE, NarrowedRows, declare_narrowed
+from ptxgen.registry.matmul.rows import RowLayout, Rows
+from ptxgen.registry.matmul.scheduler import Schedule, Work
+from ptxgen.registry.matmul.stages import BOX_ALIGNMENT, Plane, Stages, unswizzled
+
+PLAIN_RULE = "only quantised weights are decoded for tensor cores; use Gemm for f32, f16 and bf16"
+
+_COPIERS = 4
+"""The threads that copy one row."""
+_WEIGHTS_AT_ONCE = 1 << 20
+
+
+@dataclass(frozen=True)
+class BlockWeights(WeightOperand):
+    format: WeightFormat
+    buffers: tuple[str, ...] = ("w",)
+    """With two, such as gate and up, their rows make the accumulator's columns in turn."""
+    interleaved: bool = False
+    """Whether the buffer is `[k / 256, n, bytes]`, so that a tile's k-tile is one run of memory."""
+
+    rescales = True
+
+    @property
+    def names(self) -> Sequence[str]:
+        return self.buffers
+
+    @property
+    def rows(self) -> int:
+        """Of each buffer."""
+        return self.n // len(self.buffers)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.format.row_bytes(self.k)
+
+    @property
+    def mma_type(self) -> str:
+        return "f16"
+
+    def x_mma_type(self, x: Activations) -> str:
+        return "f16"
+
+    @property
+    def rounds(self) -> bool:
+        return isinstance(self.format, QuantizedFormat)
+
+    def declare(self, b: Builder, matrices: Sequence[Size], read_early: bool) -> dict[str, Pointer]:
+        format, shape = self.format, (*matrices, *self.format.shape(self.rows, self.k))
+        if self.interleaved:
+            shape = (self.k // K_TILE, *format.shape(self.rows, K_TILE))
+        return {
+            name: b.input(name, format.storage, shape, align=CHUNK_BYTES, read_early=read_early)
+            for name in self.buffers
+        }
+
+    def declare_workspaces(self, b: Builder, rows: Rows, c: GemmConfig) -> dict[str, Pointer]:
+        return declare_narrowed(b, rows, c.tile_m, self.k) if main_loop(c) in ("mma", "wgmma") else {}
+
+    def rules(self, c: GemmConfig) -> Rules:
+        yield isinstance(self.format, QuantizedFormat), PLAIN_RULE
+        yield c.tile_k == K_TILE, f"tile_k is {K_TILE}"
+        yield not c.pingpong and c.cluster == 1, "GGUF blocks take neither pingpong nor a cluster"
+        if c.engine == "mma":
+            yield (
+                c.part_n <= 32 and c.accumulators <= 64,
+                "a thread has registers for a part of 64x32 or 128x16",
+            )
+
+    def x_plane(self, x: Activations, c: GemmConfig, layout: RowLayout) -> NarrowedRows:
+        assert isinstance(self.format, QuantizedFormat)
+        return NarrowedRows(x.values, c.tile_m, self.format)
+
+    def planes(self, c: GemmConfig) -> list[Plane]:
+        return [RawRows(self, c.tile_n)]
+
+    def decoder(self, b: Builder, stages: Stages, tile: WarpTile) -> Decoder:
+        assert isinstance(stages.x, NarrowedRows) and isinstance(stages.w[0], RawRows)
+        return _BlockDecoder(b, stages.w[0], stages.x, tile)
+
+    @property
+    def slice_columns(self) -> int:
+        format = self.format.for_rows_of(self.k)
+        return format.block // format.parts
+
+    def row_reader(self, buffers: Mapping[str, Pointer], row: Value) -> RowReader:
+        format, (first, *others) = self.format.for_rows_of(self.k), (buffers[name] for name in self.buffers)
+        matrix = first.unless(row % 2 == 1, others[0]) if others else first
+        blocks = matrix[row // len(self.buffers)].cast(u8)
+
+        def read(index: Value) -> Iterator[Run]:
+            block = index // format.parts
+            for run in format.read_weights(blocks + block * format.block_bytes, index % format.parts):
+                yield Run(block * format.block + run.column, run.weights)
+
+        return read
+
+    def dequantize(self, buffers: Mapping[str, Any]) -> Array:
+        return self.format.decode(self._stored_rows(buffers))
+
+    def multiply(self, x: Array, buffers: Mapping[str, Any]) -> Array:
+        """A few rows at a time, since a large matrix is many times larger in float64."""
+        w, step = self._stored_rows(buffers), max(1, _WEIGHTS_AT_ONCE // self.k)
+        if w.dtype == np.float64:  # Plain weights arrive so.
+            return np.asarray(x @ w.T)
+        parts = [x @ self.format.decode(w[i : i + step]).astype(np.float64).T for i in range(0, len(w), step)]
+        return np.concatenate(parts, axis=-1)
+
+    def sample(self, rng: np.random.Generator, matrices: tuple[int, ...]) -> dict[str, Array]:
+        drawn = {
+            name: self.format.random(rng, math.prod(matrices) * self.rows, self.k) for name in self.buffers
+        }
+        if self.interleaved:
+            return {name: interleave(w, self.k) for name, w in drawn.items()}
+        return {name: w.reshape(*matrices, self.rows, -1) for name, w in drawn.items()}
+
+    def _stored_rows(self, buffers: Mapping[str, Any]) -> Array:
+        each = [buffers[name].swapaxes(0, 1) if self.interleaved else buffers[name] for name in self.buffers]
+        return (np.stack(each, axis=1) if len(each) > 1 else each[0]).reshape(self.n, -1)
+
+
+def interleave(w: Array, k: int) -> Array:
+    return np.ascontiguousarray(w.reshape(len(w), k // K_TILE, -1).swapaxes(0, 1))
+
+
+class RawRows(Plane):
+    """A stage holds a k-tile of a tile's rows, for each buffer in turn.
+
+    A row's k-tile may start at any byte. It is copied as the aligned 16-byte chunks that hold it, and what
+    lies past the row's end arrives as zeros, which every format decodes to finite weights.
+    """
+
+    def __init__(self, w: BlockWeights, tile_n: int) -> None:
+        assert isinstance(w.format, QuantizedFormat)
+        self.w, self.format, self.span = w, w.format, len(w.buffers)
+        self.rows, self.nbytes = tile_n // self.span, w.format.row_bytes(K_TILE)
+        self.takes_tma = w.row_bytes % CHUNK_BYTES == 0
+        self.alignment = math.gcd(self.nbytes, w.row_bytes, CHUNK_BYTES)
+        """Of the start of every k-tile of every row."""
+        self.chunks = -(-(self.nbytes - self.alignment) // CHUNK_BYTES) + 1
+        self.row_pitch = (self.chunks | 1) * CHUNK_BYTES
+        """An odd number of chunks spreads the rows over the banks."""
+        self.stage_bytes = tile_n * self.row_pitch
+
+    def allocate(self, stages: int) -> None:
+        self._buffers = [self.inputs.w[name] for name in self.w.buffers]
+        self._stages = self.b.shared("w", u8, (stages, self.span, self.rows, self.row_pitch), BOX_ALIGNMENT)
+
+    def use_tma(self, schedule: Schedule) -> list[tma.TensorMap]:
+        """The maps count words, since a box is at most 256 elements wide."""
+        b, (*outer, nbytes) = self.b, self._buffers[0].shape
+        dims, box = (nbytes // 4, math.prod(outer)), (self.row_pitch // 4, self.rows)
+        addresses = [b.tensor_map(f"{w.name}_map", w.cast(u32), dims, [nbytes], box) for w in self._buffers]
+        self._maps = [tma.TensorMap(b, address, self.rows) for address in addresses]
+        return self._maps
+
+    def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
+        row = work.column // self.span + work.matrix * self.w.rows
+        if self.w.interleaved:
+            corner: list[Index] = [k_tile * self.w.rows + row, 0]
+        else:
+            corner = [row, k_tile * self.nbytes // CHUNK_BYTES * 4]
+        for index, tensor_map in enumerate(self._maps):
+            box = unswizzled(self._stages[stage, index].cast(u32), self.rows, self.row_pitch // 4)
+            tensor_map.load(box, corner, full)
+
+    def copy(self, work: Work, k_tile: Value, stage: Index) -> None:
+        b, w, together = self.b, self.w, _COPIERS * CHUNK_BYTES
+        own, at_once = self.thread % _COPIERS * CHUNK_BYTES, self.threads // _COPIERS
+        for first in range(0, self.rows, at_once):
+            local_row = self.thread // _COPIERS + first
+            row = self._row(work, local_row)
+            skew = self._skew(row, k_tile)
+            if w.interleaved:
+                start = (k_tile * w.rows + row).to(u64) * self.nbytes
+            else:
+                start = row.to(u64) * w.row_bytes + (k_tile * self.nbytes).to(u64)
+            start = (start & -CHUNK_BYTES % 2**64).multiple_of(CHUNK_BYTES) + own.to(u64)
+            is_whole = self.alignment == CHUNK_BYTES and w.k % K_TILE == 0
+            left = None if is_whole else w.row_bytes - k_tile * self.nbytes + skew - own
+            for offset in range(0, self.chunks * CHUNK_BYTES, together):
+                rest = self.chunks * CHUNK_BYTES - offset
+                with (
+                    b.when(local_row < self.rows if first + at_once > self.rows else None),
+                    b.when(own < rest if rest < together else None),
+                ):
+                    nbytes = None if left is None else left - offset
+                    for index, buffer in enumerate(self._buffers):
+                        to = self._stages[stage, index, local_row, own] + offset
+                        self._copy_chunk(to, buffer, start, offset, nbytes)
+
+    def _copy_chunk(self, to: Pointer, w: Pointer, start: Value, offset: int, nbytes: Value | None) -> None:
+        """`cp.async` can read part of a chunk, but at a buffer's end compute-sanitizer counts all of it."""
+        b, source = self.b, w + start + offset
+        total = max(self.inputs.rows.layout.matrices, 1) * self.w.rows * self.w.row_bytes
+        if total % CHUNK_BYTES == 0 or not b.supports("cp.async"):
+            copy_chunk(b, to, source, None, nbytes)
+            return
+        with b.when(start + offset < total - total % CHUNK_BYTES, "last_bytes"):
+            copy_chunk(b, to, source, None, nbytes)
+        with b.otherwise():
+            copy_chunk_now(to, source, None, nbytes)
+
+    def read(self, work: Work, k_tile: Value, stage: Index, column: Value) -> list[Group]:
+        """This lane's quarter of a k-tile, in the row of weights that makes the tile's `column`."""
+        format, quarter, local_row = self.format, self.b.lane % 4, column // self.span
+        start = self._stages[stage, column % self.span if self.span > 1 else 0, local_row]
+        start += self._skew(self._row(work, local_row), k_tile)
+        if format.parts == 4:
+            return format.read_groups(start, quarter)
+        blocks = SLICE_COLUMNS // format.block
+        start += quarter * (blocks * format.block_bytes)
+        whole = self.b.value(0)
+        return [g for i in range(blocks) for g in format.read_groups(start + i * format.block_bytes, whole)]
+
+    def _row(self, work: Work, local_row: Value) -> Value:
+        """Counted through all the matrices. A matrix's last row stands in for any beyond it."""
+        row, rows = work.column // self.span + local_row, self.w.rows
+        return (minimum(row, rows - 1) if rows % self.rows else row) + work.matrix * rows
+
+    def _skew(self, row: Value, k_tile: Value) -> Index:
+        """How far into its first chunk a row's k-tile starts."""
+        if self.alignment == CHUNK_BYTES:
+            return 0
+        start = k_tile * self.nbytes
+        start = start if self.takes_tma else start + row * self.w.row_bytes
+        return (start % CHUNK_BYTES).multiple_of(self.alignment)
+
+
+class _BlockDecoder(Decoder):
+    def __init__(self, b: Builder, w: RawRows, x: NarrowedRows, tile: WarpTile) -> None:
+        self.b, self.w, self.x, self.tile = b, w, x, tile
+        self._own = tile.first_n + b.lane // 4
+        self._amax = {row: b.var(f32, 0) for row in range(0, tile.n, 8)}
+
+    def take(self, stage: Index, k_tile: Value) -> None:
+        """The whole k-tile goes into registers, so its stage is free at once."""
+        read = {row: self.w.read(self.tile.work, k_tile, stage, self._own + row) for row in self._amax}
+        self._ratios, self._pairs = RowValues(), {}
+        for row, amax in self._amax.items():
+            so_far = RowScaling(self.w.format, amax)
+            amax.set(maximum(amax, peak_scale(read[row])))
+            scaling = RowScaling(self.w.format, amax)
+            self._ratios[row] = scaling.ratio_to(so_far)
+            self._pairs[row] = chain(*map(scaling.decode, read[row]))
+
+    def rescale(self, acc: RegisterTile) -> None:
+        product = tree_reduce(list(self._ratios.values()), operator.mul)
+        with self.b.when(
+            self.b.asm("vote.sync.any.pred", product != 1, WHOLE_WARP, returns=pred), "same_scale"
+        ):
+            acc.update(operator.mul, self._ratios)
+
+    def decode(self, k: int) -> Fragments:
+        return Fragments.of(self.tile.n, lambda row, _: next(self._pairs[row]))
+
+    def finish(self, acc: RegisterTile) -> RegisterTile:
+        x_scales = self.x.row_scales(self.tile.work, self.tile.first_m, self.tile.m)
+        scalings = {row: RowScaling(self.w.format, amax) for row, amax in self._amax.items()}
+
+        def unscaled(row: int, first: int) -> list[Value]:
+            return [scalings[row].unscale(acc[row, i], x_scales[i]) for i in (first, first + 1)]
+
+        return RegisterTile.of(self.tile.n, self.tile.m, unscaled)

@@ -1,0 +1,196 @@
+"""A `Layer`'s weights: int4, int8, FP4 or FP8 codes, with scales and zero points in tensors of their own.
+
+Codes are widened to the activations' width, exactly but for a power of two, and scaled after the MMA. Masking
+one field out of every element of a word gives a whole register at once; the packer orders the weights to
+suit.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from ptxgen.blocks.register_tile import RowValues
+from ptxgen.blocks.vectors import narrow
+from ptxgen.dtypes import Array, bf16x2, f16, f16x2, f32, s8, s32, u8, u32
+from ptxgen.expr import Size
+from ptxgen.ptx import Builder, Pointer, Value, fma, maximum
+from ptxgen.registry.matmul.operands.base import Factors
+from ptxgen.registry.matmul.operands.packed import PackedRows, TableType, Unpacking
+from ptxgen.registry.quantize import reference
+from ptxgen.registry.quantize.layer import Layer
+from ptxgen.registry.quantize.numbers import NUMBERS, SCALE_TYPES, ZERO_TYPES, Number
+from ptxgen.registry.quantize.packing import pack
+
+_F32 = Number(32, "f32", f32, 23)
+_LEAST_E8M0 = 0x00400000
+"""2 ** -127, which f32 holds as a subnormal."""
+
+
+@dataclass(frozen=True)
+class ScaledCodes(PackedRows):
+    layer: Layer
+    """Of one matrix, with no bias."""
+
+    @staticmethod
+    def of(layer: Layer) -> "ScaledCodes":
+        return ScaledCodes(layer.n, layer.k, replace(layer, experts=0, bias=False))
+
+    @property
+    def bits(self) -> int:
+        return self.layer.w.bits
+
+    @property
+    def mma_bits(self) -> int:
+        return self.layer.x.bits
+
+    @property
+    def mma_type(self) -> str:
+        return self._widening.operand.operand
+
+    @property
+    def group(self) -> int:
+        return self.layer.group
+
+    @cached_property
+    def tables(self) -> Mapping[str, TableType]:
+        kinds = {"scales": (SCALE_TYPES, self.layer.scales), "zeros": (ZERO_TYPES, self.layer.zeros)}
+        return {
+            name: TableType(types[kind], partial(_load_entry, kind=kind))
+            for name, (types, kind) in kinds.items()
+            if kind != "none"
+        }
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [*super().names, *["tensor_scale"] * self.layer.tensor_scale]
+
+    @property
+    def has_shifts(self) -> bool:
+        return self.layer.shifts_weights and not self._subtracts_zeros
+
+    @property
+    def has_zero_points(self) -> bool:
+        return self.layer.shifts_weights
+
+    @property
+    def _subtracts_zeros(self) -> bool:
+        """Integer zero points come off 16-bit weights exactly, and for free, as they are decoded."""
+        return self.layer.zeros == "int8" and self.mma_bits == 16
+
+    @cached_property
+    def _widening(self) -> "_Widening":
+        return _Widening(self.layer)
+
+    def declare(self, b: Builder, matrices: Sequence[Size], read_early: bool) -> dict[str, Pointer]:
+        buffers = super().declare(b, matrices, read_early)
+        if self.layer.tensor_scale:
+            buffers["tensor_scale"] = b.input("tensor_scale", f32, matrices or (1,))
+        return buffers
+
+    def unpack(self, entries: Mapping[str, RowValues], b: Builder, rows: Sequence[int]) -> Unpacking:
+        widening, zeros, shifts = self._widening, entries.get("zeros", RowValues()), None
+        addends = {row: widening.addend(zeros[row] if self._subtracts_zeros else None) for row in rows}
+        if self.has_shifts:
+            unit, base = widening.unit, -widening.excess * widening.unit
+            shifts = RowValues({r: fma(zeros[r], -unit, base) if zeros else b.value(base, f32) for r in rows})
+        factors = Factors(entries.get("scales"), shifts)
+        return Unpacking(lambda word, field, row: widening.register(word, field, addends[row]), factors)
+
+    def value(self, code: Value, entries: Mapping[str, Value]) -> Value:
+        w, half = self.layer.w, 1 << self.bits - 1
+        if w.mantissa:
+            weight = _float_value(code, w)
+        else:
+            weight = ((code if self.layer.stores_unsigned else code ^ half).view(s32) - half).to(f32)
+        if "zeros" in entries:
+            weight = weight - entries["zeros"]
+        return weight * entries["scales"] if "scales" in entries else weight
+
+    def final_scale(self, buffers: Mapping[str, Pointer], on_tensor_cores: bool) -> Value | float:
+        inverse = 1 / self._widening.unit if on_tensor_cores else 1.0
+        return buffers["tensor_scale"].load() * inverse if self.layer.tensor_scale else inverse
+
+    def dequantize(self, buffers: Mapping[str, Any]) -> Array:
+        return reference.dequantize(self.layer, buffers)
+
+    def sample(self, rng: np.random.Generator, matrices: tuple[int, ...]) -> dict[str, Array]:
+        layer = replace(self.layer, experts=sum(matrices))
+        return pack(layer, **reference.plain_arrays(layer, rng))
+
+
+class _Widening:
+    """From a word of codes to registers of the MMA's type."""
+
+    def __init__(self, layer: Layer) -> None:
+        x, w = layer.x, layer.w
+        self.source = w
+        self.operand = w if w.bits == x.bits else NUMBERS["e4m3"] if layer.has_fp8_x else x
+        placed, half = self._placed_unit(), (1 << w.bits - 1) * layer.stores_unsigned
+        self._gain, self._pair = 1.0, f16x2 if x.stored == f16 else bf16x2
+        if x.bits == 16:
+            # One multiplication brings the largest code near 1, which leaves f16 accumulators room either
+            # way.
+            largest = 2.0 ** (w.bias + 2 if w.mantissa else w.bits - 1)
+            self._gain = min(max(1 / (placed * largest), 1), 2.0**x.bias)
+        self.unit = placed * self._gain
+        """What a weight of 1 comes out as."""
+        self._addend = -half * self.unit if x.bits == 16 else 0
+        self.excess = 0 if x.bits == 16 else half
+        """What every weight comes out too large by, since FP8 has no arithmetic to take it off."""
+
+    def _placed_unit(self) -> float:
+        """An integer in a float's lowest bits counts in subnormals; a float only changes its bias."""
+        source, operand = self.source, self.operand
+        if not operand.mantissa:
+            return 2.0 ** (operand.bits - source.bits)
+        return 2.0 ** ((source.bias if source.mantissa else 1 - operand.mantissa) - operand.bias)
+
+    def register(self, word: Value, field: int, addend: Value | float) -> Value:
+        source, operand, at, gain = self.source, self.operand, field * self.source.bits, self._gain
+        if source.bits == operand.bits:
+            return word
+        if source.mantissa:
+            placed = _widen_floats(word, at, source, operand)
+        elif operand.bits == 16:
+            # A code counts in subnormals anywhere in the low byte, which spares a shift.
+            placed, gain = _move(word, at, source.bits, at % 8, operand), gain / 2 ** (at % 8)
+        else:
+            to = 0 if operand.mantissa else operand.bits - source.bits
+            placed = _move(word, at, source.bits, to, operand)
+        return placed if self._gain == 1 else fma(placed.view(self._pair), gain, addend).view(u32)
+
+    def addend(self, zero: Value | None) -> Value | float:
+        """For `register` to take off what the packer added, and any integer zero point."""
+        if zero is None:
+            return self._addend
+        return narrow([fma(zero, -self.unit, self._addend)] * 2, self.operand.stored)[0].view(self._pair)
+
+
+def _load_entry(pointer: Pointer, kind: str) -> Value:
+    """A scale or a zero point, as f32."""
+    if pointer.dtype.bits > 8 or pointer.dtype == s8:
+        return pointer.load().to(f32)
+    byte = pointer.cast(u8).load()
+    if kind == "e8m0":
+        return maximum(byte << _F32.mantissa, _LEAST_E8M0).view(f32)
+    return _float_value(byte, NUMBERS[kind]) if kind == "e4m3" else byte.to(f32)
+
+
+def _float_value(code: Value, number: Number) -> Value:
+    return _widen_floats(code, 0, number, _F32).view(f32) * 2.0 ** (_F32.bias - number.bias)
+
+
+def _widen_floats(word: Value, at: int, source: Number, wider: Number) -> Value:
+    """The float at bit `at` of each element, with its sign and mantissa where `wider` has them."""
+    size = source.bits - 1
+    sign = _move(word, at + size, 1, wider.bits - 1, wider)
+    return sign | _move(word, at, size, wider.mantissa - source.mantissa, wider)
+
+
+def _move(word: Value, at: int, size: int, to: int, element: Number) -> Value:
+    """Keep `size` bits of each element, and move them from bit `at` to bit `to`."""
+    mask = sum((1 << size) - 1 << to + start for start in range(0, 32, element.bits))
+    return (word << to - at if to > at else word >> at - to) & mask

@@ -1,0 +1,123 @@
+"""x beside GGUF blocks. A first launch makes it f16 in a workspace, laid out as shared memory wants it.
+
+Each row is scaled by a power of two, so that none overflows or vanishes. Its columns are put in the order in
+which the lanes decode the weights, so that no weight has to change lanes. Gathered rows are fetched here too.
+"""
+
+from ptxgen.blocks import tma
+from ptxgen.blocks.mbarrier import MBarrier
+from ptxgen.blocks.reduce import tree_reduce
+from ptxgen.blocks.register_tile import ColumnValues
+from ptxgen.blocks.team import Team, each
+from ptxgen.blocks.tile_copy import copy_chunk
+from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile
+from ptxgen.blocks.vectors import load_floats, narrow, store_words
+from ptxgen.dtypes import f16, f32, u8, u32
+from ptxgen.expr import ceil_div
+from ptxgen.formats import QuantizedFormat
+from ptxgen.formats.halves import powers_of_two
+from ptxgen.ptx import Builder, Index, Pointer, Value, maximum
+from ptxgen.registry.matmul.inputs import GlobalMatrix, Inputs
+from ptxgen.registry.matmul.rows import Rows
+from ptxgen.registry.matmul.scheduler import Schedule, Work
+from ptxgen.registry.matmul.stages import TilePlane
+
+K_TILE = 256
+"""The columns that are decoded together: 64 for each of the four lanes that share a row of weights."""
+_PART = 64
+"""The columns of x in one stage: 16 of each lane's. A whole k-tile of x would be too large for one."""
+_ROW_BYTES = _PART * f16.bytes
+_MMA_K = 16
+"""A thread narrows the columns of one MMA at a time: four of each lane's."""
+_MAX_THREADS = 512
+_BULK_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+
+
+def declare_narrowed(b: Builder, rows: Rows, tile_m: int, k: int) -> dict[str, Pointer]:
+    """The workspaces hold whole tiles. Where rows come in groups, each group starts a new one."""
+    tiles, parts = rows.max_tile_rows(tile_m), -(-k // K_TILE) * NarrowedRows.parts
+    return {
+        "x_halves": b.workspace("x_halves", u8, (tiles, parts, tile_m * _ROW_BYTES)),
+        "x_scales": b.workspace("x_scales", f32, (tiles, tile_m)),
+    }
+
+
+class NarrowedRows(TilePlane):
+    """`load` and `copy` count in parts, not in k-tiles."""
+
+    parts = K_TILE // _PART
+    takes_tma = True
+
+    def __init__(self, x: GlobalMatrix, tile_m: int, format: QuantizedFormat) -> None:
+        self.x, self.tile_m, self.format = x, tile_m, format
+        self.stage_bytes = tile_m * _ROW_BYTES
+
+    def launch_first(self, b: Builder, inputs: Inputs) -> None:
+        """A CTA for each row of each tile. Rows that do not exist become zeros."""
+        self.b, self.inputs, rows = b, inputs, inputs.rows
+        fragments = -(-self.x.depth // K_TILE) * K_TILE // _MMA_K
+        threads = min(max(1 << (fragments - 1).bit_length(), 32), _MAX_THREADS)
+        b.launch(rows.max_tile_rows(self.tile_m) * self.tile_m, threads)
+        team, local_row = Team(b, threads), b.block.x % self.tile_m
+        b.release_next_kernel()
+        b.wait_for_previous_kernel()
+        matrix, top, end = rows.take(b.block.x // self.tile_m, self.tile_m)
+        x, tile = inputs.x_of(self.x.name, matrix), self._tile(matrix, b.value(top))
+        source, exists = rows.source(x, local_row + top, end)
+        row = x[source]
+
+        b.comment("Find the row's amax")
+        amax = b.var(u32, 0)
+        for fragment in b.range(b.thread.x, fragments, threads, name="measure"):
+            sizes = [abs(x) for four in self._read(row, exists, fragment) for x in four]
+            amax.set(maximum(amax, tree_reduce(sizes, maximum).view(u32)))
+        up, down = powers_of_two(team.reduce([amax], each(maximum))[0])
+        inputs.workspaces["x_scales"][tile, local_row].store(down, where=b.thread.x == 0)
+
+        b.comment("Scale it, narrow it, and swizzle it as a shared tile is")
+        for fragment in b.range(b.thread.x, fragments, threads, name="narrow"):
+            lanes = [narrow([x * up for x in four], f16) for four in self._read(row, exists, fragment)]
+            start = inputs.workspaces["x_halves"][tile, fragment // 4, local_row * _ROW_BYTES]
+            for half, chunk in enumerate(zip(*lanes, strict=True)):
+                store_words(start + ((fragment % 4 * 2 + half) ^ local_row % 8) * CHUNK_BYTES, chunk)
+
+    def _read(self, row: Pointer, exists: Value, fragment: Value) -> list[list[Value]]:
+        """For each lane, the four columns that it decodes for this MMA."""
+        first = fragment // (K_TILE // _MMA_K) * K_TILE + fragment % 4 * 4
+        columns = [first + self.format.run_column(lane, fragment // 4 % self.parts) for lane in range(4)]
+        k = self.x.depth
+        return [load_floats(row + c, 4, exists & (c < k) if k % K_TILE else exists) for c in columns]
+
+    def _tile(self, matrix: Index, top: Value) -> Value:
+        """In the workspace. A group may start in the tile where the last ends, so each moves on by one."""
+        rows = self.inputs.rows
+        each = self.b.value(ceil_div(rows.count, self.tile_m)) if rows.layout.has_leading_axis else 1
+        return top // self.tile_m + matrix * each
+
+    def allocate(self, stages: int) -> None:
+        self.tiles = SharedTile.declare(self.b, "x", f16, self.tile_m, _PART, stages)
+
+    def use_tma(self, schedule: Schedule) -> list[tma.TensorMap]:
+        return []
+
+    def begin(self, work: Work) -> None:
+        self._parts = self.inputs.workspaces["x_halves"][self._tile(work.matrix, work.row)]
+
+    def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
+        self.b.asm(
+            _BULK_COPY, self.tiles.stage(stage).start, self._parts[k_tile], self.stage_bytes, full.pointer
+        )
+
+    def copy(self, work: Work, k_tile: Value, stage: Index) -> None:
+        own, together = self.thread * CHUNK_BYTES, self.threads * CHUNK_BYTES
+        to, source = self.tiles.stage(stage).start + own, self._parts[k_tile] + own
+        with self.b.when(own < self.stage_bytes if together > self.stage_bytes else None):
+            for offset in range(0, self.stage_bytes, together):
+                copy_chunk(self.b, to + offset, source + offset, None, None)
+
+    def row_scales(self, work: Work, first: Index, count: int) -> ColumnValues:
+        """What undoes the scaling of this lane's rows of x, among `count` from `first`."""
+        scales = self.inputs.workspaces["x_scales"]
+        own = scales[self._tile(work.matrix, work.row), self.b.lane % 4 * 2 + first]
+        pairs = {row: (own + row).load_vector(2) for row in range(0, count, 8)}
+        return ColumnValues({row + i: scale for row, pair in pairs.items() for i, scale in enumerate(pair)})

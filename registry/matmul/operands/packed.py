@@ -1,0 +1,231 @@
+"""Weights whose rows are codes of one width, with any scales and zero points in tables of their own.
+
+A subclass says how wide a code is, which tables there are, and how a code becomes a number. Its buffers, its
+stages and its way through every main loop follow from that.
+
+The codes are `w[n, bytes]`, each row padded to whole 16 bytes. A lane gets one 32-bit word of each 16 bytes,
+which makes `fields` registers for the MMA. So within 16 bytes, code `e * fields + f` is weight `f * each +
+e`, where `each` is how many values 16 bytes of an MMA operand hold. A table is `[groups, padded n]`.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ptxgen.blocks.register_tile import FragmentReader, Fragments, RegisterTile, RowValues
+from ptxgen.blocks.tiles import CHUNK_BYTES
+from ptxgen.blocks.vectors import load_words
+from ptxgen.dtypes import DType, u8
+from ptxgen.expr import Size
+from ptxgen.formats.base import Run
+from ptxgen.ptx import Builder, Index, Pointer, Value, minimum
+from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.inputs import GlobalMatrix
+from ptxgen.registry.matmul.operands.base import Decoder, Factors, RowReader, Rules, WarpTile, WeightOperand
+from ptxgen.registry.matmul.stages import Entries, Plane, Stages, TablePlane, Tiles
+
+FRAGMENT_BYTES = 2 * CHUNK_BYTES
+"""What one MMA takes of each row, and what one `ldmatrix` reads of it."""
+LOW_TILE = 32
+"""A `wgmma` tile of no more rows has the room for deeper k-tiles, which read longer runs of each row."""
+
+
+class TableType(NamedTuple):
+    dtype: DType
+    load: Callable[[Pointer], Value]
+    """Reads an entry as f32."""
+
+
+class Unpacking(NamedTuple):
+    """How one group of each of a lane's rows reaches the MMA, and what is left to apply after it."""
+
+    register: Callable[[Value, int, int], Value]
+    """From a word of codes, a field of it and the row."""
+    factors: Factors = Factors()
+
+
+@dataclass(frozen=True)
+class PackedRows(WeightOperand):
+    @property
+    @abstractmethod
+    def bits(self) -> int:
+        """Of a code: a power of two."""
+
+    @property
+    @abstractmethod
+    def mma_bits(self) -> int:
+        """Of a decoded weight, and of an activation."""
+
+    @property
+    def tables(self) -> Mapping[str, TableType]:
+        return {}
+
+    @property
+    def group(self) -> int:
+        """The weights of a row that share an entry of each table: a power of two, or 0 for all."""
+        return 0
+
+    @abstractmethod
+    def unpack(self, entries: Mapping[str, RowValues], b: Builder, rows: Sequence[int]) -> Unpacking:
+        """For the tensor cores. `entries` has each table's for this group."""
+
+    @abstractmethod
+    def value(self, code: Value, entries: Mapping[str, Value]) -> Value:
+        """For CUDA cores: the f32 weight that a code stands for, but for `final_scale`."""
+
+    def final_scale(self, buffers: Mapping[str, Pointer], on_tensor_cores: bool) -> Value | float:
+        """What every product of one matrix is multiplied by in the end."""
+        return 1.0
+
+    @property
+    def promotion_group(self) -> int:
+        return self.group
+
+    @property
+    def fields(self) -> int:
+        return self.mma_bits // self.bits
+
+    @property
+    def row_bytes(self) -> int:
+        return self.k * self.bits // 8
+
+    @property
+    def codes(self) -> GlobalMatrix:
+        return GlobalMatrix("w", u8, -(-self.k // self.slice_columns) * CHUNK_BYTES)
+
+    @property
+    def names(self) -> Sequence[str]:
+        return [self.codes.name, *self.tables]
+
+    def table(self, name: str) -> GlobalMatrix:
+        groups = -(-self.k // self.group) if self.group else 1
+        return GlobalMatrix(name, self.tables[name].dtype, groups, k_major=False)
+
+    def declare(self, b: Builder, matrices: Sequence[Size], read_early: bool) -> dict[str, Pointer]:
+        buffers = [self.codes.declare(b, matrices, self.n, read_early)]
+        buffers += [
+            self.table(t).declare(b, matrices, self.n + -self.n % 16, read_early) for t in self.tables
+        ]
+        return {buffer.name: buffer for buffer in buffers}
+
+    def rules(self, c: GemmConfig) -> Rules:
+        mma_k = 8 * FRAGMENT_BYTES // self.mma_bits
+        least = max(2 * mma_k, 8 * FRAGMENT_BYTES // self.bits)
+        most = max(least, mma_k * (16 if c.engine == "wgmma" and c.tile_m <= LOW_TILE else 8))
+        depths = [least << i for i in range(4) if least << i <= most]
+        yield c.tile_k in depths, f"tile_k is one of {depths}"
+
+    def planes(self, c: GemmConfig) -> list[Plane]:
+        tables = [
+            TablePlane(self.table(name), c, self.group, is_x=False) for name in self.tables if self.group
+        ]
+        return [Tiles(self.codes, c, self.bits, is_x=False), *tables]
+
+    def decoder(self, b: Builder, stages: Stages, tile: WarpTile) -> Decoder:
+        return _TileDecoder(b, self, stages, tile)
+
+    @property
+    def slice_columns(self) -> int:
+        return 8 * CHUNK_BYTES // self.bits
+
+    def row_reader(self, buffers: Mapping[str, Pointer], row: Value) -> RowReader:
+        start, each = buffers[self.codes.name][row], self.slice_columns // self.fields
+        length, scale = math.gcd(self.k, 16), self.final_scale(buffers, on_tensor_cores=False)
+
+        def read(index: Value) -> Iterator[Run]:
+            words = load_words(start + index * CHUNK_BYTES, 4)
+            for first in range(0, self.slice_columns, length):
+                column = index * self.slice_columns + first
+                if first % (self.group or self.slice_columns) == 0:
+                    group = minimum(column, self.k - 1) // self.group if self.group else 0
+                    entries = {name: t.load(buffers[name][group, row]) for name, t in self.tables.items()}
+                starts = (
+                    (j % each * self.fields + j // each) * self.bits for j in range(first, first + length)
+                )
+                codes = [words[at // 32] >> at % 32 & (1 << self.bits) - 1 for at in starts]
+                yield Run(column, [_scaled(self.value(code, entries), scale) for code in codes])
+
+        return read
+
+
+def _scaled(value: Value, scale: Value | float) -> Value:
+    return value if isinstance(scale, float) and scale == 1 else value * scale
+
+
+class PackedDecoder(Decoder):
+    """A subclass says where the codes and the tables' entries are. Each is read when it is first needed."""
+
+    def __init__(self, b: Builder, w: PackedRows, buffers: Mapping[str, Pointer], rows: int) -> None:
+        self.b, self.w, self.buffers, self.rows = b, w, buffers, range(0, rows, 8)
+        self._words: dict[int, Fragments] = {}
+        self._groups: dict[int, Unpacking] = {}
+
+    @abstractmethod
+    def read_words(self, byte: int) -> Fragments:
+        """32 bytes of each row of the k-tile."""
+
+    @abstractmethod
+    def find_entries(self, table: str, k: int) -> Entries:
+        """For each of the lane's rows."""
+
+    def words(self, byte: int) -> Fragments:
+        if byte not in self._words:
+            self._words[byte] = self.read_words(byte)
+        return self._words[byte]
+
+    def unpacking(self, k: int) -> Unpacking:
+        w, group = self.w, k // self.w.group if self.w.group else 0
+        if group not in self._groups:
+            entries = {
+                name: RowValues({row: t.load(entry) for row, entry in self.find_entries(name, k).items()})
+                for name, t in w.tables.items()
+            }
+            self._groups[group] = w.unpack(entries, self.b, self.rows)
+        return self._groups[group]
+
+    def decode(self, k: int) -> Fragments:
+        fields, unpacking = self.w.fields, self.unpacking(k)
+        index, first = divmod(k * self.w.mma_bits // (8 * FRAGMENT_BYTES), fields)
+        words = self.words(index * FRAGMENT_BYTES)
+
+        def register(row: int, half: int) -> Value:
+            word, field = divmod(2 * first + half, fields)
+            return unpacking.register(words[row, word], field, row)
+
+        return Fragments.of(self.rows.stop, register)
+
+    def factors(self, k: int) -> Factors:
+        return self.unpacking(k).factors
+
+    def finish(self, acc: RegisterTile) -> RegisterTile:
+        return acc.map(_scaled, self.w.final_scale(self.buffers, on_tensor_cores=True))
+
+
+class _TileDecoder(PackedDecoder):
+    """For the tiled loops. Entries that are the same all along k come straight from global memory."""
+
+    def __init__(self, b: Builder, w: PackedRows, stages: Stages, tile: WarpTile) -> None:
+        super().__init__(b, w, stages.inputs.w_of(tile.work.matrix), tile.n)
+        codes, *tables = stages.w
+        assert isinstance(codes, Tiles)
+        self._tiles, self._reader = codes.tiles, FragmentReader(b, codes.tiles, "a", tile.n, tile.first_n)
+        self._tables = {t.table.name: t for t in tables if isinstance(t, TablePlane)}
+        self._work, self._own = tile.work, tile.first_n + b.lane // 4
+        if not w.group:
+            self.unpacking(0)
+
+    def take(self, stage: Index, k_tile: Value) -> None:
+        self._stage, self._k_tile, self._words = stage, k_tile, {}
+        if self.w.group:
+            self._groups = {}
+
+    def read_words(self, byte: int) -> Fragments:
+        return self._reader.read(self._tiles.stage(self._stage), byte // self._tiles.dtype.bytes)
+
+    def find_entries(self, table: str, k: int) -> Entries:
+        if self.w.group:
+            return self._tables[table].entries(self._stage, self._k_tile, k, self._own, self.rows)
+        own = self._work.column + self._own
+        return {row: self.buffers[table] + minimum(own + row, self.w.n - 1) for row in self.rows}

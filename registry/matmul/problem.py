@@ -1,0 +1,116 @@
+"""What a matmul is asked to work out. Every variant describes its kernel as one `Matmul`."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from ptxgen.blocks.mma import Atom, find_atom, largest_warp_atom
+from ptxgen.dtypes import DType, f16, f32
+from ptxgen.epilogue import Epilogue
+from ptxgen.registry.matmul.config import GemmConfig, main_loop
+from ptxgen.registry.matmul.inputs import Activations, Inputs
+from ptxgen.registry.matmul.operands.base import WeightOperand
+from ptxgen.registry.matmul.rows import RowLayout
+from ptxgen.registry.matmul.stages import Stages, TablePlane
+from ptxgen.targets import Target
+
+Arithmetic: TypeAlias = Literal["fastest", "f16", "f32", "dp4a"]
+
+LONGEST_RUN = 4096
+"""Tensor cores cut the low bits off as they add, so their error grows with k rather than with its root.
+Where that would show, their accumulators are promoted to f32 ones after this many columns."""
+
+
+class Projection(NamedTuple):
+    """Weights, and what becomes of their product with x."""
+
+    w: WeightOperand
+    epilogue: Epilogue
+
+
+@dataclass(frozen=True)
+class GemvOptions:
+    """What the named GEMVs fix about the streaming loop for GGUF blocks."""
+
+    arithmetic: Arithmetic = "fastest"
+    exact_warps: bool = False
+    """Whether the configuration's warps are the user's wish, or only the most that may be used."""
+    x_in_shared: Literal["any", "whole", "chunks"] = "any"
+    spread: bool = True
+    """Whether the four lanes of a row take different super-blocks, which avoids bank conflicts."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Matmul:
+    m: int
+    """The most rows."""
+    x: Activations
+    w: WeightOperand
+    epilogue: Epilogue
+    result: DType
+    rows: RowLayout = RowLayout()
+    config: GemmConfig | None = None
+    """None leaves it to the cost model."""
+    more: tuple[Projection, ...] = ()
+    """Other weights that meet the same x in the same launch, as k's and v's do beside q's."""
+    strided: bool = False
+    """Whether the row strides of the epilogue's tensors are arguments."""
+    alignment: int = 16
+    """Of those tensors, in the tiled loops."""
+    batch_invariant: bool = False
+    constant_weights: bool = False
+    f16_accumulators: bool = False
+    resident_ctas: int = 1
+    """How many CTAs of the `mma` loop an SM must have room for."""
+    gemv: GemvOptions = GemvOptions()
+    argument_order: tuple[str, ...] = ("w", "indices", "groups")
+    """What follows x among the kernel's arguments. Each variant has kept its own since its release."""
+
+    @property
+    def projections(self) -> list[Projection]:
+        return [Projection(self.w, self.epilogue), *self.more]
+
+    @property
+    def all_rows(self) -> int:
+        return self.m * (self.rows.matrices if self.rows.has_leading_axis else self.rows.top_k)
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.all_rows * sum(w.n for w, _ in self.projections) * self.w.k
+
+    @property
+    def promotes(self) -> bool:
+        """Whether the MMA's accumulators are scaled into f32 ones within each k-tile."""
+        return bool(self.w.promotion_group or self.x.group or self.f16_accumulators)
+
+    def promotion_span(self, k_tile: int) -> int:
+        """How many of a k-tile's columns lie between two promotions."""
+        return min(size for size in (self.w.promotion_group, self.x.group, k_tile) if size)
+
+    @property
+    def promotes_long_k(self) -> bool:
+        """Whether plain operands need `LONGEST_RUN`: FP8 does, and 16-bit ones for an f32 result."""
+        if not self.w.is_direct or self.w.k <= LONGEST_RUN or self.x.mma_type in ("f32", "tf32", "s8"):
+            return False
+        results = [output.dtype or self.result for output in self.epilogue.graph.outputs.values()]
+        return self.x.is_fp8 or f32 in results
+
+    def frame(self, inputs: Inputs) -> dict[str, Any]:
+        """What `Epilogue.declare` needs to know, whatever the main loop."""
+        return {**inputs.rows.frame, "columns": self.w.n, "dtype": self.result, "row_strides": self.strided}
+
+    def warp_atom(self, target: Target) -> Atom:
+        """The `mma.sync`, with the weights as its `a` or, both being of one type, as either operand."""
+        acc = f16 if self.f16_accumulators else None
+        return largest_warp_atom(target, self.w.mma_type, self.w.x_mma_type(self.x), acc)
+
+    def warpgroup_atom(self, c: GemmConfig, target: Target) -> Atom:
+        shape = f"m64n{c.sides[1]}k{256 // self.warp_atom(target).bits}"
+        return find_atom(shape, self.w.mma_type, self.w.x_mma_type(self.x))
+
+    def stages(self, c: GemmConfig, target: Target) -> Stages:
+        """For the `mma` and the `wgmma` loop."""
+        assert main_loop(c) in ("mma", "wgmma")
+        x, scales = self.x, None
+        if x.scales and x.group:
+            scales = TablePlane(x.scales, c, x.group, is_x=True, gathered=self.rows.gathered)
+        return Stages(self.w.x_plane(x, c, self.rows), scales, self.w.planes(c), c, self.rows, target)

@@ -1,0 +1,109 @@
+"""Any matmul in numpy, inputs to check it on, and the error to allow."""
+
+from typing import Any
+
+import numpy as np
+
+from ptxgen.blocks import q8
+from ptxgen.dtypes import Array, s32
+from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.registry.quantize.reference import nibbles
+from ptxgen.samples import random_array
+
+_NO_MATRIX = -1
+_SPREADS = {"s8": 74.0, "s4": 4.6}
+"""The root mean square of a type's samples, where it is not 1."""
+
+
+def reference(p: Matmul, **inputs: Any) -> dict[str, Array]:
+    """Rows that meet no matrix, which the kernel leaves as they were, are NaN. Routed ones count as zeros."""
+    x, layout, outputs = _rows_of_x(p, inputs), p.rows, dict[str, Array]()
+    matrices = _matrix_of_each_row(p, x, inputs)
+    for w, epilogue in p.projections:
+        if matrices is None:
+            product = w.multiply(x, inputs)
+        else:
+            product = np.zeros((*matrices.shape, w.n))
+            for index in np.setdiff1d(matrices, [_NO_MATRIX]):
+                own = matrices == index
+                product[own] = w.multiply(x[own], {name: inputs[name][index] for name in w.names})
+        if p.result == s32:
+            return dict.fromkeys(epilogue.outputs, product.astype(np.int64).astype(np.int32))
+        groups = None if matrices is None or layout.has_leading_axis else matrices.clip(0)
+        outputs |= epilogue.reference(product, inputs, groups)
+    if matrices is None or not layout.is_ragged:
+        return outputs
+    for name, y in outputs.items():
+        outputs[name] = np.where(
+            (matrices if y.ndim == matrices.ndim else matrices[..., None]) < 0, np.nan, y
+        )
+    return outputs
+
+
+def _rows_of_x(p: Matmul, inputs: dict[str, Any]) -> Array:
+    """In float64, one for each row of the product."""
+    values, scales, k = p.x.values, p.x.scales, p.w.k
+    x: Array = inputs[values.name] if values.k_major else inputs[values.name].swapaxes(-1, -2)
+    x = (nibbles(x) ^ 8) - 8.0 if p.x.bits == 4 else x.astype(np.float64, copy=False)
+    if scales:
+        x = x * inputs[scales.name][..., np.arange(k) // (p.x.group or k)].astype(np.float64)
+    if p.x.norm:
+        x = x * inputs["gamma"] / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + p.x.norm.epsilon)
+    if p.gemv.arithmetic == "dp4a" and not scales:
+        x = q8.dequantise_array(*q8.quantise_array(x))
+    if p.rows.gathered:
+        indices = inputs["indices"]
+        x = np.vstack([x, np.zeros(k)])[np.where((indices >= 0) & (indices < len(x)), indices, -1)]
+    return x.repeat(p.rows.top_k, axis=0) if p.rows.kind == "routed" and not p.rows.row_per_id else x
+
+
+def _matrix_of_each_row(p: Matmul, x: Array, inputs: dict[str, Any]) -> Array | None:
+    kind, count = p.rows.kind, p.rows.matrices
+    if kind == "dense":
+        return None
+    rows = np.arange(x.shape[-2])
+    if p.rows.has_leading_axis:
+        used = inputs["counts"][:, None] if kind == "masked" else len(rows)
+        return np.where(rows < used, np.arange(len(x))[:, None], _NO_MATRIX)
+    if kind == "routed":
+        found = inputs["ids"].reshape(-1)
+    else:
+        found = np.searchsorted(np.maximum.accumulate(inputs["offsets"]), rows, side="right") - 1
+    return np.where((found >= 0) & (found < count), found, _NO_MATRIX)
+
+
+def sample(p: Matmul, rng: "np.random.Generator") -> dict[str, Any]:
+    """Every row meets a matrix, since a check wants all of its output written."""
+    layout, x, inputs = p.rows, p.x, dict[str, Any]()
+    for w, epilogue in p.projections:
+        inputs |= w.sample(rng, (layout.matrices,) if layout.matrices else ())
+        inputs |= epilogue.sample(rng)
+    rows, index_type = p.m // 2 + 1 if layout.gathered else p.m, layout.index_dtype.numpy
+    if x.scales:
+        axes = [*[layout.matrices] * layout.has_leading_axis, rows] if layout.size_name else []
+        shape = (*axes, x.scales.depth)
+        inputs[x.scales.name] = (rng.uniform(0.5, 2, shape) / _SPREADS.get(x.mma_type, 1)).astype(np.float32)
+    if layout.kind == "grouped":
+        inputs["offsets"] = np.array(
+            [0, *np.sort(rng.integers(0, p.m + 1, layout.matrices - 1)), p.m], index_type
+        )
+    elif layout.kind == "masked":
+        inputs["counts"] = np.full(layout.matrices, p.m, np.int32)
+    elif layout.kind == "routed":
+        inputs["ids"] = rng.integers(0, layout.matrices, (p.m, layout.top_k), np.int32).astype(index_type)
+    if layout.gathered:
+        inputs[x.values.name] = random_array(rng, x.values.dtype, (rows, x.values.depth))
+        inputs["indices"] = rng.integers(0, rows, p.m, np.int32).astype(index_type)
+    return inputs
+
+
+def limit(p: Matmul) -> dict[str, float]:
+    from ptxgen.checking import BF16_LIMIT, EXACT, F16_LIMIT, f32_limit
+
+    if p.result == s32:
+        return dict.fromkeys(p.epilogue.outputs, EXACT)
+    limits: dict[str, float] = {}
+    for w, epilogue in p.projections:
+        products = F16_LIMIT if w.rounds or p.x.mma_type == "tf32" else f32_limit(w.k)
+        limits |= epilogue.limits(p.result, BF16_LIMIT if p.x.is_fp8 or p.f16_accumulators else products)
+    return limits

@@ -1,0 +1,85 @@
+"""The one validity check: whether a configuration can run a problem on a target, and if not, why.
+
+Each main loop and each operand states its own rules, beside the code that needs them.
+"""
+
+from ptxgen.errors import UnsupportedError, UsageError
+from ptxgen.registry.matmul.config import GemmConfig, main_loop
+from ptxgen.registry.matmul.mainloops import mma, sgemm, simt, streaming, wgmma
+from ptxgen.registry.matmul.operands.base import Rules
+from ptxgen.registry.matmul.operands.blocks import BlockWeights
+from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.targets import Target
+
+MAIN_LOOPS = {"wgmma": wgmma, "mma": mma, "streaming": streaming, "sgemm": sgemm, "simt": simt}
+
+_MAX_STAGES = 16
+_MAX_ITEMS = 2**27
+_MAX_SPLIT_K_TILES = 2**19
+"""With the items, what the scheduler's 32-bit arithmetic can count."""
+
+
+def check(p: Matmul, c: GemmConfig, target: Target) -> None:
+    """Refuse a configuration with the first rule that it breaks."""
+    name = f"{c},blocks={p.resident_ctas}" if p.resident_ctas > 1 else c
+    if rule := first_broken(instruction_rules(p, main_loop(c), target)):
+        raise UnsupportedError(f"{name} is impossible on {target}: {rule}.")
+    if rule := first_broken(_rules(p, c, target)):
+        raise UsageError(f"{name} is impossible: {rule}.")
+
+
+def is_valid(p: Matmul, c: GemmConfig, target: Target) -> bool:
+    return not (
+        first_broken(instruction_rules(p, main_loop(c), target)) or first_broken(_rules(p, c, target))
+    )
+
+
+def first_broken(rules: Rules) -> str | None:
+    return next((rule for holds, rule in rules if not holds), None)
+
+
+def instruction_rules(p: Matmul, loop: str, target: Target) -> Rules:
+    """Whether the target has the instructions that a main loop would use on these types."""
+    x_type = p.w.x_mma_type(p.x)
+    if loop in ("sgemm", "simt"):
+        yield p.x.mma_type in ("f32", "f16", "bf16"), f"CUDA cores take f32, f16 and bf16, not {p.x.mma_type}"
+        return
+    if loop == "streaming" and isinstance(p.w, BlockWeights):  # It has an engine for every type and target.
+        return
+    yield x_type != "f32", "tensor cores take f32 only as tf32, which must be asked for"
+    if loop != "wgmma":
+        yield p.warp_atom(target).exists_on(target), f"{x_type} needs sm_{89 if p.x.is_fp8 else 80} or later"
+        return
+    yield target.name == "sm_90a", "wgmma needs sm_90a"
+    yield p.x.bits > 4, "wgmma has no int4"
+    is_k_major = p.x.values.k_major and p.w.k_major
+    yield x_type in ("f16", "bf16") or is_k_major, f"wgmma takes {x_type} only as a[m, k] and b[n, k]"
+
+
+def _rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
+    loop = main_loop(c)
+    if loop in ("mma", "sgemm"):
+        hopper_only = c.pingpong or c.swap or c.cluster > 1 or c.scheduler == "dynamic"
+        yield not hopper_only, "pingpong, cluster and dynamic are for wgmma, and swap is not for fma"
+    yield 2 <= c.stages <= _MAX_STAGES, f"there are 2 to {_MAX_STAGES} stages"
+    is_whole = p.rows.kind != "batched" or not isinstance(p.w, BlockWeights) or p.w.row_bytes % 16 == 0
+    yield is_whole, "a batch of GGUF blocks needs rows of whole 16 bytes"
+    yield from MAIN_LOOPS[loop].rules(p, c, target)
+    if loop in ("streaming", "simt"):
+        return
+    yield p.rows.kind != "routed", "unsorted rows take the streaming loop, or fma without a part"
+    if c.splits:
+        k_tiles = -(-p.w.k // c.tile_k)
+        yield (
+            not p.batch_invariant,
+            "splitting k would make a row's bits depend on m, against batch_invariant",
+        )
+        yield c.split_k == 1 or c.scheduler != "stream_k", "stream_k splits k by itself, without split_k"
+        yield c.split_k <= k_tiles, f"k has {k_tiles} k-tiles to split"
+        yield k_tiles <= _MAX_SPLIT_K_TILES, "k has too many k-tiles to split"
+        is_whole = c.math_threads % 32 == 0 and c.accumulators % 4 == 0
+        yield is_whole, "splitting k needs whole warps, and a multiple of 4 accumulators"
+        yield c.accumulators <= 128, "splitting k leaves a thread registers for 128 accumulators"
+    columns = -(-p.w.n // c.tile_n)
+    items = max(p.rows.max_tile_rows(p.m, c.tile_m) * c.split_k, c.band) * columns
+    yield items <= _MAX_ITEMS, f"there are at most {_MAX_ITEMS} tiles"

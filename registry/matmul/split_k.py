@@ -1,0 +1,71 @@
+"""The fix-up of split-K and stream-K: adding up a tile that several CTAs share, with nobody waiting.
+
+Each warp leaves its accumulators in a workspace and counts itself in. The warp that comes last adds all the
+splits, always from first to last so that the bits repeat, and goes on to the epilogue.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ptxgen.dtypes import pred, u32
+from ptxgen.ptx import Builder, Pointer, Value, shuffle
+from ptxgen.registry.matmul.scheduler import Schedule, Split, Work
+
+_VECTOR = 4
+
+
+class Partials:
+    def __init__(self, b: Builder, schedule: Schedule) -> None:
+        self.b, self.schedule = b, schedule
+        c = schedule.config
+        if c.splits:
+            warps = (c.cluster, c.math_threads // 32)
+            self._counters = b.workspace("arrivals", u32, (schedule.split_counters, *warps), zeroed=True)
+            self._slots = b.workspace("partials", u32, (schedule.split_slots, *warps, 32 * c.accumulators))
+
+    @contextmanager
+    def reduced(self, work: Work, warp: Value, acc: Sequence[Value]) -> Iterator[None]:
+        """Run the block in the one warp that ends up with the whole tile's `acc`, which changes in place."""
+        b, split = self.b, work.split
+        if split is None:
+            yield
+            return
+        finishes = b.var(pred, 1)
+        with b.when(split.total > 1):
+            b.comment("Add up the tile's splits")
+            finishes.set(self._reduce(split, warp, acc))
+        with b.when(finishes):
+            yield
+
+    def _reduce(self, split: Split, warp: Value, acc: Sequence[Value]) -> Value:
+        b, rank, leads = self.b, self.schedule.rank, self.b.lane == 0
+        counter, others = self._counters[split.counter, rank, warp], split.total - 1
+        vectors = {32 * i: acc[i : i + _VECTOR] for i in range(0, len(acc), _VECTOR)}
+
+        def slot(index: Value | int) -> Pointer:
+            return (self._slots[split.first_slot + index, rank, warp] + b.lane * _VECTOR).cast(acc[0].dtype)
+
+        # The first split's accumulators need not leave their registers if it finds the others done.
+        arrived = shuffle(counter.load(leads & (split.own == 0), hint="acquire.gpu"), 0)
+        is_last, first_to_add = b.var(pred, arrived == others), b.var(u32, 1)
+        with b.when(~is_last):
+            own = slot(split.own)
+            for start, vector in vectors.items():
+                (own + start).store(vector, hint="cg")
+            b.sync_warp()
+            before = b.var(u32, 0)
+            b.asm("atom.acq_rel.gpu.global.add.u32", before, counter, 1, where=leads)
+            is_last.set(shuffle(before, 0) == others)
+            first_to_add.set(0)
+            for register in acc:
+                b.move(register, 0)
+        b.sync_warp()
+        with b.when(is_last):
+            counter.store(0, leads)
+            for index in b.range(first_to_add, split.total, name="splits"):
+                theirs = slot(index)
+                for start, vector in vectors.items():
+                    loaded = (theirs + start).load_vector(_VECTOR, hint="cg")
+                    for register, value in zip(vector, loaded, strict=True):
+                        b.move(register, register + value)
+        return is_last

@@ -1,0 +1,304 @@
+"""What the tiled main loops keep in shared memory, and how it gets there.
+
+Each buffer has a *plane*: its own ring of stages. A plane knows its size before anything is emitted, so the
+rules and the kernel cannot disagree. It is filled by TMA where it can be, and else by the threads' own
+copies.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from ptxgen.blocks import tma, wgmma
+from ptxgen.blocks.mbarrier import MBarrier
+from ptxgen.blocks.tile_copy import TileCopy
+from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile
+from ptxgen.blocks.vectors import load_words, store_words
+from ptxgen.dtypes import u8, u32, u64
+from ptxgen.ptx import Builder, Index, Pointer, Value, minimum, select
+from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.inputs import GlobalMatrix, Inputs
+from ptxgen.registry.matmul.rows import RowLayout
+from ptxgen.registry.matmul.scheduler import Schedule, Work
+from ptxgen.registry.matmul.staging import STAGING_BYTES
+from ptxgen.targets import Target
+
+BARRIER_BYTES = 1024
+"""The mbarriers, and what aligning the planes may waste."""
+BOX_ALIGNMENT = 128
+_MIN_X_PARTS = 3
+
+Entries: TypeAlias = dict[int, Pointer]
+
+
+class Plane(ABC):
+    b: Builder
+    inputs: Inputs
+    stage_bytes: int
+    """What arrives for one stage."""
+    takes_tma: bool
+
+    @property
+    def pitch(self) -> int:
+        """The shared memory that one stage takes."""
+        return self.stage_bytes
+
+    @abstractmethod
+    def allocate(self, stages: int) -> None:
+        """Declare `stages * pitch` bytes. `b` and `inputs` have been set."""
+
+    @abstractmethod
+    def use_tma(self, schedule: Schedule) -> Sequence[tma.TensorMap]:
+        """Prepare for `load`."""
+
+    @abstractmethod
+    def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
+        """One thread starts filling a stage, whose bytes `full` counts."""
+
+    def use_copies(self, thread: Value, threads: int) -> None:
+        """Prepare for `begin` and `copy`, which `threads` threads will call together."""
+        self.thread, self.threads = thread, threads
+
+    def begin(self, work: Work) -> None:  # noqa: B027
+        """Turn to a new tile, whose k-tiles are then copied in order."""
+
+    @abstractmethod
+    def copy(self, work: Work, k_tile: Value, stage: Index) -> None:
+        """Start this thread's share of filling a stage. What lies outside the buffer arrives as zeros."""
+
+
+class TilePlane(Plane):
+    """A swizzled tile, as `ldmatrix` and `wgmma` read it."""
+
+    tiles: SharedTile
+    parts = 1
+    """How many stages one k-tile takes."""
+
+    def launch_first(self, b: Builder, inputs: Inputs) -> None:
+        """Emit any launch that must come before the product's."""
+
+
+class Tiles(TilePlane):
+    """The tiles of a matrix, as it is stored."""
+
+    def __init__(self, matrix: GlobalMatrix, c: GemmConfig, bits: int, is_x: bool, gathered: bool = False):
+        """`bits` is that of one value, of which an element of the buffer may hold several."""
+        self.matrix, self.config, self.is_x = matrix, c, is_x
+        self.outer, self.depth = c.tile_m if is_x else c.tile_n, c.tile_k * bits // matrix.dtype.bits
+        self.stage_bytes = self.outer * self.depth * matrix.dtype.bytes
+        self.takes_tma = matrix.alignment == CHUNK_BYTES and not gathered
+        self.sharers = c.cluster_n if is_x else c.cluster_m
+        """The CTAs of a cluster that need the same tile. Each copies a slice of it to all, by multicast."""
+
+    def allocate(self, stages: int) -> None:
+        matrix = self.matrix
+        self._buffer = (self.inputs.x if self.is_x else self.inputs.w)[matrix.name]
+        shape = matrix.stored(self.outer, self.depth)
+        self.tiles = SharedTile.declare(self.b, matrix.name, matrix.dtype, *shape, stages)
+
+    def descriptor(self, first: Index = 0) -> wgmma.Descriptor:
+        """Of stage 0, from `first`, a multiple of 64, along the outer axis."""
+        tile = self.tiles
+        if self.matrix.k_major:
+            return wgmma.Descriptor.of(tile.band(first, tile.rows))
+        return wgmma.Descriptor.of(tile.panels(first // tile.panel_columns, tile.columns), transposed=True)
+
+    def use_tma(self, schedule: Schedule) -> list[tma.TensorMap]:
+        tiles, self._schedule = self.tiles, schedule
+        self._by_panels = tiles.columns // tiles.panel_columns % self.sharers == 0
+        box_rows = tiles.rows // (1 if self._by_panels else self.sharers)
+        self._map = tma.TensorMap.declare(self.b, f"{self.matrix.name}_map", self._buffer, tiles, box_rows)
+        return [self._map]
+
+    def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
+        c, rank, tile = self.config, self._schedule.rank, self.tiles.stage(stage)
+        within = self.matrix.stored(work.row if self.is_x else work.column, k_tile * self.depth)
+        corner = [*[work.matrix] * (len(self._buffer.shape) - 2), *within]
+        if self.sharers == 1:
+            self._map.load(tile, corner, full)
+            return
+        rank_m, rank_n = rank % c.cluster_m, rank // c.cluster_m
+        if self.is_x:
+            index, mask = rank_n, sum(1 << i * c.cluster_m for i in range(c.cluster_n)) << rank_m
+        else:
+            index, mask = rank_m, (1 << c.cluster_m) - 1 << rank_n * c.cluster_m
+        if self._by_panels:
+            columns = tile.columns // self.sharers
+            tile = tile.panels(index * (columns // tile.panel_columns), columns)
+            corner[-1] = corner[-1] + index * columns
+        else:
+            tile = tile.band(index * self._map.box_rows, self._map.box_rows)
+            corner[-2] = corner[-2] + index * self._map.box_rows
+        self._map.load(tile, corner, full, multicast=mask)
+
+    def use_copies(self, thread: Value, threads: int) -> None:
+        self._copy = TileCopy(self.b, self.tiles, thread, threads)
+
+    def begin(self, work: Work) -> None:
+        b, matrix, copy, rows = self.b, self.matrix, self._copy, self.inputs.rows
+        source, origin, end = locate(self.inputs, matrix, work, self.is_x)
+        self._outer_left = None if isinstance(end, int) and end % self.outer == 0 else b.value(end) - origin
+        k = work.first_k_tile * self.depth
+        k_end = matrix.depth if work.split is None else minimum(work.end_k_tile * self.depth, matrix.depth)
+        self._k_left = b.var(u32, k_end - k)
+        row, column = matrix.stored(origin, k)
+        self._stride, self._exist, own_rows = source.strides[0], None, [copy.row + row]
+        if self.is_x and rows.layout.gathered:
+            found = [rows.source(source, own_rows[0] + offset, end) for offset in copy.rows]
+            own_rows, self._exist = [index for index, _ in found], [exists for _, exists in found]
+        starts = [source[index] + (copy.column + column) for index in own_rows]
+        self._cursors = [(start, b.var(u64, start.address)) for start in starts]
+
+    def copy(self, work: Work, k_tile: Value, stage: Index) -> None:
+        self.copy_next(stage)
+
+    def copy_next(self, stage: Index) -> None:
+        """Past the work's last k-tile, this writes zeros."""
+        matrix, copy = self.matrix, self._copy
+        k_left = self._k_left.multiple_of(math.gcd(matrix.depth, self.depth))
+        rows, columns = matrix.stored(self._outer_left, k_left)
+        starts = [start.at(cursor.multiple_of(start.alignment)) for start, cursor in self._cursors]
+        each_row = starts if self._exist else [starts[0] + offset * self._stride for offset in copy.rows]
+        copy.start_rows(self.tiles.stage(stage), each_row, self._exist or copy.rows_within(rows), columns)
+        nbytes = (self.depth if matrix.k_major else self.depth * self._stride) * matrix.dtype.bytes
+        for _, cursor in self._cursors:
+            cursor += nbytes
+        self._k_left -= self.depth
+
+
+def locate(inputs: Inputs, matrix: GlobalMatrix, work: Work, is_x: bool) -> tuple[Pointer, Value, Index]:
+    """The matrix that a tile is in, and where the tile starts and the matrix ends on the outer axis."""
+    if is_x:
+        return inputs.x_of(matrix.name, work.matrix), work.row, work.row_end
+    source = inputs.w_of(work.matrix)[matrix.name]
+    return source, work.column, source.shape[0 if matrix.k_major else 1]
+
+
+def unswizzled(start: Pointer, rows: int, columns: int) -> SharedTile:
+    """A plain box, for TMA to fill with one copy."""
+    return SharedTile(start.cast(u8), start.dtype, rows, columns, columns * start.dtype.bytes, 0)
+
+
+class TablePlane(Plane):
+    """A plain box of scales or zero points: `[groups, tile_n]` for weights, `[tile_m, groups]` for x."""
+
+    def __init__(self, table: GlobalMatrix, c: GemmConfig, group: int, is_x: bool, gathered: bool = False):
+        self.table, self.tile_k, self.group, self.is_x = table, c.tile_k, group, is_x
+        self._copy_bytes = table.dtype.bytes if is_x else CHUNK_BYTES
+        least = CHUNK_BYTES // table.dtype.bytes if is_x and c.engine == "wgmma" else 1
+        self.groups = max(c.tile_k // group, least)
+        """A row of a TMA box has at least 16 bytes, so several k-tiles may each load the same groups."""
+        self.shape = table.stored(c.tile_m if is_x else c.tile_n, self.groups)
+        self.stage_bytes = math.prod(self.shape) * table.dtype.bytes
+        self.takes_tma = table.alignment == CHUNK_BYTES and not gathered
+
+    @property
+    def pitch(self) -> int:
+        return self.stage_bytes + -self.stage_bytes % BOX_ALIGNMENT
+
+    def allocate(self, stages: int) -> None:
+        name, dtype = self.table.name, self.table.dtype
+        self._buffer = (self.inputs.x if self.is_x else self.inputs.w)[name]
+        self._memory = self.b.shared(name, dtype, (stages, self.pitch // dtype.bytes), BOX_ALIGNMENT)
+
+    def entries(self, stage: Index, k_tile: Value, k: int, first: Value, offsets: Iterable[int]) -> Entries:
+        """Those for column `k` of the k-tile, at these offsets from `first` along the outer axis."""
+        outer_stride, group_stride = self.table.stored(self.shape[1], 1)
+        group: Index = k // self.group
+        if self.groups > 1 and self.groups * self.group > self.tile_k:
+            group = (k_tile * self.tile_k + k) // self.group % self.groups
+        own = self._memory[stage] + first * outer_stride + group * group_stride
+        return {offset: own + offset * outer_stride for offset in offsets}
+
+    def use_tma(self, schedule: Schedule) -> list[tma.TensorMap]:
+        b, buffer = self.b, self._buffer
+        strides = [stride * buffer.dtype.bytes for stride in buffer.strides[-2::-1]]
+        box = [*self.shape[::-1], *[1] * (len(buffer.shape) - 2)]
+        address = b.tensor_map(f"{buffer.name}_map", buffer, buffer.shape[::-1], strides, box)
+        self._map = tma.TensorMap(b, address, self.shape[0])
+        return [self._map]
+
+    def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
+        within = self.table.stored(work.row if self.is_x else work.column, self._first_group(k_tile))
+        corner = [*[work.matrix] * (len(self._buffer.shape) - 2), *within]
+        self._map.load(unswizzled(self._memory[stage], *self.shape), corner, full)
+
+    def begin(self, work: Work) -> None:
+        matrix, origin, end = locate(self.inputs, self.table, work, self.is_x)
+        each, self._own = self._copy_bytes // self.table.dtype.bytes, []
+        outer_stride, self._group_stride = self.table.stored(*matrix.strides)
+        for first in range(0, math.prod(self.shape), self.threads * each):
+            entry = self.thread * each + first
+            outer, group = self.table.stored(entry // self.shape[1], entry % self.shape[1])
+            index = origin + outer
+            index, exists = self.inputs.rows.source(matrix, index, end) if self.is_x else (index, index < end)
+            self._own.append((entry, matrix + index * outer_stride, exists, group))
+
+    def copy(self, work: Work, k_tile: Value, stage: Index) -> None:
+        b, nbytes, first_group = self.b, self._copy_bytes, self._first_group(k_tile)
+        for entry, start, exists, own_group in self._own:
+            group = own_group + first_group
+            source, wanted = start + group * self._group_stride, exists & (group < self.table.depth)
+            to, takes_part = self._memory[stage] + entry, entry < math.prod(self.shape)
+            if b.supports("cp.async"):
+                size = select(wanted, nbytes, 0)
+                b.asm("cp.async.ca.shared.global", to, source, nbytes, size, where=takes_part)
+            else:
+                store_words(to, load_words(source, nbytes // 4, wanted & takes_part), takes_part)
+
+    def _first_group(self, k_tile: Value) -> Value:
+        return k_tile // (self.groups * self.group // self.tile_k) * self.groups
+
+
+class Stages:
+    """All the planes of one kernel, and how deep each one's ring is.
+
+    Where x takes several stages for a k-tile, the weights go whole into registers at its start. The `mma`
+    loop then needs one stage of them, and the `wgmma` loop gives x all the room that they leave.
+    """
+
+    def __init__(
+        self,
+        x: TilePlane,
+        x_scales: TablePlane | None,
+        w: Sequence[Plane],
+        c: GemmConfig,
+        layout: RowLayout,
+        target: Target,
+    ) -> None:
+        self.x, self.x_scales, self.w = x, x_scales, w
+        self.with_w = [*filter(None, [x_scales]), *w]
+        """The planes that have a stage for each k-tile, x's own aside."""
+        is_wgmma, self.w_stages, self.x_stages = c.engine == "wgmma", c.stages, c.stages
+        if x.parts > 1 and not is_wgmma:
+            self.w_stages = 1
+        rest = self.w_stages * sum(plane.pitch for plane in self.with_w) + BARRIER_BYTES + layout.shared_bytes
+        rest += 4 * c.consumers * STAGING_BYTES * is_wgmma
+        if x.parts > 1 and is_wgmma:
+            self.x_stages = max(
+                min(x.parts * c.stages, (target.shared_bytes - rest) // x.pitch), _MIN_X_PARTS
+            )
+        self.shared_bytes = rest + self.x_stages * x.pitch
+        """The least that the kernel needs, with the barriers and the epilogue's staging."""
+
+    @property
+    def planes(self) -> list[Plane]:
+        return [self.x, *self.with_w]
+
+    @property
+    def tile_bytes(self) -> int:
+        """What arrives for one k-tile, the tables aside."""
+        tiles = (plane for plane in self.w if not isinstance(plane, TablePlane))
+        return self.x.parts * self.x.stage_bytes + sum(plane.stage_bytes for plane in tiles)
+
+    @property
+    def takes_tma(self) -> bool:
+        return all(plane.takes_tma for plane in self.planes)
+
+    def allocate(self, b: Builder, inputs: Inputs) -> None:
+        """The swizzled planes come first, since they need the most alignment."""
+        self.inputs = inputs
+        for plane in sorted(self.planes, key=lambda plane: not isinstance(plane, TilePlane)):
+            plane.b, plane.inputs = b, inputs
+            plane.allocate(self.x_stages if plane is self.x else self.w_stages)

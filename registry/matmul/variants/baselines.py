@@ -1,0 +1,115 @@
+"""The textbook kernels, on weights stored as `[k, n]`: neighbouring threads take neighbouring outputs."""
+
+import math
+from dataclasses import dataclass
+
+from ptxgen.blocks.reduce import tree_reduce
+from ptxgen.blocks.vectors import load_floats, store_floats
+from ptxgen.dtypes import Array, DType, f32
+from ptxgen.expr import ceil_div
+from ptxgen.options import count, element_type
+from ptxgen.ptx import Builder, Pointer, Value, Var, fma
+from ptxgen.variant import Family
+
+_LINE = 32
+"""The floats of a cache line, which are the outputs of a CTA of `coalesced`."""
+_THREADS = 512
+_NAIVE_THREADS = 256
+_LOADS_IN_FLIGHT = 8
+
+
+@dataclass(frozen=True)
+class Transposed:
+    k: int = count(4096, "the length of x, and the rows of w", at_most=2**30)
+    n: int = count(4096, "the columns of w, and the length of y", at_most=2**30)
+    dtype: DType = element_type(f32, "of x and y")
+
+
+def _declare(b: Builder, p: Transposed, width: int) -> tuple[Pointer, Pointer, Pointer]:
+    x, w = b.input("x", p.dtype, (p.k,)), b.input("w", f32, (p.k, p.n), align=4 * width)
+    return x, w, b.output("y", p.dtype, (p.n,))
+
+
+def simple(b: Builder, p: Transposed) -> None:
+    x, w, y = _declare(b, p, width=1)
+    b.launch(ceil_div(p.n, 128), 128)
+    b.release_next_kernel()
+    b.wait_for_previous_kernel()
+    column = b.block.x * 128 + b.thread.x
+    with b.when(column < p.n):
+        total = b.var(f32, 0)
+        for row in b.range(p.k, unroll=True):
+            total.set(fma(x[row].load().to(f32), w[row, column].load(), total))
+        y[column].store(total.to(p.dtype))
+
+
+def coalesced(b: Builder, p: Transposed) -> None:
+    width = math.gcd(p.n, 4)
+    x, w, y = _declare(b, p, width)
+    per_line = _LINE // width
+    sharers = _THREADS // per_line
+    b.launch(ceil_div(p.n, _LINE), _THREADS)
+    partial = b.shared("partial", f32, (sharers, _LINE))
+    b.release_next_kernel()
+    share, offset = b.thread.x // per_line, b.thread.x % per_line * width
+    column = b.block.x * _LINE + offset
+    b.wait_for_previous_kernel()
+
+    b.comment(f"Each thread sums one row in {sharers}")
+    acc = [b.var(f32, 0) for _ in range(width)]
+    with b.when(column < p.n):
+        for row in b.range(share, p.k, sharers * _LOADS_IN_FLIGHT, name="rows"):
+            _add_rows(p, acc, x[row], w[row, column], row, sharers)
+    store_floats(partial[share, offset], acc)
+    b.barrier()
+
+    b.comment("Add up the threads")
+    output = b.block.x * _LINE + b.thread.x
+    with b.when((b.thread.x < _LINE) & (output < p.n)):
+        first = partial[0, b.thread.x]
+        y[output].store(tree_reduce([first[i * _LINE].load() for i in range(sharers)]).to(p.dtype))
+
+
+def _add_rows(p: Transposed, acc: list[Var], x: Pointer, w: Pointer, row: Value, stride: int) -> None:
+    loaded = []
+    for step in range(0, min(stride * _LOADS_IN_FLIGHT, p.k), stride):
+        exists = row < p.k - step if p.k % (stride * _LOADS_IN_FLIGHT) else None
+        loaded.append((x[step].load(exists).to(f32), load_floats(w + step * p.n, len(acc), exists)))
+    for value, weights in loaded:
+        for total, weight in zip(acc, weights, strict=True):
+            total.set(fma(value, weight, total))
+
+
+def naive_gemm(b: Builder, m: int, n: int, k: int, dtype: DType) -> None:
+    rows = b.size("m", at_most=m)
+    left, right, c = (
+        b.input("a", dtype, (rows, k)),
+        b.input("b", dtype, (k, n)),
+        b.output("c", dtype, (rows, n)),
+    )
+    ctas_per_row = -(-n // _NAIVE_THREADS)
+    b.launch(rows * ctas_per_row, min(_NAIVE_THREADS, n + -n % 32))
+    b.release_next_kernel()
+    b.wait_for_previous_kernel()
+    row, column = b.block.x // ctas_per_row, fma(b.block.x % ctas_per_row, _NAIVE_THREADS, b.thread.x)
+    b.exit(column >= n)
+    b.comment("One dot product")
+    total = b.var(f32, 0.0)
+    for i in b.range(k, unroll=True):
+        total.set(fma(left[row, i].load().to(f32), right[i, column].load().to(f32), total))
+    store_floats(c[row, column], [total])
+
+
+def reference(p: Transposed, x: Array, w: Array) -> Array:
+    product: Array = x @ w
+    return product
+
+
+def limit(p: Transposed) -> float:
+    from ptxgen.checking import limit_for
+
+    return limit_for(p.dtype, p.k)
+
+
+SIMPLE = Family(Transposed, simple, reference, limit=limit)
+COALESCED = Family(Transposed, coalesced, reference, limit=limit)

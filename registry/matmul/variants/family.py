@@ -1,0 +1,45 @@
+"""What every variant's parameters have in common: they describe a `Matmul`."""
+
+from typing import Any, Protocol, TypeVar
+
+from ptxgen.options import parsed
+from ptxgen.registry.matmul import reference as host
+from ptxgen.registry.matmul.build import matmul
+from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.heuristics import ranked
+from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.variant import Family
+
+
+class FrontEnd(Protocol):
+    @property
+    def matmul(self) -> Matmul: ...
+
+
+P = TypeVar("P", bound=FrontEnd)
+
+
+def matmul_family(parameters: type[P], *, counts_flops: bool = True, is_tunable: bool = True) -> Family[P]:
+    """Where memory sets the speed, `bench` should not count FLOPs."""
+    return Family(
+        parameters,
+        lambda b, p: matmul(b, p.matmul),
+        lambda p, /, **inputs: host.reference(p.matmul, **inputs),
+        lambda p, rng: host.sample(p.matmul, rng),
+        lambda p: host.limit(p.matmul),
+        (lambda p: p.matmul.flops) if counts_flops else None,
+        (lambda p, target: ranked(p.matmul, target)) if is_tunable else None,
+    )
+
+
+def is_auto(given: object) -> bool:
+    return given is None or str(given).strip().lower() == "auto"
+
+
+def config_option(example: str) -> GemmConfig | None:
+    """A dataclass field for a kernel's configuration."""
+
+    def parse(given: Any) -> GemmConfig | None:
+        return None if is_auto(given) else GemmConfig.parse(given)
+
+    return parsed(None, f"such as {example}; by default the cost model's pick", parse)

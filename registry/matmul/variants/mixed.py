@@ -1,0 +1,142 @@
+"""The mixed-precision GEMM, on a `Layer`: `x[m, k]` · `w`ᵀ → `y[m, n]`."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ptxgen import epilogue as ep
+from ptxgen.blocks.vectors import VECTOR_BYTES
+from ptxgen.dtypes import DType, f32
+from ptxgen.errors import UsageError
+from ptxgen.names import fold
+from ptxgen.options import choice, count, flag, options_of, parsed
+from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.inputs import Activations, GlobalMatrix
+from ptxgen.registry.matmul.operands.codes import ScaledCodes
+from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.registry.matmul.rows import RowLayout
+from ptxgen.registry.matmul.variants.family import is_auto, matmul_family
+from ptxgen.registry.quantize.layer import Layer
+from ptxgen.registry.quantize.settings import Settings
+from ptxgen.registry.strides import strided_option
+from ptxgen.variant import Variant
+
+
+@dataclass(frozen=True)
+class Computation(Settings):
+    """Which rows meet which weights, and what is promised of the accumulators."""
+
+    form: str = choice(
+        "dense",
+        "how the rows of x are laid out",
+        ("dense", "indexed", "contiguous", "masked"),
+    )
+    f16_sums: bool = flag(
+        False, "accumulate in f16 for a k-tile at a time, which is quicker on consumer cards"
+    )
+    batch_invariant: bool = flag(False, "a row's bits do not depend on how many rows there are")
+
+
+@dataclass(frozen=True)
+class MixedConfig(Settings):
+    """The tuning, spelt as the dense GEMM's is: `mma,tile=64x128x128,stages=3,part=64x32,blocks=2`."""
+
+    schedule: GemmConfig = parsed(
+        GemmConfig("mma", 64, 64, 128, 3, 32, 32), "the dense GEMM's configuration", GemmConfig.parse
+    )
+    blocks: int = count(1, "the CTAs that an SM must have room for", at_most=16)
+
+    @classmethod
+    def _pairs(cls, text: str) -> list[tuple[str, Any]]:
+        pairs = super()._pairs(text)
+        own = [pair for pair in pairs if fold(pair[0]) == "blocks"]
+        shared = [
+            name if value is True else f"{name}={value}" for name, value in pairs if (name, value) not in own
+        ]
+        return [("schedule", ",".join(shared)), *own]
+
+    def __str__(self) -> str:
+        return super().__str__().removeprefix("schedule=")
+
+
+def _parse_config(given: object) -> MixedConfig | None:
+    if is_auto(given):
+        return None
+    return MixedConfig(given) if isinstance(given, GemmConfig) else MixedConfig.parse(given)
+
+
+@dataclass(frozen=True)
+class MixedGemm:
+    m: int = count(128, "the most rows of x and y; any fewer will do at run time")
+    layer: Layer = parsed(Layer(group=128), "such as n=4096,k=4096,weights=int4,group=128", Layer.parse)
+    computation: Computation = parsed(
+        Computation(), "such as form=indexed,batch_invariant", Computation.parse
+    )
+    epilogue: ep.Epilogue = ep.option()
+    constant_weights: bool = flag(
+        False, "no kernel in flight writes the weights, scales or zeros, so they may be read early"
+    )
+    config: MixedConfig | None = parsed(
+        None, "such as mma,tile=64x128x128,part=64x32; by default the cost model's pick", _parse_config
+    )
+    strided: bool = strided_option("x, of y and of the epilogue's tensors")
+
+    def __post_init__(self) -> None:
+        layer, form, outputs = self.layer, self.computation.form, self.fused.graph.outputs.values()
+        refusals = {
+            "a layer with experts needs the form indexed, contiguous or masked.": layer.experts
+            and form == "dense",
+            f"the form {form} needs a layer with experts.": form in ("contiguous", "masked")
+            and not layer.experts,
+            "f16_sums is for f16 activations.": self.computation.f16_sums and layer.activations != "f16",
+            "the layer has a bias, so an epilogue must read `bias`, as gelu(acc + bias) does.": layer.bias
+            and "bias" not in self.fused.inputs,
+            "a reduction would take in the rows that belong to no expert.": layer.experts
+            and any(output.reduction for output in outputs),
+        }
+        for reason, broken in refusals.items():
+            if broken:
+                raise UsageError(reason)
+
+    @property
+    def fused(self) -> ep.Epilogue:
+        return (
+            ep.Epilogue("acc + bias") if self.layer.bias and self.epilogue == ep.Epilogue() else self.epilogue
+        )
+
+    @property
+    def matmul(self) -> Matmul:
+        layer, form = self.layer, self.computation.form
+        values = _rows("x", layer.x.stored, layer.x_bytes, self.strided)
+        scales = _rows("x_scales", f32, layer.groups(layer.x_group) * f32.bytes) if layer.scales_x else None
+        kind: Any = "masked" if form == "masked" else "grouped" if layer.experts else "dense"
+        return Matmul(
+            m=self.m,
+            x=Activations(values, layer.x.operand, scales, layer.x_group),
+            w=ScaledCodes.of(layer),
+            epilogue=self.fused,
+            result=layer.result,
+            rows=RowLayout(kind, layer.experts, gathered=form == "indexed"),
+            config=self.config.schedule if self.config else None,
+            strided=self.strided,
+            batch_invariant=self.computation.batch_invariant,
+            constant_weights=self.constant_weights,
+            f16_accumulators=self.computation.f16_sums,
+            resident_ctas=self.config.blocks if self.config else 1,
+            argument_order=("indices", "w", "groups"),
+        )
+
+
+def _rows(name: str, dtype: DType, nbytes: int, strided: bool = False) -> GlobalMatrix:
+    return GlobalMatrix(name, dtype, nbytes // dtype.bytes, math.gcd(nbytes, VECTOR_BYTES), strided)
+
+
+VARIANTS = (
+    Variant(
+        "MixedGemm",
+        matmul_family(MixedGemm),
+        tuple(options_of(MixedGemm)),
+        "y = epilogue(x @ w.T), with scaled int4, int8, FP4 or FP8 weights and x of 4 to 16 bits",
+        "weights widened in registers for wgmma or mma; each group's accumulators are scaled after the MMA",
+    ),
+)

@@ -1,0 +1,56 @@
+"""Mixtures of experts: routing, the experts' products, and combining their results."""
+
+from ptxgen.registry.matmul.variants.quantized import BEST
+from ptxgen.registry.moe import experts, routing
+from ptxgen.variant import Variant
+
+VARIANTS = (
+    Variant(
+        "ExpertGemm",
+        experts.GEMM,
+        ["m", "n", "k", "experts", "routing", "format", "dtype", "epilogue", "config"],
+        "y = epilogue(x @ w[e].T), where routing on the device gives each row its expert e",
+        BEST,
+    ),
+    Variant(
+        "ExpertGemv",
+        experts.GEMV,
+        [
+            "m",
+            "n",
+            "k",
+            "experts",
+            "top_k",
+            "format",
+            "dtype",
+            "index_dtype",
+            "epilogue",
+            "strided_inputs",
+            "row_per_id",
+        ],
+        "y[t * top_k + j] = epilogue(x[t] @ w[ids[t, j]].T)",
+        "CUDA cores; a pass over an expert's weights for each row",
+        {"m": 1},
+    ),
+    Variant(
+        "TopKRouting",
+        routing.ROUTE,
+        ["experts", "top_k", "normalize", "dtype", "strided"],
+        "ids = the top_k largest logits, best first; weights = their softmax",
+        "a warp for each token",
+    ),
+    Variant(
+        "ExpertSort",
+        routing.SORT,
+        ["experts", "top_k", "index_dtype", "strided"],
+        "a stable sort of ids: the experts' offsets, each row's token in indices, each id's row in places",
+        "a CTA for each expert",
+    ),
+    Variant(
+        "ExpertCombine",
+        routing.COMBINE,
+        ["n", "top_k", "sorted", "dtype", "f32_x", "strided"],
+        "y[t] = the sum over j of weights[t, j] * x[places[t, j]]",
+        "a thread for each four outputs",
+    ),
+)

@@ -1,0 +1,196 @@
+"""The kernels around a layer of experts: choosing them, sorting the choices, and combining the results.
+
+A *pair* is a token with one of its experts. Pairs are numbered token by token.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ptxgen.blocks.argmax import from_key, merge_best, to_key
+from ptxgen.blocks.reduce import tree_reduce, warp_reduce, warp_scan
+from ptxgen.blocks.vectors import VECTOR_BYTES, load_floats, store_floats
+from ptxgen.dtypes import Array, DType, f32, s32, s64, u32
+from ptxgen.errors import UsageError
+from ptxgen.expr import ceil_div
+from ptxgen.options import count, element_type, flag
+from ptxgen.ptx import Builder, Value, exp2, fma, minimum, select, shuffle
+from ptxgen.registry.indices import load_index
+from ptxgen.registry.matmul.rows import id_of_pair
+from ptxgen.registry.quantize.layer import MAX_MATRICES
+from ptxgen.registry.strides import row_strides, strided_option
+from ptxgen.variant import Family
+
+MAX_TOP_K = 32
+
+_THREADS = 256
+_WARPS = _THREADS // 32
+
+
+@dataclass(frozen=True)
+class Sorting:
+    """`top_k` may exceed `experts`: under expert parallelism most ids belong to other ranks."""
+
+    experts: int = count(8, "how many there are", at_most=MAX_MATRICES)
+    top_k: int = count(2, "the experts that each token meets", at_most=MAX_TOP_K)
+    index_dtype: DType = element_type(s32, "of ids", (s32, s64))
+    strided: bool = strided_option("the input")
+
+
+@dataclass(frozen=True)
+class Routing(Sorting):
+    normalize: bool = flag(True, "the softmax is over the chosen experts; otherwise over all")
+    dtype: DType = element_type(f32, "of the logits")
+
+    def __post_init__(self) -> None:
+        if self.top_k > self.experts:
+            raise UsageError(f"top_k is {self.top_k}, but there are only {self.experts} experts.")
+
+
+def route(b: Builder, p: Routing) -> None:
+    tokens = b.size("tokens")
+    logits = b.input("logits", p.dtype, (tokens, p.experts), strides=row_strides(b, "logits", p.strided))
+    ids, weights = b.output("ids", s32, (tokens, p.top_k)), b.output("weights", f32, (tokens, p.top_k))
+    b.launch(ceil_div(tokens, _WARPS), _THREADS)
+    b.release_next_kernel()
+    token = b.block.x * _WARPS + b.thread.x // 32
+    b.wait_for_previous_kernel()
+    b.exit(where=token >= tokens)
+
+    experts = [b.lane + first for first in range(0, p.experts, 32)]
+    scores = [logits[token, e].load(e < p.experts, otherwise=-math.inf).to(f32) for e in experts]
+    b.comment("Take the best that is left, again and again. Lane i keeps the ith")
+    keys = [b.var(u32, to_key(score)) for score in scores]
+    own_key, own_expert = b.var(u32, 0), b.var(u32, 0)
+    for rank in b.range(p.top_k, name="choose"):
+        best, winner = merge_best(list(zip(keys, experts, strict=True)), 32)
+        own_key.set(best, where=b.lane == rank)
+        own_expert.set(winner, where=b.lane == rank)
+        for key, expert in zip(keys, experts, strict=True):
+            key.set(0, where=expert == winner)
+
+    b.comment("Softmax")
+    score, is_chosen = from_key(own_key), b.lane < p.top_k
+    row_max = shuffle(score, 0)
+    own, *others = (exp2((value - row_max) * math.log2(math.e)) for value in (score, *scores))
+    total = warp_reduce(select(is_chosen, own, 0.0) if p.normalize else tree_reduce(others))
+    ids[token, b.lane].store(own_expert.view(s32), is_chosen)
+    weights[token, b.lane].store(own / total, is_chosen)
+
+
+def _route_reference(p: Routing, logits: Array) -> dict[str, Array]:
+    ids = np.lexsort((-logits, ~np.isnan(logits)), axis=-1)[:, : p.top_k]
+    chosen = np.take_along_axis(logits, ids, -1)
+    total = np.exp((chosen if p.normalize else logits) - chosen[:, :1]).sum(-1, keepdims=True)
+    return {"ids": ids.astype(np.int32), "weights": np.exp(chosen - chosen[:, :1]) / total}
+
+
+def sort(b: Builder, p: Sorting) -> None:
+    """A CTA for each expert, and one more for the ids out of range, which go last."""
+    tokens = b.size("tokens", at_most=(2**31 - 1) // MAX_TOP_K)
+    ids = b.input("ids", p.index_dtype, (tokens, p.top_k), strides=row_strides(b, "ids", p.strided))
+    pairs = tokens * p.top_k
+    offsets, indices = b.output("offsets", s32, (p.experts + 1,)), b.output("indices", s32, (pairs,))
+    places = b.output("places", s32, (tokens, p.top_k))
+    b.launch(p.experts + 1, _THREADS)
+    b.release_next_kernel()
+    expert, each = b.block.x, b.value(ceil_div(pairs, _THREADS))
+    b.wait_for_previous_kernel()
+
+    def own_pairs(name: str) -> Iterator[tuple[Value, Value]]:
+        first = b.thread.x * each
+        for pair in b.range(first, minimum(first + each, pairs), name=name, unroll=True):
+            yield pair, minimum(load_index(id_of_pair(ids, pair)).view(u32), p.experts)
+
+    b.comment("Count the pairs of earlier experts, and this one's")
+    earlier, found = b.var(u32, 0), b.var(u32, 0)
+    for _, wanted in own_pairs("count"):
+        earlier += (wanted < expert).to(u32)
+        found += (wanted == expert).to(u32)
+    counts, so_far = b.shared("counts", u32, (_WARPS, 2)), warp_scan(found, b.lane)
+    counts[b.thread.x // 32].store([warp_reduce(earlier), so_far], where=b.lane == 31)
+    b.barrier()
+    theirs = counts[b.lane % _WARPS].load_vector(2)
+    start = warp_reduce(theirs[0], lanes=_WARPS)
+    before = warp_reduce(select(b.lane < b.thread.x // 32, theirs[1], 0))
+    offsets[expert].store(start.view(s32), where=b.thread.x == 0)
+
+    b.comment("Give each of this expert's pairs its sorted row")
+    row = b.var(u32, start + before + so_far - found)
+    for pair, wanted in own_pairs("scatter"):
+        with b.when(wanted == expert):
+            indices[row].store((pair // p.top_k).view(s32))
+            (places + pair).store(select(expert < p.experts, row.view(s32), -1))
+            row += 1
+
+
+def _sort_reference(p: Sorting, ids: Array) -> dict[str, Array]:
+    experts = np.where((ids >= 0) & (ids < p.experts), ids, p.experts)
+    order = np.argsort(experts, axis=None, kind="stable")
+    return {
+        "offsets": np.searchsorted(np.sort(experts, axis=None), range(p.experts + 1)).astype(np.int32),
+        "indices": (order // p.top_k).astype(np.int32),
+        "places": np.where(experts < p.experts, np.argsort(order).reshape(ids.shape), -1).astype(np.int32),
+    }
+
+
+def _sort_sample(p: Sorting, rng: "np.random.Generator") -> dict[str, Any]:
+    return {"ids": rng.integers(-1, p.experts + 1, (300, p.top_k), np.int32).astype(p.index_dtype.numpy)}
+
+
+@dataclass(frozen=True)
+class Combination:
+    n: int = count(4096, "the length of a row", at_most=2**24)
+    top_k: int = count(2, "the experts that each token met", at_most=MAX_TOP_K)
+    sorted: bool = flag(
+        True, "places says which row of x each pair has; otherwise the rows are in their order"
+    )
+    dtype: DType = element_type(f32, "of x and y")
+    f32_x: bool = flag(False, "x is f32 whatever dtype is, so that only the weighted sum must fit in dtype")
+    strided: bool = strided_option("weights and of y")
+
+
+def combine(b: Builder, p: Combination) -> None:
+    """A place out of range adds nothing."""
+    tokens, width = b.size("tokens", at_most=(2**31 - 1) // MAX_TOP_K), math.gcd(p.n, 4)
+    weights = b.input("weights", f32, (tokens, p.top_k), strides=row_strides(b, "weights", p.strided))
+    places = b.input("places", s32, (tokens, p.top_k)) if p.sorted else None
+    rows = b.size("rows")
+    x = b.input("x", f32 if p.f32_x else p.dtype, (rows, p.n), align=VECTOR_BYTES)
+    strides = row_strides(b, "y", p.strided, multiple_of=width)
+    y = b.output("y", p.dtype, (tokens, p.n), strides=strides, align=width * p.dtype.bytes)
+    b.launch((tokens, ceil_div(p.n, _THREADS * width)), _THREADS)
+    b.release_next_kernel()
+    token, column = b.block.x, (b.block.y * _THREADS + b.thread.x) * width
+    b.wait_for_previous_kernel()
+    b.exit(where=column >= p.n)
+
+    acc = [b.value(0.0, f32)] * width
+    for rank in range(p.top_k):
+        row = places[token, rank].load().view(u32) if places else token * p.top_k + rank
+        exists = row < rows
+        weight, values = weights[token, rank].load(exists), load_floats(x[row, column], width, exists)
+        acc = [fma(weight, value, total) for value, total in zip(values, acc, strict=True)]
+    store_floats(y[token, column], acc)
+
+
+def _combine_reference(p: Combination, x: Array, weights: Array, places: Array | None = None) -> Array:
+    rows = np.arange(weights.size).reshape(weights.shape) if places is None else places
+    exists = (rows >= 0) & (rows < len(x))
+    picked = np.vstack([x, np.zeros(p.n)])[np.where(exists, rows, -1)]
+    combined: Array = np.einsum("tk,tkn->tn", np.where(exists, weights, 0), picked)
+    return combined
+
+
+def _combine_sample(p: Combination, rng: "np.random.Generator") -> dict[str, Any]:
+    tokens = 5
+    places = rng.permutation(tokens * p.top_k).reshape(tokens, p.top_k).astype(np.int32) - 1
+    return {"tokens": tokens, "rows": places.size} | ({"places": places} if p.sorted else {})
+
+
+ROUTE = Family(Routing, route, _route_reference)
+SORT = Family(Sorting, sort, _sort_reference, _sort_sample)
+COMBINE = Family(Combination, combine, _combine_reference, _combine_sample)
