@@ -13,21 +13,21 @@ from ptxgen.errors import UsageError
 _BYTE_ORDER_MARKS = {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
-def read_bytes(path: str | Path, most_bytes: int) -> bytes:
+def read_bytes(path: str | Path, max_bytes: int) -> bytes:
     """A larger file is refused unread."""
     try:
         with open(path, "rb") as file:
-            data = file.read(most_bytes + 1)
+            data = file.read(max_bytes + 1)
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {_reason(error)}.") from None
-    if len(data) > most_bytes:
-        raise UsageError(f"{path} is larger than the limit of {most_bytes:,} bytes.")
+    if len(data) > max_bytes:
+        raise UsageError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
     return data
 
 
-def read_text(path: str | Path, most_bytes: int) -> str:
+def read_text(path: str | Path, max_bytes: int) -> str:
     """A text file with plain line ends, however an editor saved it."""
-    data = read_bytes(path, most_bytes)
+    data = read_bytes(path, max_bytes)
     try:
         text = data.decode(_BYTE_ORDER_MARKS.get(data[:2], "utf-8-sig"))
     except UnicodeDecodeError:

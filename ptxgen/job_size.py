@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from ptxgen.kernel import Kernel
 
 # A job at either limit keeps the simulator busy for minutes.
-MOST_BYTES = 512 << 20
-MOST_FLOPS = 10**11
+MAX_BYTES = 512 << 20
+MAX_FLOPS = 10**11
 
 
 def refuse_if_too_large(kernel: Kernel, given: Mapping[str, Any], device: Device | None) -> None:
@@ -41,13 +41,13 @@ def too_large(kernel: Kernel, given: Mapping[str, Any]) -> str | None:
         math.prod(evaluate(extent, sizes) for extent in buffer.shape) * buffer.dtype.bytes
         for buffer in declared.buffers.values()
     )
-    if nbytes > MOST_BYTES:
-        return f"its buffers take {-(-nbytes >> 20):,} MiB, and the limit is {MOST_BYTES >> 20} MiB"
+    if nbytes > MAX_BYTES:
+        return f"its buffers take {-(-nbytes >> 20):,} MiB, and the limit is {MAX_BYTES >> 20} MiB"
 
     # `flops` is for the most rows. With fewer, attention's work falls fastest: as their square.
     extents = [extent for name in declared.outputs for extent in declared.buffers[name].shape]
     axes = {leaf.name for extent in extents for leaf in leaves(extent) if leaf.op == "arg"}
     share = math.prod(sizes[name] / max(declared.scalars[name].high, 1) for name in axes)
-    if (flops := (kernel.flops or 0) * share**2) > MOST_FLOPS:
-        return f"it takes {flops:.1e} floating-point operations, and the limit is {MOST_FLOPS:.0e}"
+    if (flops := (kernel.flops or 0) * share**2) > MAX_FLOPS:
+        return f"it takes {flops:.1e} floating-point operations, and the limit is {MAX_FLOPS:.0e}"
     return None

@@ -10,7 +10,7 @@ from difflib import SequenceMatcher
 
 from ptxgen.ptx_text import Line, Name, read_lines
 
-_MOST_EXACT_PAIRS = 4_000_000
+_MAX_EXACT_PAIRS = 4_000_000
 """Past this many pairs of lines, the matcher may pass over lines that are very common, to stay quick."""
 
 _Pair = tuple[int, int]
@@ -83,7 +83,7 @@ def _aligned(olds: Sequence[Hashable], news: Sequence[Hashable]) -> list[_Pair]:
     tail = _common(olds[head:][::-1], news[head:][::-1])
     codes: dict[Hashable, int] = {}
     a, b = ([codes.setdefault(x, len(codes)) for x in side[head : len(side) - tail]] for side in (olds, news))
-    blocks = SequenceMatcher(None, a, b, autojunk=len(a) * len(b) > _MOST_EXACT_PAIRS).get_matching_blocks()
+    blocks = SequenceMatcher(None, a, b, autojunk=len(a) * len(b) > _MAX_EXACT_PAIRS).get_matching_blocks()
     runs = [(0, 0, head), *((head + i, head + j, size) for i, j, size in blocks)]
     runs.append((len(olds) - tail, len(news) - tail, tail))
     return [(i + step, j + step) for i, j, size in runs for step in range(size)]

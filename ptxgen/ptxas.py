@@ -13,7 +13,7 @@ from pathlib import Path
 from ptxgen.errors import PtxgenError
 from ptxgen.targets import Target, parse_target
 
-_MOST_MESSAGES = 12
+_MAX_MESSAGES = 12
 _TIMEOUT_SECONDS = 600
 _WHEEL_FOLDERS = ("cu13", "cuda_nvcc")
 
@@ -80,7 +80,7 @@ def assemble(ptx: str, target: str | Target) -> Assembly:
 def quote_lines(log: str, ptx: str) -> str:
     """The first messages of an assembler's log, each followed by the line of PTX that it is about."""
     source, quoted = ptx.split("\n"), []
-    for message in log.strip().splitlines()[:_MOST_MESSAGES]:
+    for message in log.strip().splitlines()[:_MAX_MESSAGES]:
         quoted.append(message)
         if (place := re.search(r"line (\d+);", message)) and 0 < int(place[1]) <= len(source):
             quoted.append(f"    {source[int(place[1]) - 1].strip()[:200]}")

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 __all__ = ["assert_correct", "assert_snapshot", "diff"]
 
 _UPDATE = "PTXGEN_UPDATE_SNAPSHOTS"
-_MOST_SNAPSHOT_BYTES = 64 << 20
-_MOST_DIFF_LINES = 200
+_MAX_SNAPSHOT_BYTES = 64 << 20
+_MAX_DIFF_LINES = 200
 
 
 def assert_correct(
@@ -51,7 +51,7 @@ def assert_snapshot(kernel: Kernel, path: str | Path, *, update: bool | None = N
     out of date is written instead.
     """
     __tracebackhide__ = True  # pytest then points at the user's line
-    stored = read_text(path, _MOST_SNAPSHOT_BYTES) if os.path.exists(path) else None
+    stored = read_text(path, _MAX_SNAPSHOT_BYTES) if os.path.exists(path) else None
     if stored == kernel.ptx:
         return
     if update is None:
@@ -65,8 +65,8 @@ def assert_snapshot(kernel: Kernel, path: str | Path, *, update: bool | None = N
             f"there is no snapshot of {kernel.name} at {os.path.abspath(path)}. To make it, {cure}"
         )
     lines = diff(stored, kernel.ptx, str(path)).split("\n")
-    if len(lines) > _MOST_DIFF_LINES:
-        lines[_MOST_DIFF_LINES:] = [f"... and {len(lines) - _MOST_DIFF_LINES} more lines"]
+    if len(lines) > _MAX_DIFF_LINES:
+        lines[_MAX_DIFF_LINES:] = [f"... and {len(lines) - _MAX_DIFF_LINES} more lines"]
     raise AssertionError(
         "\n".join([f"{kernel.name} differs from its snapshot.", *lines, f"If that is meant, {cure}"])
     )

@@ -13,7 +13,7 @@ from ptxgen.errors import UsageError
 from ptxgen.files import read_text
 
 _DEEPEST = 16
-_MOST_KEYS = 100
+_MAX_KEYS = 100
 _LONGEST_TEXT = 2000
 _MERGE, _NULL = "tag:yaml.org,2002:merge", "tag:yaml.org,2002:null"
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -75,23 +75,23 @@ class Node:
         merged: _Pairs = {}
         own: _Pairs = {}
         for key, value in self._node.value:
-            if key.tag == _MERGE and self._child(value).count() <= _MOST_KEYS:
+            if key.tag == _MERGE and self._child(value).count() <= _MAX_KEYS:
                 for other in self._child(value).items("`<<`"):
                     merged = other._pairs("a mapping after `<<`", depth + 1) | merged
             elif (name := self._child(key).text("a key")) in own:
                 raise self._child(key).error(f"{name[:80]} is given twice.")
             else:
                 own[name] = key, value
-            if len(merged) + len(own) > _MOST_KEYS:
-                raise self.error(f"a mapping has at most {_MOST_KEYS} keys.")
+            if len(merged) + len(own) > _MAX_KEYS:
+                raise self.error(f"a mapping has at most {_MAX_KEYS} keys.")
         return self._merged.setdefault(id(self._node), merged | own)
 
     def _child(self, node: yaml.Node) -> "Node":
         return Node(self._path, node, self._merged)
 
 
-def read_yaml(path: str | Path, most_bytes: int) -> Node:
-    text = read_text(path, most_bytes).replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a")
+def read_yaml(path: str | Path, max_bytes: int) -> Node:
+    text = read_text(path, max_bytes).replace("\N{NO-BREAK SPACE}", " ").rstrip("\x1a")
     try:
         _check_depth(text, path)
         root = yaml.compose(text, _LOADER)

@@ -50,7 +50,7 @@ class Change:
         is_text = isinstance(self.old, str) and isinstance(self.new, str)
         return is_text and self.path.suffix.lower() not in (".h", ".json")
 
-    def diff(self, most_lines: int = 40) -> str:
+    def diff(self, max_lines: int = 40) -> str:
         """A unified diff of a text file. That of changed PTX masks renumbered registers and labels."""
         old, new = (text if isinstance(text, str) else "" for text in (self.old, self.new))
         if self.is_changed_ptx:
@@ -60,8 +60,8 @@ class Change:
         else:
             texts = old.splitlines(), new.splitlines()
             lines = list(difflib.unified_diff(*texts, str(self.path), "emitted now", n=2, lineterm=""))
-        rest = [f"... and {len(lines) - most_lines} more lines"] * (len(lines) > most_lines)
-        return "\n".join(lines[:most_lines] + rest)
+        rest = [f"... and {len(lines) - max_lines} more lines"] * (len(lines) > max_lines)
+        return "\n".join(lines[:max_lines] + rest)
 
 
 @dataclass(frozen=True)

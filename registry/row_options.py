@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ptxgen import options
+from ptxgen.blocks.reduction_group import WARP
 from ptxgen.blocks.row_tile import RowSchedule
-from ptxgen.blocks.team import WARP
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import DType, f32
 from ptxgen.errors import UsageError
@@ -16,22 +16,22 @@ from ptxgen.registry.row_axes import RowAxes, row_axes_option, sample_sizes
 
 LONGEST_ROW = 1 << 30
 LAYOUT = ("dtype", "strided", "alignment", "threads", "cluster", "row_axes")
-"""What every variant takes."""
+"""The parameters that every row kernel's variant takes."""
 BATCH_CLASSES = (128, 4096)
-"""A batch size for each schedule: the shortest wait for a few rows, and the most bytes a second."""
+"""A batch size for each schedule: the lowest latency at small M, and the highest bandwidth at large M."""
 
-_MOST_CLUSTER_BLOCKS = 8
-_MOST_THREADS = 512
-_MOST_ACCESSES = 32
+_MAX_CLUSTER_CTAS = 8
+_MAX_THREADS = 512
+_MAX_ACCESSES = 32
 
 
 @dataclass(frozen=True)
-class Appetite:
-    """How many of a row's elements a thread of some kernel holds."""
+class ElementsPerThread:
+    """How many of a row's elements each thread of a kernel should hold, at small and at large M (rows)."""
 
-    few_rows: int
-    many_rows: int
-    at_most: int
+    small_m: int
+    large_m: int
+    limit: int
     """Past this, registers would spill."""
     rereads: bool = True
     """Whether the kernel passes over a row more than once, so that holding it saves reading it again."""
@@ -42,9 +42,9 @@ class RowOptions:
     batch_size: int = options.count(1, "The count of rows that the schedule suits. Any count works.")
     dtype: DType = options.element_type(f32, "The type of the rows' elements.")
     strided: bool = options.flag(False, "Take each matrix's row stride at run time.")
-    alignment: int = options.choice(16, "The most bytes that addresses must be multiples of.", (2, 4, 8, 16))
-    threads: int = options.count(0, "A block's threads for one row, a power of two; 0 chooses.", 0, 512)
-    cluster: int = options.count(0, "Blocks for one row (sm_90), a power of two; 0 chooses.", 0, 8)
+    alignment: int = options.choice(16, "The max alignment asked of addresses, in bytes.", (2, 4, 8, 16))
+    threads: int = options.count(0, "A CTA's threads for one row, a power of two; 0 chooses.", 0, 512)
+    cluster: int = options.count(0, "CTAs for one row (sm_90), a power of two; 0 chooses.", 0, 8)
     row_axes: int = row_axes_option()
 
     def __post_init__(self) -> None:
@@ -52,10 +52,10 @@ class RowOptions:
             if getattr(self, name).bit_count() > 1:
                 raise UsageError(f"{name} must be a power of two, or 0, not {getattr(self, name)}.")
         if self.cluster > 1 and 0 < self.threads < WARP:
-            raise UsageError(f"a cluster needs at least 32 threads in each block, not {self.threads}.")
+            raise UsageError(f"a cluster needs at least 32 threads in each CTA, not {self.threads}.")
 
     @property
-    def few_rows(self) -> bool:
+    def small_m(self) -> bool:
         return self.batch_size <= BATCH_CLASSES[0]
 
     @property
@@ -67,28 +67,34 @@ class RowOptions:
         """The elements of one access."""
         return math.gcd(length, max(1, self.alignment // self.dtype.bytes))
 
-    def schedule(self, b: Builder, length: int, appetite: Appetite, fewest_threads: int = 1) -> RowSchedule:
-        if 0 < self.threads < fewest_threads:
-            raise UsageError(f"this kernel needs at least {fewest_threads} threads, not {self.threads}.")
+    def schedule(
+        self, b: Builder, length: int, per_thread: ElementsPerThread, min_threads: int = 1
+    ) -> RowSchedule:
+        if 0 < self.threads < min_threads:
+            raise UsageError(f"this kernel needs at least {min_threads} threads, not {self.threads}.")
         width = self.width(length)
-        most = min(appetite.at_most, _MOST_ACCESSES * width)
-        team = _power_of_two(length / min(appetite.few_rows if self.few_rows else appetite.many_rows, most))
-        threads = self.threads or min(max(team, fewest_threads, WARP * (self.cluster > 1)), _MOST_THREADS)
-        blocks = self.cluster or (
-            self._blocks(team // threads, appetite) if threads >= WARP and b.supports("mapa") else 1
+        limit = min(per_thread.limit, _MAX_ACCESSES * width)
+        group_size = _power_of_two(
+            length / min(per_thread.small_m if self.small_m else per_thread.large_m, limit)
         )
-        full = threads * blocks == _MOST_THREADS * _MOST_CLUSTER_BLOCKS
-        if full and not (self.threads or self.few_rows) and 2 * length <= threads * blocks * most:
-            threads //= 2  # a multiprocessor then holds three blocks, not two, and fewer are waiting at once
-        pieces = -(-length // (width * threads * blocks))
-        if pieces * width > most:
-            pieces = most // width // 2
-        return RowSchedule(length, width, threads, blocks, pieces)
+        threads = self.threads or min(max(group_size, min_threads, WARP * (self.cluster > 1)), _MAX_THREADS)
+        ctas = self.cluster or (
+            self._cluster_size(group_size // threads, per_thread)
+            if threads >= WARP and b.supports("mapa")
+            else 1
+        )
+        full = threads * ctas == _MAX_THREADS * _MAX_CLUSTER_CTAS
+        if full and not (self.threads or self.small_m) and 2 * length <= threads * ctas * limit:
+            threads //= 2  # an SM then holds three CTAs instead of two, which hides more latency
+        vectors = -(-length // (width * threads * ctas))
+        if vectors * width > limit:
+            vectors = limit // width // 2
+        return RowSchedule(length, width, threads, ctas, vectors)
 
-    def _blocks(self, wanted: int, appetite: Appetite) -> int:
+    def _cluster_size(self, wanted: int, per_thread: ElementsPerThread) -> int:
         """A cluster's barrier is slow. It pays if it saves much of a row's time, or a second read."""
-        pays = wanted >= _MOST_CLUSTER_BLOCKS if self.few_rows else wanted > 1 and appetite.rereads
-        return min(wanted, _MOST_CLUSTER_BLOCKS) if pays else 1
+        pays = wanted >= _MAX_CLUSTER_CTAS if self.small_m else wanted > 1 and per_thread.rereads
+        return min(wanted, _MAX_CLUSTER_CTAS) if pays else 1
 
 
 class Buffers:

@@ -29,7 +29,7 @@ from ptxgen.variant import Variant
 VERSION = 1
 SHIPPED = Path(specs.__file__).with_name("tuning.jsonl")
 
-_MOST_BYTES = 1 << 24
+_MAX_BYTES = 1 << 24
 _OPENING = '{"version"'
 _RECORD_START = re.compile(r"^(?=[ \t]*\{)", re.MULTILINE)
 _NO_SEPARATOR = re.compile(r"[^\s,\[\]]")
@@ -151,7 +151,7 @@ def _values(text: str) -> Iterator[tuple[int, Any]]:
 
 
 def _records(path: str | Path) -> list[tuple[int, Any]]:
-    text = read_text(path, _MOST_BYTES)
+    text = read_text(path, _MAX_BYTES)
     records = list(_values(text))
     is_ours = (
         _OPENING.startswith(text.strip())

@@ -63,11 +63,11 @@ def differs(old, new):
     return pinned_text(old) != pinned_text(new) and digest_of(old) != digest_of(new)
 
 
-def report(revision, old, new, most_diffs):
+def report(revision, old, new, max_diffs):
     """The diffs, and then the list of cases, where the eye lands."""
     changed = [case for case in new if differs(old[case], new[case])]
     built = [case for case in changed if REFUSED not in old[case] and REFUSED not in new[case]]
-    for case in built[:most_diffs]:
+    for case in built[:max_diffs]:
         yield diff(pinned_text(old[case]), pinned_text(new[case]), f"{case} at {revision}") + "\n"
     for case in changed:
         if REFUSED in new[case]:
@@ -75,8 +75,8 @@ def report(revision, old, new, most_diffs):
         else:
             yield f"{'new' if REFUSED in old[case] else 'changed':8} {case}"
     yield f"{len(changed)} of {len(new)} cases differ from {revision}."
-    if len(built) > most_diffs:
-        yield f"{most_diffs} diffs are shown. For others, add words from a case's name, or --diffs N."
+    if len(built) > max_diffs:
+        yield f"{max_diffs} diffs are shown. For others, add words from a case's name, or --diffs N."
 
 
 def main():

@@ -1,4 +1,4 @@
-"""Barriers in shared memory, which count arrivals and the bytes of asynchronous copies (sm_80 and later)."""
+"""mbarriers, which lie in shared memory and count arrivals and asynchronously copied bytes (sm_80 on)."""
 
 from dataclasses import dataclass
 
@@ -15,9 +15,9 @@ class MBarrier:
 
     @staticmethod
     def array(b: Builder, name: str, count: int, arrivals: int) -> "MBarrier":
-        """Declare `count` barriers and set them up. A block-wide barrier must come before their first use."""
+        """Declare `count` barriers and set them up. A CTA-wide barrier must come before their first use."""
         barriers = b.shared(name, u64, (count,), align=8)
-        # One thread does all: compute-sanitizer's synccheck loses count of barriers that lanes share out.
+        # One thread initialises them all, because compute-sanitizer's synccheck loses count if several do.
         with b.when(b.thread.x == 0):
             for index in range(count):
                 b.asm("mbarrier.init.shared.b64", barriers[index], arrivals)
@@ -38,7 +38,7 @@ class MBarrier:
         self.b.asm("cp.async.mbarrier.arrive.noinc.shared.b64", self.pointer)
 
     def arrive_with_copies(self) -> None:
-        """Arrive now, which shows this thread's stores, and hold the phase open for its `cp.async` copies."""
+        """Arrive, which publishes this thread's stores, and hold the phase open for its `cp.async`s."""
         self.b.asm("cp.async.mbarrier.arrive.shared.b64", self.pointer)
         self.arrive()
 

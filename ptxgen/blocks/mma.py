@@ -47,7 +47,8 @@ _TABLE = (
 class Atom:
     """sums[m, n] += a[m, k] · b[k, n], by one warp (`mma.sync`) or, where m is 64, by four (`wgmma`).
 
-    The `*_place` methods take a lane as a number or as a register. For `wgmma`, `lane` counts from 0 to 127.
+    `sums` are the accumulators. The `*_place` methods give the fragment layout: the coordinates that a lane's
+    register holds. They take a lane as a number or as a register. For `wgmma`, `lane` counts from 0 to 127.
     """
 
     m: int
@@ -59,8 +60,9 @@ class Atom:
     a: str
     b: str
     sums: DType
+    """The type of the accumulators."""
     bits: int
-    """Of one element of `a` or `b`."""
+    """The width of one element of `a` or `b`."""
 
     @property
     def shape(self) -> str:
@@ -111,7 +113,7 @@ class Atom:
         return lane % 4 * each + 4 * each * register, lane // 4
 
     def sum_place(self, lane: Lane, element: int) -> tuple[Lane, Lane]:
-        """The row and the column of a thread's sum. With f16 sums, a register holds two elements."""
+        """The row and the column of a thread's accumulator. In f16, a register holds two elements."""
         return self._row(lane) + 8 * (element // 2 % 2), lane % 4 * 2 + (element % 2 + 8 * (element // 4))
 
     def _row(self, lane: Lane) -> Lane:
@@ -130,7 +132,7 @@ class Atom:
         return code.asm(self.opcode, *self._checked(a, b, before), returns=[kind] * self.sum_registers)
 
     def accumulate(self, sums: Sequence[Var], a: Sequence[Value], b: Sequence[Value]) -> None:
-        """sums += a · b."""
+        """Add a · b to the accumulators `sums`, in place."""
         a[0].code.asm(self.opcode, list(sums), *self._checked(a, b, sums))
 
     def _checked(self, *fragments: Sequence[Value]) -> list[list[Value]]:
@@ -139,7 +141,7 @@ class Atom:
         given = tuple(len(fragment) for fragment in fragments)
         wanted = (self.a_registers, self.b_registers, self.sum_registers)
         if given != wanted:
-            raise mistake(f"`{self.opcode}` takes {wanted} registers of a, b and sums, not {given}.")
+            raise mistake(f"`{self.opcode}` takes {wanted} registers of a, b and acc, not {given}.")
         return [list(fragment) for fragment in fragments]
 
 

@@ -16,8 +16,8 @@ class Philox:
         """`key` is a u64."""
         halves = unpack(key, u32)
         self._keys = [
-            [half + turn * step % 2**32 for half, step in zip(halves, _KEY_STEPS, strict=True)]
-            for turn in range(_ROUNDS)
+            [half + round_index * step % 2**32 for half, step in zip(halves, _KEY_STEPS, strict=True)]
+            for round_index in range(_ROUNDS)
         ]
 
     def __call__(self, counter: Sequence[Value]) -> Sequence[Value]:

@@ -35,18 +35,18 @@ class Ring:
         return Ring(b, stages, full, MBarrier.array(b, f"{name}_empty", stages, consumers))
 
     def slot(self, behind: int = 0) -> Slot:
-        """A new position, at the ring's start or that many stages behind it, where all count as full."""
+        """A new position at the ring's start, or `behind` stages before it. Those stages count as full."""
         return Slot(self, self.b.var(u32, -behind % self.stages), self.b.var(u32, int(behind > 0)))
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Where one party is in a ring."""
+    """One producer's or consumer's position in a ring, which CUTLASS calls a pipeline state."""
 
     ring: Ring
     stage: Var
-    lap: Var
-    """Its parity."""
+    phase: Var
+    """The parity of the mbarrier phase to wait for. It flips each time `stage` wraps around."""
 
     @property
     def full(self) -> MBarrier:
@@ -57,27 +57,27 @@ class Slot:
         return self.ring.empty[self.stage]
 
     def wait_full(self) -> None:
-        self.full.wait(self.lap)
+        self.full.wait(self.phase)
 
     def wait_empty(self) -> None:
-        """On the first lap, every stage is empty."""
-        self.empty.wait(self.lap ^ 1)
+        """Every stage starts out empty, so on the first pass through the ring this returns at once."""
+        self.empty.wait(self.phase ^ 1)
 
     def advance(self) -> None:
         self.stage.set(self.stage + 1)
         wrapped = self.stage == self.ring.stages
         self.stage.set(0, where=wrapped)
-        self.lap.set(self.lap ^ 1, where=wrapped)
+        self.phase.set(self.phase ^ 1, where=wrapped)
 
     def skip(self, stages: Index) -> None:
-        """Pass over stages that are another party's."""
+        """Advance past stages that another producer or consumer handles."""
         position = self.stage + stages
-        self.lap.set(self.lap ^ (position // self.ring.stages & 1))
+        self.phase.set(self.phase ^ (position // self.ring.stages & 1))
         self.stage.set(position % self.ring.stages)
 
 
 def publish_barriers(b: Builder) -> None:
-    """Let every thread of the block, or of the cluster if there is one, see the barriers just declared."""
+    """Let every thread of the CTA, or of the cluster if there is one, see the barriers just declared."""
     if b.supports("fence.mbarrier_init"):
         b.asm("fence.mbarrier_init.release.cluster")
     if b.entry.cluster is None:
@@ -88,32 +88,30 @@ def publish_barriers(b: Builder) -> None:
 
 
 def sync_cluster(b: Builder) -> None:
-    """Meet every thread of the cluster that has not ended."""
+    """Wait for every thread of the cluster that has not exited."""
     b.asm("barrier.cluster.arrive")
     b.asm("barrier.cluster.wait")
 
 
-def arrive_in_block(
-    barrier: MBarrier, rank: Index, where: Value | None = None, release: bool = False
-) -> None:
-    """Arrive at the same barrier of the cluster's block `rank`, which must not have ended.
+def arrive_remote(barrier: MBarrier, rank: Index, where: Value | None = None, release: bool = False) -> None:
+    """Arrive at the same barrier of the cluster's CTA `rank`, which must not have exited.
 
-    `release` shows this thread's earlier writes to that block, at the cost of a fence.
+    `release` makes this thread's earlier writes visible to that CTA, at the cost of a fence.
     """
     b = barrier.b
     remote = b.asm("mapa.shared::cluster.u32", barrier.pointer.address, rank, returns=u32)
     b.asm(f"mbarrier.arrive{'.release.cluster' * release}.shared::cluster.b64", "_", (remote,), where=where)
 
 
-def store_in_block(
-    place: Pointer, words: Sequence[Value], barrier: MBarrier, rank: Index, where: Value | None = None
+def store_remote(
+    destination: Pointer, words: Sequence[Value], barrier: MBarrier, rank: Index, where: Value | None = None
 ) -> None:
-    """Store 1, 2 or 4 words at the same place in the cluster's block `rank`, whose barrier counts them."""
+    """Store 1, 2 or 4 words at the same address in the cluster's CTA `rank`, whose barrier counts them."""
     b, source = barrier.b, [word.view(u32) for word in words]
-    there, signal = (
+    remote, signal = (
         b.asm("mapa.shared::cluster.u32", pointer.address, rank, returns=u32)
-        for pointer in (place, barrier.pointer)
+        for pointer in (destination, barrier.pointer)
     )
     opcode = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes"
     vector = f".v{len(words)}" * (len(words) > 1)
-    b.asm(f"{opcode}{vector}.b32", (there,), source if vector else source[0], (signal,), where=where)
+    b.asm(f"{opcode}{vector}.b32", (remote,), source if vector else source[0], (signal,), where=where)

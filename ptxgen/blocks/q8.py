@@ -1,6 +1,6 @@
 """Q8 activations: int8 values with one f32 scale for each block of 32.
 
-scale = max|x| / 127 and q = x / scale, rounded to nearest even, all in IEEE f32, so that the device and
+scale = amax / 127 and q = x / scale, rounded to nearest even, all in IEEE f32, so that the device and
 numpy agree in every bit. A block of zeros has scale 0; one with a NaN or an infinity keeps it in its scale.
 """
 

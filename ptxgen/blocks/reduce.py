@@ -10,7 +10,7 @@ Combine: TypeAlias = Callable[[Value, Value], Value]
 
 
 def tree_reduce(values: Sequence[Value], combine: Combine = operator.add) -> Value:
-    """Pairwise, which keeps both the chain of dependent instructions and the rounding error short."""
+    """Reduce pairwise, which keeps the chain of dependent instructions short and the rounding error small."""
     if len(values) == 1:
         return values[0]
     middle = len(values) // 2
@@ -18,9 +18,9 @@ def tree_reduce(values: Sequence[Value], combine: Combine = operator.add) -> Val
 
 
 def warp_reduce(value: Value, combine: Combine = operator.add, lanes: int = 32, stride: int = 1) -> Value:
-    """Over each group of `lanes` lanes that are `stride` apart, both powers of two; all get the result.
+    """Reduce over each group of `lanes` lanes that are `stride` apart. Every lane gets the result.
 
-    The whole warp must take part.
+    Both numbers are powers of two. The whole warp must take part.
     """
     for step in reversed(range(lanes.bit_length() - 1)):
         value = combine(value, shuffle_xor(value, stride << step))
@@ -28,7 +28,7 @@ def warp_reduce(value: Value, combine: Combine = operator.add, lanes: int = 32, 
 
 
 def warp_scan(value: Value, lane: Value, combine: Combine = operator.add) -> Value:
-    """Over each lane and those below it. The whole warp must take part."""
+    """An inclusive prefix scan over the lanes. The whole warp must take part."""
     for distance in (1, 2, 4, 8, 16):
         value = select(lane >= distance, combine(shuffle(value, (lane - distance) & 31), value), value)
     return value

@@ -3,7 +3,7 @@
     acc = RegisterTile.zeros(b, f32, rows=16, columns=64)
     acc.mma(atom, a, b)                             # a and b are `Fragments`
     row_max = acc.row_reduce(maximum)               # `RowValues`
-    p = acc.map(lambda x, top: exp2(x - top), row_max).to_operand(f16, k=0)
+    p = acc.map(lambda x, m: exp2(x - m), row_max).to_operand(f16, k=0)
 
 Both kinds of tile are made of blocks of 8 rows. Lane l holds a part of row `l // 4` of each block, so rows
 and columns here count from the lane's own first one. The layout is the same for `mma.sync` and for `wgmma`.
@@ -44,7 +44,7 @@ class Fragments:
     """32 bytes along k of an MMA operand, whose rows are those of a or the columns of b."""
 
     registers: Mapping[Block, Value]
-    """By the block's first row, and by which 16 bytes it is: 0 or 1."""
+    """The key is the block's first row, and which half of the 32 bytes it is: 0 or 1."""
 
     @staticmethod
     def load(row_pointers: Mapping[int, Pointer], role: Role, *, transposed: bool = False) -> Fragments:
@@ -61,7 +61,7 @@ class Fragments:
 
     @staticmethod
     def of(rows: int, register: Callable[[int, int], Value]) -> Fragments:
-        """From a function of the row and the half, which is called in the order of an `a` operand."""
+        """Make them from a function of the row and the half, called in the order of an `a` operand."""
         blocks = ((top + row, half) for top in range(0, rows, 16) for row, half in _SQUARES["a"])
         return Fragments({block: register(*block) for block in blocks if block[0] < rows})
 
@@ -94,8 +94,8 @@ class FragmentReader:
         self.role, self.rows, self.k_major = role, rows, k_major
         start = first if isinstance(first, int | Value) else b.value(first)
         row, column = (start, 0) if k_major else (0, start)
-        self._offset = tile.matrix_place(
-            b.lane, "down" if (role == "a") == k_major else "across", row, column
+        self._offset = tile.ldmatrix_offset(
+            b.lane, "column_major" if (role == "a") == k_major else "row_major", row, column
         )
 
     def read(self, tile: SharedTile, k: int) -> Fragments:
@@ -117,7 +117,7 @@ class RegisterTile:
     """Accumulators, or values in their layout: 8 x 8 blocks, with two neighbouring columns in each lane."""
 
     blocks: Mapping[Block, Sequence[Value]]
-    """By the block's first row and column, in the order in which an MMA lists its registers. With f16
+    """The key is the block's first row and column, in the order in which an MMA lists its registers. With f16
     accumulators one register holds both columns."""
 
     @staticmethod

@@ -1,7 +1,7 @@
-"""Rotary position embedding, for threads that each hold a few pairs of a head.
+"""Rotary position embedding (RoPE), for threads that each hold a few pairs of a head.
 
-Angles are worked out in f64 and reduced to half a turn before they meet f32, so a large position costs
-no accuracy.
+Angles are worked out in f64 and reduced to [-pi, pi] before they are rounded to f32, so a large position
+costs no accuracy.
 """
 
 import math
@@ -15,12 +15,12 @@ from ptxgen.dtypes import DType, f32, f64
 from ptxgen.ptx import Pointer, Value, fma, reciprocal, select
 
 _SERIES_TERMS = 11
-"""Of the sine and the cosine: enough for 1e-9 at half a turn."""
+"""How many Taylor terms the sine and the cosine take. The error at pi is then under 1e-9."""
 
 
 @dataclass(frozen=True)
 class Rotary:
-    """Pair i of a head's first `size` elements turns by position * theta^(-2i / size) / factor[i]."""
+    """Pair i of a head's first `size` elements rotates by position * theta^(-2i / size) / factor[i]."""
 
     head_dim: int
     size: int
@@ -32,20 +32,20 @@ class Rotary:
     """Sines and cosines come from f64 series, not from the hardware's approximations."""
 
     @property
-    def run(self) -> int:
+    def vector_size(self) -> int:
         """How many neighbouring elements a thread moves in one access."""
         rotated, rest = (self.size, self.head_dim - self.size)
         return math.gcd(VECTOR_BYTES // self.dtype.bytes, *(n // (1 + self.neox) for n in (rotated, rest)))
 
     @property
     def align(self) -> int:
-        """In bytes, of each head."""
-        return self.run * self.dtype.bytes
+        """The alignment that each head needs, in bytes."""
+        return self.vector_size * self.dtype.bytes
 
     @property
     def pairs(self) -> int:
-        """Of each thread."""
-        return self.run if self.neox else self.run // 2
+        """How many pairs each thread rotates."""
+        return self.vector_size if self.neox else self.vector_size // 2
 
     @property
     def threads(self) -> int:
@@ -53,48 +53,51 @@ class Rotary:
         return self.head_dim // (2 * self.pairs)
 
 
-class Turn(NamedTuple):
+class Rotation(NamedTuple):
     cos: Value
     sin: Value
 
 
 class Angles:
-    """Of `count` neighbouring pairs, from `first` on. `count` is a power of two that divides `first`."""
+    """The angles of `count` neighbouring pairs from `first`. `count` is a power of two dividing `first`."""
 
     def __init__(self, rotary: Rotary, first: Value, count: int = 1) -> None:
         self._first, self._precise = first, rotary.precise
 
-        def fall(pairs: int) -> float:
+        def decay(pairs: int) -> float:
             # Thirteen digits are plenty, and do not depend on the last bit of the host's `pow`.
             return float(f"{rotary.theta ** (-2 * pairs / rotary.size):.12e}")
 
-        # In whole turns. A power of theta is a product of one constant for each bit of the pair's number.
+        # Frequencies count revolutions, not radians, so that range reduction only drops the integer part.
+        # A power of theta is a product of one constant for each bit of the pair's number.
         frequency = first.code.value(1 / math.tau, f64)
         for bit in range(count.bit_length() - 1, (rotary.size // 2 - 1).bit_length()):
-            frequency = select((first & 1 << bit) != 0, frequency * fall(1 << bit), frequency)
-        self._frequencies = [frequency, *(frequency * fall(i) for i in range(1, count))]
+            frequency = select((first & 1 << bit) != 0, frequency * decay(1 << bit), frequency)
+        self._frequencies = [frequency, *(frequency * decay(i) for i in range(1, count))]
 
-    def at(self, position: Value, factors: Pointer | None = None, where: Value | None = None) -> list[Turn]:
-        """At an integer position. `factors` is f32 [size / 2], and is read only where `where` holds."""
+    def at(
+        self, position: Value, factors: Pointer | None = None, where: Value | None = None
+    ) -> list[Rotation]:
+        """The rotations at an integer position. `factors` is f32 [size / 2], read where `where` holds."""
         frequencies = self._frequencies
         if factors is not None:
             divisors = load_floats(factors + self._first, len(frequencies), where)
             frequencies = [f * _reciprocal(d) for f, d in zip(frequencies, divisors, strict=True)]
         wide = position.to(f64)
-        return [self._turn(wide * frequency) for frequency in frequencies]
+        return [self._rotation(wide * frequency) for frequency in frequencies]
 
-    def _turn(self, turns: Value) -> Turn:
-        code = turns.code
-        fraction = turns - code.asm("cvt.rni.f64.f64", turns, returns=f64)
+    def _rotation(self, revolutions: Value) -> Rotation:
+        code = revolutions.code
+        fraction = revolutions - code.asm("cvt.rni.f64.f64", revolutions, returns=f64)
         if self._precise:
             angle = fraction * math.tau
             square = angle * angle
-            return Turn(_series(square, 0).to(f32), (_series(square, 1) * angle).to(f32))
+            return Rotation(_series(square, 0).to(f32), (_series(square, 1) * angle).to(f32))
         angle = fraction.to(f32) * math.tau
-        return Turn(*(code.asm(f"{name}.approx.ftz.f32", angle, returns=f32) for name in ("cos", "sin")))
+        return Rotation(*(code.asm(f"{name}.approx.ftz.f32", angle, returns=f32) for name in ("cos", "sin")))
 
 
-class HeadSlice:
+class HeadFragment:
     """What thread `index`, below `rotary.threads`, holds of any head. Making one touches no memory."""
 
     def __init__(self, rotary: Rotary, index: Value) -> None:
@@ -104,28 +107,30 @@ class HeadSlice:
         self._starts = [pair * 2]
         if rotary.neox:
             halves = [pair, pair + rotary.size // 2]
-            unrotated = [self._starts[0], self._starts[0] + rotary.run]
+            unrotated = [self._starts[0], self._starts[0] + rotary.vector_size]
             self._starts = self._where_rotated(halves, unrotated)
         self._angles = Angles(rotary, pair, rotary.pairs)
 
     def load(self, head: Pointer, where: Value | None = None) -> list[Value]:
         """This thread's elements, as f32."""
-        return [x for start in self._starts for x in load_floats(head + start, self.rotary.run, where)]
+        return [
+            x for start in self._starts for x in load_floats(head + start, self.rotary.vector_size, where)
+        ]
 
     def store(self, head: Pointer, values: Sequence[Value], where: Value | None = None) -> None:
-        run = self.rotary.run
+        vector_size = self.rotary.vector_size
         for i, start in enumerate(self._starts):
-            store_floats(head + start, values[i * run : (i + 1) * run], where)
+            store_floats(head + start, values[i * vector_size : (i + 1) * vector_size], where)
 
-    def turns(self, position: Value, factors: Pointer | None = None) -> list[Turn]:
+    def rotations(self, position: Value, factors: Pointer | None = None) -> list[Rotation]:
         """The angles of an integer position, which serve every head. `factors` is f32 [size / 2]."""
         return self._angles.at(position, factors, self._rotates)
 
-    def rotate(self, values: Sequence[Value], turns: Sequence[Turn]) -> list[Value]:
+    def rotate(self, values: Sequence[Value], rotations: Sequence[Rotation]) -> list[Value]:
         """The result of `load`, rotated."""
         rotated = list(values)
-        for pair, (cos, sin) in enumerate(turns):
-            i, j = (pair, pair + len(turns)) if self.rotary.neox else (2 * pair, 2 * pair + 1)
+        for pair, (cos, sin) in enumerate(rotations):
+            i, j = (pair, pair + len(rotations)) if self.rotary.neox else (2 * pair, 2 * pair + 1)
             rotated[i] = fma(values[i], cos, -(values[j] * sin))
             rotated[j] = fma(values[i], sin, values[j] * cos)
         return self._where_rotated(rotated, values)
@@ -139,11 +144,11 @@ class HeadSlice:
 def _series(square: Value, first_power: int) -> Value:
     """The cosine for `first_power` 0; the sine over its angle for 1."""
     highest, *rest = [(-1) ** k / math.factorial(2 * k + first_power) for k in reversed(range(_SERIES_TERMS))]
-    return reduce(lambda total, term: fma(total, square, term), rest, square.code.value(highest, f64))
+    return reduce(lambda acc, term: fma(acc, square, term), rest, square.code.value(highest, f64))
 
 
 def _reciprocal(x: Value) -> Value:
-    """Of an f32, in f64: one Newton step doubles the digits of the hardware's. That of infinity is 0."""
+    """1 / x of an f32, in f64, by one Newton step from the hardware's approximation. Infinity gives 0."""
     guess = reciprocal(x).to(f64)
     finite = select(abs(x) < math.inf, x, 0.0)  # the step would otherwise multiply infinity by 0
     return fma(guess, fma((-finite).to(f64), guess, 1), guess)

@@ -1,8 +1,8 @@
-"""Streaming pieces of a matrix's rows through a ring in shared memory, from producer warps to consumers.
+"""Streaming k-tiles of a matrix's rows through a ring in shared memory, from producer warps to consumers.
 
-Rows may start at any address. A piece is copied as the aligned 16-byte units that hold it, so it lands in
-its stage at the same skew that it has in global memory. The target decides how: by bulk copies (sm_90), by
-`cp.async` (sm_80), or by loads and stores between named barriers (sm_75).
+Rows may start at any address. A row's segment is copied as the aligned 16-byte units that hold it, so it has
+the same skew (its address modulo 16) in its stage as in global memory. The target decides how: by bulk copies
+(sm_90), by `cp.async` (sm_80), or by loads and stores between named barriers (sm_75).
 """
 
 from abc import ABC, abstractmethod
@@ -19,16 +19,16 @@ from ptxgen.targets import Target
 
 UNIT = 16
 ROWS = 16
-"""The most rows in a stage."""
+"""The max number of rows in a stage."""
 
 
 def pitch(nbytes: int, aligned: bool) -> int:
-    """The room for a piece of a row. An odd number of units puts eight rows in different banks."""
+    """The bytes between rows of a stage. An odd number of units puts eight rows in different banks."""
     return (-(-(nbytes + (0 if aligned else UNIT - 1)) // UNIT) | 1) * UNIT
 
 
 def skewed(row: Pointer, offset: Value) -> Pointer:
-    """Where a piece that starts `offset` bytes into its buffer lies, in its row of a stage."""
+    """Where a segment that starts `offset` bytes into its buffer lies, in its row of a stage."""
     return row if offset.residue.alignment >= UNIT else row + offset % UNIT
 
 
@@ -42,12 +42,12 @@ class _Units(NamedTuple):
 
 
 class RowStream(ABC):
-    """The consumers are the block's first warps, and `producer_warps` more follow them."""
+    """The consumers are the CTA's first warps, and `producer_warps` more follow them."""
 
     producer_warps: ClassVar[int] = 4
     lanes: ClassVar[int] = 8
     """The producer threads that share a row."""
-    most_stages: ClassVar[int]
+    max_stages: ClassVar[int]
 
     def __init__(self, b: Builder, stages: int, rows: int, row_pitch: int, consumer_warps: int) -> None:
         self.b, self.stages, self.rows, self.pitch = b, stages, rows, row_pitch
@@ -64,7 +64,7 @@ class RowStream(ABC):
 
     @abstractmethod
     def producing(self, in_flight: int) -> AbstractContextManager[None]:
-        """Around the producers' calls of `fill`. Bulk copies keep at most `in_flight` stages on their way."""
+        """Wrap the producers' `fill` calls in this. Bulk copies keep at most `in_flight` stages pending."""
 
     def fill(self, buffer: Pointer, total: int, offset: Value, nbytes: Value | int) -> None:
         """Copy this thread's row of the next stage: `nbytes` from `offset` in a buffer of `total` bytes."""
@@ -81,15 +81,15 @@ class RowStream(ABC):
 
     @abstractmethod
     def start_consuming(self) -> None:
-        """Before the consumers' first wait."""
+        """The consumers call this once, before their first wait."""
 
     @abstractmethod
     def wait_for_stage(self) -> Value:
-        """The next one's distance in bytes from the first."""
+        """Wait until the next stage is full, and give its byte offset in the ring."""
 
     @abstractmethod
     def release_stage(self) -> None:
-        """Hand it back. Every consumer calls this, once it has read its part."""
+        """Hand the stage back to the producers. Every consumer calls this when it has finished reading."""
 
     @abstractmethod
     def _copy(self, units: _Units) -> None: ...
@@ -107,7 +107,7 @@ class RowStream(ABC):
 
 
 def _store_leftover(to: Pointer, units: _Units) -> None:
-    """Byte by byte, since a whole unit would reach past the buffer. Zeros complete it."""
+    """Copy the last unit byte by byte and pad it with zeros, since a vector would reach past the buffer."""
     source, end = units.source + units.nbytes, to + units.nbytes
     for i in range(UNIT):
         end[i].store(source[i].load() if i < units.leftover else 0)
@@ -134,9 +134,9 @@ class _MBarrierStream(RowStream):
 
 
 class BulkStream(_MBarrierStream):
-    """A warp issues its lanes' copies one after another, and one warp alone cannot keep up with memory."""
+    """Two warps issue bulk copies, since a warp issues its lanes' serially and cannot saturate memory."""
 
-    producer_warps, lanes, most_stages = 2, 1, 16
+    producer_warps, lanes, max_stages = 2, 1, 16
 
     def row(self) -> Value:
         return self.b.lane * self.producer_warps + (self.b.thread.x // 32 - self.consumer_warps)
@@ -174,8 +174,8 @@ class BulkStream(_MBarrierStream):
 
 
 class AsyncStream(_MBarrierStream):
-    most_stages = 3
-    """A deeper ring is slower."""
+    max_stages = 3
+    """With `cp.async`, a deeper ring is slower."""
 
     @contextmanager
     def producing(self, in_flight: int) -> Iterator[None]:
@@ -207,7 +207,7 @@ class AsyncStream(_MBarrierStream):
 class PlainStream(RowStream):
     """Each stage takes two named barriers, which leaves one for the kernel."""
 
-    most_stages = 7
+    max_stages = 7
 
     def __init__(self, b: Builder, stages: int, rows: int, row_pitch: int, consumer_warps: int) -> None:
         super().__init__(b, stages, rows, row_pitch, consumer_warps)
@@ -216,7 +216,7 @@ class PlainStream(RowStream):
     @contextmanager
     def producing(self, in_flight: int) -> Iterator[None]:
         yield
-        for stage in range(self.stages):  # meet the consumers' last arrivals, to leave no barrier half open
+        for stage in range(self.stages):  # match the consumers' last arrivals, so every barrier completes
             self._empty(stage, wait=True)
 
     def start_consuming(self) -> None:

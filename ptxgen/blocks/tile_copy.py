@@ -20,13 +20,13 @@ class TileCopy:
     """
 
     def __init__(self, b: Builder, tile: SharedTile, thread: Value, threads: int) -> None:
-        across = tile.panel_bytes // CHUNK_BYTES
+        chunks_per_row = tile.panel_bytes // CHUNK_BYTES
         self.b = b
-        self.row, self.column = thread // across, thread % across * tile.chunk_columns
-        self.rows = range(0, tile.rows, threads // across)
-        """Counted from `row`."""
-        self._places = {
-            first: tile.place(self.row + first, self.column)
+        self.row, self.column = thread // chunks_per_row, thread % chunks_per_row * tile.chunk_columns
+        self.rows = range(0, tile.rows, threads // chunks_per_row)
+        """The rows that this thread copies, as offsets from `row`."""
+        self._offsets = {
+            first: tile.offset_of(self.row + first, self.column)
             for first in sorted({row % 8 for row in self.rows})
         }
         self._has_last = self.row < tile.rows - self.rows[-1] if tile.rows % self.rows.step else None
@@ -38,7 +38,7 @@ class TileCopy:
 
     def chunk(self, tile: SharedTile, row: int, column: int = 0) -> Pointer:
         """This thread's chunk in one of its `rows`, in the panel that starts at `column`."""
-        return tile.at(self._places[row % 8], row - row % 8, column)
+        return tile.at(self._offsets[row % 8], row - row % 8, column)
 
     def start_rows(
         self,
@@ -79,15 +79,15 @@ def copy_chunk(b: Builder, to: Pointer, source: Pointer, exists: Value | None, n
 
 
 def copy_chunk_now(to: Pointer, source: Pointer, exists: Value | None, nbytes: Value | None) -> None:
-    """The same by loads and stores, for pointers to bytes."""
+    """`copy_chunk` by synchronous loads and stores. Both pointers point to bytes."""
     width = min(source.alignment, CHUNK_BYTES, CHUNK_BYTES if nbytes is None else nbytes.residue.alignment)
     words: list[Value] = []
     for offset in range(0, CHUNK_BYTES, width):
         if width >= 4:
             words += load_words(source + offset, width // 4, _wanted(offset, exists, nbytes))
             continue
-        piece = (source + offset).cast(u16 if width == 2 else u8).load(_wanted(offset, exists, nbytes))
-        words.append(words.pop() | piece << 8 * (offset % 4) if offset % 4 else piece)
+        element = (source + offset).cast(u16 if width == 2 else u8).load(_wanted(offset, exists, nbytes))
+        words.append(words.pop() | element << 8 * (offset % 4) if offset % 4 else element)
     store_words(to, words)
 
 
@@ -104,6 +104,6 @@ def commit_copies(b: Builder) -> None:
 
 
 def wait_for_copies(b: Builder, pending: int = 0) -> None:
-    """Wait until at most `pending` of this thread's groups are under way. A barrier shows them to others."""
+    """Wait until at most `pending` of this thread's groups are in flight. Others then need a barrier."""
     if b.supports("cp.async"):
         b.asm("cp.async.wait_group", pending)

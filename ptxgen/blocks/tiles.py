@@ -23,7 +23,7 @@ class SharedTile:
     """
 
     start: Pointer
-    """To bytes."""
+    """The tile's address, as a pointer to bytes."""
     dtype: DType
     rows: int
     columns: int
@@ -43,7 +43,9 @@ class SharedTile:
         """A tile in memory that is declared already, aligned to 8 rows of a panel."""
         row_bytes = columns * dtype.bytes
         if rows % 8 or row_bytes % CHUNK_BYTES:
-            raise mistake(f"a tile is whole eights of rows of whole 16 bytes, not {rows} of {row_bytes}.")
+            raise mistake(
+                f"a tile needs a multiple of 8 rows of a multiple of 16 bytes, not {rows} of {row_bytes}."
+            )
         width = min(panel_bytes, row_bytes & -row_bytes)
         return SharedTile(memory.cast(u8), dtype, rows, columns, width, rows * width)
 
@@ -60,10 +62,10 @@ class SharedTile:
         return CHUNK_BYTES // self.dtype.bytes
 
     def stage(self, index: Index) -> SharedTile:
-        """The tile `index` places further on in a ring. Take the stage first, and a band of it after."""
+        """The tile `index` stages further on in a ring. Take the stage first, and any `row_slice` after."""
         return replace(self, start=self.start + index * self.nbytes)
 
-    def band(self, first: Index, rows: int) -> SharedTile:
+    def row_slice(self, first: Index, rows: int) -> SharedTile:
         """`rows` rows from `first`, a multiple of 8."""
         return replace(self, start=self.start + first * self.panel_bytes, rows=rows)
 
@@ -71,8 +73,8 @@ class SharedTile:
         """`columns` columns from the panel numbered `first`."""
         return replace(self, start=self.start + first * self.panel_stride, columns=columns)
 
-    def place(self, row: Value, column: Value | int = 0) -> Value:
-        """Where an element lies, for `at`. It serves every stage, so work it out before the loop."""
+    def offset_of(self, row: Value, column: Value | int = 0) -> Value:
+        """An element's swizzled byte offset, for `at`. It serves every stage, so compute it only once."""
         byte = column * self.dtype.bytes
         linear = row * self.panel_bytes + byte % self.panel_bytes
         swizzled = linear ^ (linear >> 3 & self.panel_bytes - CHUNK_BYTES)
@@ -80,36 +82,40 @@ class SharedTile:
             swizzled = swizzled + byte // self.panel_bytes * self.panel_stride
         return swizzled.multiple_of(CHUNK_BYTES if isinstance(byte, int) and not byte % 16 else _power(byte))
 
-    def at(self, place: Value, rows: int = 0, columns: int = 0) -> Pointer:
-        """The element `rows` (a multiple of 8) and `columns` on from `place`.
+    def at(self, offset: Value, rows: int = 0, columns: int = 0) -> Pointer:
+        """The element `rows` (a multiple of 8) and `columns` on from `offset`.
 
-        Within a panel, `columns` must share no bit with the column of `place`: they are joined by xor.
+        Within a panel, `columns` must share no bit with the column of `offset`: they are joined by xor.
         """
         if rows % 8:
-            raise mistake(f"the swizzle repeats every 8 rows, so a place cannot move by {rows}.")
+            raise mistake(f"the swizzle repeats every 8 rows, so an offset cannot move by {rows}.")
         panel, byte = divmod(columns * self.dtype.bytes, self.panel_bytes)
-        moved = (place ^ byte).multiple_of(min(place.residue.alignment, _power(byte)))
+        moved = (offset ^ byte).multiple_of(min(offset.residue.alignment, _power(byte)))
         pointer = self.start.at(self.start.base + moved) + self.start.offset
         return (pointer + (rows * self.panel_bytes + panel * self.panel_stride)).cast(self.dtype)
 
-    def matrix_place(
-        self, lane: Value, order: Literal["down", "across"], row: Value | int = 0, column: Value | int = 0
+    def ldmatrix_offset(
+        self,
+        lane: Value,
+        order: Literal["column_major", "row_major"],
+        row: Value | int = 0,
+        column: Value | int = 0,
     ) -> Value:
-        """This lane's `place` for moving a square of four matrices: 16 rows of 32 bytes at `row`, `column`.
+        """This lane's `offset` for moving a square of four matrices: 16 rows of 32 bytes at `row`, `column`.
 
-        `order` says where the second matrix is.
+        `order` is that of the four: "column_major" has the second below the first, "row_major" beside it.
 
-        | fragment                      | the tile is | order    | transposed |
-        |-------------------------------|-------------|----------|------------|
-        | a, or 16 x 16 narrowed sums   | [m, k]      | "down"   | no         |
-        | a                             | [k, m]      | "across" | yes        |
-        | b, for two atoms side by side | [n, k]      | "across" | no         |
-        | b, for two atoms side by side | [k, n]      | "down"   | yes        |
+        | fragment                      | the tile is | order          | transposed |
+        |-------------------------------|-------------|----------------|------------|
+        | a, or a narrowed 16 x 16 acc  | [m, k]      | "column_major" | no         |
+        | a                             | [k, m]      | "row_major"    | yes        |
+        | b, for two atoms side by side | [n, k]      | "row_major"    | no         |
+        | b, for two atoms side by side | [k, n]      | "column_major" | yes        |
         """
-        down, across = (
-            (lane % 16, lane // 16) if order == "down" else (lane % 8 + lane // 16 * 8, lane // 8 % 2)
+        row_offset, chunk = (
+            (lane % 16, lane // 16) if order == "column_major" else (lane % 8 + lane // 16 * 8, lane // 8 % 2)
         )
-        return self.place(down + row, across * self.chunk_columns + column)
+        return self.offset_of(row_offset + row, chunk * self.chunk_columns + column)
 
 
 def _power(byte: Value | int) -> int:

@@ -1,4 +1,4 @@
-"""Copying shared tiles to and from global memory with the tensor memory accelerator (sm_90 and later).
+"""Copying shared tiles to and from global memory with TMA, the tensor memory accelerator (sm_90 on).
 
 One thread starts a copy. What lies outside the array reads as zero and is not written.
 """
@@ -27,7 +27,7 @@ class TensorMap:
 
     @staticmethod
     def declare(b: Builder, name: str, buffer: Pointer, tile: SharedTile, box_rows: int = 0) -> TensorMap:
-        """For tiles with the panels of `tile`, and a multiple of `box_rows` rows (by default, its own)."""
+        """A map for tiles with the panels of `tile`, and a multiple of `box_rows` rows (default: its own)."""
         box_rows = box_rows or tile.rows
         strides = [stride * buffer.dtype.bytes for stride in buffer.strides[-2::-1]]
         box = [tile.panel_columns, box_rows, *[1] * (len(buffer.shape) - 2)]
@@ -47,7 +47,7 @@ class TensorMap:
         multicast: Value | int | None = None,
         where: Value | None = None,
     ) -> None:
-        """Fill `tile` and count its bytes on `full`, in each block whose rank's bit is set in `multicast`."""
+        """Fill `tile` and count its bytes on `full`, in each CTA whose rank's bit is set in `multicast`."""
         b = self.b
         opcode = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         extras = []
@@ -57,14 +57,17 @@ class TensorMap:
         for box, coordinates in self._boxes(tile, corner):
             b.asm(opcode, box, (self.address, coordinates), full.pointer, *extras, where=where)
 
-    def bring_near(self, tile: SharedTile, corner: Sequence[Index]) -> None:
+    def prefetch_to_l2(self, tile: SharedTile, corner: Sequence[Index]) -> None:
         """Fetch into L2 what a later `load` will copy."""
         opcode = f"cp.async.bulk.prefetch.tensor.{len(corner)}d.L2.global"
         for _, coordinates in self._boxes(tile, corner):
             self.b.asm(opcode, (self.address, coordinates))
 
     def store(self, tile: SharedTile, corner: Sequence[Index], where: Value | None = None) -> None:
-        """The threads that wrote `tile` must `publish_writes` and meet this one. `commit_stores` follows."""
+        """The threads that wrote `tile` must first `publish_writes` and pass a barrier with this one.
+
+        `commit_stores` follows.
+        """
         opcode = f"cp.async.bulk.tensor.{len(corner)}d.global.shared::cta.bulk_group"
         for box, coordinates in self._boxes(tile, corner):
             self.b.asm(opcode, (self.address, coordinates), box, where=where)
@@ -73,12 +76,12 @@ class TensorMap:
         *outer, row, column = (self.b.value(index) for index in corner)
         for panel in range(tile.columns // tile.panel_columns):
             for first in range(0, tile.rows, self.box_rows):
-                box = tile.panels(panel, tile.panel_columns).band(first, self.box_rows)
+                box = tile.panels(panel, tile.panel_columns).row_slice(first, self.box_rows)
                 yield box.start, [column + panel * tile.panel_columns, row + first, *outer[::-1]]
 
 
 def elect(b: Builder) -> Value:
-    """True in one lane of the whole warp, always the same. ptxas makes less of it than of `lane == 0`."""
+    """True in one lane of the whole warp, always the same. It compiles to less code than `lane == 0`."""
     b.require("elect.sync")
     chosen = b.fresh(pred)
     b.write(f"elect.sync _|{chosen.name}, 0xFFFFFFFF;")
@@ -105,5 +108,5 @@ def commit_stores(b: Builder) -> None:
 
 
 def wait_for_stores(b: Builder, pending: int = 0) -> None:
-    """Wait until at most `pending` groups still read their tiles. A block must, before it ends."""
+    """Wait until at most `pending` groups still read their tiles. A CTA must do so before it exits."""
     b.asm("cp.async.bulk.wait_group.read", pending)

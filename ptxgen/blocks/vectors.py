@@ -1,4 +1,4 @@
-"""Moving runs of elements between memory and f32 registers, in the widest accesses that are aligned."""
+"""Moving vectors of elements between memory and f32 registers, in the widest accesses that are aligned."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -10,7 +10,7 @@ VECTOR_BYTES = 16
 
 
 def access_width(pointer: Pointer, nbytes: int) -> int:
-    """The bytes of each access, when `nbytes` are moved in equal, aligned pieces."""
+    """The bytes of each access, when `nbytes` are moved in equal, aligned accesses."""
     return min(pointer.alignment, nbytes & -nbytes, VECTOR_BYTES)
 
 

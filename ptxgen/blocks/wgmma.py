@@ -55,22 +55,22 @@ class Descriptor:
 
 def multiply(
     atom: Atom,
-    sums: Sequence[Value],
+    acc: Sequence[Value],
     a: Descriptor | Sequence[Value],
     b: Descriptor,
     *,
     accumulate: Value | bool = True,
 ) -> None:
-    """Start sums = a · b, plus the old sums if `accumulate`. Without it, `sums` may be `b.fresh` ones."""
-    if len(sums) != atom.sum_registers or (not isinstance(a, Descriptor) and len(a) != atom.a_registers):
+    """Start acc = a · b, plus the old acc if `accumulate`. Without it, `acc` may be `b.fresh` registers."""
+    if len(acc) != atom.sum_registers or (not isinstance(a, Descriptor) and len(a) != atom.a_registers):
         raise mistake(
-            f"{atom.shape} takes {atom.sum_registers} registers of sums and {atom.a_registers} of a."
+            f"{atom.shape} takes {atom.sum_registers} registers of acc and {atom.a_registers} of a."
         )
     signs = [1, 1] if atom.sums.is_float else []
     flips = [int(x.transposed) for x in (a, b) if isinstance(x, Descriptor)] if atom.bits == 16 else []
     left = a.register() if isinstance(a, Descriptor) else list(a)
     keep = accumulate if isinstance(accumulate, Value) else int(accumulate)
-    sums[0].code.asm(atom.opcode, list(sums), left, b.register(), keep, *signs, *flips)
+    acc[0].code.asm(atom.opcode, list(acc), left, b.register(), keep, *signs, *flips)
 
 
 def fence(b: Builder) -> None:
@@ -89,7 +89,7 @@ def wait(b: Builder, pending: int = 0) -> None:
 
 
 def warpgroup_index(b: Builder) -> Value:
-    """By way of a shuffle, which lets ptxas keep it, and descriptors made from it, in uniform registers."""
+    """This thread's warpgroup. The shuffle lets ptxas keep it, and its descriptors, in uniform registers."""
     return shuffle(b.thread.x // WARPGROUP, 0)
 
 

@@ -20,9 +20,9 @@ from ptxgen.epilogue.terms import (
     in_order,
 )
 
-MOST_TERMS = 256
+MAX_TERMS = 256
 DEEPEST = 64
-MOST_BUFFERS = 16
+MAX_BUFFERS = 16
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,39}")
 _RESERVED = ("acc", "inf", "out", "device", "stream")
@@ -49,8 +49,8 @@ class Graph:
         if max((result.depth for result in self.results.values()), default=0) > DEEPEST:
             raise EpilogueError(f"an epilogue may nest {DEEPEST} operations deep at most.")
         self.terms = in_order(self.results.values())
-        if len(self.terms) > MOST_TERMS:
-            raise EpilogueError(f"an epilogue may have {MOST_TERMS} values at most, not {len(self.terms)}.")
+        if len(self.terms) > MAX_TERMS:
+            raise EpilogueError(f"an epilogue may have {MAX_TERMS} values at most, not {len(self.terms)}.")
         self.uses = Counter([*(o for term in self.terms for o in term.operands), *self.results.values()])
         declared: list[Input] = [term.detail for term in self.terms if term.op == "input"]
         _check_names([*(source.name for source in declared), *self.results])
@@ -110,8 +110,8 @@ def _output(name: str, result: Term) -> Output:
 
 
 def _check_names(names: list[str]) -> None:
-    if len(names) > MOST_BUFFERS:
-        raise EpilogueError(f"an epilogue may have {MOST_BUFFERS} inputs and outputs at most.")
+    if len(names) > MAX_BUFFERS:
+        raise EpilogueError(f"an epilogue may have {MAX_BUFFERS} inputs and outputs at most.")
     for name in names:
         if not isinstance(name, str) or not _NAME.fullmatch(name):
             raise EpilogueError(

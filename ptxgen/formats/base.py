@@ -14,7 +14,7 @@ from ptxgen.ptx import Pointer, Value, permute_bytes
 
 FORMATS: FormatTable["WeightFormat"] = FormatTable()
 
-SLICE_COLUMNS = 64
+PART_COLUMNS = 64
 """A thread decodes at most this many weights at a time: a whole small block, or a part of a large one."""
 
 
@@ -47,13 +47,13 @@ class Group:
 
 
 class WeightFormat(ABC):
-    """A row of weights is a run of blocks. A subclass that sets `name` registers itself.
+    """A row of weights is a sequence of blocks. A subclass that sets `name` registers itself.
 
-    It takes the place of any earlier format of that name, as when a notebook's cell runs again.
+    It replaces any earlier format of that name, as when a notebook's cell runs again.
     """
 
     name: ClassVar[str]
-    """As GGUF has it, in lower case."""
+    """The format's name in GGUF, in lower case."""
     block: int
     """Weights in a block."""
     storage: ClassVar[DType]
@@ -85,7 +85,8 @@ class WeightFormat(ABC):
 
     @property
     def parts(self) -> int:
-        return max(1, self.block // SLICE_COLUMNS)
+        """How many threads' shares of `PART_COLUMNS` weights a block has."""
+        return max(1, self.block // PART_COLUMNS)
 
     def for_rows_of(self, k: int) -> "WeightFormat":
         """The format as a kernel reads rows of `k` weights. A length that it cannot hold is refused."""
@@ -97,7 +98,7 @@ class WeightFormat(ABC):
         return self.for_rows_of(k).block_bytes * k // self.for_rows_of(k).block
 
     def shape(self, n: int, k: int) -> tuple[int, int]:
-        """Of the array that stores `n` rows of `k` weights."""
+        """The shape of the array that stores `n` rows of `k` weights."""
         return n, self.row_bytes(k) // self.storage.bytes
 
     def __repr__(self) -> str:
@@ -139,8 +140,8 @@ class QuantizedFormat(WeightFormat):
         return not self._float_fields
 
     def run_column(self, part: Value | int, run: Value | int) -> Value | int:
-        """Where the `run`th 16 weights of a part's groups start. Small blocks count as parts of 64 too."""
-        return 16 * run + SLICE_COLUMNS * part
+        """Where the `run`th 16 weights of a part's groups start. Two small blocks count as one part."""
+        return 16 * run + PART_COLUMNS * part
 
     def field(self, block: Pointer, name: str) -> Pointer:
         assert self.layout.fields is not None

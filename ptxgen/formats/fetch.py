@@ -1,4 +1,4 @@
-"""Device helpers for the formats: reading a block's bytes at any alignment, and picking bits from them."""
+"""Device functions for the formats: reading a block's bytes at any alignment, and picking bits from them."""
 
 from dataclasses import replace
 from functools import reduce
@@ -19,15 +19,15 @@ def fetch_words(pointer: Pointer, count: int) -> list[Value]:
     """`count` u32s from any address.
 
     In shared memory it reads the aligned words that hold them. In global memory those could reach past the
-    buffer, so it reads narrower pieces.
+    buffer, so it uses narrower loads.
     """
     if pointer.alignment >= 4:
         return load_words(pointer, count)
     if pointer.space == "global":
-        piece = pointer.cast(u16 if pointer.alignment == 2 else u8)
-        each = 4 // piece.dtype.bytes
-        pieces = [piece[i].load() << i % each * piece.dtype.bits for i in range(count * each)]
-        return [reduce(or_, pieces[i : i + each]) for i in range(0, len(pieces), each)]
+        narrow = pointer.cast(u16 if pointer.alignment == 2 else u8)
+        each = 4 // narrow.dtype.bytes
+        shifted = [narrow[i].load() << i % each * narrow.dtype.bits for i in range(count * each)]
+        return [reduce(or_, shifted[i : i + each]) for i in range(0, len(shifted), each)]
     skew = pointer.residue.modulo(4)
     shift: Value | int
     if skew is not None:

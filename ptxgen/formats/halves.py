@@ -1,7 +1,7 @@
 """Decoding any format's groups to pairs of f16, for the matrix instructions.
 
 A format's scales span more than an f16 does, so the weights are first multiplied by a power of two, which
-the kernel takes out of its f32 sums again.
+the kernel takes out of its f32 accumulators again.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,11 +20,11 @@ _CODE_UNIT = 2.0**-24
 _ROUNDER = 2.0**23
 """Adding this leaves a small number, rounded, in a float's low bits."""
 _TOP_EXPONENT = 14
-"""Values are scaled so that the largest has this exponent, one short of the f16's last."""
+"""Values are scaled so that the largest has this exponent, one below f16's largest."""
 _EXPONENT_BITS, _ONE, _MODERATE = 0x7F800000, 127 << 23, 60 << 23
 
 
-def peak_scale(groups: Sequence[Group]) -> Value:
+def max_scale(groups: Sequence[Group]) -> Value:
     """The largest scale among the four lanes of a row. An offset counts as a scale of the largest code."""
     sizes = [abs(group.scale) for group in groups]
     sizes += [abs(group.offset) * (1 / 256) for group in groups if group.offset is not None]
@@ -32,7 +32,7 @@ def peak_scale(groups: Sequence[Group]) -> Value:
 
 
 def powers_of_two(largest: Value) -> tuple[Value, Value]:
-    """The one that brings `largest` to the top of an f16's range, and its inverse."""
+    """The power of two that brings `largest` to the top of an f16's range, and its inverse."""
     exponent = maximum(largest.view(u32) & _EXPONENT_BITS, _TOP_EXPONENT + 1 << 23)
     return ((254 + _TOP_EXPONENT << 23) - exponent).view(f32), (exponent - (_TOP_EXPONENT << 23)).view(f32)
 
@@ -62,7 +62,7 @@ class RowScaling:
         return _decode_halves(group, self._zero, self._up)
 
     def ratio_to(self, earlier: "RowScaling") -> Value:
-        """What turns accumulators that were scaled by `earlier`, for a smaller amax, into ours."""
+        """The factor that converts accumulators from the scaling `earlier`, of a smaller amax, to this."""
         ratio = self._up * earlier._down
         if self._excess is None or earlier._excess is None:
             return ratio

@@ -14,7 +14,7 @@ from ptxgen.errors import UsageError
 from ptxgen.runtime import dlpack, driver, lifetimes
 from ptxgen.runtime.devices import DeviceLike, device_name, resolve_device
 from ptxgen.runtime.gpu import Gpu
-from ptxgen.runtime.layout import MOST_BYTES, Layout, dense_strides, pack, unpack
+from ptxgen.runtime.layout import MAX_BYTES, Layout, dense_strides, pack, unpack
 from ptxgen.runtime.streams import LEGACY_STREAM, order, stream_handle
 
 
@@ -22,7 +22,7 @@ class Memory:
     """One allocation, freed when the last reference to it goes."""
 
     def __init__(self, device: Device, nbytes: int, label: str = "", *, constant: bool = False) -> None:
-        if nbytes > MOST_BYTES:
+        if nbytes > MAX_BYTES:
             raise UsageError(f"{label or 'an array'} would take {nbytes:,} bytes, more than any device has.")
         self.device, self.nbytes, self.address = device, nbytes, 0
         if isinstance(device, Gpu):

@@ -11,7 +11,7 @@ import numpy as np
 from ptxgen.device import Device
 from ptxgen.dtypes import Array, DType
 
-MOST_BYTES = 1 << 40
+MAX_BYTES = 1 << 40
 """Of one array: more than any device has."""
 
 _OVERLAP_EFFORT: Any = 100_000

@@ -7,7 +7,7 @@ from ptxgen.errors import UsageError
 from ptxgen.runtime.manifest import Tiling
 from ptxgen.targets import MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID
 
-_MOST_CLUSTER_BLOCKS = 16
+_MAX_CLUSTER_CTAS = 16
 
 
 def check_launch(entry: str, launch: Launch) -> None:
@@ -18,7 +18,7 @@ def check_launch(entry: str, launch: Launch) -> None:
         raise UsageError(
             f"{entry} has the block {launch.block}; a block holds 1 to 1024 threads, 64 along z."
         )
-    if launch.cluster and (min(launch.cluster) < 1 or math.prod(launch.cluster) > _MOST_CLUSTER_BLOCKS):
+    if launch.cluster and (min(launch.cluster) < 1 or math.prod(launch.cluster) > _MAX_CLUSTER_CTAS):
         raise UsageError(f"{entry} has the cluster {launch.cluster}; a cluster holds 1 to 16 blocks.")
     if not within(launch.grid, MAX_GRID):
         raise UsageError(f"{entry} would have the grid {launch.grid}; a grid ends at {MAX_GRID}.")

@@ -23,8 +23,8 @@ from ptxgen.targets import parse_target
 
 VERSION = 1
 
-_MOST_PARAMETER_BYTES = 32764
-_MOST_ALIGNMENT = 256
+_MAX_PARAMETER_BYTES = 32764
+_MAX_ALIGNMENT = 256
 _REQUIRED: Any = object()
 
 
@@ -93,7 +93,7 @@ class _Fields:
 def _buffer(f: _Fields, name: str, offset: int) -> Buffer:
     shape = f.sizes("shape")
     direction = f.choice("direction", ("in", "out", "inout"))
-    alignment = f.integer("alignment", 1, _MOST_ALIGNMENT)
+    alignment = f.integer("alignment", 1, _MAX_ALIGNMENT)
     strides, may_alias = f.sizes("strides", len(shape)), f.items("may_alias", str, default=())
     return Buffer(
         name, offset, f.dtype(), shape, strides, direction, alignment, may_alias, f.flag("read_early")
@@ -108,7 +108,7 @@ def _scalar(f: _Fields, name: str, offset: int) -> Scalar:
 
 
 def _workspace(f: _Fields, name: str, offset: int) -> Workspace:
-    f.integer("alignment", 1, _MOST_ALIGNMENT, 1)
+    f.integer("alignment", 1, _MAX_ALIGNMENT, 1)
     return Workspace(name, offset, f.size(f.fields.get("bytes")), f.flag("zeroed"))
 
 
@@ -130,7 +130,7 @@ _KINDS: dict[str, Callable[[_Fields, str, int], Argument]] = {
 def _argument(fields: object, index: int) -> Argument:
     name = _Fields(fields, f"argument {index} of the manifest").text("name")
     f = _Fields(fields, f"the manifest's argument {name!r:.80}")
-    return _KINDS[f.choice("kind", tuple(_KINDS))](f, name, f.integer("offset", 0, _MOST_PARAMETER_BYTES))
+    return _KINDS[f.choice("kind", tuple(_KINDS))](f, name, f.integer("offset", 0, _MAX_PARAMETER_BYTES))
 
 
 def _step(fields: object, index: int) -> Step:
@@ -154,7 +154,7 @@ def parse_manifest(fields: object) -> Manifest:
         kernel=f.text("kernel"),
         target=parse_target(f.text("target")),
         arguments=tuple(_argument(item, index) for index, item in enumerate(f.items("arguments"))),
-        parameter_bytes=f.integer("parameter_bytes", 0, _MOST_PARAMETER_BYTES),
+        parameter_bytes=f.integer("parameter_bytes", 0, _MAX_PARAMETER_BYTES),
         steps=tuple(_step(item, index) for index, item in enumerate(f.items("launches"))),
     )
     if not manifest.steps:

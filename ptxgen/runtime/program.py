@@ -17,7 +17,7 @@ from ptxgen.runtime.module import Module
 from ptxgen.runtime.plan import Plan, inspect
 from ptxgen.runtime.workspaces import Workspaces
 
-_MOST_PLANS = 512
+_MAX_PLANS = 512
 
 
 class Program:
@@ -79,7 +79,7 @@ class Program:
             key += name, signature
         plan = self._plans.get(tuple(key))
         if plan is None:
-            if len(self._plans) >= _MOST_PLANS:
+            if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             given = {name: value for name, value in values.items() if name in scalars}
             plan = self._plans[tuple(key)] = Plan(self._module, self.declared, device, arrays, given)

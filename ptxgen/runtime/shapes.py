@@ -6,7 +6,7 @@ from ptxgen import expr
 from ptxgen.device import Device
 from ptxgen.errors import UsageError
 from ptxgen.expr import Expr, Size
-from ptxgen.runtime.layout import MOST_BYTES, Layout
+from ptxgen.runtime.layout import MAX_BYTES, Layout
 from ptxgen.runtime.manifest import Buffer, Manifest, leaves
 
 
@@ -107,9 +107,7 @@ class Shapes:
                     f"{buffer.name} has strides ({', '.join(have)}) in elements, but this kernel needs "
                     f"({', '.join(need)}). Pass a contiguous copy."
                 )
-        elif wanted.repeats_elements or not all(
-            0 <= n <= MOST_BYTES for n in shape + strides + wanted.bounds
-        ):
+        elif wanted.repeats_elements or not all(0 <= n <= MAX_BYTES for n in shape + strides + wanted.bounds):
             raise UsageError(
                 f"{buffer.name} cannot be laid out with shape {shape} and byte strides {strides}."
             )

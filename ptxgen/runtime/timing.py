@@ -23,13 +23,13 @@ from ptxgen.runtime.streams import Event, Graph, Stream, capture
 WORKING_SET_BYTES = 300_000_000
 BUDGET_SECONDS = 0.03
 
-_MOST_COPIES = 512
-_MOST_LAUNCHES = 1024
+_MAX_COPIES = 512
+_MAX_LAUNCHES = 1024
 _SHORTEST_REPLAY = 0.003
 """Seconds: long enough that the few microseconds between replays do not count."""
 _LONGEST_REPLAY = 0.01
 """A kernel that needs longer for the working set is not waiting for memory, and gets only part of it."""
-_FEWEST_REPLAYS, _MOST_REPLAYS = 5, 1000
+_MIN_REPLAYS, _MAX_REPLAYS = 5, 1000
 _COPY_ALIGNMENT = 1024
 
 
@@ -54,7 +54,7 @@ class Timing:
 
 def copies_needed(nbytes: int) -> int:
     """How many copies of buffers of this total size pass the working set. Tiny buffers stop short of it."""
-    return min(_MOST_COPIES, WORKING_SET_BYTES // max(nbytes, 1) + 1)
+    return min(_MAX_COPIES, WORKING_SET_BYTES // max(nbytes, 1) + 1)
 
 
 @functools.cache
@@ -88,9 +88,9 @@ def time_launches(
         return graph
 
     (about,) = _replay(record(1), 1)
-    rounds = min(math.ceil(_SHORTEST_REPLAY / (about * copies)), _MOST_LAUNCHES // copies)
+    rounds = min(math.ceil(_SHORTEST_REPLAY / (about * copies)), _MAX_LAUNCHES // copies)
     launches = min(max(rounds, 1) * copies, math.ceil(_LONGEST_REPLAY / about))
-    replays = max(_FEWEST_REPLAYS, min(int(budget / (about * launches)), _MOST_REPLAYS))
+    replays = max(_MIN_REPLAYS, min(int(budget / (about * launches)), _MAX_REPLAYS))
     each = [seconds * 1e6 / launches for seconds in _replay(record(launches), replays)]
     return Timing(statistics.median(each), min(each), max(each), launches, replays)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
-from ptxgen.blocks.rotary import Angles, Rotary, Turn
+from ptxgen.blocks.rotary import Angles, Rotary, Rotation
 from ptxgen.dtypes import DType, f32, s32, s64, u32
 from ptxgen.epilogue import elements
 from ptxgen.expr import ceil_div
@@ -95,7 +95,7 @@ def _normalised(head: list[Value], gamma: Sequence[Value] | None, p: NewTokens) 
     return [x * scale * weight for x, weight in zip(head, as_f32(gamma), strict=True)]
 
 
-def _rotated(head: list[Value], rotations: Sequence[Turn]) -> list[Value]:
+def _rotated(head: list[Value], rotations: Sequence[Rotation]) -> list[Value]:
     if not rotations:
         return head
     pairs = zip(head[::2], head[1::2], rotations, strict=True)

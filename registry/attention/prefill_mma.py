@@ -108,7 +108,7 @@ class MmaPrefill:
             copy.start_rows(tile, starts, exist, head_dim if head_dim < self.width else None)
             commit_copies(b)
             return
-        offset = tile.place(copy.row, copy.column)
+        offset = tile.offset_of(copy.row, copy.column)
         for first, (row, exists) in zip(copy.rows, sources, strict=True):
             with b.when(copy.row < tile.rows - first if first + copy.rows.step > tile.rows else None):
                 for panel in range(0, tile.columns, tile.panel_columns):

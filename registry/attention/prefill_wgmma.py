@@ -129,7 +129,7 @@ class WgmmaPrefill:
             first = key + box * self.box_rows
             page = tiles.page(work, first, where=first < work.end_key)
             corner = (page, work.kv_head, tiles.caches.row(first) + work.key_offset, 0)
-            tensor_map.load(tile.band(box * self.box_rows, self.box_rows), corner, full)
+            tensor_map.load(tile.row_slice(box * self.box_rows, self.box_rows), corner, full)
         b.sync_warp()
 
     def _load_keys(self, slot: Slot, work: Work, key: Value) -> None:
@@ -242,7 +242,7 @@ class Consumer:
         tile, columns = self.kernel.q_tile, range(0, self.kernel.depth, 16)
         self.q_slot.wait_full()
         if not self.kernel.q_in_registers:
-            mine = Descriptor.of(tile.band(self.index * 64, 64))
+            mine = Descriptor.of(tile.row_slice(self.index * 64, 64))
             return {k: mine.at(k=k) for k in columns}
         reader = FragmentReader(self.b, tile, "a", 16, self.first_row)
         return {k: reader.read(tile, k) for k in columns}

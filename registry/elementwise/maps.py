@@ -17,7 +17,7 @@ from ptxgen.ptx import Builder, fma
 from ptxgen.variant import Family
 
 _THREADS = 256
-_MOST_RUNS = 4
+_MAX_RUNS = 4
 
 
 def _of_tensors(given: Any) -> ep.Epilogue:
@@ -75,7 +75,7 @@ def map_rows(b: Builder, p: Map) -> None:
     width = max(math.gcd(p.vector, p.n), p.epilogue.span)
     row_runs = math.ceil(p.n / width)
     lanes = min(_THREADS, 1 << (row_runs - 1).bit_length())
-    runs = min(VECTOR_BYTES // (width * p.dtype.bytes), _MOST_RUNS, math.ceil(row_runs / lanes))
+    runs = min(VECTOR_BYTES // (width * p.dtype.bytes), _MAX_RUNS, math.ceil(row_runs / lanes))
     stretch, block_rows = runs * lanes * width, _THREADS // lanes
     stretches = math.ceil(p.n / stretch)
 

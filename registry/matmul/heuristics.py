@@ -69,11 +69,11 @@ def _schedules(p: Matmul, c: GemmConfig) -> Iterator[GemmConfig]:
 
 def _shapes(p: Matmul, loop: str, target: Target) -> Iterator[GemmConfig]:
     if p.w.is_direct:
-        return (_with_most_stages(p, c, target) for c in _direct_shapes(p, loop))
+        return (_with_max_stages(p, c, target) for c in _direct_shapes(p, loop))
     return (_block_shapes if p.w.rescales else _coded_shapes)(p, loop)
 
 
-def _with_most_stages(p: Matmul, c: GemmConfig, target: Target) -> GemmConfig:
+def _with_max_stages(p: Matmul, c: GemmConfig, target: Target) -> GemmConfig:
     """`c.stages` is the most that pay."""
     if c.engine == "fma":
         return c
@@ -141,6 +141,6 @@ def _streaming(p: Matmul, target: Target) -> list[GemmConfig]:
     is_plain = all(o.span == 1 and not o.reduction and (o.dtype or p.result).bits <= 16 for o in outputs)
     if not (is_w4a16 and is_plain) or p.m > 16 or p.rows != RowLayout() or p.batch_invariant:
         return []
-    depths = range(RowStream.kind(target).most_stages, 2, -1)
+    depths = range(RowStream.kind(target).max_stages, 2, -1)
     configs = (GemmConfig("mma", 8 if p.m <= 8 else 16, ROWS, 2048, stages, swap=True) for stages in depths)
     return [c for c in configs if is_valid(p, c, target)][:1]

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ptxgen.blocks.pipeline import Ring, arrive_in_block
+from ptxgen.blocks.pipeline import Ring, arrive_remote
 from ptxgen.dtypes import u32
 from ptxgen.expr import RESIDENT_CLUSTERS, Size, at_most
 from ptxgen.ptx import Builder, Index, Value, maximum, minimum, select
@@ -175,7 +175,7 @@ class DynamicScheduler:
                         "mapa.shared::cluster.u32", self._drawn[slot.stage].address, rank, returns=u32
                     )
                     b.asm("st.shared::cluster.u32", (there,), item)
-                    arrive_in_block(slot.full, rank, release=True)
+                    arrive_remote(slot.full, rank, release=True)
                 slot.advance()
 
     def items(self, whole_warp: bool) -> Iterator[Value]:
@@ -190,5 +190,5 @@ class DynamicScheduler:
             item.set(self._drawn[slot.stage].load())
             if whole_warp:
                 b.sync_warp()
-            arrive_in_block(slot.empty, 0, b.lane == 0 if whole_warp else None, release=True)
+            arrive_remote(slot.empty, 0, b.lane == 0 if whole_warp else None, release=True)
             slot.advance()

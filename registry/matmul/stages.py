@@ -101,7 +101,7 @@ class Tiles(TilePlane):
         """Of stage 0, from `first`, a multiple of 64, along the outer axis."""
         tile = self.tiles
         if self.matrix.k_major:
-            return wgmma.Descriptor.of(tile.band(first, tile.rows))
+            return wgmma.Descriptor.of(tile.row_slice(first, tile.rows))
         return wgmma.Descriptor.of(tile.panels(first // tile.panel_columns, tile.columns), transposed=True)
 
     def use_tma(self, schedule: Schedule) -> list[tma.TensorMap]:
@@ -128,7 +128,7 @@ class Tiles(TilePlane):
             tile = tile.panels(index * (columns // tile.panel_columns), columns)
             corner[-1] = corner[-1] + index * columns
         else:
-            tile = tile.band(index * self._map.box_rows, self._map.box_rows)
+            tile = tile.row_slice(index * self._map.box_rows, self._map.box_rows)
             corner[-2] = corner[-2] + index * self._map.box_rows
         self._map.load(tile, corner, full, multicast=mask)
 

@@ -112,7 +112,7 @@ class _Slots:
 
     def lane_offset(self) -> Value:
         """Where this lane's two elements of an 8 x 8 block lie in a slot."""
-        return self.first.place(self.b.lane // 4, self.b.lane % 4 * (2 // self.span))
+        return self.first.offset_of(self.b.lane // 4, self.b.lane % 4 * (2 // self.span))
 
     def corner(self, own: WarpOutput, index: int) -> list[Value]:
         """A subtile's coordinates in the tensor."""
@@ -136,7 +136,7 @@ class _StagedInput(_Slots):
                 if index < self.count:
                     self._load(own, index)
                 else:
-                    self.map.bring_near(self.first, self.corner(own, index))
+                    self.map.prefetch_to_l2(self.first, self.corner(own, index))
 
     def take(self, own: WarpOutput, index: int, blocks: Sequence[Block]) -> dict[Block, elements.Fetched]:
         """Read a subtile into registers, and let a later one have its slot."""
@@ -178,7 +178,7 @@ class _StagedOutput(_Slots):
     def fill(self, own: WarpOutput, index: int, blocks: Mapping[Block, Sequence[Value]]) -> None:
         tile = self.tile(own, index)
         if (tile.dtype.bits, self.span) == (16, 1) and self.b.supports("stmatrix"):
-            offset = tile.matrix_place(self.b.lane, "down")
+            offset = tile.ldmatrix_offset(self.b.lane, "column_major")
             for row, column in blocks:
                 if row % 16 == column % 16 == 0:
                     square = [value for j in (0, 8) for i in (0, 8) for value in blocks[row + i, column + j]]

@@ -11,7 +11,7 @@ from ptxgen.variant import Variant
 
 _RMS = "y = x * gamma / sqrt(mean(x^2) + epsilon)"
 _FUSED = "residual_out = x + residual; y = RMSNorm of that sum"
-_TEAM = "lanes, a block or a cluster hold a row in registers, read in vectors; longer rows are read again"
+_METHOD = "lanes, a CTA or a cluster hold a row in registers, read in vectors; longer rows are read again"
 
 _TAKES = ("epsilon", "affine", "gamma_dtype", *LAYOUT)
 _ONE = ("hidden_size", *_TAKES)
@@ -25,7 +25,7 @@ VARIANTS = (
         SOFTMAX,
         ("dim", "batch_size", *LAYOUT),
         "y = exp(x) / sum(exp(x))",
-        _TEAM,
+        _METHOD,
         {"batch_size": 5},
     ),
     Variant(
@@ -33,18 +33,18 @@ VARIANTS = (
         NORM,
         (*_BATCHED, "bias"),
         "y = (x - mean(x)) * gamma / sqrt(variance(x) + epsilon) + beta",
-        f"{_TEAM}; the mean first, then the variance",
+        f"{_METHOD}; the mean first, then the variance",
         {"centred": True, "batch_size": 5},
     ),
-    Variant("RmsNorm", NORM, _ONE, _RMS, _TEAM),
-    Variant("VectorizedRmsNorm", NORM, _ONE, _RMS, _TEAM),
-    Variant("BatchedVectorizedRmsNorm", NORM, _BATCHED, _RMS, _TEAM, {"batch_size": 16}),
+    Variant("RmsNorm", NORM, _ONE, _RMS, _METHOD),
+    Variant("VectorizedRmsNorm", NORM, _ONE, _RMS, _METHOD),
+    Variant("BatchedVectorizedRmsNorm", NORM, _BATCHED, _RMS, _METHOD, {"batch_size": 16}),
     Variant(
         "PreciseRmsNorm",
         NORM,
         _ONE,
         _RMS,
-        f"{_TEAM}; a compensated sum, and a correctly rounded root and division",
+        f"{_METHOD}; a compensated sum, and a correctly rounded root and division",
         {"precise": True},
     ),
     Variant(
@@ -52,11 +52,11 @@ VARIANTS = (
         NORM,
         (_HEAD_DIM, _NUM_HEADS, *_TAKES),
         f"{_RMS}, for each head",
-        _TEAM,
+        _METHOD,
         {"hidden_size": itemgetter("head_dim"), "batch_size": itemgetter("num_heads")},
     ),
-    Variant("FusedResidualRmsNorm", NORM, _ONE, _FUSED, _TEAM, {"residual": True}),
+    Variant("FusedResidualRmsNorm", NORM, _ONE, _FUSED, _METHOD, {"residual": True}),
     Variant(
-        "BatchedFusedResidualRmsNorm", NORM, _BATCHED, _FUSED, _TEAM, {"residual": True, "batch_size": 16}
+        "BatchedFusedResidualRmsNorm", NORM, _BATCHED, _FUSED, _METHOD, {"residual": True, "batch_size": 16}
     ),
 )

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 
 from ptxgen import options
+from ptxgen.blocks.reduction_group import State
 from ptxgen.blocks.row_tile import Rows, RowTile
-from ptxgen.blocks.team import State
 from ptxgen.dtypes import Array, DType
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Value, fma, rsqrt, shuffle_xor, sqrt
-from ptxgen.registry.row_options import LONGEST_ROW, Appetite, Buffers, RowOptions
+from ptxgen.registry.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
 from ptxgen.variant import Family
 
-_APPETITE = Appetite(few_rows=8, many_rows=24, at_most=32)
+_PER_THREAD = ElementsPerThread(small_m=8, large_m=24, limit=32)
 _DTYPE = options.options_of(RowOptions)["dtype"]
 
 
@@ -49,15 +49,15 @@ def norm(b: Builder, p: Norm) -> None:
     inputs = [buffers.input(name) for name in names]
     weights = [buffers.per_column(name, p.gamma_dtype or p.dtype) for name in p.weights]
     outputs = [buffers.output(name, may_alias=names) for name in ("y", "residual_out")[: len(names)]]
-    rows = Rows(b, p.schedule(b, p.hidden_size, _APPETITE), buffers.rows.count)
+    rows = Rows(b, p.schedule(b, p.hidden_size, _PER_THREAD), buffers.rows.count)
     index = buffers.rows.index(rows.index)
 
     b.comment("Read the row")
-    factors = [rows.load(weight, in_order=p.few_rows) for weight in weights]
-    x, *residual = (rows.load(matrix[index], in_order=p.few_rows) for matrix in inputs)
+    factors = [rows.load(weight, in_order=p.small_m) for weight in weights]
+    x, *residual = (rows.load(matrix[index], in_order=p.small_m) for matrix in inputs)
     y = total = x.map(lambda v, r: v + r, *residual) if residual else x
     if p.centred:
-        b.comment("Take its mean away")
+        b.comment("Subtract its mean")
         mean = y.sum() / p.hidden_size
         y = y.map(lambda v: v - mean)
 
@@ -76,7 +76,7 @@ def _divide(x: RowTile, p: Norm) -> RowTile:
 
 
 def _divide_precisely(x: RowTile, p: Norm) -> RowTile:
-    """A state is a sum and what rounding has taken from it."""
+    """Use compensated summation, in which a state is a sum and its rounding error."""
 
     def square(v: Value) -> State:
         rounded = v * v
@@ -95,7 +95,7 @@ def _merge_sums(states: Sequence[State], lanes: int) -> State:
 
 
 def _two_sum(first: State, second: State) -> State:
-    """Knuth's sum, whose rounding error comes out exactly, whichever operand is the larger."""
+    """Knuth's TwoSum, whose rounding error comes out exactly, whichever operand is the larger."""
     (a, lost_a), (b, lost_b) = first, second
     total = a + b
     b_in_total = total - a

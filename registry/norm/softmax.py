@@ -1,4 +1,4 @@
-"""Softmax along rows of any length, with one reduction."""
+"""Softmax along rows of any length. It is an online softmax: one reduction finds both the max and the sum."""
 
 import math
 import operator
@@ -10,14 +10,14 @@ import numpy as np
 
 from ptxgen import options
 from ptxgen.blocks.reduce import tree_reduce
-from ptxgen.blocks.row_tile import Pieces, Rows
-from ptxgen.blocks.team import State, across
+from ptxgen.blocks.reduction_group import State, reduce_lanes
+from ptxgen.blocks.row_tile import Rows, RowVectors
 from ptxgen.dtypes import Array
 from ptxgen.ptx import Builder, Value, exp2, maximum, reciprocal
-from ptxgen.registry.row_options import LONGEST_ROW, Appetite, Buffers, RowOptions
+from ptxgen.registry.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
 from ptxgen.variant import Family
 
-_APPETITE = Appetite(few_rows=8, many_rows=32, at_most=64)
+_PER_THREAD = ElementsPerThread(small_m=8, large_m=32, limit=64)
 _LOWEST = float(np.finfo(np.float32).min)
 
 
@@ -29,31 +29,31 @@ class Softmax(RowOptions):
 def softmax(b: Builder, p: Softmax) -> None:
     buffers = Buffers(b, p, p.dim)
     x, y = buffers.input("x"), buffers.output("y", may_alias=["x"])
-    rows = Rows(b, p.schedule(b, p.dim, _APPETITE), buffers.rows.count)
+    rows = Rows(b, p.schedule(b, p.dim, _PER_THREAD), buffers.rows.count)
     index = buffers.rows.index(rows.index)
     row = rows.load(x[index])
 
-    @cache  # a row that stays in registers is weighed once
-    def weigh(pieces: Pieces) -> tuple[Value, list[list[Value]]]:
-        """This thread's own peak is never -inf, so that a thread with nothing else gets zeros and no NaN."""
-        runs = [piece.padded(row, -math.inf) for piece in pieces]
-        own = maximum(tree_reduce([v for run in runs for v in run], maximum), _LOWEST)
-        return own, [[_exp(v - own) for v in run] for run in runs]
+    @cache  # if the row stays in registers, its exponentials are computed only once
+    def weigh(vectors: RowVectors) -> tuple[Value, list[list[Value]]]:
+        """This thread's max, and exp(x - max). The max is finite, so that -inf gives zeros and not NaN."""
+        runs = [vector.padded(row, -math.inf) for vector in vectors]
+        local_max = maximum(tree_reduce([v for run in runs for v in run], maximum), _LOWEST)
+        return local_max, [[_exp(v - local_max) for v in run] for run in runs]
 
-    def summarise(pieces: Pieces) -> State:
-        own, weights = weigh(pieces)
-        return own, tree_reduce([weight for run in weights for weight in run])
+    def summarise(vectors: RowVectors) -> State:
+        local_max, weights = weigh(vectors)
+        return local_max, tree_reduce([weight for run in weights for weight in run])
 
-    b.comment("Find the row's peak, and the sum of its exponentials below that peak")
-    peak, total = rows.reduce(summarise, _merge)
+    b.comment("Find the row max, and the sum of exp(x - max)")
+    row_max, row_sum = rows.reduce(summarise, _merge)
 
     b.comment("Normalise and store")
-    scale, result = reciprocal(total), y[index]
-    for pieces in rows.spans("store"):
-        own, weights = weigh(pieces)
-        factor = _exp(own - peak) * scale
-        for piece, run in zip(pieces, weights, strict=True):
-            piece.store(result, [weight * factor for weight in run])
+    scale, result = reciprocal(row_sum), y[index]
+    for vectors in rows.spans("store"):
+        local_max, weights = weigh(vectors)
+        factor = _exp(local_max - row_max) * scale
+        for vector, run in zip(vectors, weights, strict=True):
+            vector.store(result, [weight * factor for weight in run])
 
 
 def _exp(x: Value) -> Value:
@@ -61,8 +61,10 @@ def _exp(x: Value) -> Value:
 
 
 def _merge(states: Sequence[State], lanes: int) -> State:
-    peak = across([own for own, _ in states], maximum, lanes)
-    return peak, across([total * _exp(own - peak) for own, total in states], operator.add, lanes)
+    row_max = reduce_lanes([local_max for local_max, _ in states], maximum, lanes)
+    return row_max, reduce_lanes(
+        [row_sum * _exp(local_max - row_max) for local_max, row_sum in states], operator.add, lanes
+    )
 
 
 def reference(p: Softmax, x: Array, **strides: int) -> Array:

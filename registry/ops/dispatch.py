@@ -35,8 +35,8 @@ from ptxgen.targets import Target
 Choice: TypeAlias = tuple[str, Mapping[str, Hashable]]
 """A variant's name and its parameters. Put size classes there, never a count of tokens."""
 
-_MOST_KERNELS = 256
-_MOST_SIGNATURES = 4096
+_MAX_KERNELS = 256
+_MAX_SIGNATURES = 4096
 
 
 @never_inlined
@@ -74,7 +74,7 @@ def run(
             f"options must be plain numbers or names, not {(*options, device)!r:.120}."
         ) from None
     if route is None:
-        if len(_routes) >= _MOST_SIGNATURES:
+        if len(_routes) >= _MAX_SIGNATURES:
             _routes.clear()
         present = {name: array for name, array in arrays.items() if array is not None}
         route = _routes[tuple(key)] = _Route(choose, options, device, scalars or {}, present)
@@ -89,7 +89,7 @@ class _Loaded:
     pick_result: Callable[[dict[str, Any]], Any]
 
 
-@functools.lru_cache(_MOST_KERNELS)
+@functools.lru_cache(_MAX_KERNELS)
 def _load(name: str, parameters: tuple[tuple[str, Hashable], ...], target: Target) -> _Loaded:
     kernel = build(name, target=target, **dict(parameters))
     manifest = parse_manifest(kernel.manifest)

@@ -89,10 +89,10 @@ def with_config(call: Call, problem: dict[str, Any], config: Any) -> dict[str, A
     typical = problem | {"m": min(row_class(problem["m"]), _ROW_LIMITS[-1])}
     gpu = getattr(call.device, "name", "")
     config = _best_config(tuple(typical.items()), call.target, gpu) if config is None else config
-    most_rows = next((limit for limit in _ROW_LIMITS if problem["m"] <= limit), problem["m"])
+    max_rows = next((limit for limit in _ROW_LIMITS if problem["m"] <= limit), problem["m"])
     if problem["batch"]:  # the count of tiles must stay in range
-        most_rows = typical["m"]
-    return problem | {"m": most_rows, "config": config}
+        max_rows = typical["m"]
+    return problem | {"m": max_rows, "config": config}
 
 
 @lru_cache(maxsize=1024)

@@ -9,20 +9,20 @@ import numpy as np
 
 from ptxgen import options
 from ptxgen.blocks.reduce import tree_reduce
+from ptxgen.blocks.reduction_group import merge_each
 from ptxgen.blocks.row_tile import Rows, RowSchedule, RowTile
-from ptxgen.blocks.team import each
 from ptxgen.dtypes import Array, f32, s32, u8, u16, u32
 from ptxgen.epilogue.elements import store
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Pointer, Value, fma, maximum, minimum, select
 from ptxgen.registry.quantize.numbers import LARGEST, NUMBERS
 from ptxgen.registry.row_axes import RowAxes
-from ptxgen.registry.row_options import LONGEST_ROW, Appetite, Buffers, RowOptions
+from ptxgen.registry.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
 from ptxgen.variant import Family
 
 CODE_TYPES = ("e4m3", "e5m2", "int8", "int4")
 
-_APPETITE = Appetite(few_rows=8, many_rows=32, at_most=32)
+_PER_THREAD = ElementsPerThread(small_m=8, large_m=32, limit=32)
 _LANES_PER_GROUP = 8
 """With fewer, a warp's accesses to small groups would cover only parts of their cache lines."""
 _TINY = 2.0**-64
@@ -79,7 +79,7 @@ def quantize(b: Builder, p: Quantize) -> None:
     row, group = rows.index // p.groups, rows.index % p.groups
 
     b.comment("Load the group")
-    values = rows.load(x[axes.index(row)] + group * p.length, in_order=p.few_rows)
+    values = rows.load(x[axes.index(row)] + group * p.length, in_order=p.small_m)
 
     b.comment("Find its amax")
     amax = _amax(values)
@@ -94,18 +94,18 @@ def quantize(b: Builder, p: Quantize) -> None:
 
     b.comment("Round and store")
     first = codes.cast(stored, (axes.count, row_codes))[row] + group * (p.length // p.per_element)
-    for pieces in rows.spans("store"):
-        for piece in pieces:
+    for vectors in rows.spans("store"):
+        for vector in vectors:
             if p.to == "int4":
-                pairs = first + (piece.base >> 1).multiple_of(align) + piece.offset // 2
-                _store_int4(pairs, piece.values(ratios), piece.inside)
+                pairs = first + (vector.base >> 1).multiple_of(align) + vector.offset // 2
+                _store_int4(pairs, vector.values(ratios), vector.inside)
             else:
-                store(piece.of(first), piece.values(ratios), piece.inside)
+                store(vector.of(first), vector.values(ratios), vector.inside)
 
 
 def _schedule(b: Builder, p: Quantize) -> RowSchedule:
     lanes = min(_LANES_PER_GROUP, 1 << (p.length // p.width(p.k)).bit_length() - 1)
-    schedule = p.schedule(b, p.length, _APPETITE, fewest_threads=1 if p.threads else lanes)
+    schedule = p.schedule(b, p.length, _PER_THREAD, min_threads=1 if p.threads else lanes)
     if p.k % p.length and schedule.span < p.length:
         raise UsageError(f"a group as long as {p.length} must divide the row's {p.k} elements.")
     return schedule
@@ -117,7 +117,7 @@ def _amax(x: RowTile) -> Value:
     def summarise(values: list[Value]) -> list[Value]:
         return [tree_reduce([value.view(u32) & 0x7FFFFFFF for value in values], maximum)]
 
-    return x.reduce(summarise, each(maximum))[0].view(f32)
+    return x.reduce(summarise, merge_each(maximum))[0].view(f32)
 
 
 def _divide(x: RowTile, scale: Value) -> RowTile:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ptxgen.blocks.rotary import HeadSlice, Rotary
+from ptxgen.blocks.rotary import HeadFragment, Rotary
 from ptxgen.dtypes import Array, DType, f32, s32, s64
 from ptxgen.errors import UsageError
 from ptxgen.options import count, element_type, flag, real
@@ -15,7 +15,7 @@ from ptxgen.registry.rope.reference import rotate
 from ptxgen.registry.row_axes import RowAxes, row_axes_option, sample_sizes
 from ptxgen.variant import Family
 
-_MOST_THREADS = 128
+_MAX_THREADS = 128
 _HEADS_AT_ONCE = 4
 _FARTHEST_SAMPLE = 2**20
 
@@ -65,7 +65,7 @@ def rope(b: Builder, p: Rope) -> None:
 
     heads = math.gcd(p.num_heads, _HEADS_AT_ONCE) if p.batched else 1
     workers = p.num_heads // heads * rotary.threads
-    threads = min(_MOST_THREADS, workers + -workers % 32)
+    threads = min(_MAX_THREADS, workers + -workers % 32)
     blocks = math.ceil(workers / threads)
     b.launch((tokens.count if tokens else 1) * blocks, threads)
     b.release_next_kernel()
@@ -73,7 +73,7 @@ def rope(b: Builder, p: Rope) -> None:
     b.comment("this thread's pairs and their frequencies")
     token, worker = b.block.x // blocks, fma(b.block.x % blocks, threads, b.thread.x)
     index = tokens.index(token) if tokens else token
-    part, first_head = HeadSlice(rotary, worker % rotary.threads), worker // rotary.threads * heads
+    part, first_head = HeadFragment(rotary, worker % rotary.threads), worker // rotary.threads * heads
     b.wait_for_previous_kernel()
     if workers % threads:
         b.exit(worker >= workers)
@@ -81,7 +81,7 @@ def rope(b: Builder, p: Rope) -> None:
     b.comment("load, turn, store")
     source, result = (_from_head(array[index] if p.batched else array, first_head) for array in (x, y))
     values = [part.load(source[head]) for head in range(heads)]
-    turns = part.turns(position[index].load() if isinstance(position, Pointer) else position, factors)
+    turns = part.rotations(position[index].load() if isinstance(position, Pointer) else position, factors)
     for head in range(heads):
         part.store(result[head], part.rotate(values[head], turns))
 
@@ -89,12 +89,12 @@ def rope(b: Builder, p: Rope) -> None:
 def _layout(b: Builder, p: Rope, name: str, tokens: RowAxes | None, rotary: Rotary) -> dict[str, Any]:
     shape = (*(tokens.shape if tokens else ()), p.num_heads, p.head_dim)
     if tokens and p.row_axes:
-        strides = tokens.strides(name, rotary.run)
+        strides = tokens.strides(name, rotary.vector_size)
     elif p.strided:
-        strides = [b.size(f"{name}_stride", multiple_of=rotary.run)]
+        strides = [b.size(f"{name}_stride", multiple_of=rotary.vector_size)]
     else:
         return {"shape": shape, "align": rotary.align}
-    strides += [b.size(f"{name}_head_stride", multiple_of=rotary.run), 1]
+    strides += [b.size(f"{name}_head_stride", multiple_of=rotary.vector_size), 1]
     return {"shape": shape, "strides": strides, "align": rotary.align}
 
 

@@ -9,13 +9,13 @@ from ptxgen.blocks.argmax import argmax
 from ptxgen.blocks.row_tile import Rows, RowSchedule
 from ptxgen.dtypes import Array, DType, f32, s32, s64
 from ptxgen.ptx import Builder
-from ptxgen.registry.row_options import LONGEST_ROW, Appetite, Buffers, RowOptions
+from ptxgen.registry.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
 from ptxgen.variant import Family
 
 RUN = 1024
 """The elements behind each of ArgMax's results."""
 
-_APPETITE = Appetite(few_rows=8, many_rows=32, at_most=64, rereads=False)
+_PER_THREAD = ElementsPerThread(small_m=8, large_m=32, limit=64, rereads=False)
 _RUN_THREADS = 128
 
 
@@ -28,7 +28,7 @@ class ArgMax(RowOptions):
 def whole_rows(b: Builder, p: ArgMax) -> None:
     buffers = Buffers(b, p, p.length)
     x, index = buffers.input("x"), b.output("index", p.index_dtype, **buffers.rows.layout("index"))
-    rows = Rows(b, p.schedule(b, p.length, _APPETITE), buffers.rows.count)
+    rows = Rows(b, p.schedule(b, p.length, _PER_THREAD), buffers.rows.count)
     row = buffers.rows.index(rows.index)
     _, column = argmax(rows.load(x[row]))
     index[row].store(column.to(p.index_dtype), where=rows.leader)
@@ -50,7 +50,7 @@ def runs(b: Builder, p: ArgMax) -> None:
 def final(b: Builder, p: ArgMax) -> None:
     values = b.input("values", f32, (p.length,), align=p.width(p.length) * f32.bytes)
     indices, index = b.input("indices", s32, (p.length,)), b.output("index", s32, (1,))
-    rows = Rows(b, p.schedule(b, p.length, _APPETITE), 1)
+    rows = Rows(b, p.schedule(b, p.length, _PER_THREAD), 1)
     _, run = argmax(rows.load(values))
     with b.when(rows.leader):
         index.store(indices[run].load())

@@ -15,19 +15,19 @@ from ptxgen import options
 from ptxgen.blocks.argmax import argmax, from_key, merge_best, to_key
 from ptxgen.blocks.philox import Philox
 from ptxgen.blocks.reduce import tree_reduce
-from ptxgen.blocks.row_tile import Piece, Rows, RowTile
-from ptxgen.blocks.team import State, each
+from ptxgen.blocks.reduction_group import State, merge_each
+from ptxgen.blocks.row_tile import Rows, RowTile, RowVector
 from ptxgen.dtypes import DType, bf16, f16, f32, s32, s64, u32, u64
 from ptxgen.names import look_up
 from ptxgen.ptx import Builder, Value, exp2, fma, log2, maximum, minimum, select, unpack
-from ptxgen.registry.row_options import LONGEST_ROW, Appetite, Buffers, RowOptions
+from ptxgen.registry.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
 
 SETTINGS = ("temperature", "top_k", "top_p", "random_seed", "counter")
 INTEGER_SETTINGS = {"top_k": "top_k_dtype", "random_seed": "seed_dtype", "counter": "counter_dtype"}
 """The parameter that gives each one's type. The other settings are f32."""
 
 _SCALAR_LIMITS = {"temperature": {"min": 0.0}, "top_p": {"min": 0.0, "max": 1.0}}
-_APPETITE = Appetite(few_rows=8, many_rows=32, at_most=40)
+_PER_THREAD = ElementsPerThread(small_m=8, large_m=32, limit=40)
 _KEY_BITS = {f32: 32, f16: 19, bf16: 16}
 """The leading bits of an f32 that tell one value of each type from another."""
 _LARGEST = 3.4e38
@@ -68,7 +68,7 @@ def sample(b: Builder, p: Sample) -> None:
         for name, dtype in p.setting_types.items()
     }
     token = b.output("token", p.index_dtype, **buffers.rows.layout("token"))
-    schedule = p.schedule(b, p.vocab_size, _APPETITE, fewest_threads=64)
+    schedule = p.schedule(b, p.vocab_size, _PER_THREAD, min_threads=64)
     rows = Rows(b, schedule, buffers.rows.count, resident_blocks=1)
     index = buffers.rows.index(rows.index)
 
@@ -103,7 +103,7 @@ def sample(b: Builder, p: Sample) -> None:
     b.comment("Store the token")
     token[index].store(winner.to(p.index_dtype), where=rows.leader)
     if "counter" not in p.scalars:
-        rows.team.sync()
+        rows.group.sync()
         declared["counter"][index].store(counter + 1, where=rows.leader)
 
 
@@ -116,7 +116,7 @@ def _kth_largest(row: RowTile, k: Value, bits: int) -> Value:
         floor = from_key(trial)
         (count,) = row.reduce(
             lambda values: [tree_reduce([(v >= floor).to(f32) for v in values]).to(u32)],
-            each(operator.add),
+            merge_each(operator.add),
             padding=math.nan,
         )
         key.set(trial, where=count >= k)
@@ -146,26 +146,26 @@ class _Race:
                 for floor in floors
             ]
 
-        return self.row.reduce(summarise, each(operator.add), padding=-math.inf)
+        return self.row.reduce(summarise, merge_each(operator.add), padding=-math.inf)
 
     def winner(self, floor: Value) -> Value:
-        return self.row.rows.reduce(lambda pieces: self._best(pieces, floor), merge_best)[1]
+        return self.row.rows.reduce(lambda vectors: self._best(vectors, floor), merge_best)[1]
 
-    def _best(self, pieces: Sequence[Piece], floor: Value) -> State:
+    def _best(self, vectors: Sequence[RowVector], floor: Value) -> State:
         b = self.row.rows.b
         best, place = b.var(f32, -math.inf), b.var(u32, 0)
-        for piece in pieces:
-            values = piece.padded(self.row, math.nan)
+        for vector in vectors:
+            values = vector.padded(self.row, math.nan)
             for first in range(0, len(values), _DRAWS):
-                logits, offset = values[first : first + _DRAWS], piece.offset + first
+                logits, offset = values[first : first + _DRAWS], vector.offset + first
                 with b.when(tree_reduce(logits, maximum) >= floor, "all_below"):
-                    draws = self._draws(piece.base + offset, len(logits))
+                    draws = self._draws(vector.base + offset, len(logits))
                     for i, (logit, bits) in enumerate(zip(logits, draws, strict=True)):
                         score = self.log_weight(logit) - log2(_exponential(bits))
                         better = (logit >= floor) & (score > best)
                         best.set(score, where=better)
                         place.set(offset + i, where=better)
-        return to_key(best), pieces[0].base + place
+        return to_key(best), vectors[0].base + place
 
     def _draws(self, column: Value, count: int) -> Sequence[Value]:
         """A token's bits depend on its id, and not on how the row is spread over threads."""

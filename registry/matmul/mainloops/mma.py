@@ -223,7 +223,7 @@ class _DirectReader:
             )
         else:
             ks = [lane % 4, lane % 4 + 4] if tile.dtype == f32 else [lane % 4 * 4 + i for i in range(4)]
-            self._offsets = [tile.place(k, first + lane // 4) for k in ks]
+            self._offsets = [tile.offset_of(k, first + lane // 4) for k in ks]
 
     def read(self, stage: Index, index: int) -> Fragments:
         """For the `index`th MMA of a k-tile."""

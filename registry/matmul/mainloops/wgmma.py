@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from ptxgen.blocks import tma, wgmma
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.mma import WARPGROUP
-from ptxgen.blocks.pipeline import Ring, Slot, arrive_in_block, publish_barriers, sync_cluster
+from ptxgen.blocks.pipeline import Ring, Slot, arrive_remote, publish_barriers, sync_cluster
 from ptxgen.blocks.register_tile import RegisterTile
 from ptxgen.blocks.tile_copy import commit_copies, wait_for_copies
 from ptxgen.dtypes import pred, u32
@@ -317,6 +317,6 @@ class WarpSpecialised(TiledLoop):
         tells = lane < cluster if cluster > 1 else lane == 0
         tells = tells if where is None else tells & where
         if cluster > 1:
-            arrive_in_block(ring.empty[stage], lane % cluster, tells)
+            arrive_remote(ring.empty[stage], lane % cluster, tells)
         else:
             ring.empty[stage].arrive(tells)

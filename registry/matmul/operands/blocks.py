@@ -23,8 +23,8 @@ from ptxgen.blocks.tiles import CHUNK_BYTES
 from ptxgen.dtypes import Array, f32, pred, u8, u32, u64
 from ptxgen.expr import Size
 from ptxgen.formats import Group, QuantizedFormat, WeightFormat
-from ptxgen.formats.base import SLICE_COLUMNS, Run
-from ptxgen.formats.halves import RowScaling, peak_scale
+from ptxgen.formats.base import PART_COLUMNS, Run
+from ptxgen.formats.halves import RowScaling, max_scale
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum
 from ptxgen.ptx.functions import WHOLE_WARP
 from ptxgen.registry.matmul.config import GemmConfig, main_loop
@@ -239,7 +239,7 @@ class RawRows(Plane):
         start += self._skew(self._row(work, local_row), k_tile)
         if format.parts == 4:
             return format.read_groups(start, quarter)
-        blocks = SLICE_COLUMNS // format.block
+        blocks = PART_COLUMNS // format.block
         start += quarter * (blocks * format.block_bytes)
         whole = self.b.value(0)
         return [g for i in range(blocks) for g in format.read_groups(start + i * format.block_bytes, whole)]
@@ -270,7 +270,7 @@ class _BlockDecoder(Decoder):
         self._ratios, self._pairs = RowValues(), {}
         for row, amax in self._amax.items():
             so_far = RowScaling(self.w.format, amax)
-            amax.set(maximum(amax, peak_scale(read[row])))
+            amax.set(maximum(amax, max_scale(read[row])))
             scaling = RowScaling(self.w.format, amax)
             self._ratios[row] = scaling.ratio_to(so_far)
             self._pairs[row] = chain(*map(scaling.decode, read[row]))

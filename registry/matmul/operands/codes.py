@@ -25,7 +25,7 @@ from ptxgen.registry.quantize.numbers import NUMBERS, SCALE_TYPES, ZERO_TYPES, N
 from ptxgen.registry.quantize.packing import pack
 
 _F32 = Number(32, "f32", f32, 23)
-_LEAST_E8M0 = 0x00400000
+_MIN_E8M0 = 0x00400000
 """2 ** -127, which f32 holds as a subnormal."""
 
 
@@ -175,7 +175,7 @@ def _load_entry(pointer: Pointer, kind: str) -> Value:
         return pointer.load().to(f32)
     byte = pointer.cast(u8).load()
     if kind == "e8m0":
-        return maximum(byte << _F32.mantissa, _LEAST_E8M0).view(f32)
+        return maximum(byte << _F32.mantissa, _MIN_E8M0).view(f32)
     return _float_value(byte, NUMBERS[kind]) if kind == "e4m3" else byte.to(f32)
 
 

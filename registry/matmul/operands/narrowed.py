@@ -7,8 +7,8 @@ which the lanes decode the weights, so that no weight has to change lanes. Gathe
 from ptxgen.blocks import tma
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.reduce import tree_reduce
+from ptxgen.blocks.reduction_group import ReductionGroup, merge_each
 from ptxgen.blocks.register_tile import ColumnValues
-from ptxgen.blocks.team import Team, each
 from ptxgen.blocks.tile_copy import copy_chunk
 from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile
 from ptxgen.blocks.vectors import load_floats, narrow, store_words
@@ -58,7 +58,7 @@ class NarrowedRows(TilePlane):
         fragments = -(-self.x.depth // K_TILE) * K_TILE // _MMA_K
         threads = min(max(1 << (fragments - 1).bit_length(), 32), _MAX_THREADS)
         b.launch(rows.max_tile_rows(self.tile_m) * self.tile_m, threads)
-        team, local_row = Team(b, threads), b.block.x % self.tile_m
+        group, local_row = ReductionGroup(b, threads), b.block.x % self.tile_m
         b.release_next_kernel()
         b.wait_for_previous_kernel()
         matrix, top, end = rows.take(b.block.x // self.tile_m, self.tile_m)
@@ -71,7 +71,7 @@ class NarrowedRows(TilePlane):
         for fragment in b.range(b.thread.x, fragments, threads, name="measure"):
             sizes = [abs(x) for four in self._read(row, exists, fragment) for x in four]
             amax.set(maximum(amax, tree_reduce(sizes, maximum).view(u32)))
-        up, down = powers_of_two(team.reduce([amax], each(maximum))[0])
+        up, down = powers_of_two(group.reduce([amax], merge_each(maximum))[0])
         inputs.workspaces["x_scales"][tile, local_row].store(down, where=b.thread.x == 0)
 
         b.comment("Scale it, narrow it, and swizzle it as a shared tile is")

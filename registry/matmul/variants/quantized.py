@@ -14,7 +14,7 @@ from ptxgen.formats import FORMATS, QuantizedFormat, WeightFormat
 from ptxgen.formats.base import format_option
 from ptxgen.formats.fetch import fetch_words
 from ptxgen.formats.host import scaled
-from ptxgen.formats.q4_k import Q4_K
+from ptxgen.formats.k_quants import Q4_K
 from ptxgen.options import count, element_type, flag
 from ptxgen.ptx import Pointer, Value
 from ptxgen.registry.matmul.config import GemmConfig

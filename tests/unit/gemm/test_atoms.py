@@ -35,7 +35,7 @@ def one_product(atom):
     else:
         tile = SharedTile.declare(b, "b", u32, atom.n, 8)
         for word in b.range(lane, 8 * atom.n, atom.threads):
-            tile.at(tile.place(word // 8, word % 8)).store((right + word).load())
+            tile.at(tile.offset_of(word // 8, word % 8)).store((right + word).load())
         tma.publish_writes(b)
         b.barrier()
         sums = atom.zeros(b)

@@ -80,7 +80,7 @@ def test_a_new_token_count_builds_no_kernel(device):
 
 
 def test_the_cache_of_signatures_is_bounded(monkeypatch):
-    monkeypatch.setattr(dispatch, "_MOST_SIGNATURES", 3)
+    monkeypatch.setattr(dispatch, "_MAX_SIGNATURES", 3)
     for rows in range(1, 9):
         ops.softmax(normal(rows, 24), device="sim")
     assert len(dispatch._routes) <= 3

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, TypeAlias
 
 from ptxgen.blocks.mbarrier import MBarrier
-from ptxgen.blocks.pipeline import store_in_block
+from ptxgen.blocks.pipeline import store_remote
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
 from ptxgen.dtypes import DType, f32, u32
 from ptxgen.formats import QuantizedFormat, WeightFormat
-from ptxgen.formats.base import SLICE_COLUMNS
+from ptxgen.formats.base import PART_COLUMNS
 from ptxgen.ptx import Builder, Index, Pointer, Value, Var, maximum, minimum
 from ptxgen.registry.matmul.mainloops.streaming.frame import KTiles, Window
 from ptxgen.registry.matmul.operands.blocks import BlockWeights
@@ -66,7 +66,7 @@ class BlockKTiles(KTiles):
 
     @staticmethod
     def of(format: WeightFormat, k: int, warps: int, spread: bool) -> "BlockKTiles":
-        columns = 4 * warps * (SLICE_COLUMNS if isinstance(format, QuantizedFormat) else _PLAIN_LANE_COLUMNS)
+        columns = 4 * warps * (PART_COLUMNS if isinstance(format, QuantizedFormat) else _PLAIN_LANE_COLUMNS)
         nbytes = columns // format.block * format.block_bytes
         return BlockKTiles(k, columns, nbytes, format.row_bytes(k), format, warps, spread)
 
@@ -78,8 +78,8 @@ class BlockKTiles(KTiles):
         """Where in a k-tile each 16 of this lane's quantised weights start, in the order of their groups."""
         format, index = self.format, self._lane_index(share)
         assert isinstance(format, QuantizedFormat)
-        first = index // format.parts * (format.parts * SLICE_COLUMNS)
-        return [first + format.run_column(index % format.parts, run) for run in range(SLICE_COLUMNS // 16)]
+        first = index // format.parts * (format.parts * PART_COLUMNS)
+        return [first + format.run_column(index % format.parts, run) for run in range(PART_COLUMNS // 16)]
 
     def parts(self, share: Value, rows: list[Pointer], k_tile: Value, stage: Value) -> list[BlockPart]:
         """This lane's. Past the row's end it reads the last block again, which meets zeros in x."""
@@ -123,7 +123,7 @@ class Partner:
         self._arrived = MBarrier.array(b, "x_arrived", 1, arrivals=1)
 
     def send(self, to: Pointer, words: Sequence[Value], where: Value | None = None) -> None:
-        store_in_block(to, words, self._arrived, self.rank ^ 1, where)
+        store_remote(to, words, self._arrived, self.rank ^ 1, where)
 
     def receive(self, nbytes: int) -> None:
         """Wait for all that the other CTA sends, so that this one cannot end before it has come."""

@@ -9,7 +9,7 @@ from ptxgen.blocks.vectors import load_floats, load_words, narrow, store_floats,
 from ptxgen.dtypes import DType, f16, f32, u8
 from ptxgen.formats import QuantizedFormat
 from ptxgen.formats.fetch import fetch_words
-from ptxgen.formats.halves import RowScaling, peak_scale, powers_of_two
+from ptxgen.formats.halves import RowScaling, max_scale, powers_of_two
 from ptxgen.ptx import Index, Pointer, Value, Var, fma, minimum
 from ptxgen.registry.matmul.mainloops.streaming.engine import (
     SEGMENT_COLUMNS,
@@ -160,7 +160,7 @@ class HalfEngine(DirectEngine):
         assert isinstance(format, QuantizedFormat)
         rows = [[format.read_groups(each.blocks[half], each.part) for each in parts] for half in range(2)]
         release()
-        scalings = [RowScaling(format, peak_scale(list(chain(*row)))) for row in rows]
+        scalings = [RowScaling(format, max_scale(list(chain(*row)))) for row in rows]
         chains = [self.zeros() for _ in range(2 * len(self.first_tokens))]
         rotation = cycle(chains)  # No MMA then waits for the accumulators of the one before.
         for each, *groups in zip(parts, *rows, strict=True):

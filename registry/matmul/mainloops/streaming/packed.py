@@ -137,7 +137,7 @@ class _WindowOfX:
         if self.map:
             own, count = b.lane * WARPS + cta.warp, self._count()
             self.arrived.arrive_expecting(count * (self.length * self.dtype.bytes), b.thread.x == 0)
-            box = self.lines.band(own * self.lines_each, self.map.box_rows)
+            box = self.lines.row_slice(own * self.lines_each, self.map.box_rows)
             corner = [*[matrix] * cta.p.rows.has_leading_axis, own + top, first // self.line, 0]
             self.map.load(box, corner, self.arrived, where=own < count)
             return
@@ -146,7 +146,7 @@ class _WindowOfX:
             for row in range(self.rows):
                 source, exists = cta.inputs.rows.source(x, b.value(top + row), end)
                 to = self.lines.at(
-                    self.lines.place(own // self.line + row * self.lines_each, own % self.line)
+                    self.lines.offset_of(own // self.line + row * self.lines_each, own % self.line)
                 )
                 copy_chunk(b, to, x[source] + (first + own), exists, None)
 
@@ -164,7 +164,7 @@ class _WindowOfX:
         line, words = (window * self.window - self._first(window)) // self.line + warp * lines, {}
         for first in range(0, self.rows, 8):
             start = minimum(b.lane % 8 + first, self._count() - 1) * self.lines_each + line
-            offsets = [tile.place(start + i, b.lane // 8 * tile.chunk_columns) for i in range(lines)]
+            offsets = [tile.offset_of(start + i, b.lane // 8 * tile.chunk_columns) for i in range(lines)]
             pointers = [tile.at(offset, 0, half * self.line // 2) for offset in offsets for half in (0, 1)]
             words[first] = [word for pointer in pointers for word in load_matrices(pointer)]
         if self.map:

@@ -82,7 +82,7 @@ def _candidates(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) 
     k, spread, asked = p.w.k, p.gemv.spread, c.tile_k // WARP_COLUMNS
     as_read = [format.for_rows_of(k) for format in formats(p)]
     enough = -(-k // min(BlockKTiles.of(format, k, 1, spread).columns for format in as_read))
-    max_warps, max_stages = min(asked, enough), min(c.stages, RowStream.kind(target).most_stages)
+    max_warps, max_stages = min(asked, enough), min(c.stages, RowStream.kind(target).max_stages)
     for warps in [asked] if p.gemv.exact_warps else [max_warps, *(n for n in (4, 2, 1) if n < max_warps)]:
         k_tiles = [BlockKTiles.of(format, k, warps, spread) for format in as_read]
         stage_bytes = c.tile_n * max(each.pitch for each in k_tiles)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ptxgen
-from ptxgen.blocks.team import Team, each
+from ptxgen.blocks.reduction_group import ReductionGroup, merge_each
 from ptxgen.dtypes import f32
 from ptxgen.ptx import maximum
 
@@ -25,12 +25,12 @@ def reductions_in_a_row(b, p):
         declare(name, f32, (p.threads * p.blocks,)) for declare, name in ((b.input, "x"), (b.output, "y"))
     )
     b.launch(p.blocks, p.threads, cluster=p.blocks if p.blocks > 1 else None)
-    team = Team(b, p.threads)
-    own, total = x[team.member].load(), b.var(f32, 0.0)
-    for turn in b.range(ROUNDS):
-        total += team.sum(own * turn.to(f32))
-    highest, lowest = team.reduce([own, -own], each(maximum))
-    y[team.member].store(total + highest - lowest + team.sum(own))
+    group = ReductionGroup(b, p.threads)
+    own, total = x[group.rank].load(), b.var(f32, 0.0)
+    for iteration in b.range(ROUNDS):
+        total += group.sum(own * iteration.to(f32))
+    highest, lowest = group.reduce([own, -own], merge_each(maximum))
+    y[group.rank].store(total + highest - lowest + group.sum(own))
 
 
 @pytest.mark.parametrize(("threads", "blocks"), [(32, 1), (64, 1), (1024, 1), (32, 2), (256, 8)])
