@@ -44,15 +44,15 @@ golden-diff: $(VENV)/.installed
 ## Run every variant under NVIDIA's compute-sanitizer. It needs a GPU and the CUDA toolkit.
 ## racecheck is spared the GEMVs whose ring wraps, where it raises a false alarm: see docs/limits.md.
 SANITIZERS ?= memcheck synccheck racecheck
-SANITIZED := gemm/test_kernels qgemm/test_kernels mixed/test_few_rows registry/test_gemv
+SANITIZED := test_gemm test_quantized test_mixed_small_m test_gemv
 sanitize: $(VENV)/.installed-test
 	for tool in $(SANITIZERS); do \
 		compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(BIN)/python -m ptxgen.cli verify --all --device cuda --target sm_75,sm_80,native || exit 1; \
-		cases='every_kind or real_weights or few_rows'; \
+		cases='every_kind or real_weights or small_m'; \
 		[ $$tool = racecheck ] || cases="$$cases or any_alignment"; \
 		compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(BIN)/python -m pytest -q -m gpu $(SANITIZED:%=tests/unit/%.py) -k "$$cases" || exit 1; \
+			$(BIN)/python -m pytest -q -m gpu $(SANITIZED:%=tests/unit/matmul/%.py) -k "$$cases" || exit 1; \
 	done
 
 clean:

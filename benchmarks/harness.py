@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 
 from ptxgen import Kernel, PtxgenError, build, find_variant, native_target
-from ptxgen.benchmarking import read_ceiling
 from ptxgen.checking import check
-from ptxgen.registry.tuning import usual_tuning
+from ptxgen.registry.tuning.ceiling import read_ceiling
+from ptxgen.registry.tuning.winners import usual_tuning
 from ptxgen.runtime import resolve_device
 from ptxgen.runtime.timing import Copies, copies_needed, time_launches
 

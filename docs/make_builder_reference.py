@@ -8,7 +8,7 @@ from importlib import import_module
 from itertools import pairwise
 from pathlib import Path
 
-from ptxgen.files import write_file
+from ptxgen.utils.files import write_file
 
 PAGE = Path(__file__).with_name("builder-reference.md")
 NAMES = {

@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ptxgen import epilogue, mixed, ops, testing
-    from ptxgen.benchmarking import read_ceiling
     from ptxgen.checking import Report, compare
+    from ptxgen.checking.ptxas import assemble, find_ptxas
     from ptxgen.device import Device
     from ptxgen.errors import (
         DeviceError,
@@ -17,19 +17,18 @@ if TYPE_CHECKING:
     )
     from ptxgen.formats import FORMATS
     from ptxgen.kernel import Kernel
-    from ptxgen.plugins import installed_plugins, load_plugin
     from ptxgen.ptx import Builder
-    from ptxgen.ptxas import assemble, find_ptxas
     from ptxgen.registry import KernelType, build, find_variant, register, variants
-    from ptxgen.registry.export import Exported, export, read_export
-    from ptxgen.registry.export_kernel import export_kernel
+    from ptxgen.registry.export.folder import Exported, export, read_export
+    from ptxgen.registry.export.one_kernel import export_kernel
+    from ptxgen.registry.export.request import Request
+    from ptxgen.registry.export.spec import read_spec
     from ptxgen.registry.matmul.config import GemmConfig
     from ptxgen.registry.quantize.sharding import shard_columns, shard_range, shard_rows
     from ptxgen.registry.quantize.weight import Weight
-    from ptxgen.registry.request import Request
-    from ptxgen.registry.spec import read_spec
-    from ptxgen.registry.tuner import Tuner
-    from ptxgen.registry.tuning import Tuning
+    from ptxgen.registry.tuning.ceiling import read_ceiling
+    from ptxgen.registry.tuning.tuner import Tuner
+    from ptxgen.registry.tuning.winners import Tuning
     from ptxgen.runtime import (
         DeviceArray,
         Event,
@@ -47,6 +46,7 @@ if TYPE_CHECKING:
     )
     from ptxgen.sim import Simulator
     from ptxgen.targets import TARGETS
+    from ptxgen.utils.plugins import installed_plugins, load_plugin
     from ptxgen.variant import Family, Variant
 
 __version__ = "0.1.0"
@@ -64,29 +64,29 @@ __all__ = [
 # Names are imported on first use, so that `import ptxgen` costs nothing.
 _HOMES = {
     "": "epilogue mixed ops testing",
-    "benchmarking": "read_ceiling",
     "checking": "Report compare",
+    "checking.ptxas": "assemble find_ptxas",
     "device": "Device",
     "errors": "DeviceError EmitError PtxgenError SimulatorError UnsupportedError UsageError",
     "formats": "FORMATS",
     "kernel": "Kernel",
-    "plugins": "installed_plugins load_plugin",
     "ptx": "Builder",
-    "ptxas": "assemble find_ptxas",
     "registry": "KernelType build find_variant register variants",
-    "registry.export": "Exported export read_export",
-    "registry.export_kernel": "export_kernel",
+    "registry.export.folder": "Exported export read_export",
+    "registry.export.one_kernel": "export_kernel",
+    "registry.export.request": "Request",
+    "registry.export.spec": "read_spec",
     "registry.matmul.config": "GemmConfig",
     "registry.quantize.sharding": "shard_columns shard_range shard_rows",
     "registry.quantize.weight": "Weight",
-    "registry.request": "Request",
-    "registry.spec": "read_spec",
-    "registry.tuner": "Tuner",
-    "registry.tuning": "Tuning",
+    "registry.tuning.ceiling": "read_ceiling",
+    "registry.tuning.tuner": "Tuner",
+    "registry.tuning.winners": "Tuning",
     "runtime": "DeviceArray Event Gpu Graph Program Stream TensorMapOf capture empty launch native_target "
     "resolve_device to_device",
     "sim": "Simulator",
     "targets": "TARGETS",
+    "utils.plugins": "installed_plugins load_plugin",
     "variant": "Family Variant",
 }
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from ptxgen.names import look_up
+from ptxgen.utils.names import look_up
 
 Array: TypeAlias = NDArray[Any]
 

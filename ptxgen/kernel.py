@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING, Any, Never
 
 import numpy as np
 
+from ptxgen.checking.samples import complete_inputs
 from ptxgen.dtypes import Array
-from ptxgen.dynamo import graph_break
 from ptxgen.errors import UsageError
-from ptxgen.files import write_file
 from ptxgen.options import spell
 from ptxgen.ptx import Builder
 from ptxgen.ptx.module import finish
-from ptxgen.samples import complete_inputs
 from ptxgen.targets import Target
+from ptxgen.utils.dynamo import graph_break
+from ptxgen.utils.files import write_file
 from ptxgen.variant import Variant
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from ptxgen.benchmarking import Measurement
     from ptxgen.checking import Report
+    from ptxgen.checking.measurement import Measurement
     from ptxgen.device import Device
     from ptxgen.runtime import Program
 
@@ -106,7 +106,7 @@ class Kernel:
         self, seed: int, given: Mapping[str, Any], device: Device | None = None
     ) -> dict[str, Any]:
         """A job that is too large for `device` is refused before its arrays are drawn."""
-        from ptxgen.job_size import refuse_if_too_large
+        from ptxgen.checking.job_size import refuse_if_too_large
 
         if not isinstance(seed, int | np.integer) or seed < 0:
             raise UsageError(f"a seed is a whole number, 0 or more, not {seed!r:.60}.")
@@ -138,9 +138,17 @@ class Kernel:
 
     def measure(self, device: str | Device = "cuda", **given: Any) -> Measurement:
         """Verify on `sample_inputs(**given)`, then time the kernel on the same inputs. It needs a GPU."""
-        from ptxgen.benchmarking import measure
+        from ptxgen.checking.measurement import Measurement
+        from ptxgen.runtime.devices import require_gpu
+        from ptxgen.runtime.timing import Copies
 
-        return measure(self, device, given)
+        gpu = require_gpu(device, "timing")
+        inputs = self.sample_inputs(**given)
+        report = self.verify(gpu, **inputs)
+        if not report:
+            return Measurement(report, None, 0, self.flops)
+        copies = Copies(self.program, inputs, gpu)
+        return Measurement(report, copies.time(self.program), copies.nbytes, self.flops)
 
     @property
     def limits(self) -> dict[str, float]:
@@ -159,7 +167,7 @@ class Kernel:
         return UsageError(f"{self.name} takes its arguments by name: {', '.join(f'{n}=' for n in inputs)}.")
 
     def _expected(self, given: Mapping[str, Any]) -> dict[str, Array]:
-        from ptxgen.references import expected_outputs
+        from ptxgen.checking.references import expected_outputs
 
         return expected_outputs(self.program, partial(self.variant.family.reference, self._p), given)
 

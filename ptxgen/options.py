@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from ptxgen.dtypes import DType, bf16, f16, f32, parse_dtype
 from ptxgen.errors import UsageError
-from ptxgen.names import look_up
+from ptxgen.utils.names import look_up
 
 T = TypeVar("T")
 

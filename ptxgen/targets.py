@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ptxgen.errors import DeviceError
-from ptxgen.names import look_up
+from ptxgen.utils.names import look_up
 
 MAX_BLOCK_THREADS = 1024
 MAX_BLOCK = (MAX_BLOCK_THREADS, MAX_BLOCK_THREADS, 64)

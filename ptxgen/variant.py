@@ -10,10 +10,10 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.errors import UsageError
-from ptxgen.names import look_up
 from ptxgen.options import Option, options_of
 from ptxgen.ptx import Builder
 from ptxgen.targets import Target
+from ptxgen.utils.names import look_up
 
 P = TypeVar("P")
 

@@ -4,19 +4,18 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from ptxgen import plugins
-from ptxgen.dynamo import graph_break
 from ptxgen.errors import UsageError
 from ptxgen.kernel import Kernel
-from ptxgen.names import fold, look_up
 from ptxgen.registry.kernel_type import KernelType
 from ptxgen.targets import TARGETS, Target
+from ptxgen.utils import plugins
+from ptxgen.utils.dynamo import graph_break
+from ptxgen.utils.names import fold, look_up
 from ptxgen.variant import Variant
 
 # The modules, each of which lists its rows in `VARIANTS`.
 _FAMILIES: tuple[str, ...] = (
     "matmul.variants.gemv",
-    "dequant",
     "norm",
     "rope",
     "elementwise",

@@ -18,8 +18,8 @@ settings.load_profile("seeded")
 @functools.cache
 def missing(need):
     """Why tests that need a "gpu" or "ptxas" cannot run here, or None if they can."""
+    from ptxgen.checking.ptxas import find_ptxas
     from ptxgen.errors import PtxgenError
-    from ptxgen.ptxas import find_ptxas
     from ptxgen.runtime import resolve_device
 
     if need == "ptxas":

@@ -9,8 +9,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ptxgen.files import write_file
 from ptxgen.testing import diff
+from ptxgen.utils.files import write_file
 from tests import emit_cases
 from tests.snapshots import REFUSED, add_selection, digest_of, pinned_text, selected
 

@@ -8,10 +8,10 @@ import zlib
 from pathlib import Path
 
 import ptxgen
+from ptxgen.checking.ptx_text import digest, without_comments
 from ptxgen.cli.cases import small_cases
-from ptxgen.files import write_file
 from ptxgen.options import spell
-from ptxgen.ptx_text import digest, without_comments
+from ptxgen.utils.files import write_file
 from tests.emit_cases import emit, for_each
 
 FOLDER = Path(__file__).parent / "golden"

@@ -86,9 +86,9 @@ def test_an_installed_ptxgen_verifies_a_kernel(source, checkout, tmp_path):
 USERS_OF_DEPENDENCIES = [
     "tests/unit/cli/test_commands.py",
     "tests/unit/llm/test_tokenizer.py",
-    "tests/unit/registry/test_spec.py",
+    "tests/unit/export/test_spec.py",
     "tests/unit/runtime/test_driver.py",
-    "tests/unit/test_formats.py",
+    "tests/unit/formats/test_formats.py",
 ]
 
 

@@ -16,9 +16,9 @@ from ptxgen.epilogue.ready import READY_MADE
 from ptxgen.epilogue.tail import Frame, Tail
 from ptxgen.epilogue.terms import ACCUMULATOR, EpilogueError, Input, Scalar, Tensor, Term, apply, element_type
 from ptxgen.epilogue.tracing import trace
-from ptxgen.names import look_up
 from ptxgen.options import parsed
 from ptxgen.ptx import Builder
+from ptxgen.utils.names import look_up
 
 EpilogueLike: TypeAlias = Union["Epilogue", str, Callable[..., Any], None]
 

@@ -25,7 +25,7 @@ from ptxgen.epilogue.terms import (
     element_type,
 )
 from ptxgen.errors import UsageError
-from ptxgen.names import look_up
+from ptxgen.utils.names import look_up
 
 LONGEST = 32768
 """Characters. The spelling of the largest graph is shorter."""

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from ptxgen import plugins
 from ptxgen.errors import UsageError
-from ptxgen.names import fold, look_up
+from ptxgen.utils import plugins
+from ptxgen.utils.names import fold, look_up
 
 T = TypeVar("T")
 

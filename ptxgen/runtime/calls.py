@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from ptxgen.dtypes import Array
-from ptxgen.dynamo import DYNAMO, if_watched, never_inlined
 from ptxgen.errors import UsageError
 from ptxgen.runtime import frameworks, lifetimes, streams
 from ptxgen.runtime.arrays import DeviceArray, Memory
 from ptxgen.runtime.layout import pack, unpack
 from ptxgen.runtime.plan import Plan, unwritable_export
 from ptxgen.runtime.workspaces import Workspaces
+from ptxgen.utils.dynamo import DYNAMO, if_watched, never_inlined
 
 _GUARD_BYTE = 0xFF
 """A NaN in every float type, so that a stray read shows in the result."""

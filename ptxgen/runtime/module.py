@@ -9,7 +9,7 @@ from typing import Any
 
 from ptxgen.device import Device
 from ptxgen.errors import UsageError
-from ptxgen.names import look_up
+from ptxgen.utils.names import look_up
 
 _COMMENT = re.compile(r'"[^"\n]*"|//[^\n]*|/\*.*?(?:\*/|\Z)', re.DOTALL)
 _ENTRY = re.compile(r"\.entry\s+([\w$%]+)\s*(?:\(([^()]*)\))?")

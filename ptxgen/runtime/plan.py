@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from ptxgen.device import TENSOR_MAP_BYTES, Device, Launch, TensorMap
-from ptxgen.dynamo import graph_break
 from ptxgen.errors import UsageError
 from ptxgen.expr import RESIDENT_CLUSTERS, Size
 from ptxgen.runtime import frameworks, streams
@@ -21,6 +20,7 @@ from ptxgen.runtime.limits import check_launch, check_tensor_map
 from ptxgen.runtime.manifest import Constant, Manifest, Step, Tiling, Workspace, leaves
 from ptxgen.runtime.module import Module
 from ptxgen.runtime.shapes import Shapes, evaluate
+from ptxgen.utils.dynamo import graph_break
 
 _REMEMBERED = 1024
 

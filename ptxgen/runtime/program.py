@@ -5,9 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, cast
 
-from ptxgen.dynamo import DYNAMO, graph_break, if_watched, never_inlined
 from ptxgen.errors import UsageError
-from ptxgen.names import look_up
 from ptxgen.runtime.calls import Bound, Staged
 from ptxgen.runtime.devices import DeviceLike
 from ptxgen.runtime.frameworks import BY_TYPE, framework_of
@@ -16,6 +14,8 @@ from ptxgen.runtime.manifest_reader import parse_manifest
 from ptxgen.runtime.module import Module
 from ptxgen.runtime.plan import Plan, inspect
 from ptxgen.runtime.workspaces import Workspaces
+from ptxgen.utils.dynamo import DYNAMO, graph_break, if_watched, never_inlined
+from ptxgen.utils.names import look_up
 
 _MAX_PLANS = 512
 

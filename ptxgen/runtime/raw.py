@@ -11,7 +11,6 @@ import numpy as np
 
 from ptxgen.device import TENSOR_MAP_BYTES, Dim3, Launch
 from ptxgen.dtypes import ELEMENT_TYPES
-from ptxgen.dynamo import graph_break
 from ptxgen.errors import UsageError
 from ptxgen.runtime.calls import Bound, Staged
 from ptxgen.runtime.devices import DeviceLike
@@ -21,6 +20,7 @@ from ptxgen.runtime.manifest import Argument, Buffer, Constant, Manifest, Scalar
 from ptxgen.runtime.module import Module, Parameter
 from ptxgen.runtime.plan import Plan, inspect
 from ptxgen.runtime.workspaces import Workspaces
+from ptxgen.utils.dynamo import graph_break
 
 _recent_module = functools.lru_cache(32)(Module)
 

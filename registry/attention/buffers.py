@@ -9,7 +9,7 @@ from ptxgen.dtypes import DType, f32, s32, s64, u16, u32
 from ptxgen.expr import Size
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select, unpack
 from ptxgen.registry.attention.parameters import Heads, Scoring
-from ptxgen.registry.indices import load_index
+from ptxgen.registry.common.indices import load_index
 
 MAX_LENGTH = 2**29
 """The limit on a sequence's length. It is small enough that the sum of two lengths fits in an s32."""

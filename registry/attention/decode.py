@@ -29,7 +29,7 @@ from ptxgen.registry.attention.decode_warps import Rows, choose_warp
 from ptxgen.registry.attention.new_tokens import HeadInWarp, as_f32, declare_transform
 from ptxgen.registry.attention.parameters import Decode
 from ptxgen.registry.attention.scores import Scores, dot
-from ptxgen.registry.indices import load_index
+from ptxgen.registry.common.indices import load_index
 
 T = TypeVar("T")
 

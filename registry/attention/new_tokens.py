@@ -12,8 +12,8 @@ from ptxgen.expr import ceil_div
 from ptxgen.ptx import Builder, Operand, Pointer, Value, fma, minimum, rsqrt
 from ptxgen.registry.attention.buffers import cache_scales, run_time_strides
 from ptxgen.registry.attention.parameters import CacheWrite, NewTokens
-from ptxgen.registry.indices import load_index
-from ptxgen.registry.row_axes import RowAxes
+from ptxgen.registry.common.indices import load_index
+from ptxgen.registry.common.row_axes import RowAxes
 
 HeadFunction: TypeAlias = Callable[[Sequence[Value]], list[Value]]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from ptxgen.dtypes import DType, bf16, e4m3, e5m2, f16, f32
 from ptxgen.errors import UsageError
-from ptxgen.names import look_up
 from ptxgen.options import choice, count, element_type, flag, options_of, parsed, real
-from ptxgen.registry.row_axes import row_axes_option
+from ptxgen.registry.common.row_axes import row_axes_option
+from ptxgen.utils.names import look_up
 
 MAX_HEAD_DIM = 256
 PAGE_MULTIPLE = 16

@@ -20,7 +20,7 @@ from ptxgen.registry.attention.buffers import (
     run_time_strides,
 )
 from ptxgen.registry.attention.parameters import Prefill
-from ptxgen.registry.indices import load_index
+from ptxgen.registry.common.indices import load_index
 
 RASTER_KV_HEADS = 8
 """The KV heads in a raster group. Tiles run one group at a time, so that the keys they share stay in L2."""

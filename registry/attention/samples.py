@@ -15,7 +15,7 @@ from ptxgen.registry.attention.parameters import (
     Prefill,
     Scoring,
 )
-from ptxgen.registry.row_axes import sample_sizes
+from ptxgen.registry.common.row_axes import sample_sizes
 
 _ANY = 1 << 20
 """A limit above this means "any size". It is too large to sample, so a small size is used instead."""

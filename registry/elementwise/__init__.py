@@ -1,4 +1,4 @@
-"""Elementwise maps, the cache write, and Q8 activations."""
+"""Elementwise maps, and the cache write."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,7 +8,6 @@ from ptxgen import epilogue as ep
 from ptxgen.epilogue.epilogue import activation_option
 from ptxgen.options import choice, options_of
 from ptxgen.registry.elementwise.maps import ROWS, VECTOR
-from ptxgen.registry.elementwise.quantise import DEQUANTISE, QUANTISE
 from ptxgen.registry.elementwise.scatter import SCATTER
 from ptxgen.variant import Variant
 
@@ -82,12 +81,4 @@ VARIANTS = (
     ),
     Variant("KvCacheScatter", SCATTER, *_SCATTER),
     Variant("KvCacheScatterIndirect", SCATTER, *_SCATTER, {"indirect": True}),
-    Variant(
-        "Q8Quantize",
-        QUANTISE,
-        ("n", "dtype"),
-        "per block of 32, x_scale = max|x| / 127 and xq = round(x / x_scale)",
-        "16 bytes of x a thread; a block's lanes find its scale by shuffles",
-    ),
-    Variant("Q8Dequant", DEQUANTISE, ("n", "dtype"), "y = xq * x_scale", "16 bytes of y a thread"),
 )

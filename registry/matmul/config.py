@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from ptxgen.errors import UsageError
-from ptxgen.names import fold, look_up
+from ptxgen.utils.names import fold, look_up
 
 ENGINES = ("wgmma", "mma", "fma")
 SCHEDULERS = ("static", "dynamic", "stream_k")

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 
 from ptxgen.blocks import q8
+from ptxgen.checking.samples import random_array
 from ptxgen.dtypes import Array, s32
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.quantize.reference import nibbles
-from ptxgen.samples import random_array
 
 _NO_MATRIX = -1
 _SPREADS = {"s8": 74.0, "s4": 4.6}

@@ -11,8 +11,8 @@ from ptxgen.blocks.reduce import warp_scan
 from ptxgen.dtypes import DType, s32, u32
 from ptxgen.expr import Size, ceil_div
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select, shuffle
-from ptxgen.registry.indices import load_index
-from ptxgen.registry.strides import row_strides
+from ptxgen.registry.common.indices import load_index
+from ptxgen.registry.common.strides import row_strides
 
 S = TypeVar("S", bound=Size)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from ptxgen.dtypes import DType, s32, s64
 from ptxgen.errors import UsageError
 from ptxgen.options import choice, count, element_type, flag
+from ptxgen.registry.common.strides import strided_option
 from ptxgen.registry.matmul.mainloops import simt
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.rows import RowLayout
@@ -12,7 +13,6 @@ from ptxgen.registry.matmul.variants.family import matmul_family
 from ptxgen.registry.matmul.variants.quantized import QuantizedGemm
 from ptxgen.registry.moe.routing import MAX_TOP_K
 from ptxgen.registry.quantize.layer import MAX_MATRICES
-from ptxgen.registry.strides import strided_option
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,10 @@ from ptxgen.errors import UsageError
 from ptxgen.expr import ceil_div
 from ptxgen.options import count, element_type, flag
 from ptxgen.ptx import Builder, Value, exp2, fma, minimum, select, shuffle
-from ptxgen.registry.indices import load_index
+from ptxgen.registry.common.indices import load_index
+from ptxgen.registry.common.strides import row_strides, strided_option
 from ptxgen.registry.matmul.rows import id_of_pair
 from ptxgen.registry.quantize.layer import MAX_MATRICES
-from ptxgen.registry.strides import row_strides, strided_option
 from ptxgen.variant import Family
 
 MAX_TOP_K = 32

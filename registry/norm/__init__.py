@@ -4,9 +4,9 @@ from dataclasses import replace
 from operator import itemgetter
 
 from ptxgen.options import options_of
+from ptxgen.registry.common.row_options import LAYOUT
 from ptxgen.registry.norm.norms import NORM, Norm
 from ptxgen.registry.norm.softmax import SOFTMAX
-from ptxgen.registry.row_options import LAYOUT
 from ptxgen.variant import Variant
 
 _RMS = "y = x * gamma / sqrt(mean(x^2) + epsilon)"

@@ -13,7 +13,7 @@ from ptxgen.blocks.row_tile import Rows, RowTile
 from ptxgen.dtypes import Array, DType
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Value, fma, rsqrt, shuffle_xor, sqrt
-from ptxgen.registry.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.common.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
 from ptxgen.variant import Family
 
 _PER_THREAD = ElementsPerThread(small_m=8, large_m=24, limit=32)

@@ -14,7 +14,7 @@ from ptxgen.blocks.reduction_group import State, reduce_lanes
 from ptxgen.blocks.row_tile import Rows, RowVectors
 from ptxgen.dtypes import Array
 from ptxgen.ptx import Builder, Value, exp2, maximum, reciprocal
-from ptxgen.registry.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.common.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
 from ptxgen.variant import Family
 
 _PER_THREAD = ElementsPerThread(small_m=8, large_m=32, limit=64)

@@ -16,9 +16,7 @@ from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from ptxgen import plugins
 from ptxgen.blocks.vectors import VECTOR_BYTES
-from ptxgen.dynamo import DYNAMO, if_watched, never_inlined
 from ptxgen.errors import UsageError
 from ptxgen.registry.catalog import build
 from ptxgen.registry.ops.call import Call
@@ -31,6 +29,8 @@ from ptxgen.runtime.module import Module
 from ptxgen.runtime.plan import Plan, inspect
 from ptxgen.runtime.workspaces import Workspaces
 from ptxgen.targets import Target
+from ptxgen.utils import plugins
+from ptxgen.utils.dynamo import DYNAMO, if_watched, never_inlined
 
 Choice: TypeAlias = tuple[str, Mapping[str, Hashable]]
 """A variant's name and its parameters. Put size classes there, never a count of tokens."""

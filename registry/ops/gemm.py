@@ -84,7 +84,7 @@ def _choose(
 
 def with_config(call: Call, problem: dict[str, Any], config: Any) -> dict[str, Any]:
     """A Gemm's parameters with the given, the tuned or the estimated configuration, for many row counts."""
-    from ptxgen.registry.tuning import row_class
+    from ptxgen.registry.tuning.winners import row_class
 
     typical = problem | {"m": min(row_class(problem["m"]), _ROW_LIMITS[-1])}
     gpu = getattr(call.device, "name", "")
@@ -99,7 +99,7 @@ def with_config(call: Call, problem: dict[str, Any], config: Any) -> dict[str, A
 def _best_config(parameters: tuple[tuple[str, Any], ...], target: Target, gpu: str) -> Any:
     from ptxgen.registry.matmul import heuristics, rules
     from ptxgen.registry.matmul.config import GemmConfig
-    from ptxgen.registry.tuning import usual_tuning
+    from ptxgen.registry.tuning.winners import usual_tuning
 
     variant = find_variant("Gemm")
     p = variant.parameters(variant.read_options(dict(parameters))).matmul

@@ -4,10 +4,10 @@ from collections.abc import Hashable
 from typing import Any
 
 from ptxgen.errors import UsageError
+from ptxgen.registry.common.row_options import BATCH_CLASSES
 from ptxgen.registry.ops.call import Call, Rows, size_class
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
-from ptxgen.registry.row_options import BATCH_CLASSES
 from ptxgen.runtime.devices import DeviceLike
 
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from ptxgen.errors import UsageError
 from ptxgen.options import LARGEST_COUNT
+from ptxgen.registry.common.row_axes import MAX_ROW_AXES
 from ptxgen.registry.ops.call import Call, Rows
-from ptxgen.registry.row_axes import MAX_ROW_AXES
 
 
 def rows_of(call: Call, name: str, axes: int = 1) -> Rows:

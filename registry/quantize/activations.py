@@ -15,9 +15,9 @@ from ptxgen.dtypes import Array, f32, s32, u8, u16, u32
 from ptxgen.epilogue.elements import store
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Pointer, Value, fma, maximum, minimum, select
+from ptxgen.registry.common.row_axes import RowAxes
+from ptxgen.registry.common.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
 from ptxgen.registry.quantize.numbers import LARGEST, NUMBERS
-from ptxgen.registry.row_axes import RowAxes
-from ptxgen.registry.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
 from ptxgen.variant import Family
 
 CODE_TYPES = ("e4m3", "e5m2", "int8", "int4")

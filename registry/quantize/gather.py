@@ -10,8 +10,8 @@ from ptxgen.errors import UsageError
 from ptxgen.expr import ceil_div
 from ptxgen.options import count, element_type, flag
 from ptxgen.ptx import Builder, Pointer, Value, minimum, select
+from ptxgen.registry.common.strides import row_strides
 from ptxgen.registry.quantize.layer import MAX_MATRICES
-from ptxgen.registry.strides import row_strides
 from ptxgen.variant import Family
 
 _THREADS = 512

@@ -11,7 +11,6 @@ import numpy as np
 
 from ptxgen.dtypes import Array, e5m2
 from ptxgen.errors import UsageError
-from ptxgen.names import look_up
 from ptxgen.registry.quantize.checkpoints import (
     Packed,
     from_awq,
@@ -25,6 +24,7 @@ from ptxgen.registry.quantize.checkpoints import (
 )
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.packing import numbers, pack, shaped
+from ptxgen.utils.names import look_up
 
 Config = Mapping[str, Any]
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ptxgen.checking.samples import random_array
 from ptxgen.dtypes import Array
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.packing import E2M1, E8M0_BIAS
-from ptxgen.samples import random_array
 
 SPREADS = {"int8": 74.0, "int4": 4.6, "e2m1": 3.0}
 """The root mean square of a type's samples, where it is not 1."""

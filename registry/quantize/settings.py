@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from ptxgen.errors import UsageError
-from ptxgen.names import look_up
 from ptxgen.options import options_of, spell
+from ptxgen.utils.names import look_up
 
 _LONGEST_TEXT = 2000
 

@@ -1,6 +1,6 @@
 """Rotary position embedding."""
 
-from ptxgen.registry.rope.kernel import ROPE
+from ptxgen.registry.rope.rope import ROPE
 from ptxgen.variant import Variant
 
 _TAKES = ("num_heads", "head_dim", "theta", "rotary_size", "factors", "dtype")

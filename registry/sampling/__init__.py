@@ -4,7 +4,7 @@ from dataclasses import replace
 from operator import itemgetter
 
 from ptxgen.options import options_of
-from ptxgen.registry.row_options import LAYOUT
+from ptxgen.registry.common.row_options import LAYOUT
 from ptxgen.registry.sampling import argmax, reference
 from ptxgen.registry.sampling.sample import INTEGER_SETTINGS, Sample, sample
 from ptxgen.variant import Family, Variant

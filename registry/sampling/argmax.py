@@ -9,7 +9,7 @@ from ptxgen.blocks.argmax import argmax
 from ptxgen.blocks.row_tile import Rows, RowSchedule
 from ptxgen.dtypes import Array, DType, f32, s32, s64
 from ptxgen.ptx import Builder
-from ptxgen.registry.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.common.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
 from ptxgen.variant import Family
 
 RUN = 1024

@@ -18,9 +18,9 @@ from ptxgen.blocks.reduce import tree_reduce
 from ptxgen.blocks.reduction_group import State, merge_each
 from ptxgen.blocks.row_tile import Rows, RowTile, RowVector
 from ptxgen.dtypes import DType, bf16, f16, f32, s32, s64, u32, u64
-from ptxgen.names import look_up
 from ptxgen.ptx import Builder, Value, exp2, fma, log2, maximum, minimum, select, unpack
-from ptxgen.registry.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.common.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
+from ptxgen.utils.names import look_up
 
 SETTINGS = ("temperature", "top_k", "top_p", "random_seed", "counter")
 INTEGER_SETTINGS = {"top_k": "top_k_dtype", "random_seed": "seed_dtype", "counter": "counter_dtype"}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ptxgen.ptxas import assemble
+from ptxgen.checking.ptxas import assemble
 from ptxgen.runtime import resolve_device
 from tests.differential.case import SUITES, cases, recorded
 

@@ -7,10 +7,10 @@ import pytest
 from click.testing import CliRunner
 
 import ptxgen
-from ptxgen.benchmarking import STREAM
 from ptxgen.checking import check
 from ptxgen.cli import main
 from ptxgen.cli.kernels import for_targets
+from ptxgen.registry.tuning.ceiling import STREAM
 from tests.cases import expected_outputs
 
 CASES = {case.id: case for case in ptxgen.read_spec("llama3-8b")}

@@ -5,7 +5,7 @@ import pytest
 import ptxgen
 from ptxgen import ops
 from ptxgen.testing import assert_correct
-from tests.unit.gemm.cases import each_config
+from tests.unit.matmul.gemm_cases import each_config
 
 torch = pytest.importorskip("torch")
 

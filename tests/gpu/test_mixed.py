@@ -2,7 +2,7 @@ import pytest
 
 from ptxgen import compare
 from ptxgen.testing import assert_correct
-from tests.unit.mixed.cases import build, each_scheme
+from tests.unit.matmul.mixed_cases import build, each_scheme
 
 
 @pytest.mark.parametrize("target", ["sm_90a", None], ids=["sm_90a", "portable"])

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ptxgen import ptxas
-from ptxgen.ptxas import AssemblyError, assemble
+from ptxgen.checking import ptxas
+from ptxgen.checking.ptxas import AssemblyError, assemble
 from tests.unit.runtime import kernels
 
 

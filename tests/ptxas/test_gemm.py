@@ -4,7 +4,7 @@ import ptxgen
 from ptxgen.dtypes import bf16, e4m3, f32, s8
 from ptxgen.registry.matmul.heuristics import ranked
 from ptxgen.registry.matmul.variants.gemm import Gemm
-from tests.unit.gemm.cases import build, each_config, each_problem, portable_target
+from tests.unit.matmul.gemm_cases import build, each_config, each_problem, portable_target
 
 
 def assembles_cleanly(kernel):

@@ -5,7 +5,7 @@ from ptxgen.mixed import Layer
 from ptxgen.registry.matmul.heuristics import ranked
 from ptxgen.registry.matmul.variants.mixed import MixedGemm
 from tests.ptxas.test_gemm import assembles_cleanly
-from tests.unit.mixed.cases import SCHEMES, build, each_scheme
+from tests.unit.matmul.mixed_cases import SCHEMES, build, each_scheme
 
 
 @pytest.mark.parametrize("scheme", ["awq_w4a16", "w8a8_fp8_blocks"])

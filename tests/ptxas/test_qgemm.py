@@ -5,7 +5,7 @@ from ptxgen.formats import FORMATS
 from ptxgen.registry.matmul.heuristics import ranked
 from ptxgen.registry.matmul.variants.quantized import QuantizedGemm
 from tests.ptxas.test_gemm import assembles_cleanly
-from tests.unit.qgemm.cases import QUANTIZED, build
+from tests.unit.matmul.quantized_cases import QUANTIZED, build
 
 
 @pytest.mark.parametrize("format", ["q4_k", "q6_k"])

@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from ptxgen.files import write_file
+from ptxgen.utils.files import write_file
 from tests.golden_diff import ROOT, emitted_at, run_at
 from tests.release.launches import FOLDER, LAUNCHES, as_text
 from tests.release.sample import matmul_cases

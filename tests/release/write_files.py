@@ -9,7 +9,7 @@ import torch
 import ptxgen
 from ptxgen import mixed
 from ptxgen.pytorch import QuantizedLinear
-from ptxgen.registry.tuning import Winner
+from ptxgen.registry.tuning.winners import Winner
 
 EXPORTED = [
     ("RmsNorm", "sm_80", {"hidden_size": 64}),

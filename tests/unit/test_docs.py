@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 
 from docs import make_chart, make_reference
-from ptxgen.registry.tuning import SHIPPED
+from ptxgen.registry.tuning.winners import SHIPPED
 from tests.unit.llm.models import random_model, write_gguf
 
 ROOT = Path(__file__).parents[2]

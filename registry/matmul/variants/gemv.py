@@ -14,6 +14,7 @@ from ptxgen.errors import UsageError
 from ptxgen.formats import FORMATS, WeightFormat
 from ptxgen.formats.base import format_option
 from ptxgen.options import Option, choice, count, element_type, flag, options_of, real
+from ptxgen.registry.common.strides import strided_option
 from ptxgen.registry.matmul.inputs import Activations, FusedNorm, GlobalMatrix
 from ptxgen.registry.matmul.mainloops.streaming import blocks
 from ptxgen.registry.matmul.operands.blocks import BlockWeights
@@ -21,7 +22,6 @@ from ptxgen.registry.matmul.problem import Arithmetic, GemvOptions, Matmul, Proj
 from ptxgen.registry.matmul.rows import RowLayout
 from ptxgen.registry.matmul.variants.baselines import COALESCED, SIMPLE
 from ptxgen.registry.matmul.variants.family import matmul_family
-from ptxgen.registry.strides import strided_option
 from ptxgen.targets import MAX_GRID
 from ptxgen.variant import Variant
 

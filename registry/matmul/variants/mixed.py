@@ -8,8 +8,8 @@ from ptxgen import epilogue as ep
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import DType, f32
 from ptxgen.errors import UsageError
-from ptxgen.names import fold
 from ptxgen.options import choice, count, flag, options_of, parsed
+from ptxgen.registry.common.strides import strided_option
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Activations, GlobalMatrix
 from ptxgen.registry.matmul.operands.codes import ScaledCodes
@@ -18,7 +18,7 @@ from ptxgen.registry.matmul.rows import RowLayout
 from ptxgen.registry.matmul.variants.family import is_auto, matmul_family
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.settings import Settings
-from ptxgen.registry.strides import strided_option
+from ptxgen.utils.names import fold
 from ptxgen.variant import Variant
 
 

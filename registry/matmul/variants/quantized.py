@@ -17,6 +17,7 @@ from ptxgen.formats.host import scaled
 from ptxgen.formats.k_quants import Q4_K
 from ptxgen.options import count, element_type, flag
 from ptxgen.ptx import Pointer, Value
+from ptxgen.registry.common.strides import strided_option
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Activations, GlobalMatrix
 from ptxgen.registry.matmul.mainloops import simt
@@ -32,7 +33,6 @@ from ptxgen.registry.matmul.variants.gemv import (
     block_weights,
     fused_gate_option,
 )
-from ptxgen.registry.strides import strided_option
 from ptxgen.variant import Family, Variant
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import ptxgen
-from ptxgen.benchmarking import Measurement
+from ptxgen.checking.measurement import Measurement
 from ptxgen.cli import bench, verify
 from ptxgen.runtime.timing import Timing
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import ptxgen
-from tests.unit.test_snapshots import attention
+from tests.unit.testing.test_snapshots import attention
 
 
 def files():

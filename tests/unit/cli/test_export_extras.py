@@ -56,7 +56,7 @@ def test_the_cubin_is_that_of_the_ptx(run):
 
 
 def test_without_ptxas_nothing_is_written(run, monkeypatch):
-    monkeypatch.setattr("ptxgen.ptxas.find_ptxas", lambda: None)
+    monkeypatch.setattr("ptxgen.checking.ptxas.find_ptxas", lambda: None)
     assert "pip install nvidia-cuda-nvcc" in run(f"{EMIT} --cubin", 2).stderr
     assert not Path("out").exists()
 

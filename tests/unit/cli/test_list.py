@@ -6,8 +6,8 @@ import re
 import pytest
 
 import ptxgen
+from ptxgen.checking.ptx_diff import diff
 from ptxgen.cli.families import FAMILIES, OTHERS, listings, same_schedule
-from ptxgen.ptx_diff import diff
 
 
 def words(text):

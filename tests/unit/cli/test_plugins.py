@@ -15,8 +15,8 @@ import numpy as np
 import pytest
 
 import ptxgen
-from ptxgen import plugins
 from ptxgen.runtime.timing import Timing
+from ptxgen.utils import plugins
 from tests.unit.runtime.conftest import install  # noqa: F401
 
 ROOT = Path(__file__).parents[3]

@@ -9,7 +9,7 @@ import pytest
 import ptxgen
 from ptxgen import Weight, compare, ops
 from ptxgen.checking import BF16_LIMIT, F16_LIMIT
-from tests.unit.mixed.test_packing import words
+from tests.unit.quantize.test_packing import words
 
 BF16 = ml_dtypes.bfloat16
 N, K = 40, 256

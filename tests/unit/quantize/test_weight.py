@@ -7,7 +7,7 @@ import pytest
 
 import ptxgen
 from ptxgen import UsageError, Weight, mixed, ops, shard_columns, shard_range, shard_rows
-from tests.unit.mixed import test_checkpoints as written
+from tests.unit.quantize import test_checkpoints as written
 from tests.unit.quantize.cases import BF16, GPTQ, KINDS, K, N, assert_close, gptq, normal, weight
 
 MATRIX = normal(N, K) / 50

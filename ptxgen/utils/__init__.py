@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of kernels: names, files, plugins and `torch.compile`."""

@@ -1,0 +1,1 @@
+"""Parameters and addressing that several families share: rows, strides and indices."""

@@ -1,0 +1,118 @@
+"""RoPE of one token's heads, or of a batch of tokens."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ptxgen.blocks.rotary import HeadFragment, Rotary
+from ptxgen.dtypes import Array, DType, f32, s32, s64
+from ptxgen.errors import UsageError
+from ptxgen.options import count, element_type, flag, real
+from ptxgen.ptx import Builder, Pointer, Value, fma
+from ptxgen.registry.common.row_axes import RowAxes, row_axes_option, sample_sizes
+from ptxgen.registry.rope.reference import rotate
+from ptxgen.variant import Family
+
+_MAX_THREADS = 128
+_HEADS_AT_ONCE = 4
+_FARTHEST_SAMPLE = 2**20
+
+
+@dataclass(frozen=True)
+class Rope:
+    num_heads: int = count(32, "heads of one token", at_most=65536)
+    head_dim: int = count(128, "elements of a head", at_least=2, at_most=16384)
+    theta: float = real(10000.0, "the base of the frequencies", at_least=1.0)
+    rotary_size: int = count(0, "how many of a head's first elements turn; 0 means all", at_least=0)
+    factors: bool = flag(False, "take `factors`, f32 [rotary_size / 2], which divide the frequencies")
+    dtype: DType = element_type(f32, "of x and y")
+    batch_size: int = count(8, "the most tokens of one launch")
+    neox: bool = flag(False, "pair element i with i + rotary_size / 2, not 2i with 2i + 1")
+    position_dtype: DType = element_type(s32, "of the positions", among=(s32, s64))
+    strided: bool = flag(False, "take the strides between tokens and between heads at run time")
+    row_axes: int = row_axes_option()
+    batched: bool = False
+    indirect: bool = False
+    precise: bool = False
+
+    def __post_init__(self) -> None:
+        if self.head_dim % 2 or self.size % 2 or self.size > self.head_dim:
+            raise UsageError(
+                "RoPE turns pairs: head_dim and rotary_size must be even, and rotary_size at most head_dim, "
+                f"not {self.head_dim} and {self.size}."
+            )
+
+    @property
+    def size(self) -> int:
+        return self.rotary_size or self.head_dim
+
+
+def rope(b: Builder, p: Rope) -> None:
+    rotary = Rotary(p.head_dim, p.size, p.theta, p.dtype, p.neox, p.precise)
+    tokens = RowAxes(b, p.row_axes, "batch_size", p.batch_size) if p.batched else None
+    x = b.input("x", p.dtype, **_layout(b, p, "x", tokens, rotary))
+    position: Pointer | Value
+    if p.indirect:
+        position = b.input(
+            "position", p.position_dtype, **(tokens.layout("position") if tokens else {"shape": (1,)})
+        )
+    else:
+        position = b.scalar("position", s32)
+    factors = b.input("factors", f32, (p.size // 2,)) if p.factors else None
+    y = b.output("y", p.dtype, may_alias=["x"], **_layout(b, p, "y", tokens, rotary))
+
+    heads = math.gcd(p.num_heads, _HEADS_AT_ONCE) if p.batched else 1
+    workers = p.num_heads // heads * rotary.threads
+    threads = min(_MAX_THREADS, workers + -workers % 32)
+    blocks = math.ceil(workers / threads)
+    b.launch((tokens.count if tokens else 1) * blocks, threads)
+    b.release_next_kernel()
+
+    b.comment("this thread's pairs and their frequencies")
+    token, worker = b.block.x // blocks, fma(b.block.x % blocks, threads, b.thread.x)
+    index = tokens.index(token) if tokens else token
+    part, first_head = HeadFragment(rotary, worker % rotary.threads), worker // rotary.threads * heads
+    b.wait_for_previous_kernel()
+    if workers % threads:
+        b.exit(worker >= workers)
+
+    b.comment("load, turn, store")
+    source, result = (_from_head(array[index] if p.batched else array, first_head) for array in (x, y))
+    values = [part.load(source[head]) for head in range(heads)]
+    turns = part.rotations(position[index].load() if isinstance(position, Pointer) else position, factors)
+    for head in range(heads):
+        part.store(result[head], part.rotate(values[head], turns))
+
+
+def _layout(b: Builder, p: Rope, name: str, tokens: RowAxes | None, rotary: Rotary) -> dict[str, Any]:
+    shape = (*(tokens.shape if tokens else ()), p.num_heads, p.head_dim)
+    if tokens and p.row_axes:
+        strides = tokens.strides(name, rotary.vector_size)
+    elif p.strided:
+        strides = [b.size(f"{name}_stride", multiple_of=rotary.vector_size)]
+    else:
+        return {"shape": shape, "align": rotary.align}
+    strides += [b.size(f"{name}_head_stride", multiple_of=rotary.vector_size), 1]
+    return {"shape": shape, "strides": strides, "align": rotary.align}
+
+
+def _from_head(heads: Pointer, first: Value) -> Pointer:
+    return heads.at(heads[first].address)
+
+
+def reference(p: Rope, x: Array, position: Array | int, factors: Array | float = 1.0) -> Array:
+    positions = position if p.batched else np.reshape(position, ())
+    return rotate(x, positions, p.theta, p.size, p.neox, factors)
+
+
+def sample(p: Rope, rng: np.random.Generator) -> dict[str, Any]:
+    tokens = (p.batch_size if p.batch_size <= 4096 else 5) if p.batched else 1
+    shape = tuple(sample_sizes(p.row_axes, tokens).values())
+    positions = rng.integers(1, _FARTHEST_SAMPLE, shape, p.position_dtype.numpy, endpoint=True)
+    factors = {"factors": rng.uniform(1, 8, p.size // 2).astype(np.float32)} if p.factors else {}
+    return {"position": positions if p.indirect else int(positions[0]), **factors}
+
+
+ROPE = Family(Rope, rope, reference, sample)

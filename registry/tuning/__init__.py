@@ -1,0 +1,1 @@
+"""Measuring on a GPU: the tuner, the file of its winners, and the read ceiling."""
