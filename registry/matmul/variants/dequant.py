@@ -1,4 +1,4 @@
-"""Decoding rows of weights, exactly as their format defines."""
+"""Weights back to floats through their operand: a whole matrix, or the rows that token ids pick."""
 
 import math
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ptxgen.blocks.vectors import VECTOR_BYTES, store_floats
-from ptxgen.dtypes import Array, DType, f32, s32, s64, u32, u64
+from ptxgen.dtypes import Array, DType, f16, f32, s32, s64, u32, u64
 from ptxgen.errors import UsageError
 from ptxgen.expr import Size, ceil_div
-from ptxgen.formats import WeightFormat
+from ptxgen.formats import FORMATS, WeightFormat
 from ptxgen.formats.base import format_option
 from ptxgen.options import choice, count, element_type, parsed
 from ptxgen.ptx import Builder, select
@@ -19,7 +19,7 @@ from ptxgen.registry.matmul.operands.base import WeightOperand
 from ptxgen.registry.matmul.operands.blocks import BlockWeights
 from ptxgen.registry.matmul.operands.codes import ScaledCodes
 from ptxgen.registry.quantize.layer import Layer
-from ptxgen.variant import Family
+from ptxgen.variant import Family, Variant
 
 _THREADS = 128
 
@@ -115,3 +115,23 @@ def limit(p: Dequant) -> float:
 
 
 DEQUANT = Family(Dequant, dequant, reference, sample, limit)
+
+_SCHEDULE = "a thread decodes up to 64 weights"
+_Q4K, _Q6K = {"format": FORMATS["q4_k"]}, {"format": FORMATS["q6_k"]}
+
+VARIANTS = (
+    Variant("Dequant", DEQUANT, ["k", "n", "format", "dtype", "layer"], "y = w, from any format", _SCHEDULE),
+    Variant("Q4KDequant", DEQUANT, ["k", "n"], "y = w, from Q4_K", _SCHEDULE, _Q4K),
+    Variant(
+        "Q4KDequantFp16", DEQUANT, ["k", "n"], "y = w, from Q4_K to f16", _SCHEDULE, {**_Q4K, "dtype": f16}
+    ),
+    Variant("Q6KDequant", DEQUANT, ["k", "n"], "y = w, from Q6_K", _SCHEDULE, _Q6K),
+    Variant(
+        "Embedding",
+        DEQUANT,
+        ["k", "n", "format", "dtype", "index_dtype", "row_axes", "alignment", "layer"],
+        "y[i] = w[ids[i]], from any format; an id out of range gives zeros",
+        _SCHEDULE,
+        {"gathers": True},
+    ),
+)
