@@ -1,7 +1,5 @@
 """Quantised layers, their buffers and checkpoints, and the kernels that prepare activations."""
 
-from ptxgen.dtypes import f16
-from ptxgen.formats import FORMATS
 from ptxgen.options import options_of
 from ptxgen.registry.common.row_options import LAYOUT
 from ptxgen.registry.quantize.activations import QUANTIZE
