@@ -14,7 +14,7 @@ from benchmarks.harness import Table, ours, to_torch, torch_peer, tuned
 SIZE = 4096
 
 
-class Case(NamedTuple):
+class EpilogueCase(NamedTuple):
     epilogue: str
     expected: Callable[..., dict[str, Any]]
     """The outputs, from the product and the other inputs in f64."""
@@ -40,7 +40,7 @@ def residual_sums(a: Any, b: Any, residual: Any) -> Any:
 
 
 CASES = {
-    "bias + GELU": Case(
+    "bias + GELU": EpilogueCase(
         "bias_gelu",
         lambda acc, bias: {"c": gelu(acc + bias, approximate="tanh")},
         "cuBLASLt",
@@ -48,7 +48,7 @@ CASES = {
         0.95,
         1.05,
     ),
-    "SwiGLU": Case(
+    "SwiGLU": EpilogueCase(
         "swiglu",
         lambda acc: {"c": silu(acc[:, ::2]) * acc[:, 1::2]},
         "torch.compile",
@@ -56,7 +56,7 @@ CASES = {
         1.05,
         1.2,
     ),
-    "residual + row sums": Case(
+    "residual + row sums": EpilogueCase(
         "h = acc + residual; dict(y=h, total=sum(h, axis=1))",
         lambda acc, residual: {"y": acc + residual, "total": (acc + residual).sum(dim=1)},
         "torch.compile",
@@ -67,7 +67,7 @@ CASES = {
 }
 
 
-def compare(table: Table, name: str, case: Case) -> None:
+def compare(table: Table, name: str, case: EpilogueCase) -> None:
     def expected(**inputs: Any) -> dict[str, Any]:
         wide = {key: to_torch(value).double() for key, value in inputs.items()}
         outputs = case.expected(wide.pop("a") @ wide.pop("b").T, **wide)

@@ -18,7 +18,7 @@ CUBE = (4096, 4096, 4096)
 _TYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "e4m3": torch.float8_e4m3fn}
 
 
-class Case:
+class GemmCase:
     def __init__(self, shape: tuple[int, ...], dtype: str = "bf16", transpose_b: bool = False) -> None:
         m, n, k = shape
         self.name = f"{dtype} {m} × {n} × {k}" + ", b[n, k]" * transpose_b
@@ -49,11 +49,11 @@ class Case:
 def _against_cublas(transpose_b: bool) -> None:
     table, ratios = Table("Dense GEMM"), []
     for shape in LARGE:
-        case = Case(shape, transpose_b=transpose_b)
+        case = GemmCase(shape, transpose_b=transpose_b)
         ratios.append(table.versus(case.name, case.tuned(), case.peer, must=0.9))
     table.row("their geometric mean", "", "", statistics.geometric_mean(ratios), must=0.98, aim=1.05)
     for shape in FEW_ROWS:
-        case = Case(shape, transpose_b=transpose_b)
+        case = GemmCase(shape, transpose_b=transpose_b)
         table.versus(case.name, case.tuned(), case.peer, must=0.97, aim=1.08)
 
 
@@ -68,11 +68,11 @@ def weights() -> None:
 
 def others() -> None:
     table = Table("Other types and paths")
-    case = Case(CUBE, "e4m3", transpose_b=True)
+    case = GemmCase(CUBE, "e4m3", transpose_b=True)
     table.versus(case.name, case.tuned(), case.peer, must=0.92, aim=1.05)
-    case = Case(CUBE)
+    case = GemmCase(CUBE)
     table.versus(f"{case.name}, sm_80 text", case.untuned("sm_80"), case.peer, must=0.55, aim=0.7)
-    case = Case(CUBE, "f32")
+    case = GemmCase(CUBE, "f32")
     optimized = case.of(ptxgen.build("GemmOptimized", target="native", **dict(zip("mnk", CUBE, strict=True))))
     table.versus(f"{case.name}, GemmOptimized", optimized, case.peer, must=0.75, aim=0.95)
 
@@ -94,7 +94,7 @@ def experts() -> None:
 def cost_model() -> None:
     table = Table("The cost model's pick beside the tuned configuration")
     for shape in LARGE + FEW_ROWS:
-        case = Case(shape)
+        case = GemmCase(shape)
         picked, best = take_turns(case.untuned(), case.tuned())
         table.row(case.name, f"{picked:.1f} µs", f"tuned {best:.1f} µs", best / picked, must=1 / 1.1)
 

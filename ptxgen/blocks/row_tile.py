@@ -80,7 +80,7 @@ RowVectors: TypeAlias = tuple[RowVector, ...]
 Summarise: TypeAlias = Callable[[RowVectors], State]
 
 
-class Rows:
+class RowLaunch:
     """Launches a reduction group for each of `count` rows. `index` is this thread's row.
 
     With `length_of`, a row may be shorter than the schedule says, by whole vectors. It must fit the span.
@@ -184,7 +184,7 @@ class Rows:
 class RowTile:
     """A row of f32 values. They are worked out where they are first needed."""
 
-    rows: Rows
+    rows: RowLaunch
     compute: Callable[[RowVector], Sequence[Value]]
 
     def map(self, function: Callable[..., Value], *others: "RowTile") -> "RowTile":

@@ -18,7 +18,7 @@ _SWIZZLES: dict[int, Literal[0, 32, 64, 128]] = {16: 0, 32: 32, 64: 64, 128: 128
 
 
 @dataclass(frozen=True)
-class TensorMap:
+class TmaDescriptor:
     """A buffer's last two axes are a tile's rows and columns. Coordinates are in the buffer's own order."""
 
     b: Builder
@@ -26,13 +26,13 @@ class TensorMap:
     box_rows: int
 
     @staticmethod
-    def declare(b: Builder, name: str, buffer: Pointer, tile: SharedTile, box_rows: int = 0) -> TensorMap:
+    def declare(b: Builder, name: str, buffer: Pointer, tile: SharedTile, box_rows: int = 0) -> TmaDescriptor:
         """A map for tiles with the panels of `tile`, and a multiple of `box_rows` rows (default: its own)."""
         box_rows = box_rows or tile.rows
         strides = [stride * buffer.dtype.bytes for stride in buffer.strides[-2::-1]]
         box = [tile.panel_columns, box_rows, *[1] * (len(buffer.shape) - 2)]
         address = b.tensor_map(name, buffer, buffer.shape[::-1], strides, box, _SWIZZLES[tile.panel_bytes])
-        return TensorMap(b, address, box_rows)
+        return TmaDescriptor(b, address, box_rows)
 
     def prefetch(self, where: Value | None = None) -> None:
         """Fetch the map itself, so that the first copy need not wait for it."""

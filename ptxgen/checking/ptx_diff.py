@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 
-from ptxgen.checking.ptx_text import Line, Name, read_lines
+from ptxgen.checking.ptx_text import Name, TextLine, read_lines
 
 _MAX_EXACT_PAIRS = 4_000_000
 """Past this many pairs of lines, the matcher may pass over lines that are very common, to stay quick."""
@@ -54,7 +54,7 @@ def diff(old: str, new: str, name: str = "snapshot") -> str:
     return "\n".join(shown)
 
 
-def _renaming(before: Sequence[Line], after: Sequence[Line]) -> dict[Name, Name]:
+def _renaming(before: Sequence[TextLine], after: Sequence[TextLine]) -> dict[Name, Name]:
     """Lines that match vote on which new name each old one became."""
     renamed: dict[Name, Name] = {}
     for cautious in (True, True, False):
@@ -73,7 +73,7 @@ def _renaming(before: Sequence[Line], after: Sequence[Line]) -> dict[Name, Name]
     return renamed
 
 
-def _keys(lines: Sequence[Line], known: Mapping[Name, Name]) -> list[Hashable]:
+def _keys(lines: Sequence[TextLine], known: Mapping[Name, Name]) -> list[Hashable]:
     return [(line.form, *(known.get(name, name.kind) for name in line.names)) for line in lines]
 
 
@@ -118,10 +118,10 @@ def _hunks(edits: Sequence[tuple[str, int, int]]) -> Iterator[list[tuple[str, in
         yield hunk
 
 
-def _span(lines: Sequence[Line]) -> str:
+def _span(lines: Sequence[TextLine]) -> str:
     return f"{lines[0].number if lines else 0},{len(lines)}"
 
 
-def _section(lines: Sequence[Line], position: int) -> str:
+def _section(lines: Sequence[TextLine], position: int) -> str:
     """The comment that heads this part of the kernel."""
     return next((line.form[:80] for line in reversed(lines[:position]) if line.form.startswith("//")), "")

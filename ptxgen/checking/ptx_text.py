@@ -27,7 +27,7 @@ class Name(NamedTuple):
     """The register's type, or "label" or "shared"."""
 
 
-class Line(NamedTuple):
+class TextLine(NamedTuple):
     number: int
     indent: str
     form: str
@@ -55,7 +55,7 @@ class _Scope:
         return self.found[word]
 
 
-def read_lines(text: str) -> list[Line]:
+def read_lines(text: str) -> list[TextLine]:
     """Every line but the blank ones and the declarations of registers."""
     text = text.replace(_HOLE, "\\0")
     pieces: list[str] = []
@@ -73,7 +73,7 @@ def read_lines(text: str) -> list[Line]:
     for number, line in enumerate("".join([*pieces, text[done:]]).split("\n"), 1):
         if form := line.strip():
             holes = form.count(_HOLE)
-            lines.append(Line(number, line[: line.index(form)], form, tuple(names[used : used + holes])))
+            lines.append(TextLine(number, line[: line.index(form)], form, tuple(names[used : used + holes])))
             used += holes
     return lines
 

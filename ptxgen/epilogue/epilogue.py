@@ -11,7 +11,7 @@ import numpy as np
 from ptxgen.dtypes import Array, DType
 from ptxgen.epilogue import reference, text
 from ptxgen.epilogue.functions import ACTIVATIONS
-from ptxgen.epilogue.graph import Graph
+from ptxgen.epilogue.graph import TermGraph
 from ptxgen.epilogue.ready import READY_MADE
 from ptxgen.epilogue.tail import Frame, Tail
 from ptxgen.epilogue.terms import ACCUMULATOR, EpilogueError, Input, Scalar, Tensor, Term, apply, element_type
@@ -30,8 +30,8 @@ _BYTE_LIMIT = 2e-2
 class Epilogue:
     """Made from a Python function, a ready-made one's name or an expression. `str` gives an expression."""
 
-    def __init__(self, source: EpilogueLike | Graph = None) -> None:
-        self.graph: Graph = _graph_of(source)
+    def __init__(self, source: EpilogueLike | TermGraph = None) -> None:
+        self.graph: TermGraph = _graph_of(source)
         self._text: str = source._text if isinstance(source, Epilogue) else text.spell(self.graph)
 
     @property
@@ -108,7 +108,7 @@ class Epilogue:
                     "add_into" if output.adds else "cast", terms[output.value], detail=dtypes[name]
                 )
             results[names.get(name, name)] = result
-        return Epilogue(Graph(results))
+        return Epilogue(TermGraph(results))
 
     def __str__(self) -> str:
         return self._text
@@ -126,10 +126,10 @@ class Epilogue:
         return Epilogue, (self._text,)
 
 
-def _graph_of(source: EpilogueLike | Graph) -> Graph:
+def _graph_of(source: EpilogueLike | TermGraph) -> TermGraph:
     if isinstance(source, Epilogue):
         return source.graph
-    if isinstance(source, Graph):
+    if isinstance(source, TermGraph):
         return source
     if source is None or isinstance(source, str):
         return _read("acc" if source is None else source)
@@ -137,7 +137,7 @@ def _graph_of(source: EpilogueLike | Graph) -> Graph:
 
 
 @lru_cache(maxsize=256)
-def _read(spelling: str) -> Graph:
+def _read(spelling: str) -> TermGraph:
     word = spelling.strip().removeprefix("\ufeff")
     is_name = all(part.isidentifier() and part not in ("acc", "gate", "up") for part in word.split("-"))
     return text.parse(look_up("epilogue", word, READY_MADE) if is_name else spelling)

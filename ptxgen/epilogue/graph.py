@@ -28,7 +28,7 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,39}")
 _RESERVED = ("acc", "inf", "out", "device", "stream")
 
 
-class Output(NamedTuple):
+class GraphOutput(NamedTuple):
     name: str
     value: Term
     """What is stored, added or reduced."""
@@ -43,7 +43,7 @@ class Output(NamedTuple):
         return self.value.span or 1
 
 
-class Graph:
+class TermGraph:
     def __init__(self, results: Mapping[str, object]) -> None:
         self.results = {name: as_term(result) for name, result in results.items()}
         if max((result.depth for result in self.results.values()), default=0) > DEEPEST:
@@ -99,14 +99,14 @@ class Graph:
         return spans
 
 
-def _output(name: str, result: Term) -> Output:
+def _output(name: str, result: Term) -> GraphOutput:
     if result.op in CONDITIONS:
         raise EpilogueError(f"`{name}` is a comparison, not a number; write `select(condition, 1, 0)`.")
     if result.op in REDUCTIONS:
-        return Output(name, result.operands[0], f32, reduction=result.op, axis=result.detail)
+        return GraphOutput(name, result.operands[0], f32, reduction=result.op, axis=result.detail)
     if result.op in ("cast", "add_into"):
-        return Output(name, result.operands[0], result.detail, adds=result.op == "add_into")
-    return Output(name, result, None)
+        return GraphOutput(name, result.operands[0], result.detail, adds=result.op == "add_into")
+    return GraphOutput(name, result, None)
 
 
 def _check_names(names: list[str]) -> None:

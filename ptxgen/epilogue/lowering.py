@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 
 from ptxgen.epilogue.functions import clamp, maximum, select
-from ptxgen.epilogue.graph import Graph
+from ptxgen.epilogue.graph import TermGraph
 from ptxgen.epilogue.terms import REDUCTIONS, Input, Operand, Tensor, Term, apply
 
 LOG2_E = math.log2(math.e)
@@ -135,7 +135,7 @@ def _normal_cdf(x: Term) -> Term:
     return select(x < 0, tail, 1 - tail)
 
 
-def lower(graph: Graph, quick: bool) -> dict[str, Term]:
+def lower(graph: TermGraph, quick: bool) -> dict[str, Term]:
     """For each output, the steps that give what is stored or reduced."""
     # A derivative shares the accurate formula's steps, so the quick one would only add work.
     quick = quick and not any(term.op == "derivative" for term in graph.terms)
@@ -161,5 +161,5 @@ def lower(graph: Graph, quick: bool) -> dict[str, Term]:
     }
 
 
-def _fuses(term: Term, graph: Graph) -> bool:
+def _fuses(term: Term, graph: TermGraph) -> bool:
     return term.op == "mul" and graph.uses[term] == 1

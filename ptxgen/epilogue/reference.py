@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ptxgen.dtypes import Array, DType
-from ptxgen.epilogue.graph import Graph
+from ptxgen.epilogue.graph import TermGraph
 from ptxgen.epilogue.terms import REDUCTIONS, Input, Scalar, Term
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
@@ -92,7 +92,9 @@ _REDUCTIONS: dict[str, Callable[[Array, int], Any]] = {
 }
 
 
-def evaluate(graph: Graph, acc: Array, inputs: Mapping[str, Any], groups: Array | None) -> dict[str, Array]:
+def evaluate(
+    graph: TermGraph, acc: Array, inputs: Mapping[str, Any], groups: Array | None
+) -> dict[str, Array]:
     """`acc` is [n], [m, n] or [batch, m, n]. `groups` holds each row's group."""
     matrix = np.atleast_2d(np.asarray(acc, np.float64))
     values: dict[Term, Array] = {}

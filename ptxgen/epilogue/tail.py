@@ -7,7 +7,7 @@ from typing import Any
 
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import DType, f32
-from ptxgen.epilogue.graph import Graph, Output
+from ptxgen.epilogue.graph import GraphOutput, TermGraph
 from ptxgen.epilogue.lowering import lower
 from ptxgen.epilogue.patch import Patch, Run
 from ptxgen.epilogue.reductions import Reduction, Share, launch_finish
@@ -48,7 +48,7 @@ class Frame:
 class Tail:
     """Get one from `Epilogue.declare`."""
 
-    def __init__(self, b: Builder, graph: Graph, frame: Frame) -> None:
+    def __init__(self, b: Builder, graph: TermGraph, frame: Frame) -> None:
         self.b, self.graph, self.frame = b, graph, frame
         self.width = frame.width or graph.span
         self.share = frame.share or Share(1, self.width)
@@ -115,7 +115,7 @@ class Tail:
         dtype = source.dtype or self.frame.dtype
         self.buffers[source.name] = self.b.input(source.name, dtype, **self._layout(source.name, dtype))
 
-    def _declare_output(self, output: Output) -> None:
+    def _declare_output(self, output: GraphOutput) -> None:
         name, dtype = output.name, output.dtype or self.frame.dtype
         self._check_free(name)
         self.axes[name], self.spans[name] = "mn", output.span
@@ -131,7 +131,7 @@ class Tail:
         ]
         self.buffers[name] = self.b.output(name, dtype, may_alias=alike, **layout)
 
-    def _declare_reduction(self, output: Output) -> None:
+    def _declare_reduction(self, output: GraphOutput) -> None:
         self._check_free(output.name)
         frame = self.frame
         rows: Size = 1 if frame.rows is None else frame.rows

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ptxgen.epilogue.functions import FUNCTIONS, even, odd
-from ptxgen.epilogue.graph import DEEPEST, Graph
+from ptxgen.epilogue.graph import DEEPEST, TermGraph
 from ptxgen.epilogue.terms import (
     ACCUMULATOR,
     KINDS,
@@ -90,7 +90,7 @@ def declared_by(name: str, annotation: ast.expr) -> Input | None:
     return kind and Input(name, kind, element_type(_word(subscript.slice)) if subscript else None)
 
 
-def check_inputs(declared: Mapping[str, Term], graph: Graph) -> None:
+def check_inputs(declared: Mapping[str, Term], graph: TermGraph) -> None:
     for name, term in declared.items():
         if term.op == "input" and term not in graph.uses:
             raise EpilogueError(f"the input `{name:.40}` is never used; remove it.")
@@ -98,14 +98,14 @@ def check_inputs(declared: Mapping[str, Term], graph: Graph) -> None:
             raise EpilogueError(f"`{name}` is passed by value, always as f32; leave its type out.")
 
 
-def parse(text: str) -> Graph:
+def parse(text: str) -> TermGraph:
     """Declarations and assignments, if any, then the result: `gain: PerRow; h = acc * gain; relu(h) + h`."""
     try:
         *statements, last = _statements(text)
         reader = _Reader()
         for statement in statements:
             reader.define(statement)
-        graph = Graph(reader.results(last))
+        graph = TermGraph(reader.results(last))
         check_inputs(reader.names, graph)
     except EpilogueError as error:
         shown = text if len(text) <= 60 else f"{text[:57]}..."
@@ -220,7 +220,7 @@ def _word(node: ast.expr | None) -> str:
     return ""
 
 
-def spell(graph: Graph) -> str:
+def spell(graph: TermGraph) -> str:
     """The one text of this graph, which `parse` reads back."""
     statements = []
     known = {term: name for name, term in _ACCUMULATORS.items() if name not in graph.inputs}

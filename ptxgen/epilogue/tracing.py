@@ -6,12 +6,12 @@ import traceback
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ptxgen.epilogue.graph import Graph
+from ptxgen.epilogue.graph import TermGraph
 from ptxgen.epilogue.terms import ACCUMULATOR, KINDS, EpilogueError, Input, Term, apply, users_line
 from ptxgen.epilogue.text import check_inputs, declared_by, undeclared, usual
 
 
-def trace(function: Callable[..., Any]) -> Graph:
+def trace(function: Callable[..., Any]) -> TermGraph:
     """A fault in one step is reported at that step's line, and one of the whole at the function's."""
     code = getattr(function, "__code__", None)
     definition = f"{code.co_filename}:{code.co_firstlineno}" if code else users_line()
@@ -35,7 +35,7 @@ def trace(function: Callable[..., Any]) -> Graph:
     try:
         if not isinstance(results, Term | Mapping):
             raise EpilogueError("an epilogue returns a value, or a dict of values by output name.")
-        graph = Graph(results if isinstance(results, Mapping) else {"y": results})
+        graph = TermGraph(results if isinstance(results, Mapping) else {"y": results})
         check_inputs(arguments, graph)
     except EpilogueError as error:
         raise EpilogueError(error.cause, definition) from None

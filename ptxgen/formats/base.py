@@ -28,7 +28,7 @@ def format_option(default: str, help: str = "how the weights are stored") -> "We
     return field(default=FORMATS[default], metadata=metadata)
 
 
-class Run(NamedTuple):
+class WeightRun(NamedTuple):
     """Up to 16 neighbouring weights in f32 registers, from `column` of their block."""
 
     column: Value | int
@@ -80,7 +80,7 @@ class WeightFormat(ABC):
         """`n` stored rows of `k` weights, random in every bit that leaves them of an ordinary size."""
 
     @abstractmethod
-    def read_weights(self, block: Pointer, part: Value) -> Iterator[Run]:
+    def read_weights(self, block: Pointer, part: Value) -> Iterator[WeightRun]:
         """Emit the decoding of one of a block's `parts`, a run at a time and exactly as `decode` rounds."""
 
     @property
@@ -177,11 +177,13 @@ class QuantizedFormat(WeightFormat):
         for name in self._float_fields:
             blocks[name] = rng.uniform(0.5, 2, len(blocks)) * rng.choice([-1e-3, 1e-3], len(blocks))
 
-    def read_weights(self, block: Pointer, part: Value) -> Iterator[Run]:
+    def read_weights(self, block: Pointer, part: Value) -> Iterator[WeightRun]:
         for group in self.read_groups(block, part):
             for i in range(0, len(group.codes), 4):
                 words = group.codes[i : i + 4]
-                yield Run(group.column + 4 * i, [self._weight(group, w, j) for w in words for j in range(4)])
+                yield WeightRun(
+                    group.column + 4 * i, [self._weight(group, w, j) for w in words for j in range(4)]
+                )
 
     def _weight(self, group: Group, word: Value, byte: int) -> Value:
         # A byte under the exponent of 2^23 is the float 2^23 + code, which spares a slow conversion.

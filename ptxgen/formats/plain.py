@@ -7,7 +7,7 @@ import numpy as np
 
 from ptxgen.blocks.vectors import load_floats
 from ptxgen.dtypes import Array, bf16, f16, f32
-from ptxgen.formats.base import Run, WeightFormat
+from ptxgen.formats.base import WeightFormat, WeightRun
 from ptxgen.ptx import Pointer, Value
 
 _WIDEST_READ = 16
@@ -34,8 +34,8 @@ class Plain(WeightFormat):
     def random(self, rng: "np.random.Generator", n: int, k: int) -> Array:
         return self.encode(rng.standard_normal((n, k), np.float32) / 32)
 
-    def read_weights(self, block: Pointer, part: Value) -> Iterator[Run]:
-        yield Run(0, load_floats(block.cast(self.storage), self.block))
+    def read_weights(self, block: Pointer, part: Value) -> Iterator[WeightRun]:
+        yield WeightRun(0, load_floats(block.cast(self.storage), self.block))
 
 
 class F32(Plain):

@@ -15,7 +15,7 @@ _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 
 _DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
-class Table(QuantizedFormat):
+class TableFormat(QuantizedFormat):
     """Each 16 bytes of `qs` are a group: weights 0 to 15 in the low nibbles and the rest in the high ones."""
 
     table: ClassVar[tuple[int, ...]]
@@ -46,7 +46,7 @@ class Table(QuantizedFormat):
         return low + high
 
 
-class IQ4_NL(Table):
+class IQ4_NL(TableFormat):
     name = "iq4_nl"
     layout = np.dtype([("d", "<f2"), ("qs", "u1", 16)])
     block, table, zero = 32, _NON_LINEAR, 128
@@ -62,7 +62,7 @@ class IQ4_NL(Table):
         return [Group(0, self.read_codes(self.field(block, "qs")), fetch_half(self.field(block, "d")))]
 
 
-class IQ4_XS(Table):
+class IQ4_XS(TableFormat):
     """weight = d * (scale - 32) * entry, with a 6-bit scale for each of eight groups."""
 
     name = "iq4_xs"
@@ -93,7 +93,7 @@ class IQ4_XS(Table):
         return groups
 
 
-class MXFP4(Table):
+class MXFP4(TableFormat):
     """weight = 2^(e - 127) * an e2m1 number. The table holds those doubled, so the scale is halved."""
 
     name = "mxfp4"

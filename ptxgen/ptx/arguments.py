@@ -24,7 +24,7 @@ _CALL_KEYWORDS = ("device", "stream")
 
 
 @dataclass(frozen=True)
-class Argument:
+class DeclaredArgument:
     declaration: str
     remark: str
     manifest: dict[str, Any]
@@ -33,7 +33,7 @@ class Argument:
 class Arguments(ControlFlow):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self.arguments: dict[str, Argument] = {}
+        self.arguments: dict[str, DeclaredArgument] = {}
         self.parameter_bytes = 0
 
     def size(self, name: str, at_most: int = LARGEST_SIZE, multiple_of: int = 1) -> Expr:
@@ -192,7 +192,7 @@ class Arguments(ControlFlow):
         offset = self.parameter_bytes + -self.parameter_bytes % align
         self.parameter_bytes = offset + nbytes
         manifest = {"name": name, "kind": kind, "offset": offset, **fields}
-        self.arguments[name] = Argument(f".param {declaration}", remark, manifest)
+        self.arguments[name] = DeclaredArgument(f".param {declaration}", remark, manifest)
 
     def _loaded(
         self, name: str, dtype: DType, residue: Residue | None = None, then: Sequence[str] = ()

@@ -9,14 +9,14 @@ from ptxgen.ptx.builder import Builder, Entry
 from ptxgen.ptx.code import Line
 from ptxgen.ptx.naming import with_final_names
 from ptxgen.ptx.operands import comment_text, identifier
-from ptxgen.ptx.statics import TABLE_ALIGNMENT, Table
+from ptxgen.ptx.statics import TABLE_ALIGNMENT, ConstantTable
 from ptxgen.targets import STATIC_SHARED_BYTES
 
 MANIFEST_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Module:
+class EmittedModule:
     ptx: str
     manifest: dict[str, Any]
     origins: dict[int, str]
@@ -25,7 +25,7 @@ class Module:
 
 def finish(
     b: Builder, name: str, entry_name: str, parameters: Mapping[str, Any], summary: str = ""
-) -> Module:
+) -> EmittedModule:
     b.check_closed()
     identifier(entry_name + b.entry.suffix)
     version = "{}.{}".format(*b.ptx_version)
@@ -46,7 +46,7 @@ def finish(
         "launches": [_launch(entry, entry_name) for entry in b.entries],
     }
     origins = {number: line.origin for number, line in enumerate(lines, 1) if line.origin}
-    return Module("".join(f"{line.text}\n" for line in lines), manifest, origins)
+    return EmittedModule("".join(f"{line.text}\n" for line in lines), manifest, origins)
 
 
 def _dynamic_bytes(entry: Entry) -> int:
@@ -81,7 +81,7 @@ def _header(
         yield from _table(symbol, table)
 
 
-def _table(symbol: str, table: Table) -> Iterator[str]:
+def _table(symbol: str, table: ConstantTable) -> Iterator[str]:
     size = table.values.itemsize
     words = [f"0x{word:0{2 * size}X}" for word in table.values.reshape(-1).view(f"u{size}").tolist()]
     yield from ("", f"// {table.remark}")

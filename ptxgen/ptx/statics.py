@@ -26,7 +26,7 @@ _DIGITS = {16: 5, 32: 9, 64: 17}
 """Enough to tell any two floats of that width apart."""
 
 
-class Table(NamedTuple):
+class ConstantTable(NamedTuple):
     remark: str
     values: Array
 
@@ -34,7 +34,7 @@ class Table(NamedTuple):
 class Statics(Arguments):
     def __init__(self, target: Target) -> None:
         super().__init__(target)
-        self.tables: dict[str, Table] = {}
+        self.tables: dict[str, ConstantTable] = {}
         self.prints = False
 
     def constant(self, name: str, dtype: DType, values: ArrayLike) -> Pointer:
@@ -46,7 +46,7 @@ class Statics(Arguments):
         if f"const_{identifier(name)}" in self.tables:
             raise mistake(f"the table name `{name}` is taken.")
         array = _elements(name, dtype, values)
-        base = self._table(f"const_{name}", Table(f"{dtype}{list(array.shape)}", array))
+        base = self._table(f"const_{name}", ConstantTable(f"{dtype}{list(array.shape)}", array))
         routes = (Route(Allocation(name, TABLE_ALIGNMENT)),)
         pointer = Pointer(name, "global", dtype, base, writable=False, extent=array.nbytes, routes=routes)
         return pointer.cast(dtype, array.shape)
@@ -63,11 +63,11 @@ class Statics(Arguments):
             if len(values) > _MAX_PRINTED:
                 raise mistake(f"one `b.print` shows at most {_MAX_PRINTED} registers, not {len(values)}.")
             text = np.frombuffer(template.encode(errors="backslashreplace") + b"\0", u8.numpy)
-            address = self._table(f"format_{len(self.tables)}", Table(comment_text(template), text))
+            address = self._table(f"format_{len(self.tables)}", ConstantTable(comment_text(template), text))
             self._call_vprintf(self.asm("cvta.global.u64", address, returns=u64), values)
         self._last_branch = None  # A `b.otherwise` must not attach to the branch around a print.
 
-    def _table(self, symbol: str, table: Table) -> Value:
+    def _table(self, symbol: str, table: ConstantTable) -> Value:
         self.tables[symbol] = table
         register, residue = f"%my_{symbol}", Residue.multiple_of(TABLE_ALIGNMENT)
         return Value(self, u64, register, None, residue, (f"mov.u64 {register}, {symbol};",))

@@ -11,7 +11,7 @@ from ptxgen.errors import UsageError
 from ptxgen.runtime import frameworks, lifetimes, streams
 from ptxgen.runtime.arrays import DeviceArray, Memory
 from ptxgen.runtime.layout import pack, unpack
-from ptxgen.runtime.plan import Plan, unwritable_export
+from ptxgen.runtime.plan import CallPlan, unwritable_export
 from ptxgen.runtime.workspaces import Workspaces
 from ptxgen.utils.dynamo import DYNAMO, if_watched, never_inlined
 
@@ -31,7 +31,7 @@ class Bound:
 
     def __init__(
         self,
-        plan: Plan,
+        plan: CallPlan,
         workspaces: Workspaces,
         arrays: dict[str, Any],
         values: dict[str, Any],

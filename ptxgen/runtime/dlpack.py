@@ -52,7 +52,7 @@ class _Versioned(ctypes.Structure):
     )
 
 
-class Address(int):
+class CapsuleAddress(int):
     """An address that holds its capsule. A producer may export a copy, which is freed with the capsule."""
 
     capsule: object
@@ -65,7 +65,9 @@ def _code(dtype: DType) -> int:
 _TYPE_NAMES = {(_code(dtype), dtype.bits, 1): dtype.name for dtype in ELEMENT_TYPES.values()}
 
 
-def read(array: Any, stream: int | None) -> tuple[Address, str, tuple[int, ...], tuple[int, ...], bool]:
+def read(
+    array: Any, stream: int | None
+) -> tuple[CapsuleAddress, str, tuple[int, ...], tuple[int, ...], bool]:
     """Export an array for use on `stream`: its address, type name, shape, byte strides and writability.
 
     The capsule is not consumed, so it cleans up after itself.
@@ -78,7 +80,7 @@ def read(array: Any, stream: int | None) -> tuple[Address, str, tuple[int, ...],
     tensor, flags = _open(capsule)
     owner = getattr(export, "__self__", array)  # a proxy hands out the method of the array within
     immutable = type(owner).__module__.partition(".")[0] in _IMMUTABLE
-    address = Address(tensor.data + tensor.byte_offset)
+    address = CapsuleAddress(tensor.data + tensor.byte_offset)
     address.capsule = capsule
     shape, itemsize = tuple(tensor.shape[: tensor.ndim]), tensor.bits // 8
     strides = dense_strides(shape, itemsize)

@@ -54,7 +54,7 @@ class Buffer(Argument):
 
 
 @dataclass(frozen=True)
-class Scalar(Argument):
+class ScalarArgument(Argument):
     """A `size` or a `scalar`."""
 
     dtype: DType
@@ -163,8 +163,8 @@ class Manifest:
         return self.of_kind(Buffer)
 
     @cached_property
-    def scalars(self) -> dict[str, Scalar]:
-        return self.of_kind(Scalar)
+    def scalars(self) -> dict[str, ScalarArgument]:
+        return self.of_kind(ScalarArgument)
 
     @cached_property
     def outputs(self) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from ptxgen.runtime.manifest import (
     Argument,
     Buffer,
     Manifest,
-    Scalar,
+    ScalarArgument,
     Step,
     Tiling,
     Workspace,
@@ -100,11 +100,11 @@ def _buffer(f: _Fields, name: str, offset: int) -> Buffer:
     )
 
 
-def _scalar(f: _Fields, name: str, offset: int) -> Scalar:
+def _scalar(f: _Fields, name: str, offset: int) -> ScalarArgument:
     low, high = scalar_range(f.dtype())
     low, high = max(low, f.number("min", low)), min(high, f.number("max", high))
     multiple_of = f.integer("multiple_of", 1, 2**63, 1)
-    return Scalar(name, offset, f.dtype(), low, high, multiple_of, f.number("default", None))
+    return ScalarArgument(name, offset, f.dtype(), low, high, multiple_of, f.number("default", None))
 
 
 def _workspace(f: _Fields, name: str, offset: int) -> Workspace:

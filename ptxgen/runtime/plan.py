@@ -41,7 +41,7 @@ def inspect(name: str, array: object) -> tuple[Framework, Layout]:
         raise UsageError(f"{name} cannot be read as a plain strided array: {error}") from error
 
 
-class Plan:
+class CallPlan:
     """What is left for each call is to make its outputs, check its addresses and pack its parameters.
 
     An op passes arrays of any rank: `views` says how the kernel sees each, from the same address, and

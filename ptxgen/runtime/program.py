@@ -12,7 +12,7 @@ from ptxgen.runtime.frameworks import BY_TYPE, framework_of
 from ptxgen.runtime.manifest import Manifest
 from ptxgen.runtime.manifest_reader import parse_manifest
 from ptxgen.runtime.module import Module
-from ptxgen.runtime.plan import Plan, inspect
+from ptxgen.runtime.plan import CallPlan, inspect
 from ptxgen.runtime.workspaces import Workspaces
 from ptxgen.utils.dynamo import DYNAMO, graph_break, if_watched, never_inlined
 from ptxgen.utils.names import look_up
@@ -35,7 +35,7 @@ class Program:
         self._names = (self.declared.buffers, self.declared.scalars, self.declared.shaping)
         self._result = self.declared.result_picker()
         self._workspaces = Workspaces()
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._plans: dict[tuple[Any, ...], CallPlan] = {}
 
     @never_inlined
     def __call__(self, /, device: DeviceLike = "auto", stream: Any = None, **arguments: Any) -> Any:
@@ -82,7 +82,7 @@ class Program:
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             given = {name: value for name, value in values.items() if name in scalars}
-            plan = self._plans[tuple(key)] = Plan(self._module, self.declared, device, arrays, given)
+            plan = self._plans[tuple(key)] = CallPlan(self._module, self.declared, device, arrays, given)
         if plan.on_host or guard is not None:
             return Staged(plan, self._workspaces, arrays, values, stream, self._result, guard=guard or 0)
         return Bound(plan, self._workspaces, arrays, values, stream, self._result)

@@ -16,9 +16,18 @@ from ptxgen.runtime.calls import Bound, Staged
 from ptxgen.runtime.devices import DeviceLike
 from ptxgen.runtime.frameworks import framework_of
 from ptxgen.runtime.layout import dense_strides
-from ptxgen.runtime.manifest import Argument, Buffer, Constant, Manifest, Scalar, Step, Tiling, scalar_range
+from ptxgen.runtime.manifest import (
+    Argument,
+    Buffer,
+    Constant,
+    Manifest,
+    ScalarArgument,
+    Step,
+    Tiling,
+    scalar_range,
+)
 from ptxgen.runtime.module import Module, Parameter
-from ptxgen.runtime.plan import Plan, inspect
+from ptxgen.runtime.plan import CallPlan, inspect
 from ptxgen.runtime.workspaces import Workspaces
 from ptxgen.utils.dynamo import graph_break
 
@@ -76,7 +85,7 @@ def launch(
     end = max((parameter.offset + parameter.size for parameter in parameters), default=0)
     manifest = Manifest(entry, None, tuple(arguments), end, (Step(entry, _dim3("grid", grid), shape),))
 
-    plan = Plan(module, manifest, device, arrays, {})
+    plan = CallPlan(module, manifest, device, arrays, {})
     addresses = {name: inspect(name, array)[0].peek(array)[1] for name, array in arrays.items()}
     (Staged if plan.on_host else Bound)(plan, Workspaces(), arrays, addresses, stream, lambda arrays: None)()
 
@@ -152,7 +161,7 @@ def _scalar_bytes(parameter: Parameter, value: Any) -> bytes:
             f"{parameter.name} is {parameter.type}, but was given {type(value).__name__}. "
             "Pass an array, a number, a numpy scalar, bytes or a TensorMapOf."
         )
-    scalar = Scalar(parameter.name, None, dtype, *scalar_range(dtype))
+    scalar = ScalarArgument(parameter.name, None, dtype, *scalar_range(dtype))
     return struct.pack(f"<{scalar.code}", scalar.check(value))
 
 

@@ -14,7 +14,7 @@ from ptxgen.epilogue import elements
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Pointer, Value, Var, shuffle
 from ptxgen.registry.attention.parameters import Prefill
-from ptxgen.registry.attention.prefill_tiles import Columns, Tiles
+from ptxgen.registry.attention.prefill_tiles import Columns, PrefillTiles
 from ptxgen.registry.attention.scores import Scores, dot
 
 THREADS = 128
@@ -29,7 +29,7 @@ class F32Prefill:
         self.b, self.p = b, p
         self.width = p.head_dim + -p.head_dim % (LANES * VECTOR)
         tile_q, tile_k = (64, 32) if self.width <= 128 else (32, 16)
-        self.tiles = Tiles(b, p, tile_q, tile_k)
+        self.tiles = PrefillTiles(b, p, tile_q, tile_k)
         b.launch(self.tiles.count, THREADS)
         # Padding each row by one vector puts neighbouring rows in different banks.
         self.queries = b.shared("queries", f32, (tile_q, self.width + VECTOR))

@@ -18,7 +18,7 @@ from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Pointer, Value
 from ptxgen.registry.attention.buffers import load_operands
 from ptxgen.registry.attention.parameters import Prefill
-from ptxgen.registry.attention.prefill_tiles import Tiles
+from ptxgen.registry.attention.prefill_tiles import PrefillTiles
 from ptxgen.registry.attention.scores import Scores
 
 WARPS = 4
@@ -40,7 +40,7 @@ class MmaPrefill:
                 "`mma.sync` prefill needs a tile_q of 64 or 128, a tile_k that is a multiple of 16, and "
                 f"tile_q * (head_dim + tile_k) of at most {128 * 192}, not {tile_q} and {tile_k}."
             )
-        self.tiles = Tiles(b, p, tile_q, tile_k)
+        self.tiles = PrefillTiles(b, p, tile_q, tile_k)
         self.warp_rows = tile_q // WARPS
         b.launch(self.tiles.count, 32 * WARPS)
         self.q_tile, self.k_tile, self.v_tile = (

@@ -27,7 +27,7 @@ RASTER_KV_HEADS = 8
 
 
 @dataclass(frozen=True)
-class Work:
+class QueryTile:
     """One tile of one head's queries. Keys count from the start of their sequence."""
 
     sequence: Index
@@ -46,7 +46,7 @@ class Work:
     """As an s32, the last key that the tile's first query sees under a causal mask."""
 
 
-class Tiles:
+class PrefillTiles:
     """A prefill kernel's arguments, which the constructor declares, and their division into query tiles.
 
     In every layout, arrays appear here as [outer, heads, tokens, head_dim]. `packed` holds for both varlen
@@ -110,7 +110,7 @@ class Tiles:
         if self.packed:
             self.key_counts = declare_indices(b, p, "kv_offsets", (self._offset_count,))
 
-    def work(self, index: Value) -> Work:
+    def work(self, index: Value) -> QueryTile:
         """Tile `index`, below `count`. Late queries come first: under a causal mask they take longest."""
         b, p = self.b, self.p
         raster_heads = p.group * max(n for n in range(1, RASTER_KV_HEADS + 1) if p.n_kv_heads % n == 0)
@@ -133,7 +133,7 @@ class Tiles:
         end_key = clamped(diagonal + self.tile_q, keys) if p.causal else keys
         first_key = clamped(diagonal - (min(p.window, MAX_LENGTH) - 1), keys) if p.window else 0
         end_key = select(rows == 0, 0, end_key) if self.packed else end_key
-        return Work(
+        return QueryTile(
             sequence, head, head // p.group, before + start, rows, key_offset, first_key, end_key, diagonal
         )
 
@@ -166,15 +166,15 @@ class Tiles:
             return self._span(self.key_counts, sequence, self.caches.page_size)
         return 0, self.b.value(self.caches.page_size)
 
-    def first_tile_key(self, work: Work) -> Index:
+    def first_tile_key(self, work: QueryTile) -> Index:
         """The loop over keys runs from here to `work.end_key`, in steps of `tile_k`."""
         return work.first_key // self.tile_k * self.tile_k
 
-    def outer(self, work: Work) -> Index:
+    def outer(self, work: QueryTile) -> Index:
         """The first index of `q` and `y`."""
         return 0 if self.packed or self.p.plain else work.sequence
 
-    def page(self, work: Work, key: Value, where: Value | None = None) -> Index:
+    def page(self, work: QueryTile, key: Value, where: Value | None = None) -> Index:
         """The first index of the keys and values."""
         return (
             self.caches.listed_page(work.sequence, key, where)
@@ -182,7 +182,7 @@ class Tiles:
             else self.outer(work)
         )
 
-    def key_row(self, cache: Pointer, work: Work, key: Value) -> tuple[Pointer, Value]:
+    def key_row(self, cache: Pointer, work: QueryTile, key: Value) -> tuple[Pointer, Value]:
         """A key's row, and whether it may be read: one that no query of the tile sees may hold NaN."""
         seen = key < work.end_key
         if self.p.window:
@@ -190,13 +190,13 @@ class Tiles:
         page = self.caches.within_pool(self.page(work, key, seen))
         return cache[page, work.kv_head, self.caches.row(key) + work.key_offset], seen
 
-    def query_row(self, array: Pointer, work: Work, row: Value) -> tuple[Pointer, Value]:
+    def query_row(self, array: Pointer, work: QueryTile, row: Value) -> tuple[Pointer, Value]:
         """A row of the tile in `q` or `y`, and whether it exists."""
         return array[self.outer(work), work.head, work.first_row + row], row < work.rows
 
     def mask(
         self,
-        work: Work,
+        work: QueryTile,
         key: Value,
         rows: Sequence[Value],
         scores: Sequence[Sequence[Value]],
@@ -217,23 +217,23 @@ class Tiles:
                     hidden = (high <= offset) | (low > offset) if window else high <= offset
                     b.move(score, -math.inf, where=hidden)
 
-    def mask_tile(self, work: Work, key: Value, rows: RowValues, s: RegisterTile) -> None:
+    def mask_tile(self, work: QueryTile, key: Value, rows: RowValues, s: RegisterTile) -> None:
         """`mask` for a register tile. `rows` says which row of the query tile each of the lane's rows is."""
         columns = Columns(self.b.lane % 4 * 2, s.columns)
         self.mask(work, key, list(rows.values()), [s.row(row) for row in rows], columns)
 
-    def store_lse(self, work: Work, row: Value, result: Partial, where: Value) -> None:
+    def store_lse(self, work: QueryTile, row: Value, result: Partial, where: Value) -> None:
         if self.lse:
             token = work.first_row + row
             at = self.lse[token, work.head] if self.packed else self.lse[work.sequence, work.head, token]
             at.store(result.log_sum_exp(), where=where & (row < work.rows))
 
-    def store_tile(self, work: Work, rows: RowValues, softmax: RowSoftmax, acc: RegisterTile) -> None:
+    def store_tile(self, work: QueryTile, rows: RowValues, softmax: RowSoftmax, acc: RegisterTile) -> None:
         """The epilogue on tensor cores: normalise the accumulators, and write them and the LSE."""
         for row, in_tile in rows.items():
             self._store_row(work, in_tile, softmax.partial(row, acc))
 
-    def _store_row(self, work: Work, row: Value, result: Partial) -> None:
+    def _store_row(self, work: QueryTile, row: Value, result: Partial) -> None:
         """Four lanes, a quad, share the row. Each holds two of every eight columns."""
         p, in_quad = self.p, self.b.lane % 4
         values = result.normalised(self.v_scale)[: p.head_dim // 4]

@@ -17,14 +17,14 @@ from ptxgen.blocks.online_softmax import RowSoftmax, needs_rescale
 from ptxgen.blocks.pipeline import Ring, Slot, publish_barriers
 from ptxgen.blocks.register_tile import FragmentReader, Fragments, RegisterTile, RowValues
 from ptxgen.blocks.tiles import SharedTile
-from ptxgen.blocks.tma import TensorMap, elect, finish_reads, publish_writes
+from ptxgen.blocks.tma import TmaDescriptor, elect, finish_reads, publish_writes
 from ptxgen.blocks.wgmma import Descriptor
 from ptxgen.dtypes import f32, u32
 from ptxgen.errors import UsageError
 from ptxgen.expr import MULTIPROCESSORS, at_most
 from ptxgen.ptx import Builder, Value, Var, select
 from ptxgen.registry.attention.parameters import Prefill
-from ptxgen.registry.attention.prefill_tiles import Tiles, Work
+from ptxgen.registry.attention.prefill_tiles import PrefillTiles, QueryTile
 from ptxgen.registry.attention.scores import Scores
 
 STAGES = 2
@@ -50,7 +50,7 @@ class WgmmaPrefill:
                 f"small enough for the registers, not {tile_q} and {tile_k}."
             )
         self.q_in_registers = registers + self.depth // 4 <= REGISTERS[self.consumers][1] - 40
-        self.tiles = tiles = Tiles(b, p, tile_q, tile_k)
+        self.tiles = tiles = PrefillTiles(b, p, tile_q, tile_k)
         b.launch(at_most(tiles.count, MULTIPROCESSORS), WARPGROUP * (1 + self.consumers), resident_blocks=1)
 
         self.q_tile = SharedTile.declare(b, "queries", p.dtype, tile_q, width)
@@ -58,9 +58,9 @@ class WgmmaPrefill:
             SharedTile.declare(b, name, p.dtype, tile_k, width, STAGES) for name in ("keys", "values")
         )
         self.box_rows = math.gcd(p.page_size, tile_k)
-        self.q_map = TensorMap.declare(b, "q_map", tiles.q, self.q_tile)
-        self.k_map = TensorMap.declare(b, "k_map", tiles.caches.k, self.k_tile, self.box_rows)
-        self.v_map = TensorMap.declare(b, "v_map", tiles.caches.v, self.v_tile, self.box_rows)
+        self.q_map = TmaDescriptor.declare(b, "q_map", tiles.q, self.q_tile)
+        self.k_map = TmaDescriptor.declare(b, "k_map", tiles.caches.k, self.k_tile, self.box_rows)
+        self.v_map = TmaDescriptor.declare(b, "v_map", tiles.caches.v, self.v_tile, self.box_rows)
         self.rings = [
             Ring.declare(b, name, stages, consumers=4 * self.consumers)
             for name, stages in (("q", 1), ("k", STAGES), ("v", STAGES))
@@ -89,7 +89,7 @@ class WgmmaPrefill:
             wgmma.set_registers(b, consumer_registers, more=True)
             Consumer(self, group - 1).emit()
 
-    def each_work(self) -> Iterator[Work]:
+    def each_work(self) -> Iterator[QueryTile]:
         """The persistent loop. Later tiles are cheaper, so every other wave is assigned in reverse order."""
         b, count = self.b, self.b.value(self.tiles.count)
         in_wave = b.var(u32, b.block.x)
@@ -120,7 +120,9 @@ class WgmmaPrefill:
                         self._load_keys(k_slot, work, key + tiles.tile_k)
                     self._load_values(v_slot, work, key, landed_phase)
 
-    def _load(self, tensor_map: TensorMap, tile: SharedTile, full: MBarrier, work: Work, key: Value) -> None:
+    def _load(
+        self, tensor_map: TmaDescriptor, tile: SharedTile, full: MBarrier, work: QueryTile, key: Value
+    ) -> None:
         """Load a tile of keys or values. It is cut into TMA boxes that lie in one page, a lane to each."""
         b, tiles, boxes = self.b, self.tiles, tile.rows // self.box_rows
         full.arrive_expecting(tile.nbytes, where=b.lane == 0)
@@ -132,12 +134,12 @@ class WgmmaPrefill:
             tensor_map.load(tile.row_slice(box * self.box_rows, self.box_rows), corner, full)
         b.sync_warp()
 
-    def _load_keys(self, slot: Slot, work: Work, key: Value) -> None:
+    def _load_keys(self, slot: Slot, work: QueryTile, key: Value) -> None:
         slot.wait_empty()
         self._load(self.k_map, self.k_tile.stage(slot.stage), slot.full, work, key)
         slot.advance()
 
-    def _load_values(self, slot: Slot, work: Work, key: Value, landed_phase: Var) -> None:
+    def _load_values(self, slot: Slot, work: QueryTile, key: Value, landed_phase: Var) -> None:
         """Rows that no query sees may hold NaN, and 0 * NaN is NaN, so they are cleared once they arrive."""
         b, tile = self.b, self.v_tile.stage(slot.stage)
         slot.wait_empty()
@@ -154,7 +156,7 @@ class WgmmaPrefill:
                 slot.full.arrive(where=b.lane == 0)
         slot.advance()
 
-    def _clear_unseen(self, tile: SharedTile, work: Work, key: Value) -> None:
+    def _clear_unseen(self, tile: SharedTile, work: QueryTile, key: Value) -> None:
         b = self.b
         for row in b.range(b.lane // 8, tile.rows, 4, name="clear"):
             unseen = (key + row < work.first_key) | (key + row >= work.end_key)
@@ -196,7 +198,7 @@ class Consumer:
         with b.when(self.index == 0):
             self._wait_to_issue()
 
-    def _attend(self, work: Work, first: Value) -> None:
+    def _attend(self, work: QueryTile, first: Value) -> None:
         b, dtype, step = self.b, self.p.dtype, self.tiles.tile_k
         b.comment("Prologue: the first tile's scores and softmax.")
         queries = self._queries()
@@ -266,7 +268,7 @@ class Consumer:
             self.acc.wgmma(self.pv_atom, p_fragments, values.at(k=k))
         wgmma.commit(self.b)
 
-    def _softmax(self, work: Work, key: Value, s: RegisterTile) -> tuple[RegisterTile, RowValues]:
+    def _softmax(self, work: QueryTile, key: Value, s: RegisterTile) -> tuple[RegisterTile, RowValues]:
         """The tile's weights p, and the correction that `acc` needs before p @ v is added to it."""
         s = s.map(self.scores.capped)
         self.tiles.mask_tile(work, key, self.rows, s)

@@ -17,7 +17,7 @@ from ptxgen.runtime.manifest import (
     Argument,
     Buffer,
     Manifest,
-    Scalar,
+    ScalarArgument,
     Tiling,
     Workspace,
     leaves,
@@ -123,7 +123,7 @@ def _tensor_map(tiling: Tiling) -> Iterator[str]:
 
 def _rules(manifest: Manifest, argument: Argument) -> Iterator[str]:
     name = f"{argument.name}_"
-    if isinstance(argument, Scalar):
+    if isinstance(argument, ScalarArgument):
         if argument.dtype.is_float and argument.dtype.bits < 32:
             return  # C passes a 16-bit float as an integer, so it cannot compare it
         low, high = scalar_range(argument.dtype)
@@ -140,7 +140,8 @@ def _rules(manifest: Manifest, argument: Argument) -> Iterator[str]:
 
 def _declaration(argument: Argument) -> str:
     """The `_` keeps a name apart from C's keywords and from our own variables."""
-    return f"{_type(argument.dtype) if isinstance(argument, Scalar) else 'CUdeviceptr'} {argument.name}_"
+    c_type = _type(argument.dtype) if isinstance(argument, ScalarArgument) else "CUdeviceptr"
+    return f"{c_type} {argument.name}_"
 
 
 def _type(dtype: DType) -> str:
@@ -155,7 +156,7 @@ def _remark(argument: Argument) -> str:
             aliases = f", may be {' or '.join(argument.may_alias)}" * bool(argument.may_alias)
             early = ", read early, while any earlier kernel may still be running" * argument.read_early
             return f"{argument.direction} {argument.dtype}{list(argument.shape)}{aliases}{early}"
-        case Scalar():
+        case ScalarArgument():
             return str(argument.dtype) + f", usually {argument.default}" * (argument.default is not None)
     return "workspace" + ", zeroed once by the caller" * (isinstance(argument, Workspace) and argument.zeroed)
 

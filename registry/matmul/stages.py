@@ -49,7 +49,7 @@ class Plane(ABC):
         """Declare `stages * pitch` bytes. `b` and `inputs` have been set."""
 
     @abstractmethod
-    def use_tma(self, schedule: Schedule) -> Sequence[tma.TensorMap]:
+    def use_tma(self, schedule: Schedule) -> Sequence[tma.TmaDescriptor]:
         """Prepare for `load`."""
 
     @abstractmethod
@@ -104,11 +104,13 @@ class Tiles(TilePlane):
             return wgmma.Descriptor.of(tile.row_slice(first, tile.rows))
         return wgmma.Descriptor.of(tile.panels(first // tile.panel_columns, tile.columns), transposed=True)
 
-    def use_tma(self, schedule: Schedule) -> list[tma.TensorMap]:
+    def use_tma(self, schedule: Schedule) -> list[tma.TmaDescriptor]:
         tiles, self._schedule = self.tiles, schedule
         self._by_panels = tiles.columns // tiles.panel_columns % self.sharers == 0
         box_rows = tiles.rows // (1 if self._by_panels else self.sharers)
-        self._map = tma.TensorMap.declare(self.b, f"{self.matrix.name}_map", self._buffer, tiles, box_rows)
+        self._map = tma.TmaDescriptor.declare(
+            self.b, f"{self.matrix.name}_map", self._buffer, tiles, box_rows
+        )
         return [self._map]
 
     def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
@@ -211,12 +213,12 @@ class TablePlane(Plane):
         own = self._memory[stage] + first * outer_stride + group * group_stride
         return {offset: own + offset * outer_stride for offset in offsets}
 
-    def use_tma(self, schedule: Schedule) -> list[tma.TensorMap]:
+    def use_tma(self, schedule: Schedule) -> list[tma.TmaDescriptor]:
         b, buffer = self.b, self._buffer
         strides = [stride * buffer.dtype.bytes for stride in buffer.strides[-2::-1]]
         box = [*self.shape[::-1], *[1] * (len(buffer.shape) - 2)]
         address = b.tensor_map(f"{buffer.name}_map", buffer, buffer.shape[::-1], strides, box)
-        self._map = tma.TensorMap(b, address, self.shape[0])
+        self._map = tma.TmaDescriptor(b, address, self.shape[0])
         return [self._map]
 
     def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:

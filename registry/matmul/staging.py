@@ -126,7 +126,7 @@ class _StagedInput(_Slots):
         self, epilogue: ep.Tail, schedule: Schedule, name: str, first: SharedTile, count: int, warps: int
     ):
         super().__init__(epilogue, schedule, name, first, count)
-        self.map = tma.TensorMap.declare(self.b, f"{name}_input_map", epilogue.buffers[name], first)
+        self.map = tma.TmaDescriptor.declare(self.b, f"{name}_input_map", epilogue.buffers[name], first)
         self.full = MBarrier.array(self.b, f"{name}_full", warps * count, 1)
         self.parity = self.b.var(u32, 0)
 
@@ -172,7 +172,9 @@ class _StagedOutput(_Slots):
     ):
         super().__init__(epilogue, schedule, name, first, count)
         self.map = (
-            tma.TensorMap.declare(self.b, f"{name}_map", epilogue.buffers[name], first) if by_tma else None
+            tma.TmaDescriptor.declare(self.b, f"{name}_map", epilogue.buffers[name], first)
+            if by_tma
+            else None
         )
 
     def fill(self, own: WarpOutput, index: int, blocks: Mapping[Block, Sequence[Value]]) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ptxgen import options
 from ptxgen.blocks.reduction_group import State
-from ptxgen.blocks.row_tile import Rows, RowTile
+from ptxgen.blocks.row_tile import RowLaunch, RowTile
 from ptxgen.dtypes import Array, DType
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Value, fma, rsqrt, shuffle_xor, sqrt
@@ -49,7 +49,7 @@ def norm(b: Builder, p: Norm) -> None:
     inputs = [buffers.input(name) for name in names]
     weights = [buffers.per_column(name, p.gamma_dtype or p.dtype) for name in p.weights]
     outputs = [buffers.output(name, may_alias=names) for name in ("y", "residual_out")[: len(names)]]
-    rows = Rows(b, p.schedule(b, p.hidden_size, _PER_THREAD), buffers.rows.count)
+    rows = RowLaunch(b, p.schedule(b, p.hidden_size, _PER_THREAD), buffers.rows.count)
     index = buffers.rows.index(rows.index)
 
     b.comment("Read the row")

@@ -11,7 +11,7 @@ import numpy as np
 from ptxgen import options
 from ptxgen.blocks.reduce import tree_reduce
 from ptxgen.blocks.reduction_group import State, reduce_lanes
-from ptxgen.blocks.row_tile import Rows, RowVectors
+from ptxgen.blocks.row_tile import RowLaunch, RowVectors
 from ptxgen.dtypes import Array
 from ptxgen.ptx import Builder, Value, exp2, maximum, reciprocal
 from ptxgen.registry.common.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
@@ -29,7 +29,7 @@ class Softmax(RowOptions):
 def softmax(b: Builder, p: Softmax) -> None:
     buffers = Buffers(b, p, p.dim)
     x, y = buffers.input("x"), buffers.output("y", may_alias=["x"])
-    rows = Rows(b, p.schedule(b, p.dim, _PER_THREAD), buffers.rows.count)
+    rows = RowLaunch(b, p.schedule(b, p.dim, _PER_THREAD), buffers.rows.count)
     index = buffers.rows.index(rows.index)
     row = rows.load(x[index])
 

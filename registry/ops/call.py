@@ -24,7 +24,7 @@ def size_class(count: int, classes: Sequence[int]) -> int:
 
 
 @dataclass(frozen=True)
-class Rows:
+class FlatRows:
     """An array whose leading axes count as one."""
 
     dtype: DType
@@ -88,7 +88,9 @@ class Call:
         self.buffers[name] = buffer or name
         return self[name]
 
-    def rows(self, name: str, buffer: str = "", shape: tuple[int, ...] | None = None, axes: int = 1) -> Rows:
+    def rows(
+        self, name: str, buffer: str = "", shape: tuple[int, ...] | None = None, axes: int = 1
+    ) -> FlatRows:
         """Pass an array with its last `axes` axes as they are, and all the others as one."""
         layout = self.whole(name, buffer, shape)
         split = len(layout.shape) - axes
@@ -102,7 +104,7 @@ class Call:
         stride = steps[-1][1] if steps else math.prod(trailing) * layout.dtype.bytes
         shape, strides = (math.prod(leading), *trailing), (stride, *layout.strides[split:])
         self.views[name] = replace(layout, shape=shape, strides=strides)
-        return Rows(layout.dtype, leading, trailing, layout.dense or layout.device is None)
+        return FlatRows(layout.dtype, leading, trailing, layout.dense or layout.device is None)
 
     def result(self, name: str, buffer: str, shape: tuple[int, ...], axes: int = 1) -> None:
         """An output of this shape, seen as rows: the array `name` if the caller gave one, else a new one."""

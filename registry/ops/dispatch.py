@@ -26,7 +26,7 @@ from ptxgen.runtime.frameworks import BY_TYPE, framework_of
 from ptxgen.runtime.manifest import Manifest
 from ptxgen.runtime.manifest_reader import parse_manifest
 from ptxgen.runtime.module import Module
-from ptxgen.runtime.plan import Plan, inspect
+from ptxgen.runtime.plan import CallPlan, inspect
 from ptxgen.runtime.workspaces import Workspaces
 from ptxgen.targets import Target
 from ptxgen.utils import plugins
@@ -112,7 +112,7 @@ class _Route:
         self._kernel = kernel = _load(name, tuple(parameters.items()), call.target)
         self._buffers = [call.buffers[name] for name in arrays]
         self._fixed = self._checked(call.scalars)
-        self._plan = Plan(
+        self._plan = CallPlan(
             kernel.module,
             kernel.manifest,
             device,

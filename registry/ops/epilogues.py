@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ptxgen.dtypes import DType
 from ptxgen.epilogue import Epilogue, Scalar, Tensor
 from ptxgen.epilogue.epilogue import EpilogueLike
-from ptxgen.epilogue.graph import Output
+from ptxgen.epilogue.graph import GraphOutput
 from ptxgen.epilogue.terms import ELEMENT_TYPES, EpilogueError, Input
 from ptxgen.errors import UsageError
 from ptxgen.registry.ops.call import Call
@@ -115,7 +115,7 @@ def _pass_input(call: Call, source: Input, acc: Accumulator, span: int) -> None:
         call.whole(name, shape=shape or (1,))
 
 
-def _pass_output(call: Call, keyword: str, buffer: str, output: Output, acc: Accumulator) -> None:
+def _pass_output(call: Call, keyword: str, buffer: str, output: GraphOutput, acc: Accumulator) -> None:
     if output.adds and keyword not in call:
         raise UsageError(f"the epilogue adds into `{output.name}`, so pass that array.")
     axes = "nm"[output.axis] if output.reduction else "mn"

@@ -5,7 +5,7 @@ from typing import Any
 
 from ptxgen.errors import UsageError
 from ptxgen.registry.common.row_options import BATCH_CLASSES
-from ptxgen.registry.ops.call import Call, Rows, size_class
+from ptxgen.registry.ops.call import Call, FlatRows, size_class
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
 from ptxgen.runtime.devices import DeviceLike
@@ -58,7 +58,7 @@ def softmax(x: Any, dim: int = -1, *, out: Any = None, device: DeviceLike = "aut
     return run(_softmax, (dim,), device, x=x, out=out)
 
 
-def last_axis(call: Call, name: str, dim: object = -1) -> Rows:
+def last_axis(call: Call, name: str, dim: object = -1) -> FlatRows:
     rows = rows_of(call, name)
     call.dtype(name)
     if dim not in (-1, len(rows.leading)):
@@ -68,7 +68,7 @@ def last_axis(call: Call, name: str, dim: object = -1) -> Rows:
     return rows
 
 
-def row_layout(call: Call, x: Rows, *vectorised: str) -> dict[str, Hashable]:
+def row_layout(call: Call, x: FlatRows, *vectorised: str) -> dict[str, Hashable]:
     """Pass the call's rows, and give the parameters that every kernel over rows takes.
 
     An array that is not `vectorised` has one number for each row.

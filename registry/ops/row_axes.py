@@ -6,15 +6,17 @@ from dataclasses import replace
 from ptxgen.errors import UsageError
 from ptxgen.options import LARGEST_COUNT
 from ptxgen.registry.common.row_axes import MAX_ROW_AXES
-from ptxgen.registry.ops.call import Call, Rows
+from ptxgen.registry.ops.call import Call, FlatRows
 
 
-def rows_of(call: Call, name: str, axes: int = 1) -> Rows:
+def rows_of(call: Call, name: str, axes: int = 1) -> FlatRows:
     """An array's shape, split before its last `axes` axes."""
     layout = call[name]
     if (split := len(layout.shape) - axes) < 0:
         raise UsageError(f"{name} has shape {layout.shape}, but needs at least {axes} dimension(s).")
-    return Rows(layout.dtype, layout.shape[:split], layout.shape[split:], layout.dense or not layout.device)
+    return FlatRows(
+        layout.dtype, layout.shape[:split], layout.shape[split:], layout.dense or not layout.device
+    )
 
 
 def output(call: Call, name: str, buffer: str, shape: tuple[int, ...]) -> None:
@@ -27,7 +29,7 @@ def output(call: Call, name: str, buffer: str, shape: tuple[int, ...]) -> None:
 
 def pass_rows(
     call: Call,
-    rows: Rows,
+    rows: FlatRows,
     names: Sequence[str],
     unstrided: Collection[str] = (),
     max_axes: int = MAX_ROW_AXES,

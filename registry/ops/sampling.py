@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ptxgen.dtypes import f32, s32, s64
-from ptxgen.registry.ops.call import Call, Rows
+from ptxgen.registry.ops.call import Call, FlatRows
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.norms import last_axis, row_layout
 from ptxgen.registry.sampling.sample import INTEGER_SETTINGS, SETTINGS
@@ -51,7 +51,7 @@ def sample(
 _NUMBERS = (int, float, np.number)
 
 
-def _indices(call: Call, name: str, buffer: str, x: Rows) -> dict[str, Hashable]:
+def _indices(call: Call, name: str, buffer: str, x: FlatRows) -> dict[str, Hashable]:
     call.result("out", buffer, x.leading, axes=0)
     return {"index_dtype": call.dtype("out", (s32, s64)) if "out" in call else s64} | row_layout(
         call, x, name

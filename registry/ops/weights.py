@@ -8,7 +8,7 @@ from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import DType, f32, parse_dtype, s32, s64
 from ptxgen.epilogue import Epilogue, Scalar, Tensor
 from ptxgen.epilogue.epilogue import EpilogueLike
-from ptxgen.epilogue.graph import Graph
+from ptxgen.epilogue.graph import TermGraph
 from ptxgen.epilogue.terms import Input, apply
 from ptxgen.errors import UsageError
 from ptxgen.formats import FORMATS, QuantizedFormat, WeightFormat
@@ -88,7 +88,7 @@ def _around(epilogue: Epilogue, has_bias: bool, has_residual: bool) -> Epilogue:
     if has_residual and "residual" not in epilogue.inputs:
         results, first = epilogue.graph.results, epilogue.outputs[0]
         residual = apply("input", detail=Input("residual", Tensor))
-        epilogue = Epilogue(Graph(results | {first: results[first] + residual}))
+        epilogue = Epilogue(TermGraph(results | {first: results[first] + residual}))
     return epilogue
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from ptxgen import options
 from ptxgen.blocks.reduce import tree_reduce
 from ptxgen.blocks.reduction_group import merge_each
-from ptxgen.blocks.row_tile import Rows, RowSchedule, RowTile
+from ptxgen.blocks.row_tile import RowLaunch, RowSchedule, RowTile
 from ptxgen.dtypes import Array, f32, s32, u8, u16, u32
 from ptxgen.epilogue.elements import store
 from ptxgen.errors import UsageError
@@ -74,8 +74,8 @@ def quantize(b: Builder, p: Quantize) -> None:
     def length_of(group: Value) -> Value:
         return minimum(p.k - group % p.groups * p.length, p.length)
 
-    # To `Rows`, each group is a row of its own.
-    rows = Rows(b, _schedule(b, p), axes.count * p.groups, length_of if p.k % p.length else None)
+    # To `RowLaunch`, each group is a row of its own.
+    rows = RowLaunch(b, _schedule(b, p), axes.count * p.groups, length_of if p.k % p.length else None)
     row, group = rows.index // p.groups, rows.index % p.groups
 
     b.comment("Load the group")

@@ -6,7 +6,7 @@ import numpy as np
 
 from ptxgen import options
 from ptxgen.blocks.argmax import argmax
-from ptxgen.blocks.row_tile import Rows, RowSchedule
+from ptxgen.blocks.row_tile import RowLaunch, RowSchedule
 from ptxgen.dtypes import Array, DType, f32, s32, s64
 from ptxgen.ptx import Builder
 from ptxgen.registry.common.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
@@ -28,7 +28,7 @@ class ArgMax(RowOptions):
 def whole_rows(b: Builder, p: ArgMax) -> None:
     buffers = Buffers(b, p, p.length)
     x, index = buffers.input("x"), b.output("index", p.index_dtype, **buffers.rows.layout("index"))
-    rows = Rows(b, p.schedule(b, p.length, _PER_THREAD), buffers.rows.count)
+    rows = RowLaunch(b, p.schedule(b, p.length, _PER_THREAD), buffers.rows.count)
     row = buffers.rows.index(rows.index)
     _, column = argmax(rows.load(x[row]))
     index[row].store(column.to(p.index_dtype), where=rows.leader)
@@ -39,7 +39,7 @@ def runs(b: Builder, p: ArgMax) -> None:
     x = b.input("x", p.dtype, (p.length,), align=width * p.dtype.bytes)
     values, indices = b.output("values", f32, (count,)), b.output("indices", s32, (count,))
     schedule = RowSchedule(RUN, width, _RUN_THREADS, 1, RUN // _RUN_THREADS // width)
-    rows = Rows(b, schedule, count, (lambda run: p.length - run * RUN) if p.length % RUN else None)
+    rows = RowLaunch(b, schedule, count, (lambda run: p.length - run * RUN) if p.length % RUN else None)
     start = rows.index * RUN
     value, column = argmax(rows.load(x[start]))
     with b.when(rows.leader):
@@ -50,7 +50,7 @@ def runs(b: Builder, p: ArgMax) -> None:
 def final(b: Builder, p: ArgMax) -> None:
     values = b.input("values", f32, (p.length,), align=p.width(p.length) * f32.bytes)
     indices, index = b.input("indices", s32, (p.length,)), b.output("index", s32, (1,))
-    rows = Rows(b, p.schedule(b, p.length, _PER_THREAD), 1)
+    rows = RowLaunch(b, p.schedule(b, p.length, _PER_THREAD), 1)
     _, run = argmax(rows.load(values))
     with b.when(rows.leader):
         index.store(indices[run].load())

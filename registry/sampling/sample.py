@@ -16,7 +16,7 @@ from ptxgen.blocks.argmax import argmax, from_key, merge_best, to_key
 from ptxgen.blocks.philox import Philox
 from ptxgen.blocks.reduce import tree_reduce
 from ptxgen.blocks.reduction_group import State, merge_each
-from ptxgen.blocks.row_tile import Rows, RowTile, RowVector
+from ptxgen.blocks.row_tile import RowLaunch, RowTile, RowVector
 from ptxgen.dtypes import DType, bf16, f16, f32, s32, s64, u32, u64
 from ptxgen.ptx import Builder, Value, exp2, fma, log2, maximum, minimum, select, unpack
 from ptxgen.registry.common.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
@@ -69,7 +69,7 @@ def sample(b: Builder, p: Sample) -> None:
     }
     token = b.output("token", p.index_dtype, **buffers.rows.layout("token"))
     schedule = p.schedule(b, p.vocab_size, _PER_THREAD, min_threads=64)
-    rows = Rows(b, schedule, buffers.rows.count, resident_blocks=1)
+    rows = RowLaunch(b, schedule, buffers.rows.count, resident_blocks=1)
     index = buffers.rows.index(rows.index)
 
     b.comment("Read the row and its settings, and find the greedy choice")

@@ -11,7 +11,7 @@ import pytest
 
 import ptxgen
 from ptxgen.cli.kernels import for_targets
-from ptxgen.runtime.manifest import Buffer, Scalar, Workspace, leaves
+from ptxgen.runtime.manifest import Buffer, ScalarArgument, Workspace, leaves
 from tests.c.simulated_driver import SimulatedDriver
 from tests.cases import CASES, kernel_for
 
@@ -126,11 +126,13 @@ class CKernel:
 
     def launch(self, values):
         typed = [
-            (np.ctypeslib.as_ctypes_type(a.dtype.numpy) if isinstance(a, Scalar) else ctypes.c_uint64)(
-                values[a.name]
-            )
+            (
+                np.ctypeslib.as_ctypes_type(a.dtype.numpy)
+                if isinstance(a, ScalarArgument)
+                else ctypes.c_uint64
+            )(values[a.name])
             for a in self.declared.arguments
-            if isinstance(a, Buffer | Scalar | Workspace)
+            if isinstance(a, Buffer | ScalarArgument | Workspace)
         ]
         result = self.call("launch", *typed, ctypes.c_void_p())
         assert not (self.driver and self.driver.errors)

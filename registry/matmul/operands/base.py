@@ -22,7 +22,7 @@ import numpy as np
 from ptxgen.blocks.register_tile import Fragments, RegisterTile, RowValues
 from ptxgen.dtypes import Array
 from ptxgen.expr import Size
-from ptxgen.formats.base import Run
+from ptxgen.formats.base import WeightRun
 from ptxgen.ptx import Builder, Index, Pointer, Value
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Activations
@@ -33,7 +33,7 @@ from ptxgen.registry.matmul.stages import Plane, Stages, TilePlane, Tiles
 Rules: TypeAlias = Iterator[tuple[object, str]]
 """Whether each rule holds, and the rule. A rule may rely on those before it."""
 
-RowReader: TypeAlias = Callable[[Value], Iterator[Run]]
+RowReader: TypeAlias = Callable[[Value], Iterator[WeightRun]]
 """Gives the f32 weights of one slice of a row, in runs whose columns count from the row's start."""
 
 
@@ -54,7 +54,7 @@ class Factors(NamedTuple):
     shifts: RowValues | None = None
 
 
-class Decoder(ABC):
+class WeightDecoder(ABC):
     """One warp's way through the weights of one tile."""
 
     @abstractmethod
@@ -84,7 +84,7 @@ class WeightOperand(ABC):
     k: int
 
     is_direct: ClassVar[bool] = False
-    """Whether the MMA takes the stage as it is, so that the tiled loops need no `Decoder`."""
+    """Whether the MMA takes the stage as it is, so that the tiled loops need no `WeightDecoder`."""
     rescales: ClassVar[bool] = False
     """Whether the decoder may change the accumulators between k-tiles."""
 
@@ -144,7 +144,7 @@ class WeightOperand(ABC):
     def planes(self, c: GemmConfig) -> list[Plane]: ...
 
     @abstractmethod
-    def decoder(self, b: Builder, stages: Stages, tile: WarpTile) -> Decoder:
+    def decoder(self, b: Builder, stages: Stages, tile: WarpTile) -> WeightDecoder:
         """`stages.w` are the `planes`."""
 
     @property

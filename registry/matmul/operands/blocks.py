@@ -23,13 +23,13 @@ from ptxgen.blocks.tiles import CHUNK_BYTES
 from ptxgen.dtypes import Array, f32, pred, u8, u32, u64
 from ptxgen.expr import Size
 from ptxgen.formats import Group, QuantizedFormat, WeightFormat
-from ptxgen.formats.base import PART_COLUMNS, Run
+from ptxgen.formats.base import PART_COLUMNS, WeightRun
 from ptxgen.formats.halves import RowScaling, max_scale
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum
 from ptxgen.ptx.functions import WHOLE_WARP
 from ptxgen.registry.matmul.config import GemmConfig, main_loop
 from ptxgen.registry.matmul.inputs import Activations
-from ptxgen.registry.matmul.operands.base import Decoder, RowReader, Rules, WarpTile, WeightOperand
+from ptxgen.registry.matmul.operands.base import RowReader, Rules, WarpTile, WeightDecoder, WeightOperand
 from ptxgen.registry.matmul.operands.narrowed import K_TILE, NarrowedRows, declare_narrowed
 from ptxgen.registry.matmul.rows import RowLayout, Rows
 from ptxgen.registry.matmul.scheduler import Schedule, Work
@@ -105,7 +105,7 @@ class BlockWeights(WeightOperand):
     def planes(self, c: GemmConfig) -> list[Plane]:
         return [RawRows(self, c.tile_n)]
 
-    def decoder(self, b: Builder, stages: Stages, tile: WarpTile) -> Decoder:
+    def decoder(self, b: Builder, stages: Stages, tile: WarpTile) -> WeightDecoder:
         assert isinstance(stages.x, NarrowedRows) and isinstance(stages.w[0], RawRows)
         return _BlockDecoder(b, stages.w[0], stages.x, tile)
 
@@ -119,10 +119,10 @@ class BlockWeights(WeightOperand):
         matrix = first.unless(row % 2 == 1, others[0]) if others else first
         blocks = matrix[row // len(self.buffers)].cast(u8)
 
-        def read(index: Value) -> Iterator[Run]:
+        def read(index: Value) -> Iterator[WeightRun]:
             block = index // format.parts
             for run in format.read_weights(blocks + block * format.block_bytes, index % format.parts):
-                yield Run(block * format.block + run.column, run.weights)
+                yield WeightRun(block * format.block + run.column, run.weights)
 
         return read
 
@@ -177,12 +177,12 @@ class RawRows(Plane):
         self._buffers = [self.inputs.w[name] for name in self.w.buffers]
         self._stages = self.b.shared("w", u8, (stages, self.span, self.rows, self.row_pitch), BOX_ALIGNMENT)
 
-    def use_tma(self, schedule: Schedule) -> list[tma.TensorMap]:
+    def use_tma(self, schedule: Schedule) -> list[tma.TmaDescriptor]:
         """The maps count words, since a box is at most 256 elements wide."""
         b, (*outer, nbytes) = self.b, self._buffers[0].shape
         dims, box = (nbytes // 4, math.prod(outer)), (self.row_pitch // 4, self.rows)
         addresses = [b.tensor_map(f"{w.name}_map", w.cast(u32), dims, [nbytes], box) for w in self._buffers]
-        self._maps = [tma.TensorMap(b, address, self.rows) for address in addresses]
+        self._maps = [tma.TmaDescriptor(b, address, self.rows) for address in addresses]
         return self._maps
 
     def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
@@ -258,7 +258,7 @@ class RawRows(Plane):
         return (start % CHUNK_BYTES).multiple_of(self.alignment)
 
 
-class _BlockDecoder(Decoder):
+class _BlockDecoder(WeightDecoder):
     def __init__(self, b: Builder, w: RawRows, x: NarrowedRows, tile: WarpTile) -> None:
         self.b, self.w, self.x, self.tile = b, w, x, tile
         self._own = tile.first_n + b.lane // 4

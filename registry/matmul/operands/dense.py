@@ -10,7 +10,7 @@ import numpy as np
 from ptxgen.blocks.register_tile import RowValues
 from ptxgen.blocks.vectors import load_floats
 from ptxgen.dtypes import Array, f32, u32
-from ptxgen.formats.base import Run
+from ptxgen.formats.base import WeightRun
 from ptxgen.ptx import Builder, Pointer, Value
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import GlobalMatrix
@@ -57,10 +57,10 @@ class DenseWeights(PackedRows):
         return math.gcd(self.k, 16) if self.matrix.k_major else 1
 
     def row_reader(self, buffers: Mapping[str, Pointer], row: Value) -> RowReader:
-        def read(index: Value) -> Iterator[Run]:
+        def read(index: Value) -> Iterator[WeightRun]:
             column = index * self.slice_columns
             start = buffers[self.matrix.name][self.matrix.stored(row, column)]
-            yield Run(column, load_floats(start, self.slice_columns))
+            yield WeightRun(column, load_floats(start, self.slice_columns))
 
         return read
 

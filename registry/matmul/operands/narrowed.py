@@ -97,7 +97,7 @@ class NarrowedRows(TilePlane):
     def allocate(self, stages: int) -> None:
         self.tiles = SharedTile.declare(self.b, "x", f16, self.tile_m, _PART, stages)
 
-    def use_tma(self, schedule: Schedule) -> list[tma.TensorMap]:
+    def use_tma(self, schedule: Schedule) -> list[tma.TmaDescriptor]:
         return []
 
     def begin(self, work: Work) -> None:

@@ -19,11 +19,18 @@ from ptxgen.blocks.tiles import CHUNK_BYTES
 from ptxgen.blocks.vectors import load_words
 from ptxgen.dtypes import DType, u8
 from ptxgen.expr import Size
-from ptxgen.formats.base import Run
+from ptxgen.formats.base import WeightRun
 from ptxgen.ptx import Builder, Index, Pointer, Value, minimum
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import GlobalMatrix
-from ptxgen.registry.matmul.operands.base import Decoder, Factors, RowReader, Rules, WarpTile, WeightOperand
+from ptxgen.registry.matmul.operands.base import (
+    Factors,
+    RowReader,
+    Rules,
+    WarpTile,
+    WeightDecoder,
+    WeightOperand,
+)
 from ptxgen.registry.matmul.stages import Entries, Plane, Stages, TablePlane, Tiles
 
 FRAGMENT_BYTES = 2 * CHUNK_BYTES
@@ -123,7 +130,7 @@ class PackedRows(WeightOperand):
         ]
         return [Tiles(self.codes, c, self.bits, is_x=False), *tables]
 
-    def decoder(self, b: Builder, stages: Stages, tile: WarpTile) -> Decoder:
+    def decoder(self, b: Builder, stages: Stages, tile: WarpTile) -> WeightDecoder:
         return _TileDecoder(b, self, stages, tile)
 
     @property
@@ -134,7 +141,7 @@ class PackedRows(WeightOperand):
         start, each = buffers[self.codes.name][row], self.slice_columns // self.fields
         length, scale = math.gcd(self.k, 16), self.final_scale(buffers, on_tensor_cores=False)
 
-        def read(index: Value) -> Iterator[Run]:
+        def read(index: Value) -> Iterator[WeightRun]:
             words = load_words(start + index * CHUNK_BYTES, 4)
             for first in range(0, self.slice_columns, length):
                 column = index * self.slice_columns + first
@@ -145,7 +152,7 @@ class PackedRows(WeightOperand):
                     (j % each * self.fields + j // each) * self.bits for j in range(first, first + length)
                 )
                 codes = [words[at // 32] >> at % 32 & (1 << self.bits) - 1 for at in starts]
-                yield Run(column, [_scaled(self.value(code, entries), scale) for code in codes])
+                yield WeightRun(column, [_scaled(self.value(code, entries), scale) for code in codes])
 
         return read
 
@@ -154,7 +161,7 @@ def _scaled(value: Value, scale: Value | float) -> Value:
     return value if isinstance(scale, float) and scale == 1 else value * scale
 
 
-class PackedDecoder(Decoder):
+class PackedDecoder(WeightDecoder):
     """A subclass says where the codes and the tables' entries are. Each is read when it is first needed."""
 
     def __init__(self, b: Builder, w: PackedRows, buffers: Mapping[str, Pointer], rows: int) -> None:

@@ -15,7 +15,7 @@ from ptxgen.blocks.register_tile import ColumnValues, Fragments, RegisterTile
 from ptxgen.blocks.row_stream import ROWS
 from ptxgen.blocks.tile_copy import commit_copies, copy_chunk, wait_for_copies
 from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile, load_matrices
-from ptxgen.blocks.tma import TensorMap, finish_reads
+from ptxgen.blocks.tma import TmaDescriptor, finish_reads
 from ptxgen.dtypes import DType, f32, s32, u8, u32
 from ptxgen.ptx import Builder, Index, Pointer, Value, minimum, select, shuffle_xor
 from ptxgen.registry.matmul.config import GemmConfig
@@ -119,7 +119,7 @@ class _WindowOfX:
                 shape=(*buffer.shape[:-1], self.depth // self.line, self.line),
                 strides=(*buffer.strides[:-1], self.line, 1),
             )
-            self.map = TensorMap.declare(b, "x_map", folded, self.lines, self.length // self.line)
+            self.map = TmaDescriptor.declare(b, "x_map", folded, self.lines, self.length // self.line)
             self.map.prefetch(where=b.thread.x == 0)
             self.arrived, self.phase = MBarrier.array(b, "x_arrived", 1, arrivals=1), b.var(u32, 0)
 
