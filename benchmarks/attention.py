@@ -21,13 +21,13 @@ DECODE_CASES = ((1, 1024, 1.08, 1.8), (1, 8192, 1.08, 1.4), (1, 32768, 1.08, 1.1
 
 
 def normal(*shape: int) -> Any:
-    """Drawn on the GPU, since numpy takes seconds over this many."""
+    """Normal values drawn on the GPU, since numpy would take seconds over this many."""
     drawn = torch.randn(shape, device="cuda", dtype=torch.bfloat16)
     return drawn.view(torch.int16).cpu().numpy().view(bf16.numpy)
 
 
 def in_f32(q: Any, k: Any, v: Any, causal: bool = False) -> Any:
-    """A head at a time, so that the scores fit in memory."""
+    """Reference attention, computed a head at a time so that the scores fit in memory."""
     q, k, v = (to_torch(x) for x in (q, k, v))
     y = torch.empty(q.shape, device="cuda")
     with sdpa_kernel(SDPBackend.MATH):

@@ -29,7 +29,7 @@ def bias_gelu(a: Any, b: Any, bias: Any) -> Any:
 
 
 def swiglu(a: Any, b: Any) -> Any:
-    """With the gates in one half, which suits an unfused kernel better than interleaved columns."""
+    """The gates are in one half, which suits an unfused kernel better than interleaved columns."""
     gate, up = (a @ b.T).chunk(2, dim=1)
     return silu(gate) * up
 

@@ -9,7 +9,15 @@ from typing import Any
 import torch
 
 import ptxgen
-from benchmarks.harness import Contender, Table, ours_on_tensors, run_sections, take_turns, torch_peer, tuned
+from benchmarks.harness import (
+    Contender,
+    Table,
+    ours_on_tensors,
+    run_sections,
+    time_interleaved,
+    torch_peer,
+    tuned,
+)
 
 LARGE = [(2048,) * 3, (4096,) * 3, (8192,) * 3, (512, 6144, 4096), (512, 28672, 4096), (512, 4096, 14336)]
 FEW_ROWS = [(16, 14336, 4096), (128, 14336, 4096)]
@@ -29,7 +37,7 @@ class GemmCase:
         )
         self.inputs, b = {"a": a, "b": b}, b.T if transpose_b else b
         self.expected = a.double() @ b.double()
-        if dtype == "e4m3":  # like ours, its sums stay in the tensor cores
+        if dtype == "e4m3":  # like ours, it accumulates in the tensor cores, with no promotion
             one = torch.ones((), device="cuda")
             settings = {"scale_a": one, "scale_b": one, "out_dtype": torch.bfloat16, "use_fast_accum": True}
             self.peer = torch_peer("cuBLASLt", lambda a, b: torch._scaled_mm(a, b, **settings), a=a, b=b)
@@ -62,7 +70,7 @@ def bf16() -> None:
 
 
 def weights() -> None:
-    """With b stored as a linear layer's weights are."""
+    """GEMMs with b stored as a linear layer's weights are."""
     _against_cublas(transpose_b=True)
 
 
@@ -95,7 +103,7 @@ def cost_model() -> None:
     table = Table("The cost model's pick beside the tuned configuration")
     for shape in LARGE + FEW_ROWS:
         case = GemmCase(shape)
-        picked, best = take_turns(case.untuned(), case.tuned())
+        picked, best = time_interleaved(case.untuned(), case.tuned())
         table.row(case.name, f"{picked:.1f} µs", f"tuned {best:.1f} µs", best / picked, must=1 / 1.1)
 
 

@@ -6,7 +6,7 @@ Shapes are n x k. A share of the ceiling counts the bytes of the weights alone.
 import numpy as np
 
 import ptxgen
-from benchmarks.harness import Contender, Table, ours, run_sections, take_turns, torch_peer
+from benchmarks.harness import Contender, Table, ours, run_sections, time_interleaved, torch_peer
 from benchmarks.llama_cpp_peer import llama_cpp_peer
 
 SHAPES = {
@@ -47,7 +47,9 @@ def against_llama_cpp(
     if peer := llama_cpp_peer(format, us.inputs["x"], us.inputs["w"], y):
         table.versus(case, us, peer, *targets)
     else:
-        table.row(case, f"{take_turns(us)[0]:.2f} µs", "llama.cpp with CUDA is not installed", float("nan"))
+        table.row(
+            case, f"{time_interleaved(us)[0]:.2f} µs", "llama.cpp with CUDA is not installed", float("nan")
+        )
 
 
 def k_quants() -> None:
@@ -79,11 +81,11 @@ def bf16() -> None:
 
 
 def rows() -> None:
-    table = Table(f"Several rows and fused tails, Q4_K {N} × {K}")
+    table = Table(f"Small M and fused epilogues, Q4_K {N} × {K}")
     for m in 2, 4, 8, 16:
         us, y = contender("BatchedQ4KGemv", m=m)
         against_llama_cpp(table, f"{m} rows", "q4_k", us, y, *((1.25, 1.6) if m > 2 else ()))
-    fused, plain = take_turns(contender("FusedRmsNormGateUpSwigluQ4K")[0], contender("Q4KGemv")[0])
+    fused, plain = time_interleaved(contender("FusedRmsNormGateUpSwigluQ4K")[0], contender("Q4KGemv")[0])
     table.row(
         "norm + gate/up + SwiGLU", f"{fused:.2f} µs", f"two GEMVs {2 * plain:.2f} µs", 2 * plain / fused, 1
     )
@@ -101,7 +103,7 @@ def variants() -> None:
         us, y = contender(variant.name)
         like = "f32" if transposed else str(variant.preset["format"]), len(np.atleast_2d(y))
         if like not in tuned_times:
-            (tuned_times[like],) = take_turns(contender("QuantizedGemv", format=like[0], m=like[1])[0])
+            (tuned_times[like],) = time_interleaved(contender("QuantizedGemv", format=like[0], m=like[1])[0])
         time, tuned = us.microseconds(), tuned_times[like] * sum(name[0] == "w" for name in us.inputs)
         table.row(variant.name, f"{time:.2f} µs", f"tuned {tuned:.2f} µs", tuned / time, 0.5, 0.8)
 

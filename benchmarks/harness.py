@@ -25,8 +25,8 @@ from ptxgen.registry.tuning.winners import usual_tuning
 from ptxgen.runtime import resolve_device
 from ptxgen.runtime.timing import Copies, copies_needed, time_launches
 
-TURNS = 3
-"""Long kernels heat the card and slow it down, so we and the peer take turns."""
+ROUNDS = 3
+"""Long kernels heat the card and slow it down, so our timings and the peer's are interleaved."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Contender:
 
 
 def tuned(name: str, **options: Any) -> Kernel:
-    """With the configuration that `ops` would take: this GPU's winner, or else the cost model's pick."""
+    """A kernel with the configuration that `ops` would take: the tuned one, or the cost model's."""
     target, gpu = native_target("cuda").name, resolve_device("cuda").name
     config = usual_tuning().config(find_variant(name), options, target, gpu)
     return build(name, target=target, config=config, **options)
@@ -62,7 +62,7 @@ def ours(kernel: Kernel, expected: Callable[..., Mapping[str, Any]] | None = Non
 
 
 def on_copies(kernel: Kernel, inputs: Mapping[str, Any]) -> Contender:
-    """For a kernel that has been checked on these numpy inputs."""
+    """A contender from a kernel that has been checked on these numpy inputs."""
     copies = Copies(kernel.program, inputs)
     return Contender(
         kernel.name, lambda: copies.time(kernel.program).microseconds, copies.nbytes, kernel.flops, inputs
@@ -116,7 +116,7 @@ def torch_peer(name: str, function: Callable[..., Any], /, **arguments: Any) -> 
     touched = tensors(list(first.values())) + tensors(function(**first))
     nbytes = sum({tensor.data_ptr(): tensor.nbytes for tensor in touched}.values())
     copies = _clones(first, nbytes)
-    results = {}  # kept, or torch would write each result over the last, in the cache
+    results = {}  # If they were freed, torch would write each result over the last, in L2.
 
     def launch(index: int, stream: int) -> None:
         with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
@@ -125,14 +125,14 @@ def torch_peer(name: str, function: Callable[..., Any], /, **arguments: Any) -> 
     return Contender(name, lambda: time_launches(launch, len(copies)).microseconds, nbytes)
 
 
-def take_turns(*contenders: Contender) -> list[float]:
+def time_interleaved(*contenders: Contender) -> list[float]:
     """The median microseconds of each."""
-    turns = [[contender.microseconds() for contender in contenders] for _ in range(TURNS)]
+    turns = [[contender.microseconds() for contender in contenders] for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*turns, strict=True)]
 
 
 def run_sections(*sections: Callable[[], None]) -> None:
-    """Those that the command line names, or else all."""
+    """Run the sections that the command line names, or else all."""
     by_name = {section.__name__: section for section in sections}
     if unknown := [name for name in sys.argv[1:] if name not in by_name]:
         sys.exit(f"There is no section {unknown[0]}. There are: {', '.join(by_name)}.")
@@ -151,7 +151,7 @@ class Table:
         self, case: str, us: Contender, peer: Contender, must: float | None = None, aim: float | None = None
     ) -> float:
         """Add a row that compares two contenders, and return its ratio."""
-        our_time, peer_time = take_turns(us, peer)
+        our_time, peer_time = time_interleaved(us, peer)
         theirs = f"{peer.name} {_speed(peer_time, us.flops)}"
         return self.row(case, _speed(our_time, us.flops), theirs, peer_time / our_time, must, aim)
 
@@ -159,7 +159,7 @@ class Table:
         self, case: str, us: Contender, must: float | None = None, aim: float | None = None, nbytes: int = 0
     ) -> float:
         """Add a row for a share of the read ceiling. `nbytes` counts in place of all the buffers' bytes."""
-        (microseconds,), ceiling = take_turns(us), read_ceiling()
+        (microseconds,), ceiling = time_interleaved(us), read_ceiling()
         rate = (nbytes or us.nbytes) / microseconds * 1e6
         figures = f"{_speed(microseconds)}, {rate / 1e12:.2f} TB/s", f"ceiling {ceiling / 1e12:.2f} TB/s"
         return self.row(case, *figures, rate / ceiling, must, aim, style="{:.1%}")

@@ -21,7 +21,7 @@ from benchmarks.harness import Contender
 from ptxgen.runtime.timing import copies_needed
 
 _PRODUCTS = 128
-"""At least this many to a graph, so that the gap between replays does not count."""
+"""A graph holds at least this many products, so that the gap between replays does not count."""
 _REPLAYS = 4
 
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import ptxgen
-from benchmarks.harness import Contender, Table, run_sections, take_turns
+from benchmarks.harness import Contender, Table, run_sections, time_interleaved
 from benchmarks.llama_cpp_peer import LlamaCppDecoder
 from ptxgen import llm
 from tests.unit.llm.models import write_gguf
@@ -123,7 +123,7 @@ def speed() -> None:
         def contender(seconds: Callable[..., float], runner: object) -> Contender:
             return Contender("", lambda: seconds(runner, held, count) * 1e6 / (count or held))
 
-        times = take_turns(contender(_ours, decoder), *([contender(_theirs, peer)] if peer else []))
+        times = time_interleaved(contender(_ours, decoder), *([contender(_theirs, peer)] if peer else []))
         us, them = 1e6 / times[0], 1e6 / times[1] if peer else float("nan")
         table.row(case, f"{us:.0f} tokens/s", f"llama.cpp {them:.0f} tokens/s", us / them, must, aim)
         return us
@@ -138,7 +138,7 @@ def speed() -> None:
 
 
 def print_first_token(path: str) -> None:
-    """When it came, and this process's mebibytes on the GPU, its context included."""
+    """Print when the first token came, and this process's MiB on the GPU, its context included."""
     decoder = llm.Decoder(llm.load(path), CONTEXT, "cuda")
     next(decoder.generate(TOKENS[:PROMPT], 1))
     now, query = time.time(), ["--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
@@ -147,7 +147,7 @@ def print_first_token(path: str) -> None:
 
 
 def start_up() -> None:
-    """From the start of a process. The file is in the operating system's cache."""
+    """The time from the start of a process to its first token, with the file in the page cache."""
     table, path = Table("Starting Llama-3-8B's shapes"), str(model_file())
     script = f"from benchmarks.model import print_first_token; print_first_token({path!r})"
     with tempfile.TemporaryDirectory() as cache:

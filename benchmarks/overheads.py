@@ -29,7 +29,7 @@ def _triton_rms_norm(x, weight, y, columns: tl.constexpr):
 
 
 def _calls() -> dict[str, Callable[[], Any]]:
-    """Each makes its own result."""
+    """The calls to time. Each allocates its own result."""
     x, weight = torch.randn(2, 4, COLUMNS, device="cuda").bfloat16(), torch.randn(COLUMNS).cuda().bfloat16()
     w = torch.zeros(ptxgen.FORMATS["q4_k"].shape(COLUMNS, COLUMNS), device="cuda", dtype=torch.uint8)
     row = x[0, 0]
@@ -41,7 +41,7 @@ def _calls() -> dict[str, Callable[[], Any]]:
 
 
 def _on_the_host(name: str, call: Callable[[], Any]) -> Contender:
-    """So few calls at a time that the GPU's queue never fills."""
+    """Time the host alone, by making so few calls at a time that the GPU's queue never fills."""
 
     def turn() -> float:
         torch.cuda.synchronize()
@@ -62,7 +62,7 @@ def calls() -> None:
 
 
 def print_first_call(name: str) -> None:
-    """Its microseconds. The imports are done, and the GPU is awake."""
+    """Print the microseconds of a first call, once the imports are done and the GPU is initialised."""
     call = _calls()[name]
     torch.cuda.synchronize()
     start = time.perf_counter()

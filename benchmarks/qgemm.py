@@ -9,7 +9,7 @@ import numpy as np
 
 import ptxgen
 from benchmarks.gemv import DISTINCT_ROWS, K, N, against_llama_cpp, contender
-from benchmarks.harness import Contender, Table, ours, run_sections, take_turns, to_torch, torch_peer
+from benchmarks.harness import Contender, Table, ours, run_sections, time_interleaved, to_torch, torch_peer
 from ptxgen.formats import FORMATS
 
 CASES = [
@@ -56,11 +56,11 @@ def int4() -> None:
         table.versus(case, us, torch_peer("torch", theirs, x=us.inputs["x"], w=w, scales=scales_and_zeros))
 
 
-def few_rows() -> None:
+def small_m() -> None:
     """Where the GEMM takes over from the GEMV."""
     table = Table(f"GEMM against GEMV, Q4_K {N} × {K}")
     for m in 4, 8, 16, 32:
-        gemm, gemv = take_turns(
+        gemm, gemv = time_interleaved(
             *(contender(name, m=m, format="q4_k")[0] for name in ("QuantizedGemm", "QuantizedGemv"))
         )
         table.row(f"{m} rows", f"{gemm:.2f} µs", f"GEMV {gemv:.2f} µs", gemv / gemm)
@@ -83,4 +83,4 @@ def growth() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(gguf, int4, few_rows, growth)
+    run_sections(gguf, int4, small_m, growth)

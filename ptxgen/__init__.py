@@ -62,7 +62,7 @@ __all__ = [
 ]  # fmt: skip
 
 # Names are imported on first use, so that `import ptxgen` costs nothing.
-_HOMES = {
+_NAMES_BY_MODULE = {
     "": "epilogue mixed ops testing",
     "checking": "Report compare",
     "checking.ptxas": "assemble find_ptxas",
@@ -92,7 +92,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
+    for home, names in _NAMES_BY_MODULE.items():
         if name in names.split():
             module = __import__(f"ptxgen.{home or name}", fromlist=[name])
             globals()[name] = getattr(module, name) if home else module

@@ -20,20 +20,20 @@ class Launch:
     """Dynamic shared memory."""
     cluster: Dim3 | None = None
     dependent: bool = False
-    """The kernel may start before the previous one ends, and waits for it with `griddepcontrol.wait`."""
+    """PDL: the kernel may start before the previous one ends, and waits for it with `griddepcontrol.wait`."""
     cooperative: bool = False
-    """All blocks are resident at once, so they may wait on each other."""
+    """All CTAs are resident at once, so they may wait on each other."""
 
 
 @dataclass(frozen=True)
 class TensorMap:
-    """A tiled view of global memory for the copy engine. Axes are innermost first, as the driver has them."""
+    """A tiled view of global memory for TMA. Axes are innermost first, as the driver has them."""
 
     address: int
     dtype: DType
     dims: tuple[int, ...]
     strides: tuple[int, ...]
-    """In bytes, for every axis but the innermost."""
+    """The strides in bytes, for every axis but the innermost."""
     box: tuple[int, ...]
     swizzle: Literal[0, 32, 64, 128] = 0
 
@@ -74,7 +74,7 @@ class Device(ABC):
 
     @abstractmethod
     def resident_clusters(self, function: Any, launch: Launch) -> int:
-        """How many clusters (or blocks, without clusters) fit on the device at once. Ignores the grid."""
+        """How many clusters (or CTAs, without clusters) fit on the device at once. Ignores the grid."""
 
     @abstractmethod
     def encode(self, tensor_map: TensorMap) -> bytes:

@@ -15,7 +15,7 @@ Array: TypeAlias = NDArray[Any]
 @dataclass(frozen=True, repr=False)
 class DType:
     name: str
-    """As PTX spells it."""
+    """The type's name as PTX spells it."""
     bits: int
     kind: Literal["unsigned", "signed", "float", "predicate"]
     numpy_name: str
@@ -26,7 +26,7 @@ class DType:
     def numpy(self) -> np.dtype[Any]:
         if hasattr(np, self.numpy_name):
             return np.dtype(self.numpy_name)
-        import ml_dtypes  # only now: it takes longer than emitting a kernel
+        import ml_dtypes  # imported late, since that takes longer than emitting a kernel
 
         scalar: type[Any] = getattr(ml_dtypes, self.numpy_name)
         return np.dtype(scalar)

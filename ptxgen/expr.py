@@ -67,8 +67,9 @@ class Expr:
 Size: TypeAlias = int | Expr
 
 MULTIPROCESSORS = Expr("device", "multiprocessors")
+"""The number of SMs."""
 RESIDENT_CLUSTERS = Expr("device", "resident_clusters")
-"""How many of the launch's clusters (or blocks, if it has no clusters) the device holds at once."""
+"""How many of the launch's clusters (or CTAs, if it has no clusters) the device holds at once."""
 
 
 def ceil_div(a: Size, b: Size) -> Size:

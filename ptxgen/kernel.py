@@ -56,7 +56,7 @@ class Kernel:
 
     @property
     def flops(self) -> int | None:
-        """The arithmetic of one full-sized launch, for the kernels whose speed it sets."""
+        """The arithmetic of one full-sized launch, for the kernels that are compute-bound."""
         count = self.variant.family.flops
         return count(self._p) if count else None
 
@@ -124,7 +124,7 @@ class Kernel:
     ) -> Report:
         """Run on `sample_inputs(seed, **given)` and compare with the reference.
 
-        It runs again with every buffer at the least alignment that the manifest allows. `program` runs in
+        It runs again with every buffer at the min alignment that the manifest allows. `program` runs in
         the kernel's place, to check text that was exported earlier.
         """
         from ptxgen.checking import check
@@ -172,14 +172,14 @@ class Kernel:
         return expected_outputs(self.program, partial(self.variant.family.reference, self._p), given)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process builds it again by name."""
+        """A pickle holds only the request, so another process builds the kernel again by name."""
         from ptxgen import build
 
         given = {name: value for name, value in self.parameters.items() if value is not None}
         return partial(build, self.name, target=self.target, **given), ()
 
     def __deepcopy__(self, memo: object) -> Kernel:
-        """Nothing in it changes, and its variant may have no registered name."""
+        """A kernel is immutable, and could not be rebuilt if its variant has no registered name."""
         return self
 
     def __copy__(self) -> Kernel:

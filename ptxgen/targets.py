@@ -8,7 +8,7 @@ from ptxgen.utils.names import look_up
 MAX_BLOCK_THREADS = 1024
 MAX_BLOCK = (MAX_BLOCK_THREADS, MAX_BLOCK_THREADS, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
-PORTABLE_CLUSTER_BLOCKS = 8
+PORTABLE_CLUSTER_CTAS = 8
 """A larger cluster needs the launcher to ask for it."""
 STATIC_SHARED_BYTES = 48 * 1024
 """More shared memory must be dynamic, and needs the launcher to ask for it."""
@@ -21,9 +21,9 @@ class Target:
     ptx_version: tuple[int, int]
     """The first PTX version that knows this target."""
     shared_bytes: int
-    """The most shared memory that one block may use."""
+    """The max shared memory that one CTA may use."""
     resident_threads: int
-    """The most threads that one multiprocessor holds."""
+    """The max threads that one SM holds."""
 
     @property
     def portable(self) -> bool:
@@ -35,7 +35,7 @@ class Target:
         return sm >= self.sm if self.portable else sm == self.sm
 
     def shared_bytes_each(self, blocks: int) -> int:
-        """The shared memory that a block may use if `blocks` of them are to fit on a multiprocessor."""
+        """The shared memory that a CTA may use if `blocks` of them are to fit on an SM."""
         reserved = 1024 if self.sm >= 80 else 0
         return (self.shared_bytes + reserved) // blocks - reserved
 

@@ -31,7 +31,7 @@ class Family(Generic[P]):
     limit: Callable[[P], float | Mapping[str, float]] | None = None
     """The error that `verify` allows, for all outputs or by name. By default it follows the output's type."""
     flops: Callable[[P], int] | None = None
-    """For `bench`, where arithmetic rather than memory sets the speed."""
+    """The floating-point operations of a launch, which `bench` reports for a compute-bound kernel."""
     configurations: Callable[[P, Target], Sequence[Any]] | None = None
     """For `tune`: the values that its `config` parameter may take, the most promising first."""
     prepare: Callable[[P, Array], Array] | None = None
@@ -41,7 +41,7 @@ class Family(Generic[P]):
 @dataclass(frozen=True)
 class Variant:
     name: str
-    """In CamelCase, as `KernelType` has it."""
+    """The variant's name in CamelCase, as `KernelType` has it."""
     family: Family[Any]
     takes: Sequence[str | Option]
     """The family's parameters that users may set, and any options of the variant's own."""

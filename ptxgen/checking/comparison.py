@@ -11,9 +11,9 @@ from ptxgen.errors import UsageError
 
 EXACT = 0.0
 F16_LIMIT = 2e-3
-"""Quantised weights; operands narrowed to f16 or tf32; an f16 result."""
+"""The limit for quantised weights, for operands narrowed to f16 or tf32, and for an f16 result."""
 BF16_LIMIT = 8e-3
-"""Operands narrowed to bf16; a bf16 result; FP8 matrix instructions; f16 sums."""
+"""The limit for operands narrowed to bf16, a bf16 result, FP8 MMAs and f16 accumulators."""
 ELEMENT_FACTOR = 20
 """How many times the limit a single element may be off."""
 
@@ -21,12 +21,12 @@ _CHUNK_ELEMENTS = 1 << 20
 
 
 def f32_limit(k: int = 0) -> float:
-    """For f32 sums of `k` operands used as given."""
+    """The limit for f32 accumulation over `k` operands that are not narrowed."""
     return 1e-5 * math.sqrt(max(k, 4096) / 4096)
 
 
 def limit_for(dtype: object, k: int = 0) -> float:
-    """For a result of this type, summed in f32 over `k` operands."""
+    """The limit for a result of this type, accumulated in f32 over `k` operands."""
     element = parse_dtype(dtype)
     if element.is_integer:
         return EXACT
@@ -42,7 +42,7 @@ class Comparison:
     error: float
     """The worst row's norm of (out − ref) over the norm of ref. Infinite if a NaN or infinity differs."""
     element_error: float
-    """The worst element's, relative to the larger of its reference and that row's root mean square."""
+    """The worst element's error, relative to the larger of its reference and that row's root mean square."""
     limit: float
     fault: str = ""
     """Where and how the output is wrong, if it is."""

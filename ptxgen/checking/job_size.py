@@ -44,7 +44,7 @@ def too_large(kernel: Kernel, given: Mapping[str, Any]) -> str | None:
     if nbytes > MAX_BYTES:
         return f"its buffers take {-(-nbytes >> 20):,} MiB, and the limit is {MAX_BYTES >> 20} MiB"
 
-    # `flops` is for the most rows. With fewer, attention's work falls fastest: as their square.
+    # `flops` is for the max rows. With fewer, attention's work falls fastest: as their square.
     extents = [extent for name in declared.outputs for extent in declared.buffers[name].shape]
     axes = {leaf.name for extent in extents for leaf in leaves(extent) if leaf.op == "arg"}
     share = math.prod(sizes[name] / max(declared.scalars[name].high, 1) for name in axes)

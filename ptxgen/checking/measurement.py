@@ -16,7 +16,7 @@ class Measurement:
     timing: Timing | None
     """None if the kernel's numbers are wrong: its time would mean nothing."""
     nbytes: int
-    """Of all its buffers."""
+    """The total size of the kernel's buffers."""
     flops: int | None
 
     @property

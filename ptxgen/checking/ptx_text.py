@@ -101,7 +101,7 @@ def _scoped_tokens(text: str) -> Iterator[tuple[re.Match[str], _Scope]]:
 
 
 def without_comments(text: str) -> str:
-    """Every line keeps its number."""
+    """The text with its comments blanked, so that every line keeps its number."""
     return re.sub(
         _COMMENT, lambda found: found[0] if found[0][0] == '"' else "\n" * found[0].count("\n"), text
     )

@@ -24,11 +24,11 @@ class AssemblyError(PtxgenError):
 
 @dataclass(frozen=True)
 class Resources:
-    """What one entry takes: registers and bytes for each thread, static shared bytes for each block."""
+    """What one entry takes: registers and bytes for each thread, static shared bytes for each CTA."""
 
     registers: int
     spill_bytes: int
-    """Stored and loaded, together."""
+    """The bytes of spill stores and of spill loads, together."""
     stack_bytes: int
     shared_bytes: int
 
@@ -82,8 +82,8 @@ def quote_lines(log: str, ptx: str) -> str:
     source, quoted = ptx.split("\n"), []
     for message in log.strip().splitlines()[:_MAX_MESSAGES]:
         quoted.append(message)
-        if (place := re.search(r"line (\d+);", message)) and 0 < int(place[1]) <= len(source):
-            quoted.append(f"    {source[int(place[1]) - 1].strip()[:200]}")
+        if (location := re.search(r"line (\d+);", message)) and 0 < int(location[1]) <= len(source):
+            quoted.append(f"    {source[int(location[1]) - 1].strip()[:200]}")
     return "\n".join(quoted)
 
 

@@ -47,10 +47,10 @@ def check(
     # A second launch shows whether the first left its counters ready.
     launches = 2 if any(workspace.zeroed for workspace in declared.of_kind(Workspace).values()) else 1
     faults: list[str] = []
-    for turn in range(launches):
+    for repeat in range(launches):
         outputs, faults = _trial(program, inputs, expected, limits, place)
         if faults or not all(outputs.values()):
-            faults += ["right once, but wrong when launched again on the same workspace"] * turn
+            faults += ["right once, but wrong when launched again on the same workspace"] * repeat
             break
     else:
         if shifted:
@@ -80,7 +80,7 @@ def faults_when_shifted(
 
 @contextmanager
 def _unprofiled(device: Any) -> Iterator[None]:
-    """A simulator's profile is to describe the usual launch."""
+    """Pause a simulator's profile, since it should describe only the usual launch."""
     if (profile := getattr(device, "profile", None)) is None:
         yield
         return
@@ -131,7 +131,7 @@ def _fresh_arguments(
 
 
 def _poison(ref: Array, dtype: DType) -> Array:
-    """Wrong in every element, whatever the reference holds."""
+    """An array that is wrong in every element, whatever the reference holds."""
     if dtype.is_integer:
         return np.asarray(~ref.astype(dtype.numpy))
     poison = np.full(ref.shape, np.nan, dtype.numpy)

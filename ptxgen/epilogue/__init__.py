@@ -1,4 +1,4 @@
-"""Fused tails, written as Python functions.
+"""Fused epilogues, written as Python functions.
 
     def fused(acc, bias: ep.PerColumn, skip: ep.Tensor):
         return ep.gelu(acc + bias) + skip

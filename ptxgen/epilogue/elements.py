@@ -1,4 +1,4 @@
-"""Runs of elements of any type that an epilogue knows, between memory and f32 registers."""
+"""Moving vectors of any element type that an epilogue knows between memory and f32 registers."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -10,7 +10,7 @@ from ptxgen.ptx import Pointer, Value, permute_bytes, unpack
 
 
 class Fetched(NamedTuple):
-    """Loads that are under way. Nothing waits for them until `floats` is called."""
+    """Loads that are in flight. Nothing waits for them until `floats` is called."""
 
     registers: list[Value]
     dtype: DType
@@ -41,9 +41,9 @@ def store(pointer: Pointer, values: Sequence[Value], where: Value | None = None)
     elif (width := access_width(pointer, len(values))) >= 4:
         store_words(pointer, to_words(values, dtype), where)
     else:
-        pieces = pointer.cast(u16 if width == 2 else u8)
+        narrow_pointer = pointer.cast(u16 if width == 2 else u8)
         for i in range(0, len(values), width):
-            pieces[i // width].store(_to_bytes(values[i], values[i + width - 1], dtype), where)
+            narrow_pointer[i // width].store(_to_bytes(values[i], values[i + width - 1], dtype), where)
 
 
 def to_words(values: Sequence[Value], dtype: DType) -> list[Value]:

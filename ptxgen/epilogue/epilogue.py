@@ -48,19 +48,19 @@ class Epilogue:
         return self.graph.span
 
     def renamed(self, **names: str) -> Epilogue:
-        """With other names for inputs and outputs, as in `renamed(y="q", bias="bias_q")`."""
+        """A copy with other names for inputs and outputs, as in `renamed(y="q", bias="bias_q")`."""
         return self._with(names, {})
 
     def typed(self, **dtypes: object) -> Epilogue:
-        """With these element types for the inputs and outputs that state none."""
+        """A copy with these element types for the inputs and outputs that state none."""
         return self._with({}, {name: element_type(dtype) for name, dtype in dtypes.items()})
 
     def reading(self, name: str) -> Epilogue:
-        """With a tensor of this name in the accumulator's place."""
+        """A copy that reads a tensor of this name instead of the accumulator."""
         return self._with({}, {}, apply("input", detail=Input(name, Tensor)))
 
     def after(self, first: EpilogueLike) -> Epilogue:
-        """With the one output of `first` in the accumulator's place."""
+        """A copy that reads the one output of `first` instead of the accumulator."""
         (result,) = _graph_of(first).results.values()
         return self._with({}, {}, result)
 
@@ -152,7 +152,9 @@ def option(default: str = "acc") -> Epilogue:
             raise EpilogueError("the epilogue never uses the accumulator, `acc`.")
         return epilogue
 
-    return parsed(Epilogue(default), "a ready-made tail's name, or an expression: gelu(acc + bias)", parse)
+    return parsed(
+        Epilogue(default), "a ready-made epilogue's name, or an expression: gelu(acc + bias)", parse
+    )
 
 
 def activation_option(default: str) -> str:

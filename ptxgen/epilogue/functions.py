@@ -23,13 +23,13 @@ def _activation(function: F) -> F:
 
 @_function
 def minimum(a: Operand, b: Operand) -> Term:
-    """NaN if either is."""
+    """The smaller of the two, or NaN if either is NaN."""
     return apply("minimum", a, b)
 
 
 @_function
 def maximum(a: Operand, b: Operand) -> Term:
-    """NaN if either is."""
+    """The larger of the two, or NaN if either is NaN."""
     return apply("maximum", a, b)
 
 
@@ -119,7 +119,7 @@ def hardswish(x: Operand) -> Term:
 
 @_activation
 def gelu(x: Operand) -> Term:
-    """The tanh form."""
+    """GELU in its tanh approximation. `gelu_erf` is the exact form."""
     return apply("gelu", x)
 
 

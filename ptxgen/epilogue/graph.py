@@ -21,7 +21,7 @@ from ptxgen.epilogue.terms import (
 )
 
 MAX_TERMS = 256
-DEEPEST = 64
+MAX_DEPTH = 64
 MAX_BUFFERS = 16
 
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_]{0,39}")
@@ -46,8 +46,8 @@ class GraphOutput(NamedTuple):
 class TermGraph:
     def __init__(self, results: Mapping[str, object]) -> None:
         self.results = {name: as_term(result) for name, result in results.items()}
-        if max((result.depth for result in self.results.values()), default=0) > DEEPEST:
-            raise EpilogueError(f"an epilogue may nest {DEEPEST} operations deep at most.")
+        if max((result.depth for result in self.results.values()), default=0) > MAX_DEPTH:
+            raise EpilogueError(f"an epilogue may nest {MAX_DEPTH} operations deep at most.")
         self.terms = in_order(self.results.values())
         if len(self.terms) > MAX_TERMS:
             raise EpilogueError(f"an epilogue may have {MAX_TERMS} values at most, not {len(self.terms)}.")
@@ -55,7 +55,7 @@ class TermGraph:
         declared: list[Input] = [term.detail for term in self.terms if term.op == "input"]
         _check_names([*(source.name for source in declared), *self.results])
         self.inputs = {source.name: source for source in declared}
-        """In the order of their first use, which is that of the kernel's arguments."""
+        """The inputs, in the order of their first use, which is that of the kernel's arguments."""
         self.outputs = {name: _output(name, result) for name, result in self.results.items()}
         if not self.outputs:
             raise EpilogueError("an epilogue needs an output.")

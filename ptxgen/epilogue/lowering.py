@@ -31,11 +31,11 @@ def _fma(a: Operand, b: Operand, c: Operand) -> Term:
 
 
 def _polynomial(coefficients: Sequence[Operand], x: Term) -> Operand:
-    return reduce(lambda total, coefficient: _fma(total, x, coefficient), coefficients)
+    return reduce(lambda acc, coefficient: _fma(acc, x, coefficient), coefficients)
 
 
 class _Formulas:
-    """Accurate relative to each value, however far out in a tail, and never inf / inf."""
+    """Formulas that keep a small relative error for any argument, and never divide inf by inf."""
 
     def logistic(self, argument: Callable[[float], Term]) -> Term:
         """`argument(c)` gives c times the argument, so that c can join a formula's own constants."""
@@ -112,7 +112,7 @@ class _Formulas:
 
 
 class _QuickFormulas(_Formulas):
-    """On the hardware's tanh: half the special-function work, and enough for a 16-bit result."""
+    """Formulas that use `tanh.approx`. They halve the SFU's work, and are accurate enough for 16 bits."""
 
     def tanh(self, x: Term) -> Term:
         return apply("quick_tanh", x)

@@ -35,13 +35,14 @@ _WARPS = 8
 class Share(NamedTuple):
     """The rectangle of the accumulator that a group of lanes holds together, and reduces by shuffles.
 
-    The rectangles tile the matrix. Neighbouring lanes lie along a row, and the first holds the corner.
+    On tensor cores it is the warp tile. The rectangles tile the matrix.
+    Neighbouring lanes lie along a row, and the first holds the corner.
     """
 
     rows: int
     columns: int
-    lanes_across: int = 1
-    lanes_down: int = 1
+    lanes_per_row: int = 1
+    lanes_per_column: int = 1
 
 
 @dataclass(frozen=True)
@@ -49,13 +50,13 @@ class Reducer:
     empty: tuple[float, ...]
     """The state of no values."""
     single: Callable[[Value], Sequence[Operand]]
-    """The state of one."""
+    """Makes the state of one value."""
     join: Callable[[State, State], State]
     result: Callable[[State], Value] = lambda state: state[0]
     counts: bool = False
     """Whether the state starts with the number of values."""
 
-    def across_lanes(self, state: State, lanes: int, stride: int = 1) -> State:
+    def reduce_lanes(self, state: State, lanes: int, stride: int = 1) -> State:
         for step in range(lanes.bit_length() - 1):
             state = self.join(state, [shuffle_xor(part, stride << step) for part in state])
         return state
@@ -90,20 +91,21 @@ def _plain(combine: Combine, empty: float) -> Reducer:
     return Reducer((empty,), lambda x: [x], lambda a, b: [combine(a[0], b[0])])
 
 
-def _exp_below(x: Value, peak: Value) -> Value:
-    """exp(x - peak), which is 1 at the peak even if that is infinite."""
-    return select(x == peak, 1.0, exp2((x - peak) * LOG2_E))
+def _shifted_exp(x: Value, max_value: Value) -> Value:
+    """exp(x - max_value), which is 1 at the max even if that is infinite."""
+    return select(x == max_value, 1.0, exp2((x - max_value) * LOG2_E))
 
 
 def _join_exponentials(a: State, b: State) -> State:
-    """Of the largest value, and the sum of the exponentials of the values less that."""
-    peak = maximum(a[0], b[0])
-    return peak, fma(a[1], _exp_below(a[0], peak), b[1] * _exp_below(b[0], peak))
+    """As in online softmax, a state is the max and the sum of exp(x - max)."""
+    max_value = maximum(a[0], b[0])
+    return max_value, fma(a[1], _shifted_exp(a[0], max_value), b[1] * _shifted_exp(b[0], max_value))
 
 
 def _join_moments(a: State, b: State) -> State:
-    """Of the count; a shift; the mean less the shift; and the sum of squared distances from the mean.
+    """Chan's parallel variance, on shifted values.
 
+    A state is the count, a shift, the mean minus the shift, and the sum of squared distances from the mean.
     The shift is one of the values. Differences from it are exact, so a large mean costs no accuracy.
     """
     (a_count, a_shift, a_mean, a_squares), (b_count, b_shift, b_mean, b_squares) = a, b
@@ -152,7 +154,7 @@ class Reduction:
             joined = reducer.join(state, _load_state(partials[part], len(state)))
             for variable, value in zip(state, joined, strict=True):
                 variable.set(value)
-        result = reducer.result(reducer.across_lanes(state, 32))
+        result = reducer.result(reducer.reduce_lanes(state, 32))
         if self.op == "mean":
             result /= b.value(self.extent).to(f32)
         (self.output + element).store(result, b.lane == 0)

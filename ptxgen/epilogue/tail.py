@@ -24,13 +24,13 @@ class Frame:
     rows: Size | None
     """None if the kernel's buffers have no row axis."""
     columns: int
-    """The accumulator's. A gated output has half as many."""
+    """How many columns the accumulator has. A gated output has half as many."""
     dtype: DType
-    """Of the inputs and outputs that state none."""
+    """The element type of the inputs and outputs that state none."""
     width: int = 0
-    """How many neighbouring columns a thread takes at a time: a power of two, by default the fewest."""
+    """How many neighbouring columns a thread takes at a time: a power of two, by default the smallest."""
     align: int = 0
-    """In bytes, for tensors, if it is not that of a run of `width` columns."""
+    """The tensors' alignment in bytes. By default it is that of a vector of `width` columns."""
     batch: Size | None = None
     """Gives every buffer a leading axis. Each input's stride along it is a run-time size, which may be 0."""
     groups: Size | None = None
@@ -40,13 +40,13 @@ class Frame:
     period: int = 0
     """Makes per-column vectors this long. They then repeat along a row."""
     share: Share | None = None
-    """For reductions. Without one, each run leaves a partial result of its own."""
+    """Which lanes reduce together. Without it, each run leaves a partial result of its own."""
     quick: bool = False
     """Allows the hardware's tanh where no output is wider than 16 bits."""
 
 
 class Tail:
-    """Get one from `Epilogue.declare`."""
+    """An epilogue bound to one kernel's arguments. Get one from `Epilogue.declare`."""
 
     def __init__(self, b: Builder, graph: TermGraph, frame: Frame) -> None:
         self.b, self.graph, self.frame = b, graph, frame
@@ -84,7 +84,7 @@ class Tail:
         return self.scalars[switch] != 0 if switch else None
 
     def patch(self, row: Index, column: Index, **options: Any) -> Patch:
-        """The part of the accumulator that this thread holds, by its first row and column."""
+        """The fragment of the accumulator that this thread holds, by its first row and column."""
         return Patch(self, row, column, **options)
 
     def run(self, row: Index, column: Index, **options: Any) -> Run:

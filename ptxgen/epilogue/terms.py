@@ -20,7 +20,7 @@ ELEMENT_TYPES = (f32, f16, bf16, s8, e4m3, e5m2)
 REDUCTIONS = ("sum", "amax", "amin", "logsumexp", "mean", "variance")
 CONDITIONS = ("lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not")
 HALVES = ("even", "odd")
-LARGEST_POWER = 8
+MAX_POWER = 8
 
 _TERMS: WeakValueDictionary[tuple[Any, ...], Term] = WeakValueDictionary()
 
@@ -28,9 +28,9 @@ _TERMS: WeakValueDictionary[tuple[Any, ...], Term] = WeakValueDictionary()
 class EpilogueError(UsageError):
     """An epilogue that cannot be fused. The message starts with the line that wrote or used it."""
 
-    def __init__(self, cause: str, place: str | None = None) -> None:
-        place = place or users_line()
-        super().__init__(f"{place}: {cause}" if place else cause)
+    def __init__(self, cause: str, location: str | None = None) -> None:
+        location = location or users_line()
+        super().__init__(f"{location}: {cause}" if location else cause)
         self.cause = cause
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -86,8 +86,8 @@ class Term:
         return apply("div", other, self)
 
     def __pow__(self, power: int) -> Term:
-        if not isinstance(power, int | float) or power not in range(1, LARGEST_POWER + 1):
-            raise EpilogueError(f"`**` takes a whole number from 1 to {LARGEST_POWER}; see also `sqrt`.")
+        if not isinstance(power, int | float) or power not in range(1, MAX_POWER + 1):
+            raise EpilogueError(f"`**` takes a whole number from 1 to {MAX_POWER}; see also `sqrt`.")
         if power == 1:
             return self
         root = self ** (int(power) // 2)

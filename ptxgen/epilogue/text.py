@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ptxgen.epilogue.functions import FUNCTIONS, even, odd
-from ptxgen.epilogue.graph import DEEPEST, TermGraph
+from ptxgen.epilogue.graph import MAX_DEPTH, TermGraph
 from ptxgen.epilogue.terms import (
     ACCUMULATOR,
     KINDS,
@@ -27,8 +27,8 @@ from ptxgen.epilogue.terms import (
 from ptxgen.errors import UsageError
 from ptxgen.utils.names import look_up
 
-LONGEST = 32768
-"""Characters. The spelling of the largest graph is shorter."""
+MAX_EXPRESSION_LENGTH = 32768
+"""The limit in characters. Even the largest graph's text is shorter, so every epilogue can be read back."""
 
 # The names that need no declaration.
 _USUAL_KINDS = {"bias": PerColumn, "residual": Tensor, "alpha": Scalar, "beta": Scalar}
@@ -114,8 +114,8 @@ def parse(text: str) -> TermGraph:
 
 
 def _statements(text: str) -> list[ast.stmt]:
-    if len(text) > LONGEST:
-        raise EpilogueError(f"an expression may have {LONGEST} characters at most.")
+    if len(text) > MAX_EXPRESSION_LENGTH:
+        raise EpilogueError(f"an expression may have {MAX_EXPRESSION_LENGTH} characters at most.")
     try:
         with warnings.catch_warnings(action="ignore"):
             lines = text.removeprefix("\ufeff").splitlines()
@@ -123,7 +123,7 @@ def _statements(text: str) -> list[ast.stmt]:
     except (SyntaxError, ValueError) as error:
         raise EpilogueError(f"this is not an expression: {error.args[0]}.") from None
     except (RecursionError, MemoryError):
-        raise EpilogueError(f"an epilogue may nest {DEEPEST} operations deep at most.") from None
+        raise EpilogueError(f"an epilogue may nest {MAX_DEPTH} operations deep at most.") from None
     if not statements:
         raise EpilogueError("the expression is empty; `acc` leaves the result as it is.")
     return statements
@@ -163,8 +163,8 @@ class _Reader:
         return {name: self.term(value, 0) for name, value in named}
 
     def term(self, node: ast.expr, depth: int) -> Term:
-        if depth > DEEPEST:
-            raise EpilogueError(f"an epilogue may nest {DEEPEST} operations deep at most.")
+        if depth > MAX_DEPTH:
+            raise EpilogueError(f"an epilogue may nest {MAX_DEPTH} operations deep at most.")
         match node:
             case ast.Constant(int() | float() as number):
                 return as_term(number)

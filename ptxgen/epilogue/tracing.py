@@ -12,7 +12,7 @@ from ptxgen.epilogue.text import check_inputs, declared_by, undeclared, usual
 
 
 def trace(function: Callable[..., Any]) -> TermGraph:
-    """A fault in one step is reported at that step's line, and one of the whole at the function's."""
+    """An error in one step is reported at that step's line, and any other at the function's first line."""
     code = getattr(function, "__code__", None)
     definition = f"{code.co_filename}:{code.co_firstlineno}" if code else users_line()
     try:
@@ -27,10 +27,10 @@ def trace(function: Callable[..., Any]) -> TermGraph:
         results = function(*call.args, **call.kwargs)
     except (TypeError, AttributeError) as error:  # such as `math.exp(acc)`, `acc[0]` or `acc.sum()`
         frames = traceback.extract_tb(error.__traceback__)
-        places = [f"{f.filename}:{f.lineno}" for f in frames if code and f.filename == code.co_filename]
+        locations = [f"{f.filename}:{f.lineno}" for f in frames if code and f.filename == code.co_filename]
         raise EpilogueError(
             f"this cannot be fused ({error}); use operators and the functions of `ptxgen.epilogue`.",
-            places[-1] if places else definition,
+            locations[-1] if locations else definition,
         ) from error
     try:
         if not isinstance(results, Term | Mapping):

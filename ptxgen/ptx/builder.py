@@ -22,7 +22,7 @@ from ptxgen.targets import (
     MAX_BLOCK,
     MAX_BLOCK_THREADS,
     MAX_GRID,
-    PORTABLE_CLUSTER_BLOCKS,
+    PORTABLE_CLUSTER_CTAS,
     Target,
     parse_target,
 )
@@ -231,9 +231,9 @@ class Builder(Statics):
                 )
         if cluster is not None:
             self.require("barrier.cluster")
-            if math.prod(cluster) > PORTABLE_CLUSTER_BLOCKS:
+            if math.prod(cluster) > PORTABLE_CLUSTER_CTAS:
                 raise mistake(
-                    f"a cluster has at most {PORTABLE_CLUSTER_BLOCKS} blocks, not {tuple(cluster)}.",
+                    f"a cluster has at most {PORTABLE_CLUSTER_CTAS} blocks, not {tuple(cluster)}.",
                     UnsupportedError,
                 )
 

@@ -14,13 +14,13 @@ from ptxgen.pytorch.operators import OPERATORS
 from ptxgen.pytorch.weights import TABLES, is_scheme
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.numbers import SCALE_TYPES, ZERO_TYPES
-from ptxgen.registry.quantize.placement import home_of, moved
+from ptxgen.registry.quantize.placement import moved, placement_of
 from ptxgen.registry.quantize.weight import Stored, Weight, parse_scheme, scheme_of, stored_in, weight_of
 from ptxgen.runtime import Gpu
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _LAYOUT_VERSION = 1
-"""Of the tensors of a layer with separate scales. It must rise whenever their packing changes."""
+"""The version of the packing of a layer with separate scales. It must rise whenever that changes."""
 
 
 class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
@@ -205,7 +205,7 @@ def _quantized(format: str | None) -> QuantizedFormat:
 
 
 def _placeholder(layer: Layer) -> Weight:
-    """On the meta device, with the shapes and types that `mixed.pack` gives."""
+    """A `Weight` on the meta device, with the shapes and types that `mixed.pack` gives."""
 
     def empty(dtype: DType | None, *shape: int) -> Any:
         return dtype and torch.empty(shape, dtype=getattr(torch, dtype.numpy.name), device="meta")
@@ -227,5 +227,5 @@ def _tensor(array: Any) -> Any:
         return array.detach()
     if isinstance(array, list | tuple):
         return torch.tensor(array)
-    home = home_of(array)
+    home = placement_of(array)
     return moved(array, torch.device(str(home)) if isinstance(home, Gpu) else torch.get_default_device())

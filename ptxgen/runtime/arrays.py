@@ -96,7 +96,7 @@ class DeviceArray:
             raise UsageError("a device array has no mask. Pass the masked array's `.filled(value)`.")
         if self.layout.dense:
             image = pack(values, self.layout)
-        else:  # the bytes between our elements belong to others
+        else:  # the bytes between a strided view's elements must be left as they are
             image = self._download(stream)
             unpack(image, self.layout)[...] = values
         if image.size:

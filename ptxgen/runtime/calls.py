@@ -57,7 +57,7 @@ class Bound:
         self._parameters = self._plan.pack(values)
 
     def watch_tensors(self) -> "Bound":
-        """For a call that is launched later, by when torch may have freed or replaced a tensor's storage."""
+        """Check the tensors at each launch, since torch may free or replace their storage after `bind`."""
         self._tensors = [
             (name, array.data_ptr, array.data_ptr())
             for name, array in self._arrays.items()
@@ -136,7 +136,7 @@ class Bound:
         Bound._prepare(self)
 
     def _launch_on_borrowed(self, stream: int, capture: lifetimes.Capture | None) -> Any:
-        """With arrays that we know only by a protocol, whose owner knows nothing of our stream."""
+        """Launch on arrays that we know only by a protocol, whose owner knows nothing of our stream."""
         plan, arrays = self._plan, dict(self._arrays)
         assert plan.gpu
         if capture:
@@ -192,7 +192,7 @@ class Staged(Bound):
         self._host |= {name: on_host[name].window(addresses[name]) for name in addresses.keys() & on_host}
 
     def _signed(self, name: str, values: Array) -> Array:
-        """From what a host array's memory holds to its elements, or back."""
+        """Apply torch's negative bit, if the array has it. This converts memory to elements, or back."""
         return np.negative(values) if self._plan.on_host[name].negated else values
 
     def _image(self, name: str) -> Array:
@@ -207,7 +207,7 @@ class Staged(Bound):
         return image
 
     def upload(self, stream: int = 0) -> None:
-        """Outputs that were given go too: a kernel may leave parts of them alone."""
+        """Copy the inputs to the device, and any given outputs, since a kernel may write only a part."""
         given = {a.memory: name for name, a in self.on_device.items() if name not in self._plan.makers}
         for memory, name in given.items():
             if memory.nbytes:
@@ -233,7 +233,7 @@ class Staged(Bound):
         return [name for name in self._host if self._differs(name)]
 
     def _differs(self, name: str) -> bool:
-        """A piece at a time, so that checking a large array needs no further copy of it."""
+        """Compare in chunks, so that checking a large array needs no further copy of it."""
         memory, image = self.on_device[name].memory, self._image(name)
         for start in range(0, image.size, _COMPARED_BYTES):
             expected = image[start : start + _COMPARED_BYTES]

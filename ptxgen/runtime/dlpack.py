@@ -10,7 +10,7 @@ from ptxgen.runtime.layout import Layout, dense_strides
 CPU, CUDA, PINNED, MANAGED = 1, 2, 3, 13
 
 _VERSION = (1, 1)
-"""The first with FP8 types. Later minor versions keep the same structures."""
+"""The first DLPack version with FP8 types. Later minor versions keep the same structures."""
 _READ_ONLY, _IS_COPIED = 1, 2
 _IMMUTABLE = {"jax", "jaxlib", "tensorflow"}
 """Packages whose arrays must never change, but whose capsules are too old to have a flag that says so."""

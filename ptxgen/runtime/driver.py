@@ -14,7 +14,7 @@ _FAULTS = {700, 702, 710, 714, 715, 716, 717, 718, 719}
 """A kernel's fault is reported by whichever call comes next, and by every call after that."""
 _CURES = {
     2: "Free some GPU memory.",
-    701: "The block needs more registers than a multiprocessor has: use fewer threads.",
+    701: "The CTA needs more registers than an SM has: use fewer threads.",
     720: "A cooperative launch must fit on the GPU at once: use a smaller grid.",
     900: "This cannot be done while a CUDA graph is being captured: do it before the capture.",
     901: "An earlier call spoiled the capture of this CUDA graph.",

@@ -41,7 +41,7 @@ class Framework(ABC):
     def layout(self, array: Any) -> Layout: ...
 
     def stream_getter(self, array: Any, gpu: Gpu) -> Callable[[], int] | None:
-        """What gives the owner's current stream, if the owner has one."""
+        """A function that gives the owner's current stream, if the owner has one."""
         return None
 
     def maker(self, layout: Layout, label: str) -> Maker:

@@ -15,7 +15,7 @@ from ptxgen.dtypes import Array, DType
 from ptxgen.errors import DeviceError, UsageError
 from ptxgen.runtime import driver
 from ptxgen.runtime.module import Parameter, cuda_needed, parse_entries
-from ptxgen.targets import PORTABLE_CLUSTER_BLOCKS, STATIC_SHARED_BYTES
+from ptxgen.targets import PORTABLE_CLUSTER_CTAS, STATIC_SHARED_BYTES
 
 _LOG_BYTES = 16384
 _COMPILE_FAILURES = {200, 209, 218, 222}
@@ -52,7 +52,7 @@ class Gpu(Device):
 
     @contextmanager
     def current(self) -> Iterator[None]:
-        """Make our context this thread's. One that was there is put back: it is torch's current device."""
+        """Make our context current, and restore the previous one after, since it sets torch's device."""
         previous = driver.call("cuCtxGetCurrent")
         if int(previous) != int(self.context):
             driver.call("cuCtxSetCurrent", self.context)
@@ -78,7 +78,7 @@ class Gpu(Device):
                 driver.api().cuThreadExchangeStreamCaptureMode(previous)
 
     def release(self, name: str, handle: Any) -> None:
-        """The collector may run at any moment, during a capture too."""
+        """Free a driver object. The garbage collector may call this at any moment, even in a capture."""
         with self.outside_capture():
             driver.call(name, handle)
 
@@ -199,15 +199,15 @@ class Gpu(Device):
             if (shared := static + launch.shared_bytes) > self.shared_bytes:
                 raise UsageError(
                     f"{function.entry} needs {shared} bytes of shared memory, but the {self.name} "
-                    f"gives a block {self.shared_bytes}. Build it for this GPU's target."
+                    f"gives a CTA {self.shared_bytes}. Build it for this GPU's target."
                 )
             if shared > STATIC_SHARED_BYTES:
                 put("MAX_DYNAMIC_SHARED_SIZE_BYTES", self.shared_bytes - static)
-                # Left to itself the driver may keep too much as cache for the next kernel's block to move in.
+                # The driver's default carveout may leave too little shared memory for the next kernel's CTA.
                 put("PREFERRED_SHARED_MEMORY_CARVEOUT", 100)
             if launch.cluster and self.capability < (9, 0):
                 raise UsageError(f"clusters need compute capability 9.0, which the {self.name} lacks.")
-            if launch.cluster and math.prod(launch.cluster) > PORTABLE_CLUSTER_BLOCKS:
+            if launch.cluster and math.prod(launch.cluster) > PORTABLE_CLUSTER_CTAS:
                 put("NON_PORTABLE_CLUSTER_SIZE_ALLOWED", 1)
 
     def encode(self, tensor_map: TensorMap) -> bytes:

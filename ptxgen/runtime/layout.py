@@ -12,7 +12,7 @@ from ptxgen.device import Device
 from ptxgen.dtypes import Array, DType
 
 MAX_BYTES = 1 << 40
-"""Of one array: more than any device has."""
+"""The limit on one array's size. It is more than any device has."""
 
 _OVERLAP_EFFORT: Any = 100_000
 
@@ -26,7 +26,7 @@ class Layout:
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    """In bytes."""
+    """The strides count bytes, as numpy's do."""
     device: Device | None
     """None for the host's memory."""
     writable: bool = True
@@ -81,7 +81,7 @@ def same_elements(a: Layout, b: Layout, distance: int) -> bool:
 
 
 def share_bytes(a: Layout, b: Layout, distance: int) -> bool:
-    """Exact, so that interleaved arrays, such as two ranges of columns of one matrix, count as apart."""
+    """Whether two arrays overlap. The test is exact, so two ranges of one matrix's columns do not."""
     anywhere = 1 << 60
     try:
         return bool(np.shares_memory(a.window(anywhere), b.window(anywhere + distance), _OVERLAP_EFFORT))

@@ -19,7 +19,7 @@ def check_launch(entry: str, launch: Launch) -> None:
             f"{entry} has the block {launch.block}; a block holds 1 to 1024 threads, 64 along z."
         )
     if launch.cluster and (min(launch.cluster) < 1 or math.prod(launch.cluster) > _MAX_CLUSTER_CTAS):
-        raise UsageError(f"{entry} has the cluster {launch.cluster}; a cluster holds 1 to 16 blocks.")
+        raise UsageError(f"{entry} has the cluster {launch.cluster}; a cluster holds 1 to 16 CTAs.")
     if not within(launch.grid, MAX_GRID):
         raise UsageError(f"{entry} would have the grid {launch.grid}; a grid ends at {MAX_GRID}.")
     if launch.cluster and any(

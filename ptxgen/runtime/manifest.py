@@ -191,7 +191,7 @@ class Manifest:
         return math.lcm(buffer.alignment, buffer.dtype.bytes, _MAPPED_ALIGNMENT if is_mapped else 1)
 
     def result_picker(self) -> Callable[[dict[str, Any]], Any]:
-        """From a call's arrays by name to what it returns: the one output, or a named tuple of them."""
+        """A function from a call's arrays to its result: the one output, or a named tuple of them."""
         if not self.outputs:
             return lambda arrays: None
         pick = operator.itemgetter(*self.outputs)

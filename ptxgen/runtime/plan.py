@@ -152,7 +152,7 @@ class CallPlan:
                 self._check_overlap(a, b, distance)
 
     def check_alignments(self, addresses: Mapping[str, int]) -> None:
-        """Of those arrays that are named."""
+        """Check the alignment of each array in `addresses`."""
         for name, alignment in self._alignments:
             if past := addresses.get(name, 0) % alignment:
                 raise UsageError(
@@ -183,7 +183,7 @@ class CallPlan:
                 return evaluate(size, sizes)
             count = self.device.resident_clusters(module.function(self.device, step.entry), step.launch)
             if not count:
-                raise UsageError(f"not one block of {step.entry} fits on the {self.device.name}.")
+                raise UsageError(f"not one CTA of {step.entry} fits on the {self.device.name}.")
             return evaluate(size, {**sizes, RESIDENT_CLUSTERS.name: count})
 
         for step in self.manifest.steps:
@@ -295,7 +295,7 @@ def _agreed_stream(getters: list[Callable[[], int]]) -> Callable[[], int]:
 
 
 def _encoder(device: Device, tiling: Tiling, sizes: Mapping[str, int]) -> Callable[[int], bytes] | None:
-    """What encodes the tensor map for a buffer's address. An empty buffer has no map."""
+    """A function that encodes the tensor map for a buffer's address. An empty buffer has no map."""
     dims, strides = (tuple(evaluate(size, sizes) for size in part) for part in (tiling.dims, tiling.strides))
     if 0 in dims:
         return None

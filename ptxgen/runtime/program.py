@@ -100,12 +100,14 @@ class Program:
 
 
 def _check_agreement(module: Module, manifest: Manifest) -> None:
-    places = [(argument.offset or 0, struct.calcsize(f"<{argument.code}")) for argument in manifest.arguments]
+    offsets = [
+        (argument.offset or 0, struct.calcsize(f"<{argument.code}")) for argument in manifest.arguments
+    ]
     for step in manifest.steps:
         declared = [(parameter.offset, parameter.size) for parameter in module.parameters(step.entry)]
-        if declared != places or any(offset + size > manifest.parameter_bytes for offset, size in places):
+        if declared != offsets or any(offset + size > manifest.parameter_bytes for offset, size in offsets):
             raise UsageError(
                 f"the manifest's arguments are not the parameters of {step.entry}: their offsets and "
-                f"sizes are {places} in {manifest.parameter_bytes} bytes, but the PTX has {declared}. "
+                f"sizes are {offsets} in {manifest.parameter_bytes} bytes, but the PTX has {declared}. "
                 "Emit the two together."
             )

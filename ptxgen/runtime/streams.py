@@ -125,7 +125,7 @@ class Event:
         self.device.call("cuEventSynchronize", self.handle)
 
     def seconds_since(self, start: "Event") -> float:
-        """Waits for this event."""
+        """The GPU time from `start` to this event. The host waits for this event."""
         self.synchronize()
         return float(self.device.call("cuEventElapsedTime", start.handle, self.handle)) / 1e3
 

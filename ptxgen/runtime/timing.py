@@ -1,7 +1,7 @@
 """Timing on the GPU, the same way for our kernels and for anybody's.
 
-Many launches, each ordered after the one before, are captured in a CUDA graph. They take turns over enough
-copies of their buffers that none is still in the cache when its turn comes again. The graph is replayed
+Many launches, each ordered after the one before, are captured in a CUDA graph. They rotate through enough
+copies of their buffers that none is still in the L2 cache when it is used again. The graph is replayed
 several times, and the median counts.
 """
 
@@ -25,9 +25,9 @@ BUDGET_SECONDS = 0.03
 
 _MAX_COPIES = 512
 _MAX_LAUNCHES = 1024
-_SHORTEST_REPLAY = 0.003
-"""Seconds: long enough that the few microseconds between replays do not count."""
-_LONGEST_REPLAY = 0.01
+_MIN_REPLAY_SECONDS = 0.003
+"""A replay is long enough that the few microseconds between replays do not count."""
+_MAX_REPLAY_SECONDS = 0.01
 """A kernel that needs longer for the working set is not waiting for memory, and gets only part of it."""
 _MIN_REPLAYS, _MAX_REPLAYS = 5, 1000
 _COPY_ALIGNMENT = 1024
@@ -41,7 +41,7 @@ class Timing:
     fastest: float
     slowest: float
     launches: int
-    """In each replay."""
+    """How many launches each replay holds."""
     replays: int
 
     @property
@@ -88,8 +88,8 @@ def time_launches(
         return graph
 
     (about,) = _replay(record(1), 1)
-    rounds = min(math.ceil(_SHORTEST_REPLAY / (about * copies)), _MAX_LAUNCHES // copies)
-    launches = min(max(rounds, 1) * copies, math.ceil(_LONGEST_REPLAY / about))
+    rounds = min(math.ceil(_MIN_REPLAY_SECONDS / (about * copies)), _MAX_LAUNCHES // copies)
+    launches = min(max(rounds, 1) * copies, math.ceil(_MAX_REPLAY_SECONDS / about))
     replays = max(_MIN_REPLAYS, min(int(budget / (about * launches)), _MAX_REPLAYS))
     each = [seconds * 1e6 / launches for seconds in _replay(record(launches), replays)]
     return Timing(statistics.median(each), min(each), max(each), launches, replays)
@@ -116,7 +116,7 @@ class Copies:
         staged.upload()
         originals = {array.memory for array in staged.on_device.values()}
         self.nbytes = sum(memory.nbytes for memory in originals)
-        """Of one copy of all the buffers."""
+        """The size of one copy of all the buffers."""
         count = copies_needed(self.nbytes)
         repeated = {memory: self._repeat(memory, count) for memory in originals}
         self.gpu.synchronize()

@@ -72,7 +72,7 @@ class Trials:
                 inputs = with_rows(self._program, self._inputs, name, rows)
                 layouts = call_shapes(self._program, inputs).layouts
                 expected = {output: layouts[output].shape for output in declared.outputs}
-                # Many a correct reference cannot take empty arrays, and there is nothing to ask it.
+                # Empty outputs need no reference, and many correct references cannot take empty arrays.
                 if all(0 in shape for shape in expected.values()):
                     results = {output: np.empty(shape) for output, shape in expected.items()}
                 else:

@@ -5,6 +5,6 @@ from ptxgen.ptx import Pointer, Value
 
 
 def load_index(pointer: Pointer, where: Value | None = None, otherwise: int = 0) -> Value:
-    """As an s32, saturated."""
+    """Load an index as an s32. An int64 saturates, so that one out of range stays out of range."""
     index = pointer.load(where, otherwise)
     return index if index.dtype == s32 else index.code.asm("cvt.sat.s32.s64", index, returns=s32)

@@ -14,7 +14,7 @@ from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Pointer
 from ptxgen.registry.common.row_axes import RowAxes, row_axes_option, sample_sizes
 
-LONGEST_ROW = 1 << 30
+MAX_ROW_LENGTH = 1 << 30
 LAYOUT = ("dtype", "strided", "alignment", "threads", "cluster", "row_axes")
 """The parameters that every row kernel's variant takes."""
 BATCH_CLASSES = (128, 4096)

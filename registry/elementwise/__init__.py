@@ -14,8 +14,8 @@ from ptxgen.variant import Variant
 SWIGLU = "gate: Tensor; up: Tensor; silu(gate) * up"
 _ADD = "a: Tensor; b: Tensor; a + b"
 
-_VECTOR_SCHEDULE = "16 bytes of each array a thread"
-_ROWS_SCHEDULE = "up to 16 bytes of each array a thread, as the rows' alignment allows"
+_VECTOR_SCHEDULE = "16 bytes of each array per thread"
+_ROWS_SCHEDULE = "up to 16 bytes of each array per thread, as the rows' alignment allows"
 _SCATTER = (
     ("num_kv_heads", "head_dim", "max_len", "dtype"),
     "cache[h, position, :] = x[h, :]",

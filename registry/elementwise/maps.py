@@ -30,17 +30,17 @@ def _of_tensors(given: Any) -> ep.Epilogue:
 @dataclass(frozen=True)
 class Map:
     n: int = count(4096, "elements, or those of one row")
-    dtype: DType = element_type(f32, "of the inputs and outputs")
-    batch_size: int = count(LARGEST_COUNT, "the most rows of one launch")
+    dtype: DType = element_type(f32, "the type of the inputs and outputs")
+    batch_size: int = count(LARGEST_COUNT, "the max rows of one launch")
     bias_size: int = count(0, "elements of the bias, which repeats")
     epilogue: ep.Epilogue = parsed(
         _of_tensors("gelu"),
-        "a ready-made tail's name, or an expression whose `acc` is the input x",
+        "a ready-made epilogue's name, or an expression whose `acc` is the input x",
         _of_tensors,
     )
     strided: bool = flag(False, "take each array's row stride at run time")
     align: int = choice(
-        VECTOR_BYTES, "the most bytes of one access, which must divide addresses", (2, 4, 8, 16)
+        VECTOR_BYTES, "the max bytes of one access, which must divide addresses", (2, 4, 8, 16)
     )
     batched: bool = flag(False, "give each array a leading axis of `batches`, with a run-time stride")
 
@@ -54,35 +54,37 @@ class Map:
 
 
 def map_vector(b: Builder, p: Map) -> None:
-    tail = p.epilogue.declare(b, rows=None, columns=p.n, dtype=p.dtype, width=p.vector, period=p.bias_size)
+    epilogue = p.epilogue.declare(
+        b, rows=None, columns=p.n, dtype=p.dtype, width=p.vector, period=p.bias_size
+    )
     vectors, rest = divmod(p.n, p.vector)
     b.launch(max(1, math.ceil(vectors / _THREADS)), _THREADS)
     b.release_next_kernel()
     b.wait_for_previous_kernel()
     index = fma(b.block.x, _THREADS, b.thread.x)
     if vectors:
-        b.comment(f"{p.vector} elements a thread")
+        b.comment(f"{p.vector} elements per thread")
         with b.when(index < vectors if vectors % _THREADS else None):
-            tail.run(0, index * p.vector, check_columns=False).finish()
+            epilogue.run(0, index * p.vector, check_columns=False).finish()
     if rest:
-        b.comment(f"the last {rest}, one a thread")
+        b.comment(f"the last {rest}, one per thread")
         with b.when(index < rest):
-            tail.run(0, index + vectors * p.vector, width=1, check_columns=False).finish()
+            epilogue.run(0, index + vectors * p.vector, width=1, check_columns=False).finish()
 
 
 def map_rows(b: Builder, p: Map) -> None:
-    """A block takes a stretch of one long row, or several short rows."""
+    """A CTA takes a tile: some columns of one long row, or several short rows."""
     width = max(math.gcd(p.vector, p.n), p.epilogue.span)
     row_runs = math.ceil(p.n / width)
     lanes = min(_THREADS, 1 << (row_runs - 1).bit_length())
     runs = min(VECTOR_BYTES // (width * p.dtype.bytes), _MAX_RUNS, math.ceil(row_runs / lanes))
-    stretch, block_rows = runs * lanes * width, _THREADS // lanes
-    stretches = math.ceil(p.n / stretch)
+    tile_columns, tile_rows = runs * lanes * width, _THREADS // lanes
+    tiles_per_row = math.ceil(p.n / tile_columns)
 
     rows = b.size("batch_size", p.batch_size)
     batches = b.size("batches") if p.batched else None
-    share = Share(1, min(lanes, 32) * width, lanes_across=min(lanes, 32))
-    tail = p.epilogue.declare(
+    share = Share(1, min(lanes, 32) * width, lanes_per_row=min(lanes, 32))
+    epilogue = p.epilogue.declare(
         b,
         rows=rows,
         columns=p.n,
@@ -92,21 +94,23 @@ def map_rows(b: Builder, p: Map) -> None:
         batch=batches,
         share=share,
     )
-    blocks = ceil_div(rows, block_rows) * stretches
-    b.launch(blocks if batches is None else blocks * batches, _THREADS)
+    ctas = ceil_div(rows, tile_rows) * tiles_per_row
+    b.launch(ctas if batches is None else ctas * batches, _THREADS)
     b.release_next_kernel()
     b.wait_for_previous_kernel()
-    batch, block = (b.block.x // blocks, b.block.x % blocks) if p.batched else (0, b.block.x)
-    row = fma(block // stretches, block_rows, b.thread.x // lanes)
-    column = fma(block % stretches, stretch, b.thread.x % lanes * width)
-    patch = tail.patch(row, column, batch=batch, check_rows=block_rows > 1, check_columns=p.n % stretch > 0)
+    batch, block = (b.block.x // ctas, b.block.x % ctas) if p.batched else (0, b.block.x)
+    row = fma(block // tiles_per_row, tile_rows, b.thread.x // lanes)
+    column = fma(block % tiles_per_row, tile_columns, b.thread.x % lanes * width)
+    patch = epilogue.patch(
+        row, column, batch=batch, check_rows=tile_rows > 1, check_columns=p.n % tile_columns > 0
+    )
     b.comment("load")
-    loaded = [patch.run(across=across) for across in range(0, stretch, lanes * width)]
+    loaded = [patch.run(0, offset) for offset in range(0, tile_columns, lanes * width)]
     b.comment("compute and store")
     for run in loaded:
         run.finish()
     patch.reduce()
-    tail.finish_reductions()
+    epilogue.finish_reductions()
 
 
 def reference(p: Map, **inputs: Any) -> dict[str, Array]:

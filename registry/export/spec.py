@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ptxgen import specs
-from ptxgen.epilogue.text import LONGEST as LONGEST_EXPRESSION
+from ptxgen.epilogue.text import MAX_EXPRESSION_LENGTH
 from ptxgen.errors import UsageError
 from ptxgen.options import spell
 from ptxgen.registry.catalog import find_variant
@@ -146,7 +146,7 @@ def _values(variant: Variant, parameters: list[tuple[Node, Node]]) -> dict[str, 
             raise key.error(f"{option.name} is given twice.")
         values[option.name] = []
         for item in node.items(option.name):
-            spelling = item.text(option.name, LONGEST_EXPRESSION)
+            spelling = item.text(option.name, MAX_EXPRESSION_LENGTH)
             with located(item.where):
                 values[option.name].append(option.read(spelling))
     return {name: values[name] for name in variant.options if name in values}

@@ -12,7 +12,7 @@ import yaml
 from ptxgen.errors import UsageError
 from ptxgen.utils.files import read_text
 
-_DEEPEST = 16
+_MAX_DEPTH = 16
 _MAX_KEYS = 100
 _LONGEST_TEXT = 2000
 _MERGE, _NULL = "tag:yaml.org,2002:merge", "tag:yaml.org,2002:null"
@@ -70,8 +70,8 @@ class Node:
             return self._merged[id(self._node)]
         if not isinstance(self._node, yaml.MappingNode):
             raise self.error(f"expected {what}.")
-        if depth > _DEEPEST:
-            raise self.error(f"`<<` leads in a circle, or more than {_DEEPEST} deep.")
+        if depth > _MAX_DEPTH:
+            raise self.error(f"`<<` leads in a circle, or more than {_MAX_DEPTH} deep.")
         merged: _Pairs = {}
         own: _Pairs = {}
         for key, value in self._node.value:
@@ -115,6 +115,6 @@ def _check_depth(text: str, path: str | Path) -> None:
     depth = 0
     for event in yaml.parse(text, _LOADER):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-        if depth > _DEEPEST:
+        if depth > _MAX_DEPTH:
             line = event.start_mark.line if event.start_mark else 0
-            raise UsageError(f"{path}:{line + 1}: nested more than {_DEEPEST} deep.")
+            raise UsageError(f"{path}:{line + 1}: nested more than {_MAX_DEPTH} deep.")

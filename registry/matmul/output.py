@@ -26,7 +26,7 @@ class Output:
     ) -> None:
         """Each warp holds whole `warp_tile`s (rows, columns) of y. `frame` is for `Epilogue.declare`."""
         self.b, self.schedule, self.warp_tile = b, schedule, warp_tile
-        share = Share(*warp_tile, lanes_across=4, lanes_down=8)
+        share = Share(*warp_tile, lanes_per_row=4, lanes_per_column=8)
         self.epilogue = epilogue.declare(b, width=2, quick=True, share=share, **frame)
         self._staging: Staging | None = None
         self._begun: tuple[WarpOutput, Patch] | None = None
@@ -109,6 +109,6 @@ class Output:
         """An s32 result is exact, and the epilogue's f32 would round it."""
         (name,) = self.epilogue.outputs
         for (row, column), pair in acc.blocks.items():
-            for i in range(0, 2, patch.piece):
+            for i in range(0, 2, patch.vector_size):
                 pointer, inside = patch.pointer(name, row, column + i), patch.inside(row, column + i)
-                store_words(pointer, pair[i : i + patch.piece], inside)
+                store_words(pointer, pair[i : i + patch.vector_size], inside)

@@ -1,4 +1,4 @@
-"""Mixtures of experts: routing, the experts' products, and combining their results."""
+"""Mixtures of experts (MoE): routing, the experts' products, and combining their results."""
 
 from ptxgen.registry.matmul.variants.quantized import BEST
 from ptxgen.registry.moe import experts, routing

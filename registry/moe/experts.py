@@ -38,8 +38,8 @@ class ExpertGemm(QuantizedGemm):
 
 @dataclass(frozen=True)
 class ExpertGemv(ExpertGemm):
-    top_k: int = count(2, "the experts that each row of x meets", at_most=MAX_TOP_K)
-    index_dtype: DType = element_type(s32, "of ids", (s32, s64))
+    top_k: int = count(2, "the experts that each row of x is routed to", at_most=MAX_TOP_K)
+    index_dtype: DType = element_type(s32, "the type of ids", (s32, s64))
     strided_inputs: bool = strided_option("x and of ids")
     row_per_id: bool = flag(False, "x has a row for each id, as a down projection's has, not for each token")
 

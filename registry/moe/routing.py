@@ -34,16 +34,16 @@ _WARPS = _THREADS // 32
 class Sorting:
     """`top_k` may exceed `experts`: under expert parallelism most ids belong to other ranks."""
 
-    experts: int = count(8, "how many there are", at_most=MAX_MATRICES)
-    top_k: int = count(2, "the experts that each token meets", at_most=MAX_TOP_K)
-    index_dtype: DType = element_type(s32, "of ids", (s32, s64))
+    experts: int = count(8, "the number of experts", at_most=MAX_MATRICES)
+    top_k: int = count(2, "the experts that each token is routed to", at_most=MAX_TOP_K)
+    index_dtype: DType = element_type(s32, "the type of ids", (s32, s64))
     strided: bool = strided_option("the input")
 
 
 @dataclass(frozen=True)
 class Routing(Sorting):
     normalize: bool = flag(True, "the softmax is over the chosen experts; otherwise over all")
-    dtype: DType = element_type(f32, "of the logits")
+    dtype: DType = element_type(f32, "the type of the logits")
 
     def __post_init__(self) -> None:
         if self.top_k > self.experts:
@@ -62,7 +62,7 @@ def route(b: Builder, p: Routing) -> None:
 
     experts = [b.lane + first for first in range(0, p.experts, 32)]
     scores = [logits[token, e].load(e < p.experts, otherwise=-math.inf).to(f32) for e in experts]
-    b.comment("Take the best that is left, again and again. Lane i keeps the ith")
+    b.comment("Take the largest remaining logit, top_k times. Lane i keeps the ith")
     keys = [b.var(u32, to_key(score)) for score in scores]
     own_key, own_expert = b.var(u32, 0), b.var(u32, 0)
     for rank in b.range(p.top_k, name="choose"):
@@ -105,7 +105,7 @@ def sort(b: Builder, p: Sorting) -> None:
         for pair in b.range(first, minimum(first + each, pairs), name=name, unroll=True):
             yield pair, minimum(load_index(id_of_pair(ids, pair)).view(u32), p.experts)
 
-    b.comment("Count the pairs of earlier experts, and this one's")
+    b.comment("Count the pairs of earlier experts, and those of this expert")
     earlier, found = b.var(u32, 0), b.var(u32, 0)
     for _, wanted in own_pairs("count"):
         earlier += (wanted < expert).to(u32)
@@ -144,17 +144,17 @@ def _sort_sample(p: Sorting, rng: "np.random.Generator") -> dict[str, Any]:
 @dataclass(frozen=True)
 class Combination:
     n: int = count(4096, "the length of a row", at_most=2**24)
-    top_k: int = count(2, "the experts that each token met", at_most=MAX_TOP_K)
+    top_k: int = count(2, "the experts that each token was routed to", at_most=MAX_TOP_K)
     sorted: bool = flag(
         True, "places says which row of x each pair has; otherwise the rows are in their order"
     )
-    dtype: DType = element_type(f32, "of x and y")
+    dtype: DType = element_type(f32, "the type of x and y")
     f32_x: bool = flag(False, "x is f32 whatever dtype is, so that only the weighted sum must fit in dtype")
     strided: bool = strided_option("weights and of y")
 
 
 def combine(b: Builder, p: Combination) -> None:
-    """A place out of range adds nothing."""
+    """A pair whose row in `places` is out of range adds nothing."""
     tokens, width = b.size("tokens", at_most=(2**31 - 1) // MAX_TOP_K), math.gcd(p.n, 4)
     weights = b.input("weights", f32, (tokens, p.top_k), strides=row_strides(b, "weights", p.strided))
     places = b.input("places", s32, (tokens, p.top_k)) if p.sorted else None
@@ -173,7 +173,7 @@ def combine(b: Builder, p: Combination) -> None:
         row = places[token, rank].load().view(u32) if places else token * p.top_k + rank
         exists = row < rows
         weight, values = weights[token, rank].load(exists), load_floats(x[row, column], width, exists)
-        acc = [fma(weight, value, total) for value, total in zip(values, acc, strict=True)]
+        acc = [fma(weight, value, old) for value, old in zip(values, acc, strict=True)]
     store_floats(y[token, column], acc)
 
 

@@ -13,7 +13,7 @@ from ptxgen.blocks.row_tile import RowLaunch, RowTile
 from ptxgen.dtypes import Array, DType
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Value, fma, rsqrt, shuffle_xor, sqrt
-from ptxgen.registry.common.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, Buffers, ElementsPerThread, RowOptions
 from ptxgen.variant import Family
 
 _PER_THREAD = ElementsPerThread(small_m=8, large_m=24, limit=32)
@@ -22,7 +22,7 @@ _DTYPE = options.options_of(RowOptions)["dtype"]
 
 @dataclass(frozen=True)
 class Norm(RowOptions):
-    hidden_size: int = options.count(4096, "The elements in a row.", at_most=LONGEST_ROW)
+    hidden_size: int = options.count(4096, "The elements in a row.", at_most=MAX_ROW_LENGTH)
     epsilon: float = options.real(1e-5, "Added to the mean square, under the root.")
     affine: bool = options.flag(True, "Multiply by gamma; LayerNorm also adds beta.")
     bias: bool = options.flag(True, "Add beta, if affine.")

@@ -14,7 +14,7 @@ from ptxgen.blocks.reduction_group import State, reduce_lanes
 from ptxgen.blocks.row_tile import RowLaunch, RowVectors
 from ptxgen.dtypes import Array
 from ptxgen.ptx import Builder, Value, exp2, maximum, reciprocal
-from ptxgen.registry.common.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, Buffers, ElementsPerThread, RowOptions
 from ptxgen.variant import Family
 
 _PER_THREAD = ElementsPerThread(small_m=8, large_m=32, limit=64)
@@ -23,7 +23,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 @dataclass(frozen=True)
 class Softmax(RowOptions):
-    dim: int = options.count(4096, "The elements in a row.", at_most=LONGEST_ROW)
+    dim: int = options.count(4096, "The elements in a row.", at_most=MAX_ROW_LENGTH)
 
 
 def softmax(b: Builder, p: Softmax) -> None:

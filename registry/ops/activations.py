@@ -15,7 +15,7 @@ from ptxgen.runtime.devices import DeviceLike
 def quantize(x: Any, dtype: Any, group: int = 0, *, device: DeviceLike = "auto") -> Any:
     """`(codes, scales)`, such that codes * scale is near x, for a `dtype` of e4m3, e5m2, int8 or "int4".
 
-    `scales` is f32 `[..., groups]`: max|x| over a row, or over a `group` of it, divided by the type's largest
+    `scales` is f32 `[..., groups]`: the amax of a row, or of a `group` of it, divided by the type's largest
     value. A group of zeros gives zeros. int4 codes come two to a uint8, the first in the low bits.
     """
     return run(_choose_quantize, (dtype, group), device, x=x)
@@ -48,7 +48,7 @@ def quantization(call: Call, to: str, group: int) -> Choice:
 
 
 def gathering(call: Call) -> Choice:
-    """Of `x` by `order`, `indices` or both. With `offsets`, each expert has an order of its own."""
+    """Gather `x` by `order`, `indices` or both. With `offsets`, each expert has an order of its own."""
     dtype, x = call.dtype("x"), call.rows("x")
     k = call["order"].shape[-1] if "order" in call else x.columns
     call.result("out", "y", (*(call["indices"].shape if "indices" in call else x.leading), k))

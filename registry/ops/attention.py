@@ -79,7 +79,7 @@ def decode_attention(
 
     With `block_table[batch, width]` the caches are `[pages, kv_heads, page_size, head_dim]`. With `k` and `v`
     the launch first does for token `seq_len - 1` what `cache_write` does. With `lse` the result is
-    `(y, lse)`. `splits` is the most blocks that may share a head's keys; 0 fills the GPU.
+    `(y, lse)`. `splits` is the max CTAs that share a head's keys (split-KV); 0 fills the GPU.
     """
     options = (scale, window, soft_cap, lse, splits, rope, theta, eps)
     scales = _scales(k_cache, k_scale, v_scale)

@@ -60,7 +60,7 @@ class Accumulator:
     groups: int = 0
 
     def shape(self, axes: str, span: int) -> tuple[int, ...]:
-        """Of one matrix's buffer along these axes."""
+        """The shape of one matrix's buffer along these axes."""
         return self.rows * ("m" in axes) + (self.columns // span,) * ("n" in axes)
 
 

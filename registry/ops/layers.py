@@ -16,13 +16,13 @@ from ptxgen.runtime.devices import DeviceLike
 from ptxgen.runtime.plan import inspect
 
 MAX_ROWS = 65535 * 16
-"""Of x, in one product."""
+"""The max rows of x in one product."""
 
 _ROW_CLASSES = (8, 16, 32, 64, 96, 128, 192, 256, 512, 1024, 2048, MAX_ROWS)
 _FIRST_FP8_SM = 89
 
 _types: dict[Any, DType] = {}
-"""By each framework's own dtype, which is far quicker to get than an array's layout."""
+"""A cache keyed by each framework's own dtype, which is far quicker to get than an array's layout."""
 
 
 def type_of(array: Any, name: str = "x") -> DType:

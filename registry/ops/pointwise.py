@@ -43,9 +43,9 @@ def rope(
     out: Any = None,
     device: DeviceLike = "auto",
 ) -> Any:
-    """Turn the pairs of `x[..., heads, head_dim]` by int32 or int64 `positions[...]`. `out` may be `x`.
+    """Rotate the pairs of `x[..., heads, head_dim]` by int32 or int64 `positions[...]`. `out` may be `x`.
 
-    Pair i is (2i, 2i + 1), or with `neox` (i, i + rotary_size / 2). It turns by
+    Pair i is (2i, 2i + 1), or with `neox` (i, i + rotary_size / 2). It rotates by
     position * theta^(-2i / rotary_size) / factors[i]. Elements past `rotary_size` stay as they are.
     """
     options = (theta, neox, rotary_size)

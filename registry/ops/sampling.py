@@ -15,7 +15,7 @@ from ptxgen.runtime.devices import DeviceLike
 
 
 def argmax(x: Any, dim: int = -1, *, out: Any = None, device: DeviceLike = "auto") -> Any:
-    """The place of each row's largest element, as numpy gives it: int64, unless `out` is int32."""
+    """The index of each row's largest element, as numpy gives it: int64, unless `out` is int32."""
     return run(_argmax, (dim,), device, x=x, out=out)
 
 

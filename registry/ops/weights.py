@@ -29,7 +29,7 @@ _SMALL_M = 16
 """The rows of x that the GEMV serves with one pass over the weights."""
 _GEMV_ROWS = (1, 2, 4, 8, _SMALL_M, MAX_ROWS)
 _GEMM_ROWS = (32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, MAX_ROWS)
-"""So near each other that the tile which suits one wastes little on the rows just past the one before."""
+"""The row counts that GEMMs are built for. They lie close, so that rounding up to one wastes little."""
 
 
 def linear(
@@ -82,7 +82,7 @@ def _fuse(source: EpilogueLike, usual: dict[str, Any], operands: dict[str, Any])
 
 @lru_cache(maxsize=256)
 def _around(epilogue: Epilogue, has_bias: bool, has_residual: bool) -> Epilogue:
-    """With the bias added before it and the residual after, unless it uses them itself."""
+    """The epilogue with the bias added before it and the residual after, unless it uses them itself."""
     if has_bias and "bias" not in epilogue.inputs:
         epilogue = epilogue.after("bias")
     if has_residual and "residual" not in epilogue.inputs:

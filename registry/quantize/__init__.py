@@ -13,15 +13,15 @@ VARIANTS = (
         QUANTISE,
         ("n", "dtype"),
         "per block of 32, x_scale = max|x| / 127 and xq = round(x / x_scale)",
-        "16 bytes of x a thread; a block's lanes find its scale by shuffles",
+        "16 bytes of x per thread; a Q8 block's lanes find its amax by shuffles",
     ),
-    Variant("Q8Dequant", DEQUANTISE, ("n", "dtype"), "y = xq * x_scale", "16 bytes of y a thread"),
+    Variant("Q8Dequant", DEQUANTISE, ("n", "dtype"), "y = xq * x_scale", "16 bytes of y per thread"),
     Variant(
         "Quantize",
         QUANTIZE,
         ("k", "to", "group", "batch_size", *LAYOUT),
         "per row or group, scales = max|x| / the type's largest value, and codes = round(x / scales)",
-        "lanes, a block or a cluster hold a group in registers, read in vectors; longer ones are read again",
+        "lanes, a CTA or a cluster hold a group in registers, read in vectors; longer ones are read again",
         {"batch_size": 5},
     ),
     Variant(
@@ -29,6 +29,6 @@ VARIANTS = (
         GATHER,
         tuple(options_of(Gather)),
         "y[i, j] = x[indices[i], order[j]]; an index out of range gives zeros",
-        "a block copies up to 4096 columns of a row",
+        "a CTA copies up to 4096 columns of a row",
     ),
 )

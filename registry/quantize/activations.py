@@ -16,7 +16,7 @@ from ptxgen.epilogue.elements import store
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Pointer, Value, fma, maximum, minimum, select
 from ptxgen.registry.common.row_axes import RowAxes
-from ptxgen.registry.common.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, Buffers, ElementsPerThread, RowOptions
 from ptxgen.registry.quantize.numbers import LARGEST, NUMBERS
 from ptxgen.variant import Family
 
@@ -34,11 +34,11 @@ _F16_POWER = 2.0**-14
 
 @dataclass(frozen=True)
 class Quantize(RowOptions):
-    k: int = options.count(4096, "The elements in a row.", at_most=LONGEST_ROW)
+    k: int = options.count(4096, "The elements in a row.", at_most=MAX_ROW_LENGTH)
     to: str = options.choice(
         "int8", "The type of the codes. int4 comes two a byte; f16 gets a power of two.", [*CODE_TYPES, "f16"]
     )
-    group: int = options.count(0, "The elements that share a scale; 0 for a whole row.", 0, LONGEST_ROW)
+    group: int = options.count(0, "The elements that share a scale; 0 for a whole row.", 0, MAX_ROW_LENGTH)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,7 +47,7 @@ class Quantize(RowOptions):
 
     @property
     def length(self) -> int:
-        """Of a group. The last of a row may be shorter."""
+        """The length of a group. The last of a row may be shorter."""
         return min(self.group or self.k, self.k)
 
     @property
@@ -142,7 +142,7 @@ def _store_int4(pointer: Pointer, values: Sequence[Value], where: Value | None) 
 
 
 def reference(p: Quantize, x: Array, **strides: int) -> dict[str, Array]:
-    """In f32, as the kernel works, so that the two agree in every bit."""
+    """This computes in f32, as the kernel does, so that the two agree in every bit."""
     x, dtype = x.astype(np.float32), NUMBERS[p.to].stored.numpy
     amax = np.maximum.reduceat(np.abs(x), range(0, p.k, p.length), axis=-1)
     if p.to == "f16":

@@ -114,7 +114,7 @@ def scale_type(scales: Array) -> str:
 
 
 def layer_of(read: Mapping[str, Any], settings: Mapping[str, Any]) -> Layer:
-    """From what was `read` off a checkpoint, and the caller's other `settings`."""
+    """Make a layer from what was `read` off a checkpoint, and the caller's other `settings`."""
     if repeated := read.keys() & settings:
         raise UsageError(f"the checkpoint decides {min(repeated)}, so leave it out.")
     return Layer.parse({**read, **settings})

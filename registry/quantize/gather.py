@@ -17,14 +17,14 @@ from ptxgen.variant import Family
 _THREADS = 512
 _COLUMNS_PER_THREAD = 8
 """A CTA takes so much of a row that most of its scattered loads hit L1."""
-_LONGEST_ROW = 2**24
+_MAX_ROW_LENGTH = 2**24
 
 
 @dataclass(frozen=True)
 class Gather:
-    k: int = count(4096, "the columns of y", at_most=_LONGEST_ROW)
-    x_columns: int = count(0, "the columns of x, if not k", 0, _LONGEST_ROW)
-    dtype: DType = element_type(f32, "of x and y")
+    k: int = count(4096, "the columns of y", at_most=_MAX_ROW_LENGTH)
+    x_columns: int = count(0, "the columns of x, if not k", 0, _MAX_ROW_LENGTH)
+    dtype: DType = element_type(f32, "the type of x and y")
     permuted: bool = flag(True, "column j of y is column order[j] of x")
     indexed: bool = flag(False, "row i of y is row indices[i] of x")
     experts: int = count(0, "rows offsets[e] to offsets[e + 1] of y follow order[e]", 0, MAX_MATRICES)

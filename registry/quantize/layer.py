@@ -9,7 +9,7 @@ from ptxgen.registry.quantize.numbers import FLOATS, NUMBERS, SCALE_TYPES, ZERO_
 from ptxgen.registry.quantize.settings import Settings
 
 MAX_MATRICES = 1024
-"""The most experts, or groups of rows, in one product."""
+"""The max experts, or groups of rows, in one product."""
 
 _WEIGHTS_FOR = {
     **dict.fromkeys(("f16", "bf16"), ("int4", "int8", "e2m1", "e4m3", "e5m2")),
@@ -18,25 +18,25 @@ _WEIGHTS_FOR = {
     "int4": ("int4",),
 }
 """The weights whose every value a matrix instruction on these activations can take exactly."""
-_LARGEST_SIDE = 2**22
-_LONGEST_INTEGER_SUM = 2**17 - 1
+_MAX_SIDE = 2**22
+_MAX_INTEGER_K = 2**17 - 1
 
 
 @dataclass(frozen=True)
 class Layer(Settings):
-    """The data. A weight is `(value - zero) * scale * tensor_scale`, of which the layer may lack some."""
+    """How a layer is stored. A weight is `(value - zero) * scale * tensor_scale`, less any that it lacks."""
 
-    n: int = count(4096, "the rows of weights, and the columns of y", at_most=_LARGEST_SIDE)
-    k: int = count(4096, "the columns of x, and the weights in each row", at_most=_LARGEST_SIDE)
+    n: int = count(4096, "the rows of weights, and the columns of y", at_most=_MAX_SIDE)
+    k: int = count(4096, "the columns of x, and the weights in each row", at_most=_MAX_SIDE)
     weights: str = choice("int4", "their type", _WEIGHTS_FOR["f16"])
     activations: str = choice("f16", "their type; below 16 bits they come with scales", list(_WEIGHTS_FOR))
     output: str = choice("auto", "the type of y; by default that of x, or bf16", ["auto", *FLOATS])
     scales: str = choice("f16", "how the weights' scales are stored", [*SCALE_TYPES, "none"])
-    group: int = count(0, "the weights in a row that share a scale; 0 for all", 0, _LARGEST_SIDE)
-    block: int = count(1, "the rows of weights that share their scales", at_most=_LARGEST_SIDE)
+    group: int = count(0, "the weights in a row that share a scale; 0 for all", 0, _MAX_SIDE)
+    block: int = count(1, "the rows of weights that share their scales", at_most=_MAX_SIDE)
     tensor_scale: bool = flag(False, "each matrix has one more scale, an f32")
     zeros: str = choice("none", "how zero points are stored, one for each scale", [*ZERO_TYPES, "none"])
-    x_group: int = count(0, "the activations in a row that share a scale; 0 for all", 0, _LARGEST_SIDE)
+    x_group: int = count(0, "the activations in a row that share a scale; 0 for all", 0, _MAX_SIDE)
     bias: bool = flag(False, "add a vector to each row of y")
     experts: int = count(0, "how many matrices of weights there are; 0 for no such axis", 0, MAX_MATRICES)
 
@@ -56,8 +56,8 @@ class Layer(Settings):
             and (self.group or self.block > 1 or self.zeros != "none"),
             "uint8 scales are multiples of another, so they need tensor_scale.": self.scales == "uint8"
             and not self.tensor_scale,
-            f"s32 sums could overflow beyond k = {_LONGEST_INTEGER_SUM}; give the scales a group.": (
-                x == "int8" and not (self.group or self.x_group) and self.k > _LONGEST_INTEGER_SUM
+            f"s32 accumulators could overflow beyond k = {_MAX_INTEGER_K}; give the scales a group.": (
+                x == "int8" and not (self.group or self.x_group) and self.k > _MAX_INTEGER_K
             ),
         }
 
@@ -83,22 +83,22 @@ class Layer(Settings):
 
     @property
     def x_bytes(self) -> int:
-        """Of a row."""
+        """The bytes in a row of x."""
         return self.k * self.x.bits // 8
 
     @property
     def slice(self) -> int:
-        """How much of k one matrix instruction sums."""
+        """The k of one MMA."""
         return 256 // self.x.bits
 
     @property
     def padded_k(self) -> int:
-        """A packed row of weights is whole 16 bytes."""
+        """k, padded so that a packed row of weights is a multiple of 16 bytes."""
         return self.k + -self.k % (128 // self.w.bits)
 
     @property
     def padded_n(self) -> int:
-        """So is a row of scales or zero points, whatever their type."""
+        """n, padded so that a row of scales or zero points of any type is a multiple of 16 bytes."""
         return self.n + -self.n % 16
 
     @property
@@ -107,12 +107,12 @@ class Layer(Settings):
         return (self.experts,) if self.experts else ()
 
     def groups(self, size: int) -> int:
-        """In a row."""
+        """How many groups of this size a row has."""
         return -(-self.k // size) if size else 1
 
     @property
     def stores_unsigned(self) -> bool:
-        """Whether integer weights are packed with half their range added, to make floats of cheaply."""
+        """Whether integer weights are packed with half their range added, which speeds up decoding."""
         return bool(self.x.mantissa) and not self.w.mantissa
 
     @property

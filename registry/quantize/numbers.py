@@ -10,15 +10,15 @@ class Number(NamedTuple):
 
     bits: int
     operand: str
-    """As `mma` spells it."""
+    """The type's name as `mma` spells it."""
     stored: DType
     """The element of a buffer that holds them."""
     mantissa: int = 0
-    """Bits; an integer has none."""
+    """The bits of the mantissa. An integer has none."""
 
     @property
     def bias(self) -> int:
-        """Of a float's exponent."""
+        """The bias of a float's exponent."""
         return (1 << self.bits - self.mantissa - 2) - 1
 
 

@@ -13,7 +13,7 @@ from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.numbers import FLOATS, NUMBERS, SCALE_TYPES, ZERO_TYPES
 
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
-"""By code."""
+"""The value of each e2m1 code."""
 E8M0_BIAS = 127
 
 
@@ -77,7 +77,7 @@ def _is_torch(given: object) -> bool:
 
 
 def _from_torch(tensor: Any) -> Array:
-    """torch gives numpy none of the floats that numpy itself lacks, so those go across as bits."""
+    """torch gives numpy none of the floats that numpy itself lacks, so those are passed as bits."""
     torch, name = sys.modules["torch"], str(tensor.dtype).removeprefix("torch.")
     tensor = tensor.detach().cpu().resolve_neg()
     dtype = np.uint8 if name == "float4_e2m1fn_x2" else getattr(ml_dtypes, name, None)
@@ -165,5 +165,5 @@ def _stored(name: str, values: Array, dtype: DType) -> Array:
 
 def _require(name: str, fits: Array, values: Array, kind: str) -> None:
     if not fits.all():
-        place = tuple(int(i) for i in np.unravel_index(fits.argmin(), fits.shape))
-        raise UsageError(f"{name}{list(place)} is {values[place]}, which is no finite value of {kind}.")
+        index = tuple(int(i) for i in np.unravel_index(fits.argmin(), fits.shape))
+        raise UsageError(f"{name}{list(index)} is {values[index]}, which is no finite value of {kind}.")

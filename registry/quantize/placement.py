@@ -14,13 +14,13 @@ from ptxgen.runtime.plan import inspect
 
 
 def on_host(name: str, array: Any) -> Array:
-    """As numpy. An array that is on the host already is not copied."""
+    """The array as numpy's. One that is on the host already is not copied."""
     if isinstance(array, DeviceArray):
         return array.numpy()
     return numbers(name, array.get() if framework_of(array) is CUPY else array)
 
 
-def home_of(array: Any) -> Any:
+def placement_of(array: Any) -> Any:
     """What `moved` takes to put another array beside this one."""
     if framework_of(array) is TORCH:
         return array.device

@@ -21,55 +21,55 @@ _THREADS = 256
 @dataclass(frozen=True)
 class Q8:
     n: int = count(4096, f"elements of a row, a multiple of {q8.BLOCK}")
-    dtype: DType = element_type(f32, "of the floats")
+    dtype: DType = element_type(f32, "the type of the floats")
 
     def __post_init__(self) -> None:
         if self.n % q8.BLOCK:
             raise UsageError(f"n must be a multiple of Q8's block of {q8.BLOCK}, not {self.n}.")
 
     @property
-    def run(self) -> int:
-        """Elements a thread."""
+    def vector_size(self) -> int:
+        """The elements per thread."""
         return VECTOR_BYTES // self.dtype.bytes
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
     element: Value
     block: Value
     inside: Value
 
 
-def _start(b: Builder, p: Q8, rows: Expr) -> _Place:
+def _start(b: Builder, p: Q8, rows: Expr) -> _Position:
     """The rows are dense, so they are taken as one long vector."""
-    b.launch(ceil_div(rows * p.n, _THREADS * p.run), _THREADS)
+    b.launch(ceil_div(rows * p.n, _THREADS * p.vector_size), _THREADS)
     b.release_next_kernel()
     b.wait_for_previous_kernel()
-    element = fma(b.block.x.to(u64), _THREADS, b.thread.x.to(u64)) * p.run
-    return _Place(element, element // q8.BLOCK, element < rows * p.n)
+    element = fma(b.block.x.to(u64), _THREADS, b.thread.x.to(u64)) * p.vector_size
+    return _Position(element, element // q8.BLOCK, element < rows * p.n)
 
 
 def quantise(b: Builder, p: Q8) -> None:
     rows = b.size("rows")
     x = b.input("x", p.dtype, (rows, p.n), align=VECTOR_BYTES)
-    xq = b.output("xq", s8, (rows, p.n), align=p.run)
+    xq = b.output("xq", s8, (rows, p.n), align=p.vector_size)
     x_scale = b.output("x_scale", f32, (rows, p.n // q8.BLOCK))
     element, block, inside = _start(b, p, rows)
-    lanes = q8.BLOCK // p.run
-    b.comment(f"{lanes} lanes share a block")
-    integers, scale = q8.quantise(load_floats(x + element, p.run, inside))
+    lanes = q8.BLOCK // p.vector_size
+    b.comment(f"{lanes} lanes share a Q8 block")
+    integers, scale = q8.quantise(load_floats(x + element, p.vector_size, inside))
     store_words(xq + element, q8.pack_bytes(integers), inside)
     (x_scale + block).store(scale, inside & (b.lane % lanes == 0))
 
 
 def dequantise(b: Builder, p: Q8) -> None:
     rows = b.size("rows")
-    xq = b.input("xq", s8, (rows, p.n), align=p.run)
+    xq = b.input("xq", s8, (rows, p.n), align=p.vector_size)
     x_scale = b.input("x_scale", f32, (rows, p.n // q8.BLOCK))
     y = b.output("y", p.dtype, (rows, p.n), align=VECTOR_BYTES)
     element, block, inside = _start(b, p, rows)
     b.exit(~inside)
-    b.comment(f"{p.run} elements a thread")
-    integers, scale = fetch(xq + element, p.run), (x_scale + block).load()
+    b.comment(f"{p.vector_size} elements per thread")
+    integers, scale = fetch(xq + element, p.vector_size), (x_scale + block).load()
     store_floats(y + element, [value * scale for value in integers.floats()])
 
 

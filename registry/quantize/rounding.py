@@ -14,7 +14,7 @@ def round_to(layer: Layer, matrix: Array) -> dict[str, Array]:
     starts = range(0, layer.n, layer.block), range(0, layer.k, layer.group or layer.k)
 
     def extreme(reduce: np.ufunc) -> Array:
-        """Of each block's weights and 0, which a zero point must be able to stand for."""
+        """The min or max of each block's weights and of 0, which a zero point must be able to stand for."""
         found = reduce.reduceat(reduce.reduceat(matrix, starts[1], axis=1), starts[0], axis=0)
         return np.asarray(reduce(found, 0), np.float64)
 
@@ -37,7 +37,7 @@ def round_to(layer: Layer, matrix: Array) -> dict[str, Array]:
 
 
 def _rounded_up(scales: Array, kind: str) -> Array:
-    """To values that the type holds. Upwards, so that the largest weights stay in range."""
+    """Round scales to values that the type holds. They go up, so that the largest weights stay in range."""
     if kind == "e8m0":
         return np.asarray(np.exp2(np.ceil(np.log2(np.maximum(scales, 2.0**-E8M0_BIAS)))))
     # A scale that only the rounding of the tensor's scale has raised must not take a whole step up.

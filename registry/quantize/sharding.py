@@ -11,7 +11,7 @@ from ptxgen.errors import UsageError
 from ptxgen.formats.base import parse_format
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.packing import pack
-from ptxgen.registry.quantize.placement import home_of
+from ptxgen.registry.quantize.placement import placement_of
 from ptxgen.registry.quantize.reference import dequantize
 from ptxgen.registry.quantize.weight import (
     Stored,
@@ -25,11 +25,11 @@ from ptxgen.registry.quantize.weight import (
 )
 
 _MIN_COLUMNS = 32
-"""A layer's codes are packed in runs of 16 bytes, which hold up to this many."""
+"""A layer's codes are packed in runs of 16 bytes, which hold up to this many columns."""
 
 
 def shard_range(size: int, rank: int, ranks: int, multiple_of: int = 1) -> slice:
-    """A rank's part of `size` places. Parts are whole multiples, and as even as that allows."""
+    """A rank's part of `size` rows or columns. Parts are whole multiples, and as even as that allows."""
     if not all(isinstance(number, numbers.Integral) for number in (size, rank, ranks, multiple_of)):
         raise UsageError(f"sizes and ranks must be integers, not {(size, rank, ranks, multiple_of)!r:.80}.")
     if not 0 <= rank < ranks:
@@ -78,7 +78,7 @@ def shard_columns(w: Any, rank: int, ranks: int, format: str | None = None) -> A
 
 
 def _beside(whole: Weight, part: Stored) -> Weight:
-    return weight_of(part.map(_copy)).to(home_of(stored_in(whole).w))
+    return weight_of(part.map(_copy)).to(placement_of(stored_in(whole).w))
 
 
 def _rows_of(stored: Stored, rows: slice) -> Stored:
@@ -153,5 +153,5 @@ def _shape(w: Any) -> tuple[int, ...]:
 
 
 def _copy(part: Any) -> Any:
-    """Dense, and with memory of its own, so that the whole matrix can be freed."""
+    """A dense copy with memory of its own, so that the whole matrix can be freed."""
     return part.new_empty(part.shape).copy_(part.detach()) if hasattr(part, "clone") else part.copy()

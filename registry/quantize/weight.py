@@ -18,7 +18,7 @@ from ptxgen.formats.base import parse_format
 from ptxgen.registry.quantize import reference
 from ptxgen.registry.quantize.checkpoints import Packed
 from ptxgen.registry.quantize.layer import Layer
-from ptxgen.registry.quantize.placement import home_of, moved, on_host
+from ptxgen.registry.quantize.placement import moved, on_host, placement_of
 from ptxgen.registry.quantize.quantization_config import declared_activations, from_checkpoint
 from ptxgen.registry.quantize.rounding import round_to
 from ptxgen.runtime.plan import inspect
@@ -104,7 +104,7 @@ class Weight:
             )
         stored = layers[0] if isinstance(tensors, Mapping) else stacked(layers)
         matrix = max(experts[0].values(), key=lambda tensor: len(getattr(tensor, "shape", ())))
-        return weight_of(stored).to(home_of(matrix))
+        return weight_of(stored).to(placement_of(matrix))
 
     @staticmethod
     def quantize(matrix: Any, scheme: str | Layer | Mapping[str, Any]) -> Weight:
@@ -119,13 +119,13 @@ class Weight:
         if not np.isfinite(values).all():
             raise UsageError("matrix holds a NaN or an infinity, which no scale can stand for.")
         if isinstance(kind, WeightFormat):
-            return Weight(kind.encode(values), kind.name).to(home_of(matrix))
+            return Weight(kind.encode(values), kind.name).to(placement_of(matrix))
         layer = replace(kind, n=values.shape[-2], k=values.shape[-1], experts=0)
         layers = [
             _from_packed(Packed(layer, round_to(layer, each)))
             for each in values.reshape(-1, layer.n, layer.k)
         ]
-        return weight_of(stacked(layers) if values.ndim == 3 else layers[0]).to(home_of(matrix))
+        return weight_of(stacked(layers) if values.ndim == 3 else layers[0]).to(placement_of(matrix))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -138,7 +138,7 @@ class Weight:
 
     @property
     def nbytes(self) -> int:
-        """Of all its arrays."""
+        """The total size of its arrays."""
         layouts = [inspect("the weights", array)[1] for array in self._stored[1:] if array is not None]
         return sum(math.prod(layout.shape) * layout.dtype.bytes for layout in layouts)
 
@@ -178,7 +178,7 @@ def weight_of(stored: Stored) -> Weight:
 
 
 def layer_in(scheme: str) -> Layer | None:
-    """None for a format."""
+    """The layer that a scheme describes, or None if the scheme is a format's name."""
     return _parse_layer(scheme) if "=" in scheme else None
 
 

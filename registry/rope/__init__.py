@@ -1,12 +1,12 @@
-"""Rotary position embedding."""
+"""Rotary position embedding (RoPE)."""
 
 from ptxgen.registry.rope.rope import ROPE
 from ptxgen.variant import Variant
 
 _TAKES = ("num_heads", "head_dim", "theta", "rotary_size", "factors", "dtype")
-_MATHS = "{} turns by position * theta^(-2i / rotary_size)"
+_MATHS = "{} rotates by position * theta^(-2i / rotary_size)"
 _PLAIN, _NEOX = _MATHS.format("pair (2i, 2i + 1)"), _MATHS.format("pair (i, i + rotary_size / 2)")
-_SCHEDULE = "a thread turns a few pairs of one head; angles are reduced in f64"
+_SCHEDULE = "a thread rotates a few pairs of one head; angles are reduced in f64"
 
 VARIANTS = (
     Variant("Rope", ROPE, _TAKES, _PLAIN, _SCHEDULE),
@@ -18,7 +18,7 @@ VARIANTS = (
         ROPE,
         _TAKES,
         _NEOX,
-        "a thread turns a few pairs of one head; sines and cosines are worked out in f64",
+        "a thread rotates a few pairs of one head; sines and cosines are worked out in f64",
         {"neox": True, "indirect": True, "precise": True},
     ),
     Variant(
@@ -26,7 +26,7 @@ VARIANTS = (
         ROPE,
         (*_TAKES, "batch_size", "neox", "position_dtype", "strided", "row_axes"),
         _MATHS.format("pair i of each token") + ", with a position for each token",
-        "a thread works out a few angles once, and turns those pairs of up to four heads",
+        "a thread works out a few angles once, and rotates those pairs of up to four heads",
         {"batched": True, "indirect": True},
     ),
 )

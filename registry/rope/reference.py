@@ -13,6 +13,6 @@ def rotate(
     angles = np.asarray(positions)[..., None, None] * (theta ** (-np.arange(half) / half) / factors)
     real, imaginary = (slice(half), slice(half, size)) if neox else (slice(0, size, 2), slice(1, size, 2))
     y = x.astype(np.float64)
-    turned = (y[..., real] + 1j * y[..., imaginary]) * np.exp(1j * angles)
-    y[..., real], y[..., imaginary] = turned.real, turned.imag
+    rotated = (y[..., real] + 1j * y[..., imaginary]) * np.exp(1j * angles)
+    y[..., real], y[..., imaginary] = rotated.real, rotated.imag
     return y

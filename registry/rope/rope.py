@@ -17,7 +17,7 @@ from ptxgen.variant import Family
 
 _MAX_THREADS = 128
 _HEADS_AT_ONCE = 4
-_FARTHEST_SAMPLE = 2**20
+_MAX_SAMPLE_POSITION = 2**20
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,12 @@ class Rope:
     num_heads: int = count(32, "heads of one token", at_most=65536)
     head_dim: int = count(128, "elements of a head", at_least=2, at_most=16384)
     theta: float = real(10000.0, "the base of the frequencies", at_least=1.0)
-    rotary_size: int = count(0, "how many of a head's first elements turn; 0 means all", at_least=0)
+    rotary_size: int = count(0, "how many of a head's first elements rotate; 0 means all", at_least=0)
     factors: bool = flag(False, "take `factors`, f32 [rotary_size / 2], which divide the frequencies")
-    dtype: DType = element_type(f32, "of x and y")
-    batch_size: int = count(8, "the most tokens of one launch")
+    dtype: DType = element_type(f32, "the type of x and y")
+    batch_size: int = count(8, "the max tokens of one launch")
     neox: bool = flag(False, "pair element i with i + rotary_size / 2, not 2i with 2i + 1")
-    position_dtype: DType = element_type(s32, "of the positions", among=(s32, s64))
+    position_dtype: DType = element_type(s32, "the type of the positions", among=(s32, s64))
     strided: bool = flag(False, "take the strides between tokens and between heads at run time")
     row_axes: int = row_axes_option()
     batched: bool = False
@@ -40,8 +40,8 @@ class Rope:
     def __post_init__(self) -> None:
         if self.head_dim % 2 or self.size % 2 or self.size > self.head_dim:
             raise UsageError(
-                "RoPE turns pairs: head_dim and rotary_size must be even, and rotary_size at most head_dim, "
-                f"not {self.head_dim} and {self.size}."
+                "RoPE rotates pairs: head_dim and rotary_size must be even, and rotary_size at most "
+                f"head_dim, not {self.head_dim} and {self.size}."
             )
 
     @property
@@ -66,24 +66,26 @@ def rope(b: Builder, p: Rope) -> None:
     heads = math.gcd(p.num_heads, _HEADS_AT_ONCE) if p.batched else 1
     workers = p.num_heads // heads * rotary.threads
     threads = min(_MAX_THREADS, workers + -workers % 32)
-    blocks = math.ceil(workers / threads)
-    b.launch((tokens.count if tokens else 1) * blocks, threads)
+    ctas = math.ceil(workers / threads)
+    b.launch((tokens.count if tokens else 1) * ctas, threads)
     b.release_next_kernel()
 
     b.comment("this thread's pairs and their frequencies")
-    token, worker = b.block.x // blocks, fma(b.block.x % blocks, threads, b.thread.x)
+    token, worker = b.block.x // ctas, fma(b.block.x % ctas, threads, b.thread.x)
     index = tokens.index(token) if tokens else token
-    part, first_head = HeadFragment(rotary, worker % rotary.threads), worker // rotary.threads * heads
+    fragment, first_head = HeadFragment(rotary, worker % rotary.threads), worker // rotary.threads * heads
     b.wait_for_previous_kernel()
     if workers % threads:
         b.exit(worker >= workers)
 
-    b.comment("load, turn, store")
+    b.comment("load, rotate, store")
     source, result = (_from_head(array[index] if p.batched else array, first_head) for array in (x, y))
-    values = [part.load(source[head]) for head in range(heads)]
-    turns = part.rotations(position[index].load() if isinstance(position, Pointer) else position, factors)
+    values = [fragment.load(source[head]) for head in range(heads)]
+    rotations = fragment.rotations(
+        position[index].load() if isinstance(position, Pointer) else position, factors
+    )
     for head in range(heads):
-        part.store(result[head], part.rotate(values[head], turns))
+        fragment.store(result[head], fragment.rotate(values[head], rotations))
 
 
 def _layout(b: Builder, p: Rope, name: str, tokens: RowAxes | None, rotary: Rotary) -> dict[str, Any]:
@@ -110,7 +112,7 @@ def reference(p: Rope, x: Array, position: Array | int, factors: Array | float =
 def sample(p: Rope, rng: np.random.Generator) -> dict[str, Any]:
     tokens = (p.batch_size if p.batch_size <= 4096 else 5) if p.batched else 1
     shape = tuple(sample_sizes(p.row_axes, tokens).values())
-    positions = rng.integers(1, _FARTHEST_SAMPLE, shape, p.position_dtype.numpy, endpoint=True)
+    positions = rng.integers(1, _MAX_SAMPLE_POSITION, shape, p.position_dtype.numpy, endpoint=True)
     factors = {"factors": rng.uniform(1, 8, p.size // 2).astype(np.float32)} if p.factors else {}
     return {"position": positions if p.indirect else int(positions[0]), **factors}
 

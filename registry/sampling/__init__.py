@@ -9,7 +9,7 @@ from ptxgen.registry.sampling import argmax, reference
 from ptxgen.registry.sampling.sample import INTEGER_SETTINGS, Sample, sample
 from ptxgen.variant import Family, Variant
 
-_TEAM = "lanes, a block or a cluster hold a row in registers, in one launch; longer rows are read again"
+_METHOD = "lanes, a CTA or a cluster hold a row in registers, in one launch; longer rows are read again"
 _NUM_BLOCKS = replace(
     options_of(argmax.ArgMax)["length"], name="num_blocks", default=32, help="The results that ArgMax left."
 )
@@ -19,29 +19,29 @@ VARIANTS = (
         "ArgMax",
         argmax.RUNS,
         ("length", "dtype", "alignment"),
-        f"values, indices = the largest of each {argmax.RUN} elements of x, and its place in x",
-        "a block for each run",
+        f"values, indices = the largest of each {argmax.RUN} elements of x, and its index in x",
+        "a CTA for each result",
     ),
     Variant(
         "ArgMaxFinal",
         argmax.FINAL,
         (_NUM_BLOCKS, "alignment"),
         "index = indices[argmax(values)]",
-        _TEAM,
+        _METHOD,
         {"length": itemgetter("num_blocks")},
     ),
     Variant(
         "BatchedArgMax",
         argmax.WHOLE_ROWS,
         ("length", "batch_size", "index_dtype", *LAYOUT),
-        "index = the place of each row's largest element",
-        _TEAM,
+        "index = the column of each row's largest element",
+        _METHOD,
     ),
     Variant(
         "Sample",
         Family(Sample, sample, reference.reference, reference.sample_inputs),
         ("vocab_size", "batch_size", "index_dtype", "scalars", *LAYOUT, *INTEGER_SETTINGS.values()),
         "token ~ softmax(logits / temperature), cut to top_k and then to top_p; counter += 1",
-        f"{_TEAM}; a bitwise search for top-k, an exponential race, rejection for top-p",
+        f"{_METHOD}; a bitwise search for top-k, an exponential race (Gumbel-max), rejection for top-p",
     ),
 )

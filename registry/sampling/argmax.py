@@ -9,11 +9,11 @@ from ptxgen.blocks.argmax import argmax
 from ptxgen.blocks.row_tile import RowLaunch, RowSchedule
 from ptxgen.dtypes import Array, DType, f32, s32, s64
 from ptxgen.ptx import Builder
-from ptxgen.registry.common.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, Buffers, ElementsPerThread, RowOptions
 from ptxgen.variant import Family
 
 RUN = 1024
-"""The elements behind each of ArgMax's results."""
+"""How many neighbouring elements of x each of ArgMax's partial results covers."""
 
 _PER_THREAD = ElementsPerThread(small_m=8, large_m=32, limit=64, rereads=False)
 _RUN_THREADS = 128
@@ -21,7 +21,7 @@ _RUN_THREADS = 128
 
 @dataclass(frozen=True)
 class ArgMax(RowOptions):
-    length: int = options.count(32000, "The elements in a row.", at_most=LONGEST_ROW)
+    length: int = options.count(32000, "The elements in a row.", at_most=MAX_ROW_LENGTH)
     index_dtype: DType = options.element_type(s32, "The type of the result.", (s32, s64))
 
 

@@ -22,12 +22,12 @@ def philox(counter: list[Any], key: int) -> Array:
 
 def probabilities(logits: Array, temperature: float, top_k: int, top_p: float) -> Array:
     """The distribution that one row is drawn from."""
-    peak = logits.max()
-    if not (temperature > 0 and np.isfinite(peak)):
+    row_max = logits.max()
+    if not (temperature > 0 and np.isfinite(row_max)):
         return np.where(np.arange(len(logits)) == logits.argmax(), 1.0, 0.0)
     descending = np.sort(logits)[::-1]
     larger = np.searchsorted(-descending, -logits)
-    weights = np.nan_to_num(np.exp((logits - peak) / temperature))
+    weights = np.nan_to_num(np.exp((logits - row_max) / temperature))
     if top_k > 0:
         weights[larger >= top_k] = 0
     if top_p < 1:
@@ -52,7 +52,7 @@ def reference(p: Sample, logits: Array, **given: Any) -> dict[str, Array]:
 
 
 def sample_inputs(p: Sample, rng: "np.random.Generator") -> dict[str, Any]:
-    """The rows take turns at both filters, each alone, none, and the greedy choice."""
+    """The rows cycle through five cases: both filters, top-p alone, top-k alone, neither, and greedy."""
     cases = [(0.8, 40, 0.9), (1.3, 0, 0.3), (0.7, 5, 1.0), (1.0, 0, 1.0), (0.0, 40, 0.9)]
     shape = tuple(p.sample_sizes.values())
     filters = zip(*(cases[row % len(cases)] for row in range(math.prod(shape))), strict=True)

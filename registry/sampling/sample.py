@@ -1,8 +1,9 @@
 """Drawing a token from each row of logits, with temperature, top-k and top-p. Nothing is sorted.
 
-The tokens race: each one's time is an exponential variate divided by its weight, and the first home is an
-exact draw. Top-k is a floor under the logits, found bit by bit. Top-p needs no search: while the tokens above
-the winner weigh too much, the floor moves above it and those race again, which seldom happens twice.
+The draw is an exponential race, which is the Gumbel-max trick: each token's time is an exponential variate
+divided by its weight, and the token with the min time is an exact sample. Top-k is a floor under the logits,
+found by a bitwise search. Top-p is rejection sampling: while the tokens above the winner weigh too much, the
+floor moves above it and those tokens race again. That seldom happens twice.
 """
 
 import math
@@ -19,12 +20,12 @@ from ptxgen.blocks.reduction_group import State, merge_each
 from ptxgen.blocks.row_tile import RowLaunch, RowTile, RowVector
 from ptxgen.dtypes import DType, bf16, f16, f32, s32, s64, u32, u64
 from ptxgen.ptx import Builder, Value, exp2, fma, log2, maximum, minimum, select, unpack
-from ptxgen.registry.common.row_options import LONGEST_ROW, Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, Buffers, ElementsPerThread, RowOptions
 from ptxgen.utils.names import look_up
 
 SETTINGS = ("temperature", "top_k", "top_p", "random_seed", "counter")
 INTEGER_SETTINGS = {"top_k": "top_k_dtype", "random_seed": "seed_dtype", "counter": "counter_dtype"}
-"""The parameter that gives each one's type. The other settings are f32."""
+"""For each integer setting, the parameter that gives its type. The other settings are f32."""
 
 _SCALAR_LIMITS = {"temperature": {"min": 0.0}, "top_p": {"min": 0.0, "max": 1.0}}
 _PER_THREAD = ElementsPerThread(small_m=8, large_m=32, limit=40)
@@ -32,7 +33,7 @@ _KEY_BITS = {f32: 32, f16: 19, bf16: 16}
 """The leading bits of an f32 that tell one value of each type from another."""
 _LARGEST = 3.4e38
 _DRAWS = 4
-"""Tokens that share one call of the generator."""
+"""How many tokens share one call of the generator."""
 
 
 def _setting_names(given: object) -> tuple[str, ...]:
@@ -43,7 +44,7 @@ def _setting_names(given: object) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Sample(RowOptions):
-    vocab_size: int = options.count(32000, "The logits in a row.", at_most=LONGEST_ROW)
+    vocab_size: int = options.count(32000, "The logits in a row.", at_most=MAX_ROW_LENGTH)
     index_dtype: DType = options.element_type(s32, "The type of the result.", (s32, s64))
     scalars: tuple[str, ...] = options.parsed(
         (), "Settings that are one number for all rows, not arrays, such as 'top_k,top_p'.", _setting_names
@@ -78,10 +79,10 @@ def sample(b: Builder, p: Sample) -> None:
     temperature, top_k, top_p, seed, counter = (
         setting if name in p.scalars else setting[index].load() for name, setting in declared.items()
     )
-    peak, greedy = argmax(row)
+    row_max, greedy = argmax(row)
     winner = b.var(u32, greedy)
 
-    with b.when((temperature > 0.0) & (abs(peak) < math.inf), "greedy"):
+    with b.when((temperature > 0.0) & (abs(row_max) < math.inf), "greedy"):
         lowest = b.var(f32, -math.inf)
         with b.when((top_k > 0) & (top_k < p.vocab_size), "no_top_k"):
             b.comment("Top-k: find the k-th largest logit")
@@ -91,14 +92,15 @@ def sample(b: Builder, p: Sample) -> None:
         floor = b.var(f32, lowest)
         with b.loop("draw") as leave:
             b.comment("Race the tokens from the floor up")
-            top = maximum(peak, floor)  # just the peak, which ptxas would hoist with every weight, and spill
-            race = _Race(row, top, scale, philox, [stream, *unpack(counter.to(s64), u32)])
+            # This equals row_max, but depends on the loop. Otherwise ptxas hoists every weight, and spills.
+            pinned_max = maximum(row_max, floor)
+            race = _Race(row, pinned_max, scale, philox, [stream, *unpack(counter.to(s64), u32)])
             winner.set(race.winner(floor))
             leave(~(top_p < 1.0))
             b.comment("Top-p: keep the winner if the tokens above it weigh less than that share")
             floor.set(from_key(to_key(start[winner].load().to(f32)) + 1))
             above, total = race.weights(floor, lowest)
-            leave((above < top_p * total) | (floor > peak))
+            leave((above < top_p * total) | (floor > row_max))
 
     b.comment("Store the token")
     token[index].store(winner.to(p.index_dtype), where=rows.leader)
@@ -122,19 +124,19 @@ def _kth_largest(row: RowTile, k: Value, bits: int) -> Value:
         key.set(trial, where=count >= k)
         bit.set(bit >> 1)
         leave((count == k) | (bit < 1 << 32 - bits))
-    return maximum(from_key(key), -math.inf)  # with fewer than k finite values, the key is a NaN's
+    return maximum(from_key(key), -math.inf)  # with fewer than k finite values, the key decodes to NaN
 
 
 @dataclass(frozen=True)
 class _Race:
     row: RowTile
-    peak: Value
+    row_max: Value
     scale: Value
     philox: Philox
     counter: Sequence[Value]
 
     def log_weight(self, logit: Value) -> Value:
-        return (logit - self.peak) * self.scale
+        return (logit - self.row_max) * self.scale
 
     def weights(self, *floors: Value) -> State:
         """The weight of the tokens from each floor up."""
@@ -153,7 +155,7 @@ class _Race:
 
     def _best(self, vectors: Sequence[RowVector], floor: Value) -> State:
         b = self.row.rows.b
-        best, place = b.var(f32, -math.inf), b.var(u32, 0)
+        best, best_offset = b.var(f32, -math.inf), b.var(u32, 0)
         for vector in vectors:
             values = vector.padded(self.row, math.nan)
             for first in range(0, len(values), _DRAWS):
@@ -164,8 +166,8 @@ class _Race:
                         score = self.log_weight(logit) - log2(_exponential(bits))
                         better = (logit >= floor) & (score > best)
                         best.set(score, where=better)
-                        place.set(offset + i, where=better)
-        return to_key(best), vectors[0].base + place
+                        best_offset.set(offset + i, where=better)
+        return to_key(best), vectors[0].base + best_offset
 
     def _draws(self, column: Value, count: int) -> Sequence[Value]:
         """A token's bits depend on its id, and not on how the row is spread over threads."""
@@ -178,7 +180,7 @@ class _Race:
 
 
 def _exponential(bits: Value) -> Value:
-    """-ln(1 - u) for a uniform u. The small ones win races, and a series keeps their precision."""
+    """An exponential variate, -ln(1 - u). The small ones win the race, so a series keeps them precise."""
     u = minimum(fma(bits.to(f32), 2.0**-32, 2.0**-33), 1 - 2.0**-24)
     series = u * fma(u, fma(u, fma(u, 1 / 4, 1 / 3), 1 / 2), 1.0)
     return select(u < 1 / 32, series, log2(1.0 - u) * -math.log(2))

@@ -27,7 +27,7 @@ _CEILING_TRIES = 3
 
 @dataclass(frozen=True)
 class _Streaming:
-    tiles: int = count(3, "Tiles to read, one for each block.")
+    tiles: int = count(3, "Tiles to read, one for each CTA.")
 
 
 def _stream(b: Builder, p: _Streaming) -> None:

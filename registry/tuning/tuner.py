@@ -59,7 +59,7 @@ class Tuner:
         return self.trials[-1]
 
     def winner(self) -> Winner | None:
-        """The fastest few are timed again, in turns, since a card slows down as it warms."""
+        """The fastest few are timed again, interleaved, since a card slows down as it warms."""
         timed = sorted((t for t in self.trials if t.microseconds), key=lambda t: t.microseconds or 0)
         if not (finalists := timed[:_FINALISTS]):
             return None

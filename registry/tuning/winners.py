@@ -34,7 +34,7 @@ _OPENING = '{"version"'
 _RECORD_START = re.compile(r"^(?=[ \t]*\{)", re.MULTILINE)
 _NO_SEPARATOR = re.compile(r"[^\s,\[\]]")
 _FEW_ROWS = (8, 16, 32, 48, 64, 96)
-_NO_MATTER = ("config", "strided")
+_IGNORED_PARAMETERS = ("config", "strided")
 """The parameters that a winner holds for, whatever their values."""
 
 
@@ -130,7 +130,7 @@ def _key(variant: Variant, options: Mapping[str, Any], target: str) -> tuple[Any
     values = variant.read_options(options)
     if "m" in values:
         values["m"] = row_class(values["m"])
-    kept = (spell(value) for name, value in values.items() if name not in _NO_MATTER)
+    kept = (spell(value) for name, value in values.items() if name not in _IGNORED_PARAMETERS)
     return variant.name, parse_target(target).name, *kept
 
 

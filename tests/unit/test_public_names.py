@@ -77,7 +77,7 @@ def test_every_name_resolves(module):
 
 
 def test_only_the_public_names_are_imported_lazily():
-    assert sorted(" ".join(ptxgen._HOMES.values()).split()) == sorted(ptxgen.__all__) == dir(ptxgen)
+    assert sorted(" ".join(ptxgen._NAMES_BY_MODULE.values()).split()) == sorted(ptxgen.__all__) == dir(ptxgen)
 
 
 def test_dotted_names_need_only_a_bare_import():

@@ -33,12 +33,10 @@ class Dequant:
     k: int = count(4096, "the weights in a row", at_most=2**22)
     n: int = count(4096, "the rows of w")
     format: WeightFormat = format_option("q4_k")
-    dtype: DType = element_type(f32, "of y")
-    index_dtype: DType = element_type(s32, "of ids", among=(s32, s64))
+    dtype: DType = element_type(f32, "the type of y")
+    index_dtype: DType = element_type(s32, "the type of ids", among=(s32, s64))
     row_axes: int = row_axes_option()
-    alignment: int = choice(
-        VECTOR_BYTES, "the most bytes that the address of y must be a multiple of", (2, 4, 8, 16)
-    )
+    alignment: int = choice(VECTOR_BYTES, "the max alignment asked of y's address, in bytes", (2, 4, 8, 16))
     layer: Layer | None = parsed(
         None, "in place of k, n and format: the layer that `mixed.pack` made the buffers for", _parse_layer
     )
@@ -66,14 +64,14 @@ def dequant(b: Builder, p: Dequant) -> None:
     layout = tokens.layout("y", (w.k,), width) if tokens else {"shape": (w.n, w.k)}
     y = b.output("y", p.dtype, align=p.alignment, **layout)
 
-    slices = -(-w.k // w.slice_columns)
-    per_row = min(1 << (slices - 1).bit_length(), _THREADS)
+    segments = -(-w.k // w.slice_columns)
+    per_row = min(1 << (segments - 1).bit_length(), _THREADS)
     rows_each = _THREADS // per_row
-    b.launch(grid=(ceil_div(rows, rows_each), ceil_div(slices, per_row)), block=(per_row, rows_each))
+    b.launch(grid=(ceil_div(rows, rows_each), ceil_div(segments, per_row)), block=(per_row, rows_each))
     b.release_next_kernel()
     row, index = b.block.x * rows_each + b.thread.y, b.block.y * per_row + b.thread.x
     b.wait_for_previous_kernel()
-    b.exit(where=(row >= rows) | (index >= slices))
+    b.exit(where=(row >= rows) | (index >= segments))
 
     source, exists, token = row, None, tokens.index(row) if tokens else (row,)
     if ids is not None:
@@ -82,7 +80,7 @@ def dequant(b: Builder, p: Dequant) -> None:
         exists = wanted < w.n
         source = select(exists, wanted.to(u32), 0)
 
-    b.comment("Decode one slice of a row")
+    b.comment("Decode this thread's weights of a row")
     out = y[*token]
     for column, weights in w.row_reader(buffers, source)(index):
         values = weights if exists is None else [select(exists, x, 0.0) for x in weights]

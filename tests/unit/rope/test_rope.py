@@ -84,7 +84,7 @@ def test_ops_take_one_token_or_none(device):
 
 @pytest.mark.parametrize("sizes", [{"head_dim": 7}, {"rotary_size": 3}, {"head_dim": 8, "rotary_size": 10}])
 def test_sizes_that_make_no_pairs_are_refused(sizes):
-    with pytest.raises(UsageError, match="RoPE turns pairs"):
+    with pytest.raises(UsageError, match="RoPE rotates pairs"):
         ptxgen.build("Rope", **sizes)
 
 

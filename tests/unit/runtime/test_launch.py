@@ -103,7 +103,7 @@ REFUSALS = {
     r"the grid \(-1, 1, 1\)": {"grid": -1},
     "grid must be one to three integers": {"grid": (1.0,)},
     "not a whole number of clusters": {"grid": 3, "cluster": 2},
-    "a cluster holds 1 to 16 blocks": {"cluster": 0},
+    "a cluster holds 1 to 16 CTAs": {"cluster": 0},
     "shared_bytes must be a count": {"shared_bytes": -1},
     "strides that are multiples of 16 bytes": tiled(MATRIX[:, :9], (4, 8)),
     "a box of 1 to 256": tiled(MATRIX, (257, 8)),
