@@ -67,8 +67,8 @@ def paged(k: Any, v: Any) -> dict[str, Any]:
     """The same keys and values, in pages that are scattered over the pool."""
     batch = len(k)
     table = np.random.default_rng(0).permutation(batch * k.shape[2] // PAGE_SIZE).astype(np.int32)
-    owner, place = np.divmod(np.argsort(table), len(table) // batch)
-    k, v = (x.reshape(batch, KV_HEADS, -1, PAGE_SIZE, HEAD_DIM)[owner, :, place] for x in (k, v))
+    owner, page = np.divmod(np.argsort(table), len(table) // batch)
+    k, v = (x.reshape(batch, KV_HEADS, -1, PAGE_SIZE, HEAD_DIM)[owner, :, page] for x in (k, v))
     return {"k_cache": k, "v_cache": v, "block_table": table.reshape(batch, -1)}
 
 

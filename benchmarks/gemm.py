@@ -20,7 +20,7 @@ from benchmarks.harness import (
 )
 
 LARGE = [(2048,) * 3, (4096,) * 3, (8192,) * 3, (512, 6144, 4096), (512, 28672, 4096), (512, 4096, 14336)]
-FEW_ROWS = [(16, 14336, 4096), (128, 14336, 4096)]
+SMALL_M = [(16, 14336, 4096), (128, 14336, 4096)]
 CUBE = (4096, 4096, 4096)
 
 _TYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "e4m3": torch.float8_e4m3fn}
@@ -60,7 +60,7 @@ def _against_cublas(transpose_b: bool) -> None:
         case = GemmCase(shape, transpose_b=transpose_b)
         ratios.append(table.versus(case.name, case.tuned(), case.peer, must=0.9))
     table.row("their geometric mean", "", "", statistics.geometric_mean(ratios), must=0.98, aim=1.05)
-    for shape in FEW_ROWS:
+    for shape in SMALL_M:
         case = GemmCase(shape, transpose_b=transpose_b)
         table.versus(case.name, case.tuned(), case.peer, must=0.97, aim=1.08)
 
@@ -101,7 +101,7 @@ def experts() -> None:
 
 def cost_model() -> None:
     table = Table("The cost model's pick beside the tuned configuration")
-    for shape in LARGE + FEW_ROWS:
+    for shape in LARGE + SMALL_M:
         case = GemmCase(shape)
         picked, best = time_interleaved(case.untuned(), case.tuned())
         table.row(case.name, f"{picked:.1f} µs", f"tuned {best:.1f} µs", best / picked, must=1 / 1.1)

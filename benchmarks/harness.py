@@ -127,8 +127,8 @@ def torch_peer(name: str, function: Callable[..., Any], /, **arguments: Any) -> 
 
 def time_interleaved(*contenders: Contender) -> list[float]:
     """The median microseconds of each."""
-    turns = [[contender.microseconds() for contender in contenders] for _ in range(ROUNDS)]
-    return [statistics.median(times) for times in zip(*turns, strict=True)]
+    rounds = [[contender.microseconds() for contender in contenders] for _ in range(ROUNDS)]
+    return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
 def run_sections(*sections: Callable[[], None]) -> None:

@@ -132,8 +132,10 @@ def speed() -> None:
     for held in (1, LONG_PROMPT):
         case = f"decode {NEW_TOKENS} after {held}"
         us = compare(case, held, NEW_TOKENS, 1.8, 2.25)
-        most = ptxgen.read_ceiling() / (weights + (held + NEW_TOKENS / 2) * CACHED_TOKEN_BYTES)
-        table.row(case, f"{us:.0f} tokens/s", f"ceiling {most:.0f} tokens/s", us / most, style="{:.1%}")
+        max_rate = ptxgen.read_ceiling() / (weights + (held + NEW_TOKENS / 2) * CACHED_TOKEN_BYTES)
+        table.row(
+            case, f"{us:.0f} tokens/s", f"ceiling {max_rate:.0f} tokens/s", us / max_rate, style="{:.1%}"
+        )
     compare(f"prefill {PROMPT}", PROMPT, 0, 2, 3)
 
 

@@ -22,10 +22,10 @@ COLUMNS = 4096
 
 @triton.jit
 def _triton_rms_norm(x, weight, y, columns: tl.constexpr):
-    places = tl.program_id(0) * columns + tl.arange(0, columns)
-    row = tl.load(x + places).to(tl.float32)
+    offsets = tl.program_id(0) * columns + tl.arange(0, columns)
+    row = tl.load(x + offsets).to(tl.float32)
     scale = tl.rsqrt(tl.sum(row * row) / columns + 1e-5)
-    tl.store(y + places, row * scale * tl.load(weight + tl.arange(0, columns)))
+    tl.store(y + offsets, row * scale * tl.load(weight + tl.arange(0, columns)))
 
 
 def _calls() -> dict[str, Callable[[], Any]]:
@@ -43,12 +43,12 @@ def _calls() -> dict[str, Callable[[], Any]]:
 def _on_the_host(name: str, call: Callable[[], Any]) -> Contender:
     """Time the host alone, by making so few calls at a time that the GPU's queue never fills."""
 
-    def turn() -> float:
+    def one_round() -> float:
         torch.cuda.synchronize()
         return timeit.timeit(call, number=200) / 200 * 1e6
 
     call()
-    return Contender(name, lambda: statistics.median(turn() for _ in range(9)))
+    return Contender(name, lambda: statistics.median(one_round() for _ in range(9)))
 
 
 def calls() -> None:

@@ -134,8 +134,8 @@ def _run(subject: Subject, device: Device, seed: int) -> ptxgen.Report:
     try:
         return kernel.verify(device, seed, program=exported.load() if exported else None, **subject.given)
     except faults as fault:
-        place = str(device) if isinstance(device, Gpu) else "sim"
-        return ptxgen.Report(kernel.name, kernel.target, place, {}, (str(fault),))
+        device_label = str(device) if isinstance(device, Gpu) else "sim"
+        return ptxgen.Report(kernel.name, kernel.target, device_label, {}, (str(fault),))
 
 
 def _resources(subject: Subject) -> dict[str, dict[str, int]] | None:

@@ -92,10 +92,10 @@ _NAMES_BY_MODULE = {
 
 
 def __getattr__(name: str) -> Any:
-    for home, names in _NAMES_BY_MODULE.items():
+    for module_name, names in _NAMES_BY_MODULE.items():
         if name in names.split():
-            module = __import__(f"ptxgen.{home or name}", fromlist=[name])
-            globals()[name] = getattr(module, name) if home else module
+            module = __import__(f"ptxgen.{module_name or name}", fromlist=[name])
+            globals()[name] = getattr(module, name) if module_name else module
             return globals()[name]
     from importlib import import_module, util
 

@@ -130,10 +130,10 @@ class Kernel:
         from ptxgen.checking import check
         from ptxgen.runtime import resolve_device
 
-        place = resolve_device(device)
-        inputs = self._sample_inputs(seed, given, place)
+        resolved = resolve_device(device)
+        inputs = self._sample_inputs(seed, given, resolved)
         return check(
-            program or self.program, inputs, self._expected(inputs), self.limits, place, shifted=True
+            program or self.program, inputs, self._expected(inputs), self.limits, resolved, shifted=True
         )
 
     def measure(self, device: str | Device = "cuda", **given: Any) -> Measurement:

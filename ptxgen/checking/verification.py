@@ -33,7 +33,7 @@ def check(
     the very array of the input that it may be. With `shifted`, a program that is right runs again with every
     buffer at the least alignment that its manifest allows.
     """
-    declared, place = program.declared, resolve_device(device)
+    declared, resolved = program.declared, resolve_device(device)
     for name in declared.outputs:
         if name not in expected or name not in limits:
             raise UsageError(
@@ -48,14 +48,14 @@ def check(
     launches = 2 if any(workspace.zeroed for workspace in declared.of_kind(Workspace).values()) else 1
     faults: list[str] = []
     for repeat in range(launches):
-        outputs, faults = _trial(program, inputs, expected, limits, place)
+        outputs, faults = _trial(program, inputs, expected, limits, resolved)
         if faults or not all(outputs.values()):
             faults += ["right once, but wrong when launched again on the same workspace"] * repeat
             break
     else:
         if shifted:
-            faults = faults_when_shifted(program, inputs, expected, limits, place, declared.buffers)
-    return Report(declared.kernel, str(declared.target), device_name(place), outputs, tuple(faults))
+            faults = faults_when_shifted(program, inputs, expected, limits, resolved, declared.buffers)
+    return Report(declared.kernel, str(declared.target), device_name(resolved), outputs, tuple(faults))
 
 
 def faults_when_shifted(

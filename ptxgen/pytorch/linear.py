@@ -227,5 +227,7 @@ def _tensor(array: Any) -> Any:
         return array.detach()
     if isinstance(array, list | tuple):
         return torch.tensor(array)
-    home = placement_of(array)
-    return moved(array, torch.device(str(home)) if isinstance(home, Gpu) else torch.get_default_device())
+    placement = placement_of(array)
+    return moved(
+        array, torch.device(str(placement)) if isinstance(placement, Gpu) else torch.get_default_device()
+    )

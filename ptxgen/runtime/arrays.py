@@ -149,9 +149,9 @@ def empty(
     if any(extent < 0 for extent in extents):
         raise UsageError(f"{shape!r:.80} is not a shape: it takes integers, none negative.")
     element: DType = parse_dtype(dtype)
-    place = resolve_device(device)
-    layout = Layout(element, extents, dense_strides(extents, element.bytes), place)
-    return DeviceArray(Memory(place, layout.bounds[1], constant=constant), layout)
+    resolved = resolve_device(device)
+    layout = Layout(element, extents, dense_strides(extents, element.bytes), resolved)
+    return DeviceArray(Memory(resolved, layout.bounds[1], constant=constant), layout)
 
 
 def to_device(values: Array, device: DeviceLike = "auto", *, constant: bool = False) -> DeviceArray:

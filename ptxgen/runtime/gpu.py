@@ -156,8 +156,8 @@ class Gpu(Device):
             return int(self.call("cuOccupancyMaxActiveClusters", function.handle, config))
         self.configure(function, launch)
         query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
-        blocks = self.call(query, function.handle, math.prod(launch.block), launch.shared_bytes)
-        return int(blocks) * self.multiprocessors
+        ctas = self.call(query, function.handle, math.prod(launch.block), launch.shared_bytes)
+        return int(ctas) * self.multiprocessors
 
     def configure(self, function: "Function", launch: Launch) -> Any:
         """The driver's description of a launch, with the function's limits raised to allow it."""

@@ -23,7 +23,7 @@ def check_launch(entry: str, launch: Launch) -> None:
     if not within(launch.grid, MAX_GRID):
         raise UsageError(f"{entry} would have the grid {launch.grid}; a grid ends at {MAX_GRID}.")
     if launch.cluster and any(
-        blocks % each for blocks, each in zip(launch.grid, launch.cluster, strict=True)
+        ctas % each for ctas, each in zip(launch.grid, launch.cluster, strict=True)
     ):
         raise UsageError(
             f"the grid {launch.grid} of {entry} is not a whole number of clusters {launch.cluster}."

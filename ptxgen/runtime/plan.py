@@ -263,10 +263,10 @@ def check_complete(manifest: Manifest, arrays: Mapping[str, Any], scalars: Mappi
 
 
 def _choose_device(asked: DeviceLike, given: Mapping[str, Layout]) -> Device:
-    places = {layout.device: name for name, layout in given.items() if layout.device}
-    if not places:
+    devices = {layout.device: name for name, layout in given.items() if layout.device}
+    if not devices:
         return resolve_device(asked)
-    (device, name), *others = places.items()
+    (device, name), *others = devices.items()
     if others:
         other, other_name = others[0]
         raise UsageError(

@@ -83,8 +83,8 @@ def time_launches(
 
     def record(launches: int) -> Graph:
         with capture(stream=stream) as graph:
-            for turn in range(launches):
-                launch(turn % copies, stream.handle)
+            for iteration in range(launches):
+                launch(iteration % copies, stream.handle)
         return graph
 
     (about,) = _replay(record(1), 1)

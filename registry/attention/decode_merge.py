@@ -51,7 +51,7 @@ class Merge:
         self._started = b.workspace("started", u32, (max_ctas,), zeroed=True)
         widths = [width for width in (1, 2, 4) if head_dim % width == 0]
         self._width = next((width for width in widths if heads * head_dim <= width * b.threads), widths[-1])
-        """The elements per thread: the fewest with which the CTA covers the result in one pass."""
+        """The elements per thread: the min with which the CTA covers the result in one pass."""
 
     def partials(self, index: Index) -> SharedPartials:
         """Where a warp, or the new token, leaves its partial results."""

@@ -98,9 +98,9 @@ def map_rows(b: Builder, p: Map) -> None:
     b.launch(ctas if batches is None else ctas * batches, _THREADS)
     b.release_next_kernel()
     b.wait_for_previous_kernel()
-    batch, block = (b.block.x // ctas, b.block.x % ctas) if p.batched else (0, b.block.x)
-    row = fma(block // tiles_per_row, tile_rows, b.thread.x // lanes)
-    column = fma(block % tiles_per_row, tile_columns, b.thread.x % lanes * width)
+    batch, tile = (b.block.x // ctas, b.block.x % ctas) if p.batched else (0, b.block.x)
+    row = fma(tile // tiles_per_row, tile_rows, b.thread.x // lanes)
+    column = fma(tile % tiles_per_row, tile_columns, b.thread.x % lanes * width)
     patch = epilogue.patch(
         row, column, batch=batch, check_rows=tile_rows > 1, check_columns=p.n % tile_columns > 0
     )

@@ -55,8 +55,8 @@ class Call:
         found = {name: inspect(name, array) for name, array in arrays.items()}
         self._layouts = {name: layout for name, (_, layout) in found.items()}
         self._addresses = {name: int(found[name][0].peek(array)[1]) for name, array in arrays.items()}
-        places = [layout.device for layout in self._layouts.values() if layout.device]
-        self.device: Device = places[0] if places else resolve_device(device)
+        devices = [layout.device for layout in self._layouts.values() if layout.device]
+        self.device: Device = devices[0] if devices else resolve_device(device)
         self.target = native_target(self.device)
         self.buffers = {name: name for name in arrays}
         """The buffer that each array goes to."""

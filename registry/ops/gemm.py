@@ -148,12 +148,12 @@ def _index_dtype(call: Call) -> DType:
 def _take_transposed(call: Call, name: str) -> bool:
     """If the array's columns are contiguous and its rows are not, pass it as it is stored."""
     view = call.views[name]
-    (rows, columns), (down, across) = view.shape[-2:], view.strides[-2:]
+    (rows, columns), (row_stride, column_stride) = view.shape[-2:], view.strides[-2:]
     if min(rows, columns) <= 1 and not (name == "b" and rows > 1):
         return False
-    if down != view.dtype.bytes or (across == view.dtype.bytes and columns > 1):
+    if row_stride != view.dtype.bytes or (column_stride == view.dtype.bytes and columns > 1):
         return False
-    shape, strides = (*view.shape[:-2], columns, rows), (*view.strides[:-2], across, down)
+    shape, strides = (*view.shape[:-2], columns, rows), (*view.strides[:-2], column_stride, row_stride)
     call.views[name] = replace(view, shape=shape, strides=strides)
     return True
 

@@ -41,7 +41,7 @@ class Layer(Settings):
     experts: int = count(0, "how many matrices of weights there are; 0 for no such axis", 0, MAX_MATRICES)
 
     def _refusals(self) -> Mapping[str, object]:
-        x, least, fitting = self.activations, self.slice, _WEIGHTS_FOR[self.activations]
+        x, least, fitting = self.activations, self.mma_k, _WEIGHTS_FOR[self.activations]
         return {
             f"{x} activations take {' or '.join(fitting)} weights: no matrix instruction on them can hold "
             f"{self.weights} values.": self.weights not in fitting,
@@ -87,7 +87,7 @@ class Layer(Settings):
         return self.k * self.x.bits // 8
 
     @property
-    def slice(self) -> int:
+    def mma_k(self) -> int:
         """The k of one MMA."""
         return 256 // self.x.bits
 

@@ -35,12 +35,12 @@ def moved(array: Any, device: Any) -> Any:
         return (array if is_tensor else _as_tensor(on_host("the weights", array))).to(device)
     if name == "cpu":
         return array.cpu() if is_tensor else on_host("the weights", array)
-    place = resolve_device(device)
-    if is_tensor and device_name(place) != "sim":
-        return array.to(device_name(place))
-    if isinstance(array, DeviceArray) and array.device is place:
+    resolved = resolve_device(device)
+    if is_tensor and device_name(resolved) != "sim":
+        return array.to(device_name(resolved))
+    if isinstance(array, DeviceArray) and array.device is resolved:
         return array
-    return to_device(on_host("the weights", array), place, constant=True)
+    return to_device(on_host("the weights", array), resolved, constant=True)
 
 
 def _as_tensor(array: Array) -> Any:

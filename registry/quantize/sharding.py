@@ -117,7 +117,7 @@ def _scattered_columns(stored: Stored, layer: Layer, columns: slice) -> Stored:
 
     Each share is padded to whole smaller groups, which repeat its scales. Padding meets zeros in place of x.
     """
-    size = min(layer.group or _MIN_COLUMNS, max(layer.slice, _MIN_COLUMNS))
+    size = min(layer.group or _MIN_COLUMNS, max(layer.mma_k, _MIN_COLUMNS))
     experts, span = unstacked(stored) if layer.experts else [stored], layer.group or layer.k
     picks = []  # for each expert, the stored column that each new one comes from, or -1
     for expert in experts:

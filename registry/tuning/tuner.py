@@ -16,7 +16,7 @@ from ptxgen.runtime.devices import DeviceLike, require_gpu
 from ptxgen.runtime.timing import Copies
 from ptxgen.targets import parse_target
 
-_FINALISTS, _FINAL_TURNS = 3, 3
+_FINALISTS, _FINAL_ROUNDS = 3, 3
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,8 @@ class Tuner:
         timed = sorted((t for t in self.trials if t.microseconds), key=lambda t: t.microseconds or 0)
         if not (finalists := timed[:_FINALISTS]):
             return None
-        turns = [[self._time(trial.kernel) for trial in finalists] for _ in range(_FINAL_TURNS)]
-        medians = [statistics.median(times) for times in zip(*turns, strict=True)]
+        rounds = [[self._time(trial.kernel) for trial in finalists] for _ in range(_FINAL_ROUNDS)]
+        medians = [statistics.median(times) for times in zip(*rounds, strict=True)]
         best = finalists[medians.index(min(medians))]
         kernel, microseconds = best.kernel, round(min(medians), 2)
         return Winner(self._gpu.name, kernel.target, kernel.name, self._parameters, best.config, microseconds)

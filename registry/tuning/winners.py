@@ -33,7 +33,7 @@ _MAX_BYTES = 1 << 24
 _OPENING = '{"version"'
 _RECORD_START = re.compile(r"^(?=[ \t]*\{)", re.MULTILINE)
 _NO_SEPARATOR = re.compile(r"[^\s,\[\]]")
-_FEW_ROWS = (8, 16, 32, 48, 64, 96)
+_SMALL_M = (8, 16, 32, 48, 64, 96)
 _IGNORED_PARAMETERS = ("config", "strided")
 """The parameters that a winner holds for, whatever their values."""
 
@@ -41,7 +41,7 @@ _IGNORED_PARAMETERS = ("config", "strided")
 def row_class(rows: int) -> int:
     """The count that stands for `rows` when a configuration is chosen. It is never smaller."""
     step = max(128, 1 << max(rows.bit_length() - 5, 0))
-    return next((few for few in _FEW_ROWS if rows <= few), rows + -rows % step)
+    return next((m for m in _SMALL_M if rows <= m), rows + -rows % step)
 
 
 @dataclass(frozen=True)

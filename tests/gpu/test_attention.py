@@ -50,7 +50,7 @@ def assert_close(got, expected):
     ],
 )
 def test_prefill_agrees_with_torch(dtype, head_dim, queries, keys, options):
-    """On views of token-major arrays, with several tiles for each multiprocessor."""
+    """On views of token-major arrays, with several tiles for each SM."""
     q = normal(3, queries, 24, head_dim, dtype=dtype).transpose(1, 2)
     k, v = normal(3, keys, 2, 12, head_dim, dtype=dtype).permute(2, 0, 3, 1, 4)
     assert_close(ops.attention(q, k, v, **options), torchs(q, k, v, **options))
@@ -98,8 +98,8 @@ def test_continuous_batching_over_token_major_pages():
     table = torch.randperm(300, device="cuda").view(3, 100).int()
     q, k, v = ([normal(length + 1, heads, 128) for length in lengths] for heads in (16, 4, 4))
     for pages, keys, values in zip(table, k, v, strict=True):
-        place = torch.arange(len(keys) - 1, device="cuda")
-        slots = pages[place // page_size] * page_size + place % page_size
+        position = torch.arange(len(keys) - 1, device="cuda")
+        slots = pages[position // page_size] * page_size + position % page_size
         ops.cache_write(keys[:-1], values[:-1], k_cache, v_cache, slots)
 
     paged = {"seq_len": indices(*lengths), "block_table": table}

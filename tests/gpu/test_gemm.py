@@ -31,7 +31,7 @@ def test_many_tiles_a_block_again_and_again(options):
 
 
 @pytest.mark.parametrize("config", ["wgmma,tile=64x64x64,stream_k", "mma,tile=64x64x32,part=32x32,split_k=8"])
-def test_split_sums_have_the_same_bits_every_time(config):
+def test_split_k_results_have_the_same_bits_every_time(config):
     runs_here(config)
     a, b = torch.randn(200, 8192, device="cuda").half(), torch.randn(8192, 320, device="cuda").half()
     first, *others = [ops.gemm(a, b, out_dtype="f32", config=config) for _ in range(200)]

@@ -13,7 +13,7 @@ def test_the_cost_models_pick_on_more_tiles_than_multiprocessors(scheme, target)
 
 @pytest.mark.parametrize("m", [3, 16])
 @each_scheme
-def test_few_rows_and_a_long_k(scheme, m):
+def test_small_m_and_a_long_k(scheme, m):
     assert_correct(build(f"n=256,k=14336,{scheme}", target="sm_90a", device="cuda", m=m), "cuda", checks=())
 
 

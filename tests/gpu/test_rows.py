@@ -39,8 +39,8 @@ def test_rows_that_start_past_2_to_the_32_elements(torch):
         pytest.skip("this needs 12 GB")
     x = torch.ones((1 << 20) + 2, 4096, device="cuda", dtype=torch.bfloat16)
     x[0] = x[1 << 19] = x[-1] = torch.randn(4096, device="cuda")
-    places = ops.argmax(x)
-    assert places[0] == places[1 << 19] == places[-1] == x[0].argmax()
+    indices = ops.argmax(x)
+    assert indices[0] == indices[1 << 19] == indices[-1] == x[0].argmax()
     for op in (ops.rms_norm, ops.softmax):
         expected = op(x[: 1 << 10])[0]
         op(x, out=x)
@@ -89,8 +89,8 @@ def test_ops_follow_the_current_stream(torch):
 def test_cupy_arrays_come_back_as_cupy():
     cupy = pytest.importorskip("cupy")
     host = np.random.default_rng(0).standard_normal((2, 3, 100), np.float32)
-    places = ops.argmax(cupy.asarray(host)[..., 1:51])
-    np.testing.assert_array_equal(places.get(), host[..., 1:51].argmax(axis=-1))
+    indices = ops.argmax(cupy.asarray(host)[..., 1:51])
+    np.testing.assert_array_equal(indices.get(), host[..., 1:51].argmax(axis=-1))
 
 
 def test_jax_arrays_come_back_as_jax(monkeypatch):

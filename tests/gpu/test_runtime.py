@@ -139,7 +139,7 @@ def test_a_bound_call_on_a_thread_without_a_context():
         assert_array_equal(pool.submit(call).result().numpy(), 3 * BIAS)
 
 
-def test_two_large_blocks_share_a_multiprocessor():
+def test_two_large_ctas_share_an_sm():
     gpu = resolve_device("cuda")
     half = Launch((1, 1, 1), (32, 1, 1), gpu.shared_bytes // 2 - 2048)
     assert gpu.resident_clusters(gpu.load(kernels.store("1"))["store"], half) == 2 * gpu.multiprocessors
@@ -205,8 +205,8 @@ def test_many_launches_and_many_programs_leak_nothing():
     def launches(count):
         y = empty(32)
         with Stream():
-            for turn in range(count):
-                affine(x=x, bias=x, y=y, scale=float(turn))
+            for iteration in range(count):
+                affine(x=x, bias=x, y=y, scale=float(iteration))
 
     def work(launches_each, programs):
         with ThreadPoolExecutor(8) as pool:

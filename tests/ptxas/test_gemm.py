@@ -36,7 +36,7 @@ def test_the_hungriest_of_the_space_do_not_spill(dtype, target):
         listed = ranked(Gemm(**options).matmul, ptxgen.TARGETS[target])
     except ptxgen.UnsupportedError as error:
         pytest.skip(str(error))
-    most = max(config.sums_per_thread for config in listed)
-    hungriest = {(c.scheduler, c.splits, c.pingpong): c for c in listed if c.sums_per_thread == most}
+    max_acc = max(config.sums_per_thread for config in listed)
+    hungriest = {(c.scheduler, c.splits, c.pingpong): c for c in listed if c.sums_per_thread == max_acc}
     for config in hungriest.values():
         assembles_cleanly(ptxgen.build("Gemm", target=target, config=config, **options))

@@ -12,7 +12,7 @@ OTHER_TARGETS = [name for name in ptxgen.TARGETS if name != "sm_90a"]
 
 
 def sweep(case):
-    """By default, sm_90a and one other target, which the cases take in turns."""
+    """By default, sm_90a and one other target, which the cases rotate through."""
     usual = ("sm_90a", OTHER_TARGETS[zlib.crc32(case.encode()) % len(OTHER_TARGETS)])
     return [
         pytest.param(case, name, marks=() if name in usual else pytest.mark.slow) for name in ptxgen.TARGETS

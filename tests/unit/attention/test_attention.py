@@ -225,13 +225,13 @@ def test_unusual_head_sizes(attend, head_dim):
     np.testing.assert_allclose(attend(k[:1], k, v), v[:1], rtol=2e-3)
 
 
-def test_sums_are_not_kept_in_f16(attend):
+def test_accumulators_are_not_kept_in_f16(attend):
     assert (attend(filled(1, 0), filled(128, 1), filled(128, 32768)) == 32768).all()
     assert (attend(filled(1, 300), filled(128, 300), filled(128, 1)) == 1).all()
 
 
 def test_scores_that_keep_rising(attend):
-    """Every tile moves the peak, far enough to overflow f16 weights that were not corrected."""
+    """Every tile moves the row max, far enough to overflow f16 weights that were not corrected."""
     k = filled(400, np.arange(400)[:, None] / 16, head_dim=16)
     weights = np.exp(np.arange(-399, 1) / 4)
     expected = weights @ k.astype(np.float64) / weights.sum()

@@ -30,8 +30,8 @@ def one_product(atom):
     lane = b.thread.x
     a = [left[row, k // each].load() for row, k in (atom.a_place(lane, i) for i in range(atom.a_registers))]
     if atom.threads == 32:
-        places = [atom.b_place(lane, i) for i in range(atom.b_registers)]
-        sums = atom.multiply(a, [right[column, k // each].load() for k, column in places])
+        coordinates = [atom.b_place(lane, i) for i in range(atom.b_registers)]
+        sums = atom.multiply(a, [right[column, k // each].load() for k, column in coordinates])
     else:
         tile = SharedTile.declare(b, "b", u32, atom.n, 8)
         for word in b.range(lane, 8 * atom.n, atom.threads):
@@ -43,8 +43,8 @@ def one_product(atom):
         wgmma.multiply(atom, sums, a, wgmma.Descriptor.of(tile))
         wgmma.commit(b)
         wgmma.wait(b)
-    for i, total in enumerate(sums):
-        c[atom.sum_place(lane, i * (32 // atom.sums.bits))].cast(u32).store(total.view(u32))
+    for i, value in enumerate(sums):
+        c[atom.sum_place(lane, i * (32 // atom.sums.bits))].cast(u32).store(value.view(u32))
     module = finish(b, "Atom", "atom", {})
     return ptxgen.Program(module.ptx, module.manifest, module.origins)
 

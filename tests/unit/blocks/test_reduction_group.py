@@ -1,4 +1,4 @@
-"""A team's reductions share their scratch, and still never race: the simulator would say so."""
+"""A reduction group's reductions share their scratch, and still never race: the simulator would say so."""
 
 from dataclasses import dataclass
 

@@ -28,8 +28,8 @@ def gemm(engine, epilogue, **parameters):
     return ptxgen.build("Gemm", target=target, config=config, epilogue=epilogue, **defaults | parameters)
 
 
-def small_sums(kernel, **given):
-    """Operands whose sums are near 1, where the activations bend."""
+def small_accumulators(kernel, **given):
+    """Operands whose accumulators are near 1, where the activations bend."""
     inputs = kernel.sample_inputs(**given)
     return inputs | {"a": inputs["a"] / inputs["a"].dtype.type(8)}
 
@@ -45,7 +45,7 @@ def test_random_graphs_on_a_gemm(device, engine, seed):
     m, n = SHAPES[seed % 4]
     n += 2 * (seed % 5 == 0)  # rows that TMA cannot move
     kernel = gemm(engine, random_epilogue(seed), m=m, n=n, out_dtype=["f32", "bf16", "f16"][seed % 3])
-    assert_correct(kernel, device, checks=(), **small_sums(kernel))
+    assert_correct(kernel, device, checks=(), **small_accumulators(kernel))
 
 
 @pytest.mark.parametrize("seed", seeds(1, 6))
@@ -54,7 +54,7 @@ def test_random_graphs_on_a_gemm(device, engine, seed):
 def test_random_graphs_follow_batches_and_groups(device, engine, leading, seed):
     epilogue = random_epilogue(500 + 10 * seed + len(engine), axes=(0, 1) if leading == "batch" else (1,))
     kernel = gemm(engine, epilogue, m=70, n=80, out_dtype="f32", **{leading: 3})
-    assert_correct(kernel, device, checks=(), **small_sums(kernel))
+    assert_correct(kernel, device, checks=(), **small_accumulators(kernel))
 
 
 @pytest.mark.parametrize("seed", seeds(8, 40))

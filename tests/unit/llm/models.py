@@ -118,7 +118,7 @@ def forward(model, tokens, rope_scale=1, attn_factor=1):
     """The logits after each token."""
     w, count, half = dequantised(model), len(tokens), model.head_dim // 2
     frequencies = model.theta ** (-np.arange(half) / half) / w.get("rope_freqs.weight", 1)
-    turns = attn_factor * np.exp(1j * np.arange(count)[:, None] / rope_scale * frequencies)
+    rotations = attn_factor * np.exp(1j * np.arange(count)[:, None] / rope_scale * frequencies)
     real, imaginary = (
         (np.s_[::2], np.s_[1::2]) if model.architecture == "llama" else (np.s_[:half], np.s_[half:])
     )
@@ -137,7 +137,7 @@ def forward(model, tokens, rope_scale=1, attn_factor=1):
     x = w["token_embd.weight"][tokens].astype(np.float64)
     for layer in (f"blk.{i}" for i in range(model.layers)):
         q, k, v = (heads(norm(x, f"{layer}.attn_norm"), f"{layer}.attn_{name}") for name in "qkv")
-        q, k = ((y[..., real] + 1j * y[..., imaginary]) * turns for y in (q, k))
+        q, k = ((y[..., real] + 1j * y[..., imaginary]) * rotations for y in (q, k))
         scores = (q @ k.conj().swapaxes(1, 2)).real / np.sqrt(model.head_dim)
         weights = np.exp(log_softmax(np.where(np.tri(count), scores, -np.inf)))
         x = x + linear((weights @ v).swapaxes(0, 1).reshape(count, -1), f"{layer}.attn_output")

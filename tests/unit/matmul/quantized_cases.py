@@ -1,4 +1,4 @@
-"""One configuration of each kind, at a size that wraps every ring twice and gives a block several tiles."""
+"""One configuration of each kind, at a size that wraps every ring twice and gives a CTA several tiles."""
 
 import pytest
 

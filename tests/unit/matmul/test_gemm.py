@@ -24,7 +24,7 @@ def test_every_kind_of_configuration(options, device):
 
 
 @each_config
-def test_one_multiprocessor_and_fewer_rows(options):
+def test_one_sm_and_fewer_rows(options):
     kernel = build(options)
     assert_correct(kernel, small("sim", kernel, clusters=1), checks=(), m=70)
 
@@ -116,7 +116,7 @@ def test_a_batch_invariant_row_has_the_same_bits_in_any_company(target, device):
     assert all(row.tobytes() == first_rows[0].tobytes() for row in first_rows)
 
 
-def test_integer_sums_are_exact_past_the_reach_of_f32(device):
+def test_integer_accumulators_are_exact_past_the_reach_of_f32(device):
     a, b = np.full((2, 2064), 127, np.int8), np.full((8, 2064), 127, np.int8)
     a[:, 0] = 126
     kernel = build({"m": 2, "n": 8, "k": 2064, "dtype": "s8", "transpose_b": True})
@@ -124,6 +124,6 @@ def test_integer_sums_are_exact_past_the_reach_of_f32(device):
 
 
 @pytest.mark.parametrize("config", ["wgmma,tile=8x64x128,swap", "mma,tile=16x16x64,part=16x16"])
-def test_f32_sums_over_a_long_k_keep_their_accuracy(config, device):
+def test_f32_accumulators_over_a_long_k_keep_their_accuracy(config, device):
     kernel = build({"m": 8, "n": 16, "k": 14336, "out_dtype": "f32", "config": config})
     assert_correct(kernel, device, checks=())

@@ -98,7 +98,7 @@ def test_sixteen_bit_weights_as_given(dtype, target, device):
 
 @pytest.mark.parametrize("m", [1, 6, 35])
 @pytest.mark.parametrize("epilogue", ["bias_residual", "swiglu", "gelu(acc * alpha)"])
-def test_fused_norm_and_tails(m, epilogue, device):
+def test_fused_norm_and_epilogues(m, epilogue, device):
     assert_correct(gemv(k=512, n=37, m=m, norm=True, epilogue=epilogue, target="sm_90a"), device, checks=())
 
 

@@ -75,7 +75,7 @@ def test_experts(form, config, device):
 
 @each_engine
 @pytest.mark.parametrize("counts", [[16, 0, 1], [0, 3, 0], [0, 0, 0]])
-def test_experts_with_few_rows_or_none(counts, config):
+def test_experts_with_small_m_or_none(counts, config):
     layer = mixed.Layer(n=64, k=256, group=128, experts=3)
     kernel = build(layer, config, m=17, computation="form=contiguous")
     weights = mixed.pack(layer, np.ones((3, 64, 256)), np.ones((3, 64, 2)))
@@ -126,7 +126,7 @@ def test_e8m0_scales_beyond_the_range_of_f16():
     )
 
 
-def test_f16_sums_are_rougher_and_within_their_limit(device):
+def test_f16_accumulators_are_rougher_and_within_their_limit(device):
     layer = f"n=32,k=512,output=f32,{SCHEMES['awq_w4a16']}"
     report = assert_correct(build(layer, MMA, device=device, m=8, computation="f16_sums"), device, checks=())
     assert report.outputs["y"].error > 1e-4

@@ -49,7 +49,7 @@ def test_a_warp_past_k_adds_nothing_even_if_no_scale_is_zero(device):
 
 @each_way_to_fetch_x
 @pytest.mark.parametrize("rows", [0, 1, 7])
-def test_fewer_rows_and_a_fused_tail(rows, m, target, device):
+def test_fewer_rows_and_a_fused_epilogue(rows, m, target, device):
     kernel = picked("n=21,k=256,group=128", m, target, device, epilogue="gelu(acc) + residual")
     inputs = kernel.sample_inputs()
     assert_correct(kernel, device, checks=(), x=inputs["x"][:rows], residual=inputs["residual"][:rows])

@@ -87,7 +87,7 @@ def test_activations_neither_overflow_nor_vanish(target, device):
 
 @each_engine
 def test_weights_beyond_f16_in_any_order(target, device):
-    """Each step of each row has an exponent of its own, so the sums are rescaled as the peak grows."""
+    """Each step of each row has an exponent of its own, so the accumulators rescale as the amax grows."""
     rng = np.random.default_rng(0)
     w = FORMATS["mxfp4"].random(rng, 24, 1024)
     w[:, ::17] = (rng.integers(60, 190, (24, 1)) + rng.integers(0, 12, (24, 4))).repeat(8, axis=1)

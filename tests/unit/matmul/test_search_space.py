@@ -25,8 +25,8 @@ def test_the_space_has_every_kind():
     assert {c.scheduler for c in listed} == {"static", "dynamic", "stream_k"}
     for field in ("pingpong", "cluster_m", "cluster_n", "split_k", "stages"):
         assert len({getattr(c, field) for c in listed}) > 1
-    few_rows = ranked(Gemm(m=5, n=4096, k=4096, dtype=bf16).matmul, TARGETS["sm_90a"])
-    assert any(c.swap and c.tile_m == 8 for c in few_rows)
+    small_m = ranked(Gemm(m=5, n=4096, k=4096, dtype=bf16).matmul, TARGETS["sm_90a"])
+    assert any(c.swap and c.tile_m == 8 for c in small_m)
 
 
 def test_a_spelling_may_be_loose():

@@ -66,11 +66,11 @@ def test_a_prompt_and_then_a_token(cache_dtype, scales, limit, device):
         pytest.skip("this GPU has no FP8")
     q, (k, v), (q_gamma, k_gamma) = normal(21, 4, 32), normal(2, 21, 2, 32), normal(2, 32) / 4 + 1
     positions, table = np.arange(21), np.array([[2, 0]], np.int32)
-    turned = [
+    rotated = [
         ops.rope(ops.rms_norm(x, gamma, 1e-6, device=device), positions, neox=True, device=device)
         for x, gamma in ((q, q_gamma), (k, k_gamma))
     ]
-    expected = formula(*(x.swapaxes(0, 1) for x in (*turned, v)), causal=True)[0].swapaxes(0, 1)
+    expected = formula(*(x.swapaxes(0, 1) for x in (*rotated, v)), causal=True)[0].swapaxes(0, 1)
 
     caches = np.full((2, 3, 2, 16, 32), np.nan, cache_dtype)
     new = {"rope": "neox", "q_gamma": q_gamma, "k_gamma": k_gamma, "device": device, **scales}
@@ -83,7 +83,7 @@ def test_a_prompt_and_then_a_token(cache_dtype, scales, limit, device):
     y = ops.decode_attention(q[20:], *caches, np.array([21]), block_table=table, k=k[20:], v=v[20:], **new)
     assert_close(y, expected[20:], limit)
     again = ops.decode_attention(
-        turned[0][20:], *caches, np.array([21]), block_table=table, device=device, **scales
+        rotated[0][20:], *caches, np.array([21]), block_table=table, device=device, **scales
     )
     assert_close(again, expected[20:], limit)
 

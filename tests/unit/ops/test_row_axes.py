@@ -96,8 +96,8 @@ def test_swiglu_of_some_positions(device):
 @pytest.mark.parametrize("tokens", [np.s_[:, -2:], np.s_[:, -1]])
 def test_rope_of_some_positions(tokens, device):
     qkv, positions, view = normal(3, 5, 6, 32), np.arange(15).reshape(3, 5) * 7, (*tokens, np.s_[:4])
-    there, places, out = on(device, qkv, positions, np.full(qkv.shape, GUARD, qkv.dtype))
-    ops.rope(there[view], places[tokens], out=out[view])
+    there, device_positions, out = on(device, qkv, positions, np.full(qkv.shape, GUARD, qkv.dtype))
+    ops.rope(there[view], device_positions[tokens], out=out[view])
     assert_wrote(out, view, ops.rope(qkv[view].copy(), positions[tokens].copy(), device=device))
 
 
@@ -105,15 +105,17 @@ def test_a_cache_write_of_some_positions(device):
     qkv, slots, tokens = normal(2, 4, 4, 32), np.arange(8).reshape(2, 4), np.s_[:, -2:]
     q, k, v = ((*tokens, heads) for heads in (np.s_[:2], np.s_[2:3], np.s_[3:]))
     caches = np.zeros((2, 1, 1, 16, 32), np.float16)
-    there, places, cached, out = on(device, qkv, slots, caches, np.full(qkv.shape, GUARD, qkv.dtype))
-    given = {"q": there[q], "positions": places[tokens], "out": out[q]}
-    ops.cache_write(there[k], there[v], cached[0], cached[1], places[tokens], rope="neox", **given)
+    there, device_positions, cached, out = on(
+        device, qkv, slots, caches, np.full(qkv.shape, GUARD, qkv.dtype)
+    )
+    given = {"q": there[q], "positions": device_positions[tokens], "out": out[q]}
+    ops.cache_write(there[k], there[v], cached[0], cached[1], device_positions[tokens], rope="neox", **given)
 
     dense = {"q": qkv[q].copy(), "positions": slots[tokens].copy(), "device": device}
-    turned = ops.cache_write(
+    rotated = ops.cache_write(
         qkv[k].copy(), qkv[v].copy(), *caches, slots[tokens].copy(), rope="neox", **dense
     )
-    assert_wrote(out, q, turned)
+    assert_wrote(out, q, rotated)
     assert caches.any() and (cached.numpy() == caches).all()
 
 

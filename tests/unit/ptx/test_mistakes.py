@@ -144,14 +144,14 @@ def test_register_as_bool(b, x):
 
 @refused("made inside the loop")
 def test_sum_that_does_not_accumulate(b, x):
-    totals = [b.value(0, f32)]
+    acc = [b.value(0, f32)]
     for i in b.range(64):
-        totals[0] = totals[0] + x[0, i].load()
-    totals[0] * 2  # here
+        acc[0] = acc[0] + x[0, i].load()
+    acc[0] * 2  # here
 
 
 @refused("made before the loop")
-def test_update_that_the_next_turn_would_miss(b, x):
+def test_update_that_the_next_iteration_would_miss(b, x):
     total = b.value(0, f32)
     for i in b.range(64):
         total += x[0, i].load()  # here
@@ -190,7 +190,7 @@ def test_register_of_another_builder(b, x):
 
 
 @refused("known only to the launcher")
-def test_multiprocessor_count_in_the_kernel(b, x):
+def test_sm_count_in_the_kernel(b, x):
     b.thread.x + MULTIPROCESSORS  # here
 
 

@@ -13,19 +13,19 @@ from ptxgen import ops
 torch = pytest.importorskip("torch")
 
 from ptxgen.pytorch import QuantizedLinear  # noqa: E402
-from tests.unit.pytorch.test_pytorch import Q8_0, W, assert_close, place  # noqa: E402, F401
+from tests.unit.pytorch.test_pytorch import Q8_0, W, assert_close, torch_device  # noqa: E402, F401
 from tests.unit.runtime import kernels  # noqa: E402
 
 SLOW = pytest.mark.slow
 
 
 @pytest.fixture
-def layers(place):  # noqa: F811
+def layers(torch_device):  # noqa: F811
     """A layer, the `nn.Linear` with the same weights, and an input."""
     linear = torch.nn.Linear(64, 24).requires_grad_(False)
     linear.weight.copy_(torch.tensor(Q8_0.decode(W)))
     layer = QuantizedLinear(W, "q8_0", linear.bias.clone())
-    return layer.to(place), linear.to(place), torch.randn(2, 3, 64, device=place)
+    return layer.to(torch_device), linear.to(torch_device), torch.randn(2, 3, 64, device=torch_device)
 
 
 def assert_same(got, expected):
@@ -77,8 +77,8 @@ def calls(where):
         pytest.param("moe", marks=SLOW),
     ],
 )
-def test_a_launch_is_a_graph_break(name, place):  # noqa: F811
-    call, traced = calls(place)[name], []
+def test_a_launch_is_a_graph_break(name, torch_device):  # noqa: F811
+    call, traced = calls(torch_device)[name], []
 
     def model(x):
         return call(x.sin()).float().cos()
@@ -88,13 +88,16 @@ def test_a_launch_is_a_graph_break(name, place):  # noqa: F811
         return graph
 
     compiled = torch.compile(model, backend=backend)
-    for x in torch.randn(2, 2, 32, device=place):
+    for x in torch.randn(2, 2, 32, device=torch_device):
         torch.testing.assert_close(compiled(x), model(x))
     assert {"sin", "cos"} <= set(traced)
 
 
-def test_a_compiled_function_draws_a_new_seed_at_each_call(place):  # noqa: F811
-    draw, logits = torch.compile(lambda x: ops.sample(x + 1), backend="eager"), torch.zeros(32, 64).to(place)
+def test_a_compiled_function_draws_a_new_seed_at_each_call(torch_device):  # noqa: F811
+    draw, logits = (
+        torch.compile(lambda x: ops.sample(x + 1), backend="eager"),
+        torch.zeros(32, 64).to(torch_device),
+    )
     assert len({tuple(draw(logits).tolist()) for _ in range(3)}) == 3
 
 

@@ -24,7 +24,7 @@ W = Q8_0.random(np.random.default_rng(0), 24, 64)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], autouse=True)
-def place(request):
+def torch_device(request):
     """Where new tensors go."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("this torch has no CUDA")
@@ -38,18 +38,20 @@ def assert_close(got, expected, limit=2e-3):
     assert comparison, str(comparison)
 
 
-def cases(place):
+def cases(torch_device):
     """For each operator, its arguments and what it should give."""
 
     def normal(*shape, dtype=torch.float32):
-        return torch.randn(shape, device=place).to(dtype)
+        return torch.randn(shape, device=torch_device).to(dtype)
 
     def tensor(values, dtype=None):
-        return torch.tensor(values, dtype=dtype, device=place)
+        return torch.tensor(values, dtype=dtype, device=torch_device)
 
     x, other, weight, bias = normal(2, 3, 64), normal(2, 3, 64), normal(64), normal(64)
     w, decoded, ids = tensor(W), tensor(Q8_0.decode(W)), tensor([[3, 0, 23]])
-    a, b = (torch.randint(-9, 9, shape, device=place, dtype=torch.int8) for shape in [(5, 32), (16, 32)])
+    a, b = (
+        torch.randint(-9, 9, shape, device=torch_device, dtype=torch.int8) for shape in [(5, 32), (16, 32)]
+    )
     q, k, v = (normal(2, 5, 2, 16, dtype=torch.float16).transpose(1, 2) for _ in range(3))
     expert = Q8_0.random(np.random.default_rng(1), 64, 64)
     experts, dense = tensor(np.stack([0 * expert, expert])), tensor(Q8_0.decode(expert))
@@ -98,8 +100,8 @@ def test_every_op_is_an_operator_with_a_case():
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_an_operator_is_right_and_passes_opcheck(name, place):
-    arguments, expected = cases(place)[name]
+def test_an_operator_is_right_and_passes_opcheck(name, torch_device):
+    arguments, expected = cases(torch_device)[name]
     got = getattr(OPS, name)(*arguments)
     if expected is None:
         k, _, k_cache, _, _ = arguments
@@ -110,14 +112,14 @@ def test_an_operator_is_right_and_passes_opcheck(name, place):
 
 
 @pytest.mark.parametrize(("dtype", "out_dtype"), [("float8_e4m3fn", None), ("float16", torch.float32)])
-def test_the_compiler_knows_the_type_of_a_product(dtype, out_dtype, place):
-    a, b = (torch.randn(16, 32, device=place).to(getattr(torch, dtype)) for _ in range(2))
+def test_the_compiler_knows_the_type_of_a_product(dtype, out_dtype, torch_device):
+    a, b = (torch.randn(16, 32, device=torch_device).to(getattr(torch, dtype)) for _ in range(2))
     torch.library.opcheck(OPS.gemm, (a, b.T, out_dtype), test_utils="test_faketensor")
 
 
-def test_a_bad_call_raises_our_error(place):
+def test_a_bad_call_raises_our_error(torch_device):
     with pytest.raises(ptxgen.UsageError, match="weight must have shape"):
-        OPS.rms_norm(torch.ones(8, 4, device=place).T, torch.ones(7, device=place))
+        OPS.rms_norm(torch.ones(8, 4, device=torch_device).T, torch.ones(7, device=torch_device))
 
 
 class Head(torch.nn.Module):
@@ -134,29 +136,29 @@ class Head(torch.nn.Module):
         return logits, OPS.sample(logits, *settings, counter)
 
 
-def head_arguments(rows, place):
-    ones, ids = torch.ones(rows, device=place), torch.arange(rows, device=place)
+def head_arguments(rows, torch_device):
+    ones, ids = torch.ones(rows, device=torch_device), torch.arange(rows, device=torch_device)
     return ids, (ones, torch.zeros_like(ids, dtype=torch.int32), ones, ids + 5), torch.zeros_like(ids)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
-def test_a_model_compiles_whole_and_once(backend, place):
-    model = Head().to(place)
+def test_a_model_compiles_whole_and_once(backend, torch_device):
+    model = Head().to(torch_device)
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for rows in (3, 7):
-            logits, tokens = model(*head_arguments(rows, place))
-            ids, settings, counter = head_arguments(rows, place)
+            logits, tokens = model(*head_arguments(rows, torch_device))
+            ids, settings, counter = head_arguments(rows, torch_device)
             got = compiled(ids, settings, counter)
             assert_close(got[0], logits)
             assert torch.equal(got[1], tokens) and (counter == 1).all()
 
 
 @pytest.mark.parametrize("mode", ["capture", pytest.param("reduce-overhead", marks=pytest.mark.slow)])
-def test_a_model_runs_in_a_cuda_graph(mode, place):
-    if place != "cuda":
+def test_a_model_runs_in_a_cuda_graph(mode, torch_device):
+    if torch_device != "cuda":
         pytest.skip("graphs need a GPU")
-    model, (ids, settings, counter) = Head().cuda(), head_arguments(8, place)
+    model, (ids, settings, counter) = Head().cuda(), head_arguments(8, torch_device)
     if mode == "capture":
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             captured = model(ids, settings, counter)
@@ -171,15 +173,15 @@ def test_a_model_runs_in_a_cuda_graph(mode, place):
         assert torch.equal(got[1], expected[1]) and (counter == step + 1).all()
 
 
-def test_quantized_linear_stands_in_for_a_linear(place):
-    linear, x = torch.nn.Linear(64, 24, device=place), torch.randn(2, 3, 64, device=place)
+def test_quantized_linear_stands_in_for_a_linear(torch_device):
+    linear, x = torch.nn.Linear(64, 24, device=torch_device), torch.randn(2, 3, 64, device=torch_device)
     layer = QuantizedLinear.from_linear(linear, "q8_0")
     assert repr(layer) == "QuantizedLinear(in_features=64, out_features=24, format=q8_0, bias=True)"
     expected = linear(x).detach()
     assert_close(layer(x), expected, 2e-2)
     assert_close(layer(x, residual=expected), 2 * expected, 2e-2)
 
-    loaded = QuantizedLinear(W, "q8_0", torch.zeros(24)).to(place, torch.bfloat16)
+    loaded = QuantizedLinear(W, "q8_0", torch.zeros(24)).to(torch_device, torch.bfloat16)
     loaded.load_state_dict(layer.state_dict())
     assert loaded(x.bfloat16()).dtype == torch.bfloat16
     assert_close(loaded(x.bfloat16()), expected, 2e-2)
@@ -199,20 +201,20 @@ def test_bad_layers_are_refused(make, message):
         make()
 
 
-def test_shards_of_tensors_are_tensors_of_their_own(place):
-    w = torch.tensor(W, device=place)
+def test_shards_of_tensors_are_tensors_of_their_own(torch_device):
+    w = torch.tensor(W, device=torch_device)
     for shard, extra in ((ptxgen.shard_rows, ()), (ptxgen.shard_columns, ("q8_0",))):
         part = shard(w, 1, 2, *extra)
         assert part.device == w.device and part.untyped_storage().nbytes() == w.nbytes // 2
         np.testing.assert_array_equal(part.cpu(), shard(W, 1, 2, *extra))
 
 
-def test_the_tensor_parallel_example(place):
+def test_the_tensor_parallel_example(torch_device):
     """Two gloo ranks in the simulator, or NCCL on up to two GPUs."""
-    ranks, backend = (min(torch.cuda.device_count(), 2), "nccl") if place == "cuda" else (2, "gloo")
+    ranks, backend = (min(torch.cuda.device_count(), 2), "nccl") if torch_device == "cuda" else (2, "gloo")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     environment = {"PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-    environment |= {"CUDA_VISIBLE_DEVICES": ""} if place == "cpu" else {}
+    environment |= {"CUDA_VISIBLE_DEVICES": ""} if torch_device == "cpu" else {}
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*torchrun, f"--nproc-per-node={ranks}", ROOT / "examples/tensor_parallel_mlp.py"]
     run = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)

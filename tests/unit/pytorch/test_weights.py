@@ -20,7 +20,7 @@ X = normal(3, K, dtype=np.float16)
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request):
+def torch_device(request):
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("this torch has no CUDA")
     torch.compiler.reset()
@@ -31,22 +31,24 @@ def assert_close(got, expected, limit=2e-3):
     cases.assert_close(got.detach().float().cpu().numpy(), expected, limit=limit)
 
 
-def test_tensors_give_a_weight_of_tensors(place):
-    (tensors, meant), x = gptq(), torch.tensor(X, device=place)
-    given = {name: torch.tensor(array, device=place) for name, array in tensors.items()}
-    w = Weight.from_checkpoint(given | {"bias": torch.ones(N, dtype=torch.bfloat16, device=place)}, GPTQ)
+def test_tensors_give_a_weight_of_tensors(torch_device):
+    (tensors, meant), x = gptq(), torch.tensor(X, device=torch_device)
+    given = {name: torch.tensor(array, device=torch_device) for name, array in tensors.items()}
+    w = Weight.from_checkpoint(
+        given | {"bias": torch.ones(N, dtype=torch.bfloat16, device=torch_device)}, GPTQ
+    )
     assert_close(OPS.linear(x, w), X @ meant.T + 1)
     assert_close(OPS.linear(x[:, 128:], shard_columns(w, 1, 2)), X[:, 128:] @ meant[:, 128:].T)
     np.testing.assert_array_equal(w.to("sim").dequantize(), meant)
 
-    rounded = Weight.quantize(torch.tensor(meant, device=place).bfloat16(), "weights=e4m3,scales=bf16")
+    rounded = Weight.quantize(torch.tensor(meant, device=torch_device).bfloat16(), "weights=e4m3,scales=bf16")
     assert_close(OPS.linear(x, rounded), X @ rounded.dequantize().T)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_operators_compile_whole(kind, backend, place):
-    w, experts, down = (weight(kind, *shape).to(place) for shape in ((N, K), (2, K, K), (2, N, K)))
+def test_the_operators_compile_whole(kind, backend, torch_device):
+    w, experts, down = (weight(kind, *shape).to(torch_device) for shape in ((N, K), (2, K, K), (2, N, K)))
 
     def model(tokens, ids, shares, operators=OPS):
         x = operators.embedding(tokens, w, out_dtype=torch.float16) * 16
@@ -56,19 +58,19 @@ def test_the_operators_compile_whole(kind, backend, place):
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
     with torch._dynamo.config.patch(error_on_recompile=True):
         for rows in (3, 5):
-            tokens = torch.arange(rows, device=place)
-            arguments = tokens, (tokens % 2)[:, None], torch.ones(rows, 1, device=place)
+            tokens = torch.arange(rows, device=torch_device)
+            arguments = tokens, (tokens % 2)[:, None], torch.ones(rows, 1, device=torch_device)
             assert torch.equal(compiled(*arguments), model(*arguments, ops))
 
 
-def test_plain_compile_breaks_the_graph_around_the_op(place):
-    w, x = weight("act_order").to(place), torch.tensor(X, device=place)
+def test_plain_compile_breaks_the_graph_around_the_op(torch_device):
+    w, x = weight("act_order").to(torch_device), torch.tensor(X, device=torch_device)
     compiled = torch.compile(lambda x: ops.linear(x, w, epilogue="relu") + 1, backend="aot_eager")
     assert_close(compiled(x), np.maximum(product(X, "act_order"), 0) + 1)
 
 
-def test_the_compiler_knows_each_results_shape_and_type(place):
-    x, w = torch.tensor(X, device=place), torch.randn(N, K, device=place).half()
+def test_the_compiler_knows_each_results_shape_and_type(torch_device):
+    x, w = torch.tensor(X, device=torch_device), torch.randn(N, K, device=torch_device).half()
     for operator, arguments, keywords in (
         (OPS.linear, (x, w), {"epilogue": "swiglu", "batch_invariant": True, "out_dtype": torch.bfloat16}),
         (OPS.linear, (x, w), {"epilogue": "cast(acc, s8)", "arithmetic": "f32"}),
@@ -81,9 +83,9 @@ def test_the_compiler_knows_each_results_shape_and_type(place):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_quantized_linear(kind, place):
-    bias, x = normal(N), torch.tensor(X, device=place)
-    layer, expected = QuantizedLinear(weight(kind), bias=bias).to(place), product(X, kind) + bias
+def test_quantized_linear(kind, torch_device):
+    bias, x = normal(N), torch.tensor(X, device=torch_device)
+    layer, expected = QuantizedLinear(weight(kind), bias=bias).to(torch_device), product(X, kind) + bias
     assert (layer.out_features, layer.in_features) == (N, K)
     assert_close(torch.compile(layer, fullgraph=True, backend="aot_eager")(x), expected)
     assert_close(copy.deepcopy(layer).bfloat16().type(torch.float32)(x), expected, 8e-3)
@@ -94,8 +96,8 @@ def test_quantized_linear(kind, place):
         assert_close(gradient, np.tile(weight(kind).dequantize().sum(0), (3, 1)))
 
 
-def test_a_layer_with_scales_can_be_traced(place):
-    layer, x = QuantizedLinear(weight("act_order")).to(place), torch.tensor(X, device=place)
+def test_a_layer_with_scales_can_be_traced(torch_device):
+    layer, x = QuantizedLinear(weight("act_order")).to(torch_device), torch.tensor(X, device=torch_device)
     traced = torch.export.export(layer, (x,)).module(), torch.fx.symbolic_trace(torch.nn.Sequential(layer))
     for run in (*traced, torch.vmap(layer)):
         assert_close(run(x), product(X, "act_order"))
@@ -107,12 +109,12 @@ def skeleton(scheme):
 
 @pytest.mark.parametrize("assign", [False, True])
 @pytest.mark.parametrize("kind", ["nvfp4", "act_order"])
-def test_a_state_dict_fills_a_skeleton(kind, assign, place):
+def test_a_state_dict_fills_a_skeleton(kind, assign, torch_device):
     torch.save(torch.nn.Sequential(QuantizedLinear(weight(kind))).state_dict(), file := io.BytesIO())
     model = torch.nn.Sequential(skeleton(cases.WEIGHT_ONLY[kind] or "group=64,zeros=int8"))
-    model = model if assign else model.to_empty(device=place)
+    model = model if assign else model.to_empty(device=torch_device)
     model.load_state_dict(torch.load(io.BytesIO(file.getvalue())), assign=assign)
-    assert_close(model.to(place)(torch.tensor(X, device=place)), product(X, kind))
+    assert_close(model.to(torch_device)(torch.tensor(X, device=torch_device)), product(X, kind))
 
 
 def test_a_state_dict_keeps_its_layout():
@@ -125,8 +127,8 @@ def test_a_state_dict_keeps_its_layout():
             layer.load_state_dict(state, strict=False)
 
 
-def test_from_linear_takes_a_scheme(place):
-    linear, x = torch.nn.Linear(K, N, device=place), torch.tensor(X, device=place).float()
+def test_from_linear_takes_a_scheme(torch_device):
+    linear, x = torch.nn.Linear(K, N, device=torch_device), torch.tensor(X, device=torch_device).float()
     assert_close(
         QuantizedLinear.from_linear(linear, "weights=int8")(x), linear(x).detach().cpu().numpy(), 1e-2
     )

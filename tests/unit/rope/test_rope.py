@@ -45,12 +45,12 @@ def test_batches_of_any_shape(device):
 
 
 @pytest.mark.parametrize(("name", "order"), [("Rope", [0, 1, 2, 3]), ("RopeNeox", [0, 2, 1, 3])])
-def test_which_elements_pair_and_which_way_they_turn(device, name, order):
+def test_which_elements_pair_and_which_way_they_rotate(device, name, order):
     kernel = ptxgen.build(name, num_heads=1, head_dim=6, rotary_size=4, theta=100, factors=True)
     x = np.float32([[*np.take([1, 0, 0, 2], order), np.inf, 5]])
     y = kernel(x=x, position=3, factors=np.float32([1, 2]), device=device)
-    turned = [np.cos(3), np.sin(3), -2 * np.sin(0.15), 2 * np.cos(0.15)]
-    np.testing.assert_allclose(y[0], [*np.take(turned, order), np.inf, 5], atol=2e-6)
+    rotated = [np.cos(3), np.sin(3), -2 * np.sin(0.15), 2 * np.cos(0.15)]
+    np.testing.assert_allclose(y[0], [*np.take(rotated, order), np.inf, 5], atol=2e-6)
 
 
 @pytest.mark.parametrize(("name", "limit"), [("RopeNeoxIndirect", 2e-6), ("PreciseRopeNeoxIndirect", 2e-7)])
@@ -63,7 +63,7 @@ def test_every_pair_is_accurate_at_far_positions(device, name, limit):
 
 
 @pytest.mark.parametrize("index", [np.int32, np.int64])
-def test_ops_turn_the_queries_of_a_fused_projection_in_place(device, index):
+def test_ops_rotate_the_queries_of_a_fused_projection_in_place(device, index):
     rng = np.random.default_rng(0)
     qkv, positions = (
         rng.standard_normal((2, 3, 6, 16), np.float32),

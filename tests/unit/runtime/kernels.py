@@ -21,8 +21,8 @@ def buffer(name, offset, shape, strides, direction="in", dtype="f32", alignment=
     return {"name": name, "kind": "buffer", "type": dtype, "offset": offset, **layout, **more}
 
 
-def size(name, offset, most=2**31 - 1, **more):
-    return {"name": name, "kind": "size", "type": "u32", "offset": offset, "max": most, **more}
+def size(name, offset, max_value=2**31 - 1, **more):
+    return {"name": name, "kind": "size", "type": "u32", "offset": offset, "max": max_value, **more}
 
 
 def manifest(kernel, arguments, parameter_bytes, *launches, target="sm_75"):
@@ -66,7 +66,7 @@ def affine_text(dependent=False):
 
 def affine_manifest(dependent=False):
     arguments = [
-        size("rows", 0, most=70000),
+        size("rows", 0, max_value=70000),
         size("x_stride", 4, multiple_of=4),
         buffer("x", 8, [ROWS, WIDTH], [{"arg": "x_stride"}, 1], alignment=16),
         buffer("bias", 16, [WIDTH], [1], read_early=dependent),
