@@ -17,10 +17,10 @@ from pathlib import Path
 import numpy as np
 
 import ptxgen
+from benchmarks.gguf_writer import write_gguf
 from benchmarks.harness import Contender, Table, run_sections, time_interleaved
 from benchmarks.llama_cpp_peer import LlamaCppDecoder
 from ptxgen import llm
-from tests.unit.llm.models import write_gguf
 
 LAYERS, HIDDEN, FEED_FORWARD, KV, VOCABULARY = 32, 4096, 14336, 1024, 128256
 NEW_TOKENS, PROMPT, LONG_PROMPT = 128, 512, 4096

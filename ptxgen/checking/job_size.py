@@ -1,28 +1,38 @@
 """Telling from a kernel's shapes alone that checking it in the simulator would take too long."""
 
-from __future__ import annotations
-
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from ptxgen.checking.samples import sample_sizes
+from ptxgen.device import Device
 from ptxgen.errors import UsageError
-from ptxgen.runtime import Gpu
+from ptxgen.runtime import Gpu, Program
 from ptxgen.runtime.manifest import leaves
 from ptxgen.runtime.shapes import evaluate
-
-if TYPE_CHECKING:
-    from ptxgen.device import Device
-    from ptxgen.kernel import Kernel
 
 # A job at either limit keeps the simulator busy for minutes.
 MAX_BYTES = 512 << 20
 MAX_FLOPS = 10**11
 
 
-def refuse_if_too_large(kernel: Kernel, given: Mapping[str, Any], device: Device | None) -> None:
+class Job(Protocol):
+    """What this module reads of a `Kernel`, which imports it."""
+
+    name: str
+
+    @property
+    def program(self) -> Program: ...
+
+    @property
+    def manifest(self) -> dict[str, Any]: ...
+
+    @property
+    def flops(self) -> int | None: ...
+
+
+def refuse_if_too_large(kernel: Job, given: Mapping[str, Any], device: Device | None) -> None:
     if device is not None and not isinstance(device, Gpu) and (reason := too_large(kernel, given)):
         raise UsageError(
             f"{kernel.name} is too large to simulate at this size: {reason}. "
@@ -30,7 +40,7 @@ def refuse_if_too_large(kernel: Kernel, given: Mapping[str, Any], device: Device
         )
 
 
-def too_large(kernel: Kernel, given: Mapping[str, Any]) -> str | None:
+def too_large(kernel: Job, given: Mapping[str, Any]) -> str | None:
     """The limit that a launch on `given`, and on seeded inputs for the rest, would pass."""
     declared = kernel.program.declared
     chosen = {name: given[name] for name in declared.shaping & given.keys()} | sample_sizes(

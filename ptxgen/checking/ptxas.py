@@ -12,8 +12,8 @@ from pathlib import Path
 
 from ptxgen.errors import PtxgenError
 from ptxgen.targets import Target, parse_target
+from ptxgen.utils.logs import quote_lines
 
-_MAX_MESSAGES = 12
 _TIMEOUT_SECONDS = 600
 _WHEEL_FOLDERS = ("cu13", "cuda_nvcc")
 
@@ -75,16 +75,6 @@ def assemble(ptx: str, target: str | Target) -> Assembly:
         cubin = Path(folder, "kernel.cubin").read_bytes()
     warnings = re.findall(r"^.*(?:\bwarning\s*:|Performance Loss|\(C\d{4}\)).*$", log, re.MULTILINE)
     return Assembly(cubin, _resources(log), tuple(warnings))
-
-
-def quote_lines(log: str, ptx: str) -> str:
-    """The first messages of an assembler's log, each followed by the line of PTX that it is about."""
-    source, quoted = ptx.split("\n"), []
-    for message in log.strip().splitlines()[:_MAX_MESSAGES]:
-        quoted.append(message)
-        if (location := re.search(r"line (\d+);", message)) and 0 < int(location[1]) <= len(source):
-            quoted.append(f"    {source[int(location[1]) - 1].strip()[:200]}")
-    return "\n".join(quoted)
 
 
 def _resources(log: str) -> dict[str, Resources]:

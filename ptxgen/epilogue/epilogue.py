@@ -10,10 +10,11 @@ import numpy as np
 
 from ptxgen.dtypes import Array, DType
 from ptxgen.epilogue import reference, text
+from ptxgen.epilogue.declarations import Frame
 from ptxgen.epilogue.functions import ACTIVATIONS
 from ptxgen.epilogue.graph import TermGraph
 from ptxgen.epilogue.ready import READY_MADE
-from ptxgen.epilogue.tail import Frame, Tail
+from ptxgen.epilogue.tail import Tail
 from ptxgen.epilogue.terms import ACCUMULATOR, EpilogueError, Input, Scalar, Tensor, Term, apply, element_type
 from ptxgen.epilogue.tracing import trace
 from ptxgen.options import parsed

@@ -10,18 +10,16 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from ptxgen.dtypes import f32
 from ptxgen.epilogue.arithmetic import compute
+from ptxgen.epilogue.declarations import Declarations
 from ptxgen.epilogue.elements import Fetched, fetch, store
 from ptxgen.epilogue.reductions import Running
 from ptxgen.epilogue.terms import Term
 from ptxgen.ptx import Index, Pointer, Value
 from ptxgen.ptx.arguments import LARGEST_SIZE
-
-if TYPE_CHECKING:
-    from ptxgen.epilogue.tail import Tail
 
 T = TypeVar("T")
 
@@ -31,7 +29,7 @@ class Patch:
 
     def __init__(
         self,
-        epilogue: Tail,
+        epilogue: Declarations,
         row: Index,
         column: Index,
         *,

@@ -11,6 +11,7 @@ from ptxgen.dtypes import Array, DType, f32, u8
 from ptxgen.errors import UsageError
 from ptxgen.formats.names import FormatNames, FormatTable
 from ptxgen.ptx import Pointer, Value, permute_bytes
+from ptxgen.utils import plugins
 
 FORMATS: FormatTable["WeightFormat"] = FormatTable()
 
@@ -103,6 +104,9 @@ class WeightFormat(ABC):
 
     def __repr__(self) -> str:
         return self.name
+
+
+plugins.self_registering.append(WeightFormat)
 
 
 class QuantizedFormat(WeightFormat):

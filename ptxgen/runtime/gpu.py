@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from ptxgen.checking.ptxas import quote_lines
 from ptxgen.device import TENSOR_MAP_BYTES, Device, Launch, TensorMap
 from ptxgen.dtypes import Array, DType
 from ptxgen.errors import DeviceError, UsageError
 from ptxgen.runtime import driver
 from ptxgen.runtime.module import Parameter, cuda_needed, parse_entries
 from ptxgen.targets import PORTABLE_CLUSTER_CTAS, STATIC_SHARED_BYTES
+from ptxgen.utils.logs import quote_lines
 
 _LOG_BYTES = 16384
 _COMPILE_FAILURES = {200, 209, 218, 222}

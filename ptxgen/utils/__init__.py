@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of kernels: names, files, plugins and `torch.compile`."""
+"""Plumbing that knows nothing of kernels: names, files, logs, JSON, plugins and `torch.compile`."""

@@ -27,6 +27,8 @@ GROUP = "ptxgen.kernels"
 
 registered: dict[str, "ptxgen.Variant"] = {}
 """The variants that `register` was given, by their folded names."""
+self_registering: list[type] = [ModuleType]
+"""The types of what a plugin may name that have registered themselves by then. The formats add theirs."""
 on_replace: list[Callable[[], None]] = []
 """What to call when a name gets a new meaning, so that no cache keeps a kernel built for the old one."""
 
@@ -147,10 +149,8 @@ def _import_path(path: Path) -> ModuleType:
 
 def _add(thing: object) -> None:
     """A module registers its kernels as it is imported, and a format registers itself as it is defined."""
-    from ptxgen.formats import WeightFormat
-
     kind = thing if isinstance(thing, type) else type(thing)
-    if thing is None or issubclass(kind, ModuleType | WeightFormat):
+    if thing is None or issubclass(kind, tuple(self_registering)):
         return
     if isinstance(thing, ptxgen.Variant):
         if not any(thing is variant for variant in registered.values()):

@@ -16,9 +16,10 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.gguf_writer import write_gguf
 from docs import make_chart, make_reference
 from ptxgen.registry.tuning.winners import SHIPPED
-from tests.unit.llm.models import random_model, write_gguf
+from tests.unit.llm.models import random_model
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

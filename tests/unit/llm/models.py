@@ -85,22 +85,6 @@ def random_model(architecture="llama", layers=2, hidden=64, context=256, formats
     return Model({"general.architecture": architecture, **metadata, **byte_vocabulary()}, tensors)
 
 
-def write_gguf(path, metadata, tensors):
-    writer = gguf.GGUFWriter(path, metadata["general.architecture"])
-    for key, value in metadata.items():
-        if key != "general.architecture":
-            is_count = type(value) is int and value >= 0  # llama.cpp reads no signed ones
-            kind = gguf.GGUFValueType.UINT32 if is_count else gguf.GGUFValueType.get_type(value)
-            writer.add_key_value(key, value, kind)
-    for name, tensor in tensors.items():
-        writer.add_tensor(name, tensor.data, raw_dtype=gguf.GGMLQuantizationType[tensor.format.upper()])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
-
-
 def dequantised(model):
     return {
         name: gguf.dequantize(tensor.data.view(np.uint8), gguf.GGMLQuantizationType[tensor.format.upper()])

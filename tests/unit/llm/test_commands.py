@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import ptxgen
+from benchmarks.gguf_writer import write_gguf
 from ptxgen import llm
 from tests.unit.cli.conftest import run  # noqa: F401 - a fixture
-from tests.unit.llm.models import forward, random_model, sentencepiece_vocabulary, with_keys, write_gguf
+from tests.unit.llm.models import forward, random_model, sentencepiece_vocabulary, with_keys
 
 # ruff: noqa: F811
 

@@ -4,9 +4,10 @@ import re
 
 import pytest
 
+from benchmarks.gguf_writer import write_gguf
 from ptxgen import UsageError
 from ptxgen.llm import Decoder, Model, Plan, load
-from tests.unit.llm.models import decoded, divergence, forward, random_model, with_keys, write_gguf
+from tests.unit.llm.models import decoded, divergence, forward, random_model, with_keys
 from tests.unit.llm.test_decoder import TOKENS
 
 pytestmark = pytest.mark.filterwarnings("error")
