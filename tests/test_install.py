@@ -78,7 +78,8 @@ def test_an_installed_ptxgen_verifies_a_kernel(source, checkout, tmp_path):
     assert run(python, "-c", "import ptxgen.cli; print(ptxgen.cli.__file__)", cwd=home).startswith(
         str(packages)
     )
-    assert (packages / "ptxgen" / "specs" / "variants.yaml").is_file()
+    for data in ("specs/variants.yaml", "manifest.schema.json", "registry/export/launcher.h"):
+        assert (packages / "ptxgen" / data).is_file()
     assert run(command, "verify", "q4k-gemv", cwd=home).startswith("ok ")
 
 

@@ -11,8 +11,7 @@ from ptxgen.ptx.naming import with_final_names
 from ptxgen.ptx.operands import comment_text, identifier
 from ptxgen.ptx.statics import TABLE_ALIGNMENT, ConstantTable
 from ptxgen.targets import STATIC_SHARED_BYTES
-
-MANIFEST_VERSION = 1
+from ptxgen.utils.schema import format_version
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ def finish(
         lines += [Line(f"    {text}" if text else "") for text in (*declarations, *_preamble(entry))]
         lines += [*body, Line("    ret;"), Line("}")]
     manifest = {
-        "version": MANIFEST_VERSION,
+        "version": format_version(),
         "kernel": name,
         "parameters": dict(parameters),
         "target": b.target.name,

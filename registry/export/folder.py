@@ -16,11 +16,11 @@ from ptxgen.kernel import Kernel
 from ptxgen.registry.catalog import build
 from ptxgen.registry.export.request import Request, located
 from ptxgen.utils.files import drafted, locked_folder, read_bytes, read_text
+from ptxgen.utils.schema import Fields, check_version, format_version
 
 if TYPE_CHECKING:
     from ptxgen.runtime import Program
 
-VERSION = 1
 MANIFEST = "manifest.json"
 HEADER = "kernels.h"
 PLAN = "plan.json"
@@ -29,7 +29,14 @@ _GENERATOR = "ptxgen"
 _SIGNATURE = "\n// Emitted by ptxgen.\n"
 _MAX_BYTES = 1 << 28
 _FILE_NAME = re.compile(r"\w[\w.-]{,240}\.ptx", re.ASCII)
-_FIELDS = {"id": str, "file": str, "sha256": str, "kernel": str, "target": str, "parameters": dict}
+_LISTING = [
+    ("exported", "id"),
+    ("file", "sha256"),
+    ("kernel", "kernel"),
+    ("kernel", "target"),
+    ("kernel", "parameters"),
+]
+"""The fields that are checked when a folder is listed, with their definitions. `Program` checks the rest."""
 
 
 @dataclass(frozen=True)
@@ -165,21 +172,17 @@ def _read_manifest(path: str | Path) -> tuple[Path, dict[str, Any]]:
         raise UsageError(f"{file} is not JSON: {error}. {cure}") from None
     if not isinstance(document, dict) or document.get("generator") != _GENERATOR:
         raise UsageError(f"{file} was not written by ptxgen. {cure}")
-    if (version := document.get("version")) != VERSION:
-        raise UsageError(
-            f"{file} has format version {version!r:.20}; this ptxgen reads {VERSION}. Upgrade it."
-        )
-    kernels = document.get("kernels")
-    if not isinstance(kernels, list):
-        raise UsageError(f'{file} has no list of "kernels". {cure}')
-    for index, item in enumerate(kernels):
-        for key, kind in _FIELDS.items():
-            if not isinstance(item, dict) or not isinstance(item.get(key), kind):
-                raise UsageError(f'{file}: kernel {index} has no proper "{key}". {cure}')
-        if not _FILE_NAME.fullmatch(item["file"]):
-            raise UsageError(
-                f"{file}: {item['file']!r:.80} is not the name of a PTX file in its folder. {cure}"
-            )
+    check_version(Fields(document, "export", str(file)))
+    try:
+        kernels = Fields(document, "export", str(file))["kernels"]
+        for index, item in enumerate(kernels):
+            for definition, key in _LISTING:
+                Fields(item, definition, f"{file}: kernel {index}")[key]
+    except UsageError as error:
+        raise UsageError(f"{error} {cure}") from None
+    for item in kernels:
+        if not (isinstance(name := item.get("file"), str) and _FILE_NAME.fullmatch(name)):
+            raise UsageError(f"{file}: {name!r:.80} is not the name of a PTX file in its folder. {cure}")
     extras = [(item.get("cubin"), item["file"].removesuffix("ptx") + "cubin") for item in kernels]
     for item, name in [*extras, (document.get("header"), HEADER), (document.get("plan"), PLAN)]:
         if item is not None and not (
@@ -215,7 +218,7 @@ def _files(
             manifests[name]["cubin"] = add(
                 f"{stem}.{kernel.target}.cubin", assemble(kernel.ptx, kernel.target).cubin
             )
-    document = {"generator": _GENERATOR, "version": VERSION, "kernels": list(manifests.values())}
+    document = {"generator": _GENERATOR, "version": format_version(), "kernels": list(manifests.values())}
     if header:
         from ptxgen.registry.export.c_header import HeaderKernel, c_header
 

@@ -84,3 +84,15 @@ def test_dotted_names_need_only_a_bare_import():
     names = "ptxgen.checking.check, ptxgen.expr.ceil_div, ptxgen.__version__"
     script = f"import ptxgen; {names}; assert not hasattr(ptxgen, 'nothing')"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+# The other modules that release 0.1.0 named in its README, docs and examples.
+DOCUMENTED = ("ptxgen.blocks", "ptxgen.cli")
+
+
+@pytest.mark.parametrize("module", [*PACKAGES, *MODULES, *DOCUMENTED])
+def test_each_module_can_be_the_first_that_a_program_imports(module):
+    """An import cycle shows only in some orders, so each gets a process of its own."""
+    imported(module)
+    names = (PACKAGES | MODULES).get(module, "__name__").split()
+    subprocess.run([sys.executable, "-c", f"from {module} import {', '.join(names)}"], check=True)

@@ -82,7 +82,11 @@ def test_a_stale_file_that_was_edited_stays(run):
         ("silu.sm_80.ptx", "theirs", "ptxgen did not write it"),
         ("manifest.json", '{"name": "a web app", "version": 1}', "was not written by ptxgen"),
         ("manifest.json", '{"generator": "ptxgen", "version": 2}', "format version 2"),
-        ("manifest.json", '{"generator": "ptxgen", "version": 1, "kernels": [3]}', "kernel 0 has no proper"),
+        (
+            "manifest.json",
+            '{"generator": "ptxgen", "version": 1, "kernels": [3]}',
+            "kernel 0 must be a JSON object",
+        ),
         ("manifest.json", "<<<<<<< HEAD", "is not JSON"),
     ],
 )

@@ -35,7 +35,7 @@ FAULTS = {
     "format version 2; this ptxgen reads 1": (("version",), 2),
     'needs "version" to be an integer': (("version",), None),
     "unknown target 'sm_91'": (("target",), "sm_91"),
-    "has no launches": (("launches",), []),
+    '"launches" to be a list of 1 or more': (("launches",), []),
     "argument 2 of the manifest must be a JSON object": (X, "x"),
     "argument 'x' needs \"kind\" to be one of": ((*X, "kind"), "array"),
     '"strides" to be a list of 2 items': ((*X, "strides"), [1]),
@@ -50,7 +50,8 @@ FAULTS = {
     "device's 'warps', which is not a count": ((*LAUNCH, "grid", 0), {"device": "warps"}),
     "nested too deeply": ((*LAUNCH, "grid", 0), nested(5000)),
     "divides by zero": ((*LAUNCH, "grid", 0), {"op": "div", "args": [1, 0]}),
-    "a block holds 1 to 1024 threads": ((*LAUNCH, "block", 0), 0),
+    "3 integers of at least 1": ((*LAUNCH, "block", 0), 0),
+    "a block holds 1 to 1024 threads": ((*LAUNCH, "block", 0), 2048),
 }
 
 
