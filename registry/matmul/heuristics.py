@@ -49,10 +49,11 @@ def pick(p: Matmul, target: Target) -> GemmConfig:
 
 
 def _is_worth_it(p: Matmul, c: GemmConfig, target: Target) -> bool:
-    """The cost model knows `wgmma` only where TMA brings everything, and where it needs no sums of x."""
+    """The cost model knows `wgmma` only where TMA brings everything, and zero points come off for free."""
     if not is_valid(p, c, target) or footprint(p, c, target) > target.shared_bytes:
         return False
-    return main_loop(c) != "wgmma" or (p.stages(c, target).takes_tma and not p.w.has_shifts)
+    is_plain = not p.w.has_shifts and (p.x.bits == 16 or not p.w.has_zero_points)
+    return main_loop(c) != "wgmma" or (p.stages(c, target).takes_tma and is_plain)
 
 
 def _schedules(p: Matmul, c: GemmConfig) -> Iterator[GemmConfig]:

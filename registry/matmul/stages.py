@@ -65,7 +65,10 @@ class Plane(ABC):
 
     @abstractmethod
     def copy(self, work: Work, k_tile: Value, stage: Index) -> None:
-        """Start this thread's share of filling a stage. What lies outside the buffer arrives as zeros."""
+        """Start this thread's share of filling a stage. What lies outside the buffer arrives as zeros.
+
+        Beside x in one part, the `mma` loop also asks for k-tiles past the work's end, which it never reads.
+        """
 
 
 class TilePlane(Plane):

@@ -139,62 +139,63 @@ class Multistage(TiledLoop):
 
     def _multiply_decoded(self, work: Work) -> RegisterTile:
         """The ring's stages are parts of x. Where a k-tile has several, its weights need one stage only."""
-        b, c, x, parts = self.b, self.config, self.stages.x, self.stages.x.parts
+        b, c, p, x, parts = self.b, self.config, self.p, self.stages.x, self.stages.x.parts
         tile = WarpTile(work, self.first_n, c.part_n, self.first_m, c.part_m)
-        accumulators = Accumulators(b, self.p, self.stages, self.atom, tile)
+        accumulators = Accumulators(b, p, self.stages, self.atom, tile)
         reader = FragmentReader(b, x.tiles, "b", c.part_m, self.first_m)
+        columns, span = c.tile_k // parts, p.promotion_span(c.tile_k)
+        mma_k = 8 * FRAGMENT_BYTES // self.atom.bits
         for plane in self.stages.planes:
             plane.begin(work)
 
-        def copy(k_tile: Value, ahead: int, stage: Index) -> None:
-            """The part `ahead` of the start of `k_tile`, with its weights if it is a whole k-tile."""
-            wanted = k_tile + ahead // parts
-            with b.when(wanted < work.end_k_tile if ahead >= parts else None):
-                x.copy(work, k_tile * parts + ahead, stage)
-                for plane in self.stages.with_w if parts == 1 else ():
-                    plane.copy(work, wanted, stage)
-
         b.comment("Fill all stages but one")
-        first = b.value(work.first_k_tile)
-        for plane in self.stages.with_w if parts > 1 else ():
-            plane.copy(work, first, 0)
         for stage in range(c.stages - 1):
-            copy(first, stage, stage)
-            commit_copies(b)
+            self._copy_part(work, b.value(work.first_k_tile), stage, stage, with_w=stage == 0)
         reading, writing = b.var(u32, 0), b.var(u32, c.stages - 1)
-        if not self.p.promotes:
+        if not p.promotes:
             accumulators.clear()
         for k_tile in work.k_tiles(b, "k_tiles"):
-            for part in range(parts):
-                b.comment("Refill the stage that was read last, and multiply the next")
-                self._wait_for_stage()
-                copy(k_tile, part + c.stages - 1, writing)
-                if part == 1:
-                    with b.when(k_tile + 1 < work.end_k_tile):
-                        for plane in self.stages.with_w:
-                            plane.copy(work, k_tile + 1, 0)
-                commit_copies(b)
-                if part == 0:
+            for k in range(0, c.tile_k, mma_k):
+                part, within = divmod(k, columns)
+                if within == 0:
+                    b.comment("Multiply the next stage, and refill the one that was read last")
+                    self._wait_for_stage()
+                if k == 0:
                     accumulators.decoder.take(reading if parts == 1 else 0, k_tile)
-                    if self.p.w.rescales:
-                        accumulators.decoder.rescale(accumulators.acc)
-                self._multiply_part(accumulators, reader, reading, k_tile, part)
-                self._rotate(reading, writing)
+                if p.promotes and k % span == 0:
+                    accumulators.clear()
+                # Without a branch around them, the copies can hide behind the first MMAs.
+                if within == (mma_k if parts == 1 else 0):
+                    self._copy_part(work, k_tile, part + c.stages - 1, writing, with_w=part == 1)
+                if k == 0 and p.w.rescales:
+                    accumulators.decoder.rescale(accumulators.acc)
+                offset = within * self.atom.bits // x.tiles.dtype.bits
+                accumulators.mma(k, reader.read(x.tiles.stage(reading), offset))
+                if p.promotes and (k + mma_k) % span == 0:
+                    accumulators.promote(reading, k_tile, k)
+                if within + mma_k == columns:
+                    self._rotate(reading, writing)
         wait_for_copies(b)
         b.barrier()
         return accumulators.result()
 
-    def _multiply_part(
-        self, accumulators: Accumulators, reader: FragmentReader, stage: Value, k_tile: Value, part: int
-    ) -> None:
-        p, x, mma_k = self.p, self.stages.x.tiles.stage(stage), 8 * FRAGMENT_BYTES // self.atom.bits
-        columns, span = self.config.tile_k // self.stages.x.parts, p.promotion_span(self.config.tile_k)
-        for k in range(part * columns, (part + 1) * columns, mma_k):
-            if p.promotes and k % span == 0:
-                accumulators.clear()
-            accumulators.mma(k, reader.read(x, k % columns * self.atom.bits // x.dtype.bits))
-            if p.promotes and (k + mma_k) % span == 0:
-                accumulators.promote(stage, k_tile, k)
+    def _copy_part(self, work: Work, k_tile: Value, ahead: int, stage: Index, with_w: bool) -> None:
+        """Start on the part of x that lies `ahead` of the start of `k_tile`.
+
+        A whole k-tile brings its weights. Otherwise they come `with_w`: first those of `k_tile`, and later
+        those of the next, once its own are in registers.
+        """
+        b, x = self.b, self.stages.x
+        if x.parts == 1:
+            for plane in self.stages.planes:
+                plane.copy(work, k_tile + ahead, stage)
+        else:
+            with b.when(k_tile + 1 < work.end_k_tile if ahead >= x.parts else None):
+                x.copy(work, k_tile * x.parts + ahead, stage)
+            with b.when(k_tile + 1 < work.end_k_tile if ahead and with_w else None):
+                for plane in self.stages.with_w if with_w else ():
+                    plane.copy(work, k_tile + int(ahead > 0), 0)
+        commit_copies(b)
 
     def _wait_for_stage(self) -> None:
         """The oldest has then arrived, and every warp has done with the one before it."""

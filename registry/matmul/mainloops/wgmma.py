@@ -291,6 +291,7 @@ class WarpSpecialised(TiledLoop):
         for k_tile in work.k_tiles(b, "multiply"):
             self._wait_full()
             accumulators.decoder.take(slot.stage, k_tile)
+            accumulators.decoder.read_ahead(c.tile_k)
             x = wgmma.Descriptor.of(self.stages.x.tiles).stage(slot.stage)
             for first in range(0, c.tile_k, span):
                 for k in range(first, first + span, batch):

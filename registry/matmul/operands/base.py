@@ -61,6 +61,9 @@ class WeightDecoder(ABC):
     def take(self, stage: Index, k_tile: Value) -> None:
         """Turn to the next k-tile, which has arrived in `stage`."""
 
+    def read_ahead(self, columns: int) -> None:  # noqa: B027
+        """Read the k-tile's first `columns` from shared memory now, if `take` has not."""
+
     @abstractmethod
     def decode(self, k: int) -> Fragments:
         """One MMA's weights, from column `k` of the k-tile. The calls come in the order of k."""

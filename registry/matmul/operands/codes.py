@@ -69,7 +69,7 @@ class ScaledCodes(PackedRows):
 
     @property
     def has_shifts(self) -> bool:
-        return self.layer.shifts_weights and not self._subtracts_zeros
+        return self.layer.zeros != "none" and not self._subtracts_zeros
 
     @property
     def has_zero_points(self) -> bool:
@@ -95,7 +95,7 @@ class ScaledCodes(PackedRows):
         addends = {row: widening.addend(zeros[row] if self._subtracts_zeros else None) for row in rows}
         if self.has_shifts:
             unit, base = widening.unit, -widening.excess * widening.unit
-            shifts = RowValues({r: fma(zeros[r], -unit, base) if zeros else b.value(base, f32) for r in rows})
+            shifts = RowValues({r: fma(zeros[r], -unit, base) for r in rows})
         factors = Factors(entries.get("scales"), shifts)
         return Unpacking(lambda word, field, row: widening.register(word, field, addends[row]), factors)
 
@@ -138,8 +138,9 @@ class _Widening:
         self.unit = placed * self._gain
         """What a weight of 1 comes out as."""
         self._addend = -half * self.unit if x.bits == 16 else 0
-        self.excess = 0 if x.bits == 16 else half
-        """What every weight comes out too large by, since FP8 has no arithmetic to take it off."""
+        self.excess = half if x.bits < 16 and layer.zeros != "none" else 0
+        """What every weight comes out too large by. FP8 has no arithmetic, so it goes with the zero point."""
+        self._to_sign_and_magnitude = x.bits < 16 and half and not self.excess
 
     def _placed_unit(self) -> float:
         """An integer in a float's lowest bits counts in subnormals; a float only changes its bias."""
@@ -152,6 +153,10 @@ class _Widening:
         source, operand, at, gain = self.source, self.operand, field * self.source.bits, self._gain
         if source.bits == operand.bits:
             return word
+        if self._to_sign_and_magnitude:
+            # Code c stands for c - 8. Below 8 its magnitude is (c ^ 7) + 1, and from 8 on it is c & 7.
+            is_negative = _move(~word, at + 3, 1, 0, operand)
+            return (_move(word, at, 3, 0, operand) ^ is_negative * 0x87) + is_negative
         if source.mantissa:
             placed = _widen_floats(word, at, source, operand)
         elif operand.bits == 16:

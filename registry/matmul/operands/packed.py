@@ -182,6 +182,10 @@ class PackedDecoder(WeightDecoder):
             self._words[byte] = self.read_words(byte)
         return self._words[byte]
 
+    def read_ahead(self, columns: int) -> None:
+        for byte in range(0, columns * self.w.bits // 8, FRAGMENT_BYTES):
+            self.words(byte)
+
     def unpacking(self, k: int) -> Unpacking:
         w, group = self.w, k // self.w.group if self.w.group else 0
         if group not in self._groups:

@@ -190,8 +190,7 @@ class _StreamDecoder(PackedDecoder):
     def take(self, stage: Index, k_tile: Value) -> None:
         """Here `stage` counts bytes, and `k_tile` is the tile's position in its panel."""
         self._stage, self._words, self._groups = self._own + stage, {}, {}
-        for byte in range(0, self.cta.matrices[0].k_tiles.nbytes // WARPS, FRAGMENT_BYTES):
-            self.words(byte)
+        self.read_ahead(self.cta.config.tile_k // WARPS)
         self._entries = {name: t[self._half, k_tile, 0, self.b.lane // 4] for name, t in self.tables.items()}
 
     def read_words(self, byte: int) -> Fragments:
