@@ -13,7 +13,7 @@ GUIDES = {
     "Gemm": "gemm.md",
     "QuantizedGemm": "qgemm.md",
     "MixedGemm": "mixed.md",
-    "ExpertGemm": "qgemm.md",
+    "ExpertGemm": "moe.md",
     "FlashAttention": "attention.md",
     "RmsNorm": "ops.md",
     "BatchedRope": "ops.md",
