@@ -38,3 +38,8 @@ def test_only_tests_import_tests():
 def test_each_folder_of_unit_tests_is_named_after_one_of_the_source():
     folders = {path.parent.name for path in (ROOT / "tests" / "unit").glob("*/test_*.py")}
     assert folders - packages("ptxgen") - packages("registry") == set()
+
+
+def test_the_architecture_page_names_every_folder():
+    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    assert {name for name in packages("ptxgen") | packages("registry") if f"`{name}/`" not in page} == set()
