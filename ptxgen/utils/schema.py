@@ -70,7 +70,7 @@ def format_version() -> int:
 
 
 def check_version(f: Fields) -> None:
-    if type(version := f.fields.get("version")) is not int:
+    if type(version := f.fields.get("version")) not in (int, float):
         raise f.refusal("version", "an integer")
     if version != format_version():
         raise UsageError(

@@ -61,6 +61,11 @@ def test_faults_are_named(message):
         Program(kernels.affine_text(), changed(*FAULTS[message]))(x=BIAS, bias=BIAS, device="sim")
 
 
+def test_whole_numbers_may_have_a_point():
+    for path, value in ((("version",), 1.0), ((*X, "alignment"), 4.0)):
+        assert Program(kernels.affine_text(), changed(path, value))(x=BIAS, bias=BIAS, device="sim")[1] == 3
+
+
 def test_text_saved_on_windows():
     text = "\ufeff" + kernels.affine_text().replace("\n", "\r\n")
     assert Program(text, kernels.affine_manifest())(x=BIAS, bias=BIAS, device="sim")[1] == 3
