@@ -22,9 +22,7 @@ def check_launch(entry: str, launch: Launch) -> None:
         raise UsageError(f"{entry} has the cluster {launch.cluster}; a cluster holds 1 to 16 CTAs.")
     if not within(launch.grid, MAX_GRID):
         raise UsageError(f"{entry} would have the grid {launch.grid}; a grid ends at {MAX_GRID}.")
-    if launch.cluster and any(
-        ctas % each for ctas, each in zip(launch.grid, launch.cluster, strict=True)
-    ):
+    if launch.cluster and any(ctas % each for ctas, each in zip(launch.grid, launch.cluster, strict=True)):
         raise UsageError(
             f"the grid {launch.grid} of {entry} is not a whole number of clusters {launch.cluster}."
         )
