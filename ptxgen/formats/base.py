@@ -3,14 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from ptxgen.dtypes import Array, DType, f32, u8
 from ptxgen.errors import UsageError
 from ptxgen.formats.names import FormatNames, FormatTable
-from ptxgen.ptx import Pointer, Value, permute_bytes
+from ptxgen.ptx import Builder, Pointer, Value, permute_bytes
 from ptxgen.utils import plugins
 
 FORMATS: FormatTable["WeightFormat"] = FormatTable()
@@ -88,6 +88,18 @@ class WeightFormat(ABC):
     def parts(self) -> int:
         """How many threads' shares of `PART_COLUMNS` weights a block has."""
         return max(1, self.block // PART_COLUMNS)
+
+    @property
+    def codebook_bytes(self) -> int:
+        """The shared memory that `with_shared_codebook` takes."""
+        return 0
+
+    def with_shared_codebook(self, b: Builder, threads: int) -> Self:
+        """The format for one kernel, whose first `threads` threads start copying its codebook, if it has one.
+
+        They must wait for their copies, and then meet at a barrier, before anything is decoded.
+        """
+        return self
 
     def for_rows_of(self, k: int) -> "WeightFormat":
         """The format as a kernel reads rows of `k` weights. A length that it cannot hold is refused."""
@@ -167,9 +179,12 @@ class QuantizedFormat(WeightFormat):
             blocks = np.empty(len(groups), self.layout)
             for name, values in self.encode_blocks(groups).items():
                 blocks[name] = values.reshape(blocks[name].shape)
-        if not all(np.isfinite(part).all() for part in (groups, *(blocks[f] for f in self._float_fields))):
-            raise UsageError(f"{self} cannot hold these weights: one is NaN, or too large for its scales.")
+        self.require_finite(groups, *(blocks[name] for name in self._float_fields))
         return blocks.view(np.uint8).reshape(*weights.shape[:-1], row_bytes)
+
+    def require_finite(self, *arrays: Array) -> None:
+        if not all(np.isfinite(array).all() for array in arrays):
+            raise UsageError(f"{self} cannot hold these weights: one is NaN, or too large for its scales.")
 
     def random(self, rng: "np.random.Generator", n: int, k: int) -> Array:
         w = rng.integers(0, 256, self.shape(n, k), np.uint8)
@@ -179,7 +194,11 @@ class QuantizedFormat(WeightFormat):
     def draw_scales(self, rng: "np.random.Generator", blocks: Array) -> None:
         """Replace the random bits of the float fields, which would hold NaN and span twelve decades."""
         for name in self._float_fields:
-            blocks[name] = rng.uniform(0.5, 2, len(blocks)) * rng.choice([-1e-3, 1e-3], len(blocks))
+            blocks[name] = self.random_scales(rng, len(blocks))
+
+    @staticmethod
+    def random_scales(rng: "np.random.Generator", count: int) -> Array:
+        return np.asarray(rng.uniform(0.5, 2, count) * rng.choice([-1e-3, 1e-3], count))
 
     def read_weights(self, block: Pointer, part: Value) -> Iterator[WeightRun]:
         for group in self.read_groups(block, part):

@@ -7,7 +7,7 @@ from operator import or_
 
 from ptxgen.blocks.vectors import load_words
 from ptxgen.dtypes import f16, f32, u8, u16, u32
-from ptxgen.ptx import Pointer, Value
+from ptxgen.ptx import Pointer, Value, permute_bytes
 from ptxgen.ptx.residue import Residue
 
 
@@ -62,6 +62,27 @@ def bits_at(words: list[Value], shift: int, bits: int, to: int = 0) -> list[Valu
     """From each byte, the field of `bits` bits at `shift`, moved to bit `to`."""
     mask = every_byte((1 << bits) - 1 << to)
     return [(word >> shift - to if shift >= to else word << to - shift) & mask for word in words]
+
+
+def spread_fields(word: Value, bits: int) -> Value:
+    """The word's lowest four fields of `bits` bits, each in a byte of its own."""
+    field = (1 << bits) - 1
+    if bits == 1:
+        return (word & 15) * 0x00204081 & every_byte(1)
+    pairs = permute_bytes(word, word << 16 - 2 * bits, 0x7610)
+    return pairs & 0x00010001 * field | pairs << 8 - bits & 0x01000100 * field
+
+
+def look_up_nibbles(low: Value, high: Value | int, nibbles: Value) -> list[Value]:
+    """Two words of the bytes that eight nibbles pick, as `permute_bytes` does."""
+    # A dot product does the shift, since permutations keep the ALU busy and it runs on another pipe.
+    upper = nibbles.code.asm("dp2a.lo.u32.u32", nibbles, 0x0100, 0, returns=u32)
+    return [permute_bytes(low, high, selector) for selector in (nibbles, upper)]
+
+
+def top_bit_masks(word: Value) -> Value:
+    """All ones in each byte whose top bit is set, and zeros in the others."""
+    return permute_bytes(word, 0, 0xBA98)
 
 
 def merged(low: list[Value], high: list[Value]) -> list[Value]:

@@ -24,6 +24,20 @@ def join_bits(fields: Array, bits: int, run: int) -> Array:
     return packed
 
 
+def split_fields(words: Array, bits: int, count: int) -> Array:
+    """The lowest `count` fields of each word in turn, along the last axis, as uint32."""
+    fields: Array = words.astype(np.uint32)[..., None] >> bits * np.arange(count, dtype=np.uint32)
+    return (fields & np.uint32((1 << bits) - 1)).reshape(*words.shape[:-1], words.shape[-1] * count)
+
+
+def join_fields(fields: Array, bits: int, count: int) -> Array:
+    """The inverse of `split_fields`. It takes the low `bits` of each field."""
+    low = fields.astype(np.uint32).reshape(*fields.shape[:-1], fields.shape[-1] // count, count)
+    shifted = (low & np.uint32((1 << bits) - 1)) << bits * np.arange(count, dtype=np.uint32)
+    words: Array = np.bitwise_or.reduce(shifted, axis=-1)
+    return words
+
+
 def scaled(codes: Array, scales: Array, zero: int = 0) -> Array:
     """scale * (code - zero) in f32, as `[blocks, groups, group]`, with one scale for each group."""
     per_group = scales.astype(np.float32).reshape(len(scales), scales[0].size if len(scales) else 1, 1)

@@ -1,4 +1,4 @@
-"""IQ4_NL, IQ4_XS and MXFP4: nibbles that pick from a table of sixteen small integers."""
+"""IQ4_NL, IQ4_XS, MXFP4 and NVFP4: nibbles that pick from a table of sixteen small integers."""
 
 from typing import ClassVar
 
@@ -7,42 +7,47 @@ import numpy as np
 from ptxgen.blocks.vectors import widen
 from ptxgen.dtypes import Array, f16, f32, s32
 from ptxgen.formats.base import Group, QuantizedFormat
-from ptxgen.formats.fetch import fetch_half, fetch_words
+from ptxgen.formats.fetch import every_byte, fetch_half, fetch_words, look_up_nibbles, top_bit_masks
 from ptxgen.formats.host import extreme, join_bits, ratio, scaled, split_bits, times, two_levels
 from ptxgen.ptx import Pointer, Value, permute_bytes, select
 
 _NON_LINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _DOUBLED_E2M1 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+_E4M3_TO_HALVED = 2.0 ** (127 - 7 - 1)
+"""An e4m3's bits, moved to an f32's exponent and fraction, are half its value when multiplied by this."""
 
 
 class TableFormat(QuantizedFormat):
-    """Each 16 bytes of `qs` are a group: weights 0 to 15 in the low nibbles and the rest in the high ones."""
+    """A group's bytes of `qs` have its first half in their low nibbles, and the rest in their high ones."""
 
     table: ClassVar[tuple[int, ...]]
 
     def entries(self, blocks: Array) -> Array:
-        picked: Array = np.array(self.table, np.int8)[split_bits(blocks["qs"], 4, run=16)]
+        picked: Array = np.array(self.table, np.int8)[split_bits(blocks["qs"], 4, run=self.group // 2)]
         return picked
 
     def nearest(self, weights: Array, scales: Array) -> Array:
         distances = np.abs(ratio(weights, scales)[..., None] - np.array(self.table, np.float32))
-        return join_bits(distances.argmin(-1), 4, run=16)
+        return join_bits(distances.argmin(-1), 4, run=self.group // 2)
 
     def read_codes(self, qs: Pointer) -> list[Value]:
-        """`prmt` looks up four nibbles in eight bytes, so it tries both halves of the table and picks."""
-        biased = np.array([entry + self.zero for entry in self.table], np.uint8).view("<u4")
-        quarters = [qs.base.code.value(int(word)) for word in biased]
+        """`prmt` looks up nibbles in eight bytes, so each half of the table is tried, and the results added.
+
+        Where a nibble's top bit is set, `prmt` gives the sign of the byte instead, as 0 or 255. So with codes
+        under 128, the wrong half gives 0. If the upper half's are larger, the lower half is stored with 128
+        added and the upper one with 127 taken off. Either way round, the sum is then the code plus 128.
+        """
+        codes = np.array(self.table) + self.zero
+        excess = 128 * bool(codes.max() >= 128)
+        stored = np.concatenate([codes[:8] + excess, codes[8:] - max(excess - 1, 0)])
+        quarters = [qs.base.code.value(int(word)) for word in stored.astype(np.uint8).view("<u4")]
         low, high = [], []
-        for word in fetch_words(qs, 4):
-            indices, halves = word & 0x77777777, word >> 1 & 0x44444444 | 0x32103210
-            pairs = []
-            for shift in (0, 16):
-                first, second = (
-                    permute_bytes(quarters[i], quarters[i + 1], indices >> shift) for i in (0, 2)
-                )
-                pairs.append(permute_bytes(first, second, halves >> shift))
-            low.append(permute_bytes(pairs[0], pairs[1], 0x6420))
-            high.append(permute_bytes(pairs[0], pairs[1], 0x7531))
+        for word in fetch_words(qs, self.group // 8):
+            lower = look_up_nibbles(quarters[0], quarters[1], word)
+            upper = look_up_nibbles(quarters[2], quarters[3], word ^ 0x88888888)
+            first, second = (a + b - every_byte(excess) for a, b in zip(lower, upper, strict=True))
+            low.append(permute_bytes(first, second, 0x6420))
+            high.append(permute_bytes(first, second, 0x7531))
         return low + high
 
 
@@ -119,4 +124,44 @@ class MXFP4(TableFormat):
     @staticmethod
     def _scales(e: Array) -> Array:
         scales: Array = np.ldexp(np.float32(1), e.astype(np.int32) - 128)
+        return scales
+
+
+class NVFP4(TableFormat):
+    """weight = scale * an e2m1 number, with an unsigned e4m3 scale for each 16 weights.
+
+    The scale is halved as in MXFP4. Its top bit is ignored, and the byte 0x7F, which would be NaN, means 0.
+    """
+
+    name = "nvfp4"
+    layout = np.dtype([("scales", "u1", 4), ("qs", "u1", 32)])
+    block, group, table, zero, has_wide_scales = 64, 16, _DOUBLED_E2M1, 16, False
+
+    def decode_blocks(self, blocks: Array) -> Array:
+        return scaled(self.entries(blocks), self._scales(blocks["scales"]))
+
+    def encode_blocks(self, weights: Array) -> dict[str, Array]:
+        """Takes the smallest scale that clips nothing."""
+        steps = np.append(self._scales(np.arange(0x7F)), np.inf)
+        scales = np.searchsorted(steps[:-1], np.abs(extreme(weights)) / max(self.table))
+        self.require_finite(steps[scales])
+        return {"scales": scales, "qs": self.nearest(weights, steps[scales])}
+
+    def draw_scales(self, rng: "np.random.Generator", blocks: Array) -> None:
+        blocks["scales"] = rng.integers(1, 24, blocks["scales"].shape)
+
+    def read_groups(self, block: Pointer, part: Value) -> list[Group]:
+        (word,) = fetch_words(self.field(block, "scales"), 1)
+        sevens = word & every_byte(0x7F)
+        scales = sevens & ~top_bit_masks(sevens + every_byte(1) & ~word)
+        qs, groups = self.field(block, "qs"), []
+        for i in range(4):
+            scale = (permute_bytes(scales, 0, 0x4440 + i) << 20).view(f32) * _E4M3_TO_HALVED
+            groups.append(Group(16 * i, self.read_codes(qs + 8 * i), scale))
+        return groups
+
+    @staticmethod
+    def _scales(stored: Array) -> Array:
+        bits = np.where(stored == 0x7F, 0, stored & 0x7F).astype(np.uint32) << 20
+        scales: Array = bits.view(np.float32) * np.float32(_E4M3_TO_HALVED)
         return scales

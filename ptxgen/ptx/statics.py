@@ -41,12 +41,15 @@ class Statics(Arguments):
         """A read-only table of numbers, such as a codebook, that is part of the text and not an argument.
 
         `values` is an array or nested lists, of at most 1 MiB. The table lies in global memory, so lanes may
-        read different elements at once, which `.const` memory would serialise.
+        read different elements at once, which `.const` memory would serialise. Declaring the same table again
+        gives the same memory.
         """
-        if f"const_{identifier(name)}" in self.tables:
+        symbol, array = f"const_{identifier(name)}", _elements(name, dtype, values)
+        table = ConstantTable(f"{dtype}{list(array.shape)}", array)
+        earlier = self.tables.get(symbol, table)
+        if earlier.remark != table.remark or earlier.values.tobytes() != array.tobytes():
             raise mistake(f"the table name `{name}` is taken.")
-        array = _elements(name, dtype, values)
-        base = self._table(f"const_{name}", ConstantTable(f"{dtype}{list(array.shape)}", array))
+        base = self._table(symbol, table)
         routes = (Route(Allocation(name, TABLE_ALIGNMENT)),)
         pointer = Pointer(name, "global", dtype, base, writable=False, extent=array.nbytes, routes=routes)
         return pointer.cast(dtype, array.shape)

@@ -38,6 +38,8 @@ class Plane(ABC):
     stage_bytes: int
     """What arrives for one stage."""
     takes_tma: bool
+    fixed_bytes = 0
+    """The shared memory that it takes beside its stages."""
 
     @property
     def pitch(self) -> int:
@@ -46,7 +48,7 @@ class Plane(ABC):
 
     @abstractmethod
     def allocate(self, stages: int) -> None:
-        """Declare `stages * pitch` bytes. `b` and `inputs` have been set."""
+        """Declare `stages * pitch + fixed_bytes` bytes. `b` and `inputs` have been set."""
 
     @abstractmethod
     def use_tma(self, schedule: Schedule) -> Sequence[tma.TmaDescriptor]:
@@ -279,7 +281,7 @@ class Stages:
         if x.parts > 1 and not is_wgmma:
             self.w_stages = 1
         rest = self.w_stages * sum(plane.pitch for plane in self.with_w) + BARRIER_BYTES + layout.shared_bytes
-        rest += 4 * c.consumers * STAGING_BYTES * is_wgmma
+        rest += 4 * c.consumers * STAGING_BYTES * is_wgmma + sum(plane.fixed_bytes for plane in w)
         if x.parts > 1 and is_wgmma:
             self.x_stages = max(
                 min(x.parts * c.stages, (target.shared_bytes - rest) // x.pitch), _MIN_X_PARTS

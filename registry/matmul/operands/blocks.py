@@ -18,7 +18,7 @@ from ptxgen.blocks import tma
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.reduce import tree_reduce
 from ptxgen.blocks.register_tile import Fragments, RegisterTile, RowValues
-from ptxgen.blocks.tile_copy import copy_chunk, copy_chunk_now
+from ptxgen.blocks.tile_copy import copy_chunk, copy_chunk_now, wait_for_copies
 from ptxgen.blocks.tiles import CHUNK_BYTES
 from ptxgen.dtypes import Array, f32, pred, u8, u32, u64
 from ptxgen.expr import Size
@@ -171,11 +171,15 @@ class RawRows(Plane):
         self.chunks = -(-(self.nbytes - self.alignment) // CHUNK_BYTES) + 1
         self.row_pitch = (self.chunks | 1) * CHUNK_BYTES
         """An odd number of chunks spreads the rows over the banks."""
-        self.stage_bytes = tile_n * self.row_pitch
+        self.stage_bytes, self.fixed_bytes = tile_n * self.row_pitch, w.format.codebook_bytes
 
     def allocate(self, stages: int) -> None:
         self._buffers = [self.inputs.w[name] for name in self.w.buffers]
         self._stages = self.b.shared("w", u8, (stages, self.span, self.rows, self.row_pitch), BOX_ALIGNMENT)
+        if self.fixed_bytes:
+            self.format = self.format.with_shared_codebook(self.b, self.b.threads)
+            wait_for_copies(self.b)
+            self.b.barrier()
 
     def use_tma(self, schedule: Schedule) -> list[tma.TmaDescriptor]:
         """The maps count words, since a box is at most 256 elements wide."""

@@ -94,7 +94,7 @@ def test_a_file_cut_anywhere_is_refused(path):
         ({"qwen2.block_count": "two"}, {}, "no proper qwen2.block_count"),
         ({"qwen2.feed_forward_length": 96}, {}, "ffn_gate.weight has shape (128, 64)"),
         ({}, {"blk.0.ffn_up.bias": MODEL.tensors["output_norm.weight"]}, "'blk.0.ffn_up.bias'"),
-        ({}, {"output.weight": llm.Tensor("iq2_xxs", (1, 256), np.zeros((1, 66), np.uint8))}, "iq2_xxs"),
+        ({}, {"output.weight": llm.Tensor("q8_k", (1, 256), np.zeros((1, 292), np.uint8))}, "q8_k"),
     ],
 )
 def test_a_model_that_cannot_run_gets_one_message(run, metadata, tensors, message):

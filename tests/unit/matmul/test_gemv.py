@@ -49,9 +49,16 @@ def test_real_weights_in_every_format(format, rows, device):
     assert_near(np.concatenate(parts), REAL[f"y.{format}"])
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("m", ENGINE_ROWS)
-@pytest.mark.parametrize("target", TRANSPORTS)
+@pytest.mark.parametrize(
+    "format, m, target",
+    [
+        # By default each format meets each engine once, and the transports take turns.
+        pytest.param(format, m, target, marks=[pytest.mark.slow] * bool((i + j + k) % len(TRANSPORTS)))
+        for i, format in enumerate(FORMATS)
+        for j, m in enumerate(ENGINE_ROWS)
+        for k, target in enumerate(TRANSPORTS)
+    ],
+)
 def test_rows_of_any_alignment(format, m, target, device):
     k = 2048 + max(FORMATS[format].block, 3)
     kernel = gemv(format=format, k=k, n=19, m=m, target=target, constant_weights=True)

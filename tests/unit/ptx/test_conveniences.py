@@ -228,7 +228,7 @@ MISTAKES = [
     ("needs sm_90", lambda b, y: y.cast(bf16).atomic("add", 1)),
     ("is an input or a constant", lambda b, y: b.constant("t", u32, [1]).atomic("add", 1)),
     ("outside an axis", lambda b, y: b.constant("t", u32, [1, 2])[2]),
-    ("is taken", lambda b, y: [b.constant("t", u32, [1]) for _ in range(2)]),
+    ("is taken", lambda b, y: [b.constant("t", u32, [i]) for i in range(2)]),
     ("128, which does not fit", lambda b, y: b.constant("t", s8, np.array([1, 128]))),
     ("-1, which does not fit", lambda b, y: b.constant("t", u64, [-1])),
     ("70000.0, which does not fit", lambda b, y: b.constant("t", f16, [7e4])),

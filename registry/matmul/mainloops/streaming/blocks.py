@@ -12,6 +12,7 @@ from dataclasses import replace
 from ptxgen.blocks import q8
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
 from ptxgen.blocks.row_stream import ROWS, skewed
+from ptxgen.blocks.tile_copy import wait_for_copies
 from ptxgen.blocks.vectors import load_floats, load_words
 from ptxgen.dtypes import f16, f32, u32
 from ptxgen.ptx import Builder, Index, Pointer, Value, Var, fma, minimum, rsqrt
@@ -24,6 +25,7 @@ from ptxgen.registry.matmul.mainloops.streaming.engine import (
     Engine,
     Partner,
     Segment,
+    formats,
 )
 from ptxgen.registry.matmul.mainloops.streaming.frame import Round, StreamedMatrix, StreamingCta, Walk
 from ptxgen.registry.matmul.mainloops.streaming.plan import (
@@ -93,6 +95,8 @@ class _BlockConsumers:
     def emit(self) -> None:
         is_whole, plan = self.window.count == 1, self.cta.plan
         spare_registers = 0 if self.window.warps > 8 else 80 // plan.resident_ctas
+        used = dict.fromkeys(format for format in formats(self.p) if format.codebook_bytes)
+        self.with_codebooks = {f: f.with_shared_codebook(self.b, 32 * self.window.warps) for f in used}
         self.cta.stream.start_consuming()
         self.b.wait_for_previous_kernel()
         if is_whole:
@@ -100,6 +104,7 @@ class _BlockConsumers:
         for matrix in self.cta.matrices:
             k_tiles = matrix.k_tiles
             assert isinstance(k_tiles, BlockKTiles)
+            k_tiles = replace(k_tiles, format=self.with_codebooks.get(k_tiles.format, k_tiles.format))
             holds_x = is_whole and self.engine.hold_x(k_tiles, spare_registers)
             unrolled = holds_x or (is_whole and k_tiles.count <= _MAX_UNROLLED_K_TILES)
             for round in self.walk.rounds(matrix.tiles, self._bring_x):
@@ -191,6 +196,8 @@ class _BlockConsumers:
             engine.store(token, segments)
         if engine.partner:
             engine.partner.receive(m // 2 * runs * (engine.run_columns * f16.bytes + f32.bytes))
+        if self.with_codebooks:
+            wait_for_copies(b)
         self.cta.consumers.sync()
 
     def _own_runs(self, total: int) -> Iterable[Value]:

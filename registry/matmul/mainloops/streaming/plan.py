@@ -92,6 +92,7 @@ def _candidates(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) 
                     break
                 arrays = engine.arrays(p, window) | reduction_arrays(p, engine, window)
                 used = sum(dtype.bytes * math.prod(shape) for dtype, shape in arrays.values())
+                used += sum(format.codebook_bytes for format in set(as_read))
                 room = target.shared_bytes_each(ctas) - used - _SMALL_ARRAYS - p.rows.shared_bytes
                 yield StreamPlan(
                     k_tiles=k_tiles,
