@@ -4,10 +4,12 @@ from dataclasses import replace
 from functools import reduce
 from itertools import pairwise
 from operator import or_
+from typing import cast
 
 from ptxgen.blocks.vectors import load_words
 from ptxgen.dtypes import f16, f32, u8, u16, u32
-from ptxgen.ptx import Pointer, Value, permute_bytes
+from ptxgen.ptx import Builder, Pointer, Value, permute_bytes
+from ptxgen.ptx.code import Code
 from ptxgen.ptx.residue import Residue
 
 
@@ -58,6 +60,11 @@ def byte_of(word: Value, index: int) -> Value:
     return word >> 8 * index & 0xFF
 
 
+def dot_byte(word: Value, index: int) -> Value:
+    """`byte_of` as a dot product, for decoders that keep the ALU busy: it runs on another pipe."""
+    return word.code.asm("dp4a.u32.u32", word, 1 << 8 * index, 0, returns=u32)
+
+
 def bits_at(words: list[Value], shift: int, bits: int, to: int = 0) -> list[Value]:
     """From each byte, the field of `bits` bits at `shift`, moved to bit `to`."""
     mask = every_byte((1 << bits) - 1 << to)
@@ -71,6 +78,12 @@ def spread_fields(word: Value, bits: int) -> Value:
         return (word & 15) * 0x00204081 & every_byte(1)
     pairs = permute_bytes(word, word << 16 - 2 * bits, 0x7610)
     return pairs & 0x00010001 * field | pairs << 8 - bits & 0x01000100 * field
+
+
+def in_register(code: Code, constant: int) -> Value:
+    """A constant that ptxas cannot recognise. It would copy a known one to a register before every `prmt`."""
+    zero = cast(Builder, code).special("lanemask_lt") >> 31
+    return zero + constant
 
 
 def look_up_nibbles(low: Value, high: Value | int, nibbles: Value) -> list[Value]:

@@ -17,9 +17,11 @@ from ptxgen.formats.base import Group
 from ptxgen.formats.codebook import CodebookFormat
 from ptxgen.formats.fetch import (
     bits_at,
+    dot_byte,
     every_byte,
     fetch_half,
     fetch_words,
+    in_register,
     look_up_nibbles,
     spread_fields,
     top_bit_masks,
@@ -97,8 +99,8 @@ class GridFormat(CodebookFormat):
         d, mask, each = self.read_d(block) * self.unit, (1 << self.scale_bits) - 1, self.group // 4
         groups = []
         for i, (word, shift) in enumerate(scales):
-            odd = (word >> shift - 1 if shift else word << 1) & mask << 1 | 1
-            groups.append(Group(64 * part + self.group * i, codes[each * i :][:each], d * odd.to(f32)))
+            odd = fma((word & mask << shift).to(f32), 2.0 ** (1 - shift), 1)
+            groups.append(Group(64 * part + self.group * i, codes[each * i :][:each], d * odd))
         return groups
 
 
@@ -263,7 +265,7 @@ class ThreeLevels(SignedGrid):
 
     def read_codes(self, vectors: Sequence[Value], signs: Sequence[Value]) -> list[Value]:
         plus, minus = (_word([self.zero + sign * level for level in self.grid.levels]) for sign in (1, -1))
-        positive = vectors[0].code.value(plus)
+        positive = in_register(vectors[0].code, plus)
         pairs = zip(vectors, signs, strict=True)
         return [four for vector, sign in pairs for four in look_up_nibbles(positive, minus, vector + sign)]
 
@@ -412,14 +414,14 @@ class IQ3_S(EightLevels):
         qs = fetch_words(self.field(block, "qs") + 16 * part, 4)
         qh = (self.field(block, "qh").cast(u16) + part).load()
         words = fetch_words(self.field(block, "signs") + 8 * part, 2)
-        nibbles, codes = [bits_at(words, shift, 4) for shift in (0, 4)], []
-        for i, word in enumerate(qs):
-            for j, vector in enumerate(self.look_up(word, spread_fields(qh >> 4 * i, 1))):
-                signs = permute_bytes(nibbles[j % 2][i // 2], 0, 0x4440 + 2 * (i % 2) + j // 2)
-                # The magnitudes are odd, so negating one flips all the bits of its code but the lowest.
-                codes.append(
-                    vector ^ top_bit_masks(signs * _SIGNS_TO_TOP_BITS) & every_byte(2 * self.zero - 2)
-                )
+        vectors = [v for i in range(4) for v in self.look_up(qs[i], spread_fields(qh >> 4 * i, 1))]
+        nibbles = list(zip(bits_at(words, 0, 4), bits_at(words, 4, 4), strict=True))
+        signs = [
+            dot_byte(word, i) * _SIGNS_TO_TOP_BITS for pair in nibbles for i in range(4) for word in pair
+        ]
+        # The magnitudes are odd, so negating one flips all the bits of its code but the lowest.
+        flips = [top_bit_masks(top_bits) & every_byte(2 * self.zero - 2) for top_bits in signs]
+        codes = [vector ^ flip for vector, flip in zip(vectors, flips, strict=True)]
         scales = (self.field(block, "scales") + part).load()
         return self.groups(block, part, codes, [(scales, 0), (scales, 4)])
 

@@ -7,7 +7,14 @@ import numpy as np
 from ptxgen.blocks.vectors import widen
 from ptxgen.dtypes import Array, f16, f32, s32
 from ptxgen.formats.base import Group, QuantizedFormat
-from ptxgen.formats.fetch import every_byte, fetch_half, fetch_words, look_up_nibbles, top_bit_masks
+from ptxgen.formats.fetch import (
+    every_byte,
+    fetch_half,
+    fetch_words,
+    in_register,
+    look_up_nibbles,
+    top_bit_masks,
+)
 from ptxgen.formats.host import extreme, join_bits, ratio, scaled, split_bits, times, two_levels
 from ptxgen.ptx import Pointer, Value, permute_bytes, select
 
@@ -40,11 +47,12 @@ class TableFormat(QuantizedFormat):
         codes = np.array(self.table) + self.zero
         excess = 128 * bool(codes.max() >= 128)
         stored = np.concatenate([codes[:8] + excess, codes[8:] - max(excess - 1, 0)])
-        quarters = [qs.base.code.value(int(word)) for word in stored.astype(np.uint8).view("<u4")]
+        quarters = stored.astype(np.uint8).view("<u4").tolist()
+        first_quarter, third_quarter = (in_register(qs.base.code, word) for word in quarters[::2])
         low, high = [], []
         for word in fetch_words(qs, self.group // 8):
-            lower = look_up_nibbles(quarters[0], quarters[1], word)
-            upper = look_up_nibbles(quarters[2], quarters[3], word ^ 0x88888888)
+            lower = look_up_nibbles(first_quarter, quarters[1], word)
+            upper = look_up_nibbles(third_quarter, quarters[3], word ^ 0x88888888)
             first, second = (a + b - every_byte(excess) for a, b in zip(lower, upper, strict=True))
             low.append(permute_bytes(first, second, 0x6420))
             high.append(permute_bytes(first, second, 0x7531))

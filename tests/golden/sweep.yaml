@@ -65,6 +65,8 @@ kernels:
   - {kernel: QuantizedGemm, m: 20, n: 72, k: 512, format: q4_k, dtype: [f16, bf16], epilogue: [none, swiglu, bias_residual]}
   - {kernel: QuantizedGemm, m: [8, 24, 64, 512], n: [4096, 14336], k: 4096, format: q4_k, dtype: f16}
   - {kernel: QuantizedGemv, k: 2304, n: 37, m: [1, 5], format: *formats}
+  - {kernel: QuantizedGemv, target: sm_90a, k: 2304, n: 37, format: [iq1_s, iq1_m, iq2_xxs, iq2_xs, iq2_s, iq3_xxs, iq3_s, tq1_0, tq2_0, nvfp4]}
+  - {kernel: [QuantizedGemm, Dequant], targets: [sm_80, sm_90a], n: 37, k: 768, format: iq2_xs}
   - {kernel: QuantizedGemv, targets: [sm_75, sm_100, sm_120], k: 2304, n: 37, m: [1, 2, 16], format: [q4_k, q8_0, f16], dtype: f16}
   - {kernel: QuantizedGemv, k: 2304, n: 37, m: [1, 8], norm: true, epilogue: [swiglu, residual], constant_weights: true}
   - {kernel: QuantizedGemv, k: 14336, n: 4096, m: [1, 2, 4, 16], format: [q4_k, q6_k], dtype: bf16}
