@@ -71,6 +71,8 @@ FAMILIES: dict[str, list[General]] = {
         General("Dequant", "Q4KDequant Q4KDequantFp16 Q6KDequant"),
         General("Embedding"),
         General("Quantize"),
+        General("RmsNormQuantize"),
+        General("GatedQuantize"),
         General("Gather"),
         General("Q8Quantize"),
         General("Q8Dequant"),

@@ -5,8 +5,9 @@ from ptxgen.registry.ops.attention import attention, cache_write, decode_attenti
 from ptxgen.registry.ops.experts import moe, route
 from ptxgen.registry.ops.gemm import gemm
 from ptxgen.registry.ops.norms import layer_norm, rms_norm, softmax
-from ptxgen.registry.ops.pointwise import rope, swiglu
+from ptxgen.registry.ops.pointwise import elementwise, rope, swiglu
 from ptxgen.registry.ops.sampling import argmax, sample
+from ptxgen.registry.ops.warming import warm_up
 from ptxgen.registry.ops.weights import embedding, linear
 
 __all__ = [
@@ -14,6 +15,7 @@ __all__ = [
     "attention",
     "cache_write",
     "decode_attention",
+    "elementwise",
     "embedding",
     "gemm",
     "layer_norm",
@@ -26,4 +28,5 @@ __all__ = [
     "sample",
     "softmax",
     "swiglu",
+    "warm_up",
 ]

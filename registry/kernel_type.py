@@ -132,6 +132,8 @@ class KernelType(StrEnum):
     Q8_QUANTIZE = "Q8Quantize"
     Q8_DEQUANT = "Q8Dequant"
     QUANTIZE = "Quantize"
+    RMS_NORM_QUANTIZE = "RmsNormQuantize"
+    GATED_QUANTIZE = "GatedQuantize"
     GATHER = "Gather"
 
     # Argmax and sampling

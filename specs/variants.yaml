@@ -144,4 +144,6 @@ kernels:
   - {kernel: Sample, vocab_size: 1000, batch_size: 5}
   - {kernel: Q8Dequant, n: 992}
   - {kernel: Quantize, k: 416, group: 128, dtype: f16}
+  - {kernel: RmsNormQuantize, k: 416, group: 128, dtype: f16, residual: true}
+  - {kernel: GatedQuantize, k: 1000, dtype: bf16}
   - {kernel: Gather, k: 1100, x_columns: 900, dtype: f16, indexed: true, experts: 3}

@@ -207,8 +207,10 @@ class RowTile:
         return self.reduce(lambda values: [tree_reduce(values)], merge_each(operator.add))[0]
 
     def sum_of_squares(self) -> Value:
-        def summarise(values: list[Value]) -> State:
-            chains = [values[start : start + _CHAIN] for start in range(0, len(values), _CHAIN)]
-            return [tree_reduce([reduce(lambda acc, v: fma(v, v, acc), c[1:], c[0] * c[0]) for c in chains])]
+        return self.reduce(lambda values: [sum_of_squares(values)], merge_each(operator.add))[0]
 
-        return self.reduce(summarise, merge_each(operator.add))[0]
+
+def sum_of_squares(values: Sequence[Value]) -> Value:
+    """One thread's share of a sum of squares."""
+    chains = [values[start : start + _CHAIN] for start in range(0, len(values), _CHAIN)]
+    return tree_reduce([reduce(lambda acc, v: fma(v, v, acc), c[1:], c[0] * c[0]) for c in chains])

@@ -9,7 +9,7 @@ from ptxgen import ops
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.errors import UsageError
 from ptxgen.pytorch import weights
-from ptxgen.registry.ops.activations import code_type
+from ptxgen.registry.ops.codes import code_type
 from ptxgen.registry.quantize.numbers import NUMBERS
 
 OPERATORS = torch.ops.ptxgen
@@ -71,6 +71,15 @@ def _codes(x: Any, dtype: Any, group: int = 0) -> Any:
     return codes, x.new_empty((*leading, (k + group - 1) // group if group else 1), dtype=torch.float32)
 
 
+def _fused_codes(x: Any, quantize: Any, group: int = 0, **_: Any) -> Any:
+    return _codes(x, quantize, group)
+
+
+def _add_rms_norm_quantize(**arguments: Any) -> Any:
+    pair, total = ops.rms_norm(**arguments)
+    return *pair, total
+
+
 def _product(a: Any, b: Any, out_dtype: Any = None, indices: Any = None, **_: Any) -> Any:
     leading = a.shape[:-1] if indices is None else indices.shape
     return a.new_empty((*leading, b.shape[-1]), dtype=out_dtype or _GEMM_RESULTS.get(a.dtype, a.dtype))
@@ -103,7 +112,13 @@ _define(
     ops.sample,
     _indices,
 )
-_define("swiglu(Tensor gate, Tensor up) -> Tensor", ops.swiglu, _alike)
+_define('swiglu(Tensor gate, Tensor up, str activation="swiglu") -> Tensor', ops.swiglu, _alike)
+_define(
+    "elementwise(Tensor x, str epilogue, Tensor? bias=None, Tensor? residual=None,"
+    " ScalarType? out_dtype=None) -> Tensor",
+    weights.elementwise,
+    weights.elementwise_result,
+)
 _define(
     "rope(Tensor x, Tensor positions, float theta=10000.0, bool neox=False, int? rotary_size=None,"
     " Tensor? factors=None) -> Tensor",
@@ -113,7 +128,7 @@ _define(
 _define(
     "linear(Tensor x, Tensor w, Tensor? bias=None, str? format=None, Tensor? residual=None,"
     ' str arithmetic="fastest", ScalarType? out_dtype=None, bool batch_invariant=False, str? epilogue=None,'
-    f" {weights.TABLES_SCHEMA}) -> Tensor",
+    f" {weights.TABLES_SCHEMA}, Tensor? x_scales=None) -> Tensor",
     weights.linear,
     weights.linear_result,
 )
@@ -123,8 +138,29 @@ _define(
     weights.embedding,
     weights.embedding_result,
 )
-_define("quantize(Tensor x, ScalarType dtype, int group=0) -> (Tensor, Tensor)", ops.quantize, _codes)
-_define("quantize.named(Tensor x, str dtype, int group=0) -> (Tensor, Tensor)", ops.quantize, _codes)
+# torch has no dtype for int4, so each of these also takes a name.
+for _overload, _type in (("", "ScalarType"), (".named", "str")):
+    _define(
+        f"quantize{_overload}(Tensor x, {_type} dtype, int group=0) -> (Tensor, Tensor)", ops.quantize, _codes
+    )
+    _define(
+        f"rms_norm_quantize{_overload}(Tensor x, Tensor? weight, float eps, {_type} quantize, int group=0)"
+        " -> (Tensor, Tensor)",
+        ops.rms_norm,
+        _fused_codes,
+    )
+    _define(
+        f"add_rms_norm_quantize{_overload}(Tensor x, Tensor residual, Tensor? weight, float eps,"
+        f" {_type} quantize, int group=0) -> (Tensor, Tensor, Tensor)",
+        _add_rms_norm_quantize,
+        lambda x, **arguments: (*_fused_codes(x, **arguments), _alike(x)),
+    )
+    _define(
+        f"swiglu_quantize{_overload}(Tensor gate, Tensor up, {_type} quantize, int group=0,"
+        ' str activation="swiglu") -> (Tensor, Tensor)',
+        ops.swiglu,
+        _fused_codes,
+    )
 _define(
     "gemm(Tensor a, Tensor b, ScalarType? out_dtype=None, Tensor? offsets=None, Tensor? indices=None,"
     " bool tf32=False, bool batch_invariant=False) -> Tensor",

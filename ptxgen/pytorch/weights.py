@@ -36,10 +36,15 @@ def _joined(w: Any, format: str | None, arguments: dict[str, Any]) -> dict[str, 
     return {"w": weight_of(Stored(format, w, *tables)), **arguments}
 
 
-def linear(w: Any, format: str | None = None, **arguments: Any) -> Any:
+def linear(x: Any, w: Any, format: str | None = None, x_scales: Any = None, **arguments: Any) -> Any:
     if arguments.get("epilogue") is not None:
         _simple_epilogue(arguments["epilogue"])
-    return ops.linear(**_joined(w, format, arguments))
+    return ops.linear(x if x_scales is None else (x, x_scales), **_joined(w, format, arguments))
+
+
+def elementwise(**arguments: Any) -> Any:
+    _simple_epilogue(arguments["epilogue"], "elementwise")
+    return ops.elementwise(**{name: value for name, value in arguments.items() if value is not None})
 
 
 def embedding(w: Any, format: str | None = None, **arguments: Any) -> Any:
@@ -60,10 +65,21 @@ def moe(up_format: str | None = None, tables: list[Any] | None = None, **argumen
     return ops.moe(**arguments)
 
 
-def linear_result(x: Any, w: Any, out_dtype: Any = None, epilogue: str | None = None, **_: Any) -> Any:
-    (output,) = _simple_epilogue(epilogue).graph.outputs.values()
+def linear_result(
+    x: Any, w: Any, out_dtype: Any = None, epilogue: str | None = None, x_scales: Any = None, **_: Any
+) -> Any:
+    usual = x.dtype if x_scales is None else torch.bfloat16
+    return _epilogue_result(x, w.shape[0], _simple_epilogue(epilogue), out_dtype or usual)
+
+
+def elementwise_result(x: Any, epilogue: str, out_dtype: Any = None, **_: Any) -> Any:
+    return _epilogue_result(x, x.shape[-1], _simple_epilogue(epilogue, "elementwise"), out_dtype)
+
+
+def _epilogue_result(x: Any, columns: int, epilogue: Epilogue, dtype: Any) -> Any:
+    (output,) = epilogue.graph.outputs.values()
     stated = output.dtype and getattr(torch, output.dtype.numpy.name)
-    return x.new_empty((*x.shape[:-1], w.shape[0] // output.span), dtype=stated or out_dtype)
+    return x.new_empty((*x.shape[:-1], columns // output.span), dtype=stated or dtype)
 
 
 def embedding_result(
@@ -82,12 +98,12 @@ def moe_result(x: Any, w_down: Any, **_: Any) -> Any:
     return x.new_empty((*x.shape[:-1], w_down.shape[1]))
 
 
-def _simple_epilogue(text: str | None) -> Epilogue:
+def _simple_epilogue(text: str | None, op: str = "linear") -> Epilogue:
     epilogue = Epilogue(text)
     first, *others = epilogue.graph.outputs.values()
     if others or first.reduction or first.adds or epilogue.inputs.keys() - {"bias", "residual"}:
         raise UsageError(
-            "the operator's epilogue gives one matrix from acc, bias and residual. Use ptxgen.ops.linear."
+            f"the operator's epilogue gives one matrix from acc, bias and residual. Use ptxgen.ops.{op}."
         )
     return epilogue
 
@@ -106,6 +122,8 @@ def _parts(w: Any, format: str | None) -> Stored:
 def _split_linear(x: Any, w: Any, bias: Any = None, format: Any = None, *more: Any, **named: Any) -> Any:
     stored = _parts(w, format)
     bias = stored.bias if bias is None else bias
+    if isinstance(x, tuple):
+        x, named["x_scales"] = x
     return OPERATORS.linear(x, stored.w, bias, stored.scheme, *more, **named, **_tables(stored))
 
 

@@ -68,11 +68,12 @@ class RowOptions:
         return math.gcd(length, max(1, self.alignment // self.dtype.bytes))
 
     def schedule(
-        self, b: Builder, length: int, per_thread: ElementsPerThread, min_threads: int = 1
+        self, b: Builder, length: int, per_thread: ElementsPerThread, min_threads: int = 1, width: int = 0
     ) -> RowSchedule:
+        """With `width`, a vector has that many elements, and may take several accesses."""
         if 0 < self.threads < min_threads:
             raise UsageError(f"this kernel needs at least {min_threads} threads, not {self.threads}.")
-        width = self.width(length)
+        width = width or self.width(length)
         limit = min(per_thread.limit, _MAX_ACCESSES * width)
         group_size = _power_of_two(
             length / min(per_thread.small_m if self.small_m else per_thread.large_m, limit)

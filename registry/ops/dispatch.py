@@ -20,6 +20,7 @@ from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.errors import UsageError
 from ptxgen.registry.catalog import build
 from ptxgen.registry.ops.call import Call
+from ptxgen.registry.ops.placeholders import Placeholder
 from ptxgen.runtime.calls import Bound, Staged
 from ptxgen.runtime.devices import DeviceLike
 from ptxgen.runtime.frameworks import BY_TYPE, framework_of
@@ -51,6 +52,7 @@ def run(
     """`choose(call, *options)` is asked once for each set of options, types, shapes, strides and alignments.
 
     `scalars` are run-time arguments of the kernel, which may change from call to call for free.
+    If any array is a `Placeholder`, the kernel is built and loaded but not launched.
     """
     if DYNAMO in sys.modules and (eagerly := if_watched(run)):
         return eagerly(choose, options, device, scalars, **arrays)
@@ -74,9 +76,11 @@ def run(
             f"options must be plain numbers or names, not {(*options, device)!r:.120}."
         ) from None
     if route is None:
+        present = {name: array for name, array in arrays.items() if array is not None}
+        if any(type(array) is Placeholder for array in given):
+            return _Route(choose, options, device, scalars or {}, present).dry_run(given)
         if len(_routes) >= _MAX_SIGNATURES:
             _routes.clear()
-        present = {name: array for name, array in arrays.items() if array is not None}
         route = _routes[tuple(key)] = _Route(choose, options, device, scalars or {}, present)
     return route.launch(given, addresses, scalars)
 
@@ -109,7 +113,9 @@ class _Route:
     ) -> None:
         call = Call(arrays, device)
         name, parameters = choose(call, *options)
-        self._kernel = kernel = _load(name, tuple(parameters.items()), call.target)
+        self._request = request = name, tuple(parameters.items()), call.target
+        self._kernel = kernel = _pinned.get(request) or _load(*request)
+        self._result_shapes = call.results
         self._buffers = [call.buffers[name] for name in arrays]
         self._fixed = self._checked(call.scalars)
         self._plan = CallPlan(
@@ -126,6 +132,15 @@ class _Route:
         declared = self._kernel.manifest.scalars
         return {name: declared[name].check(value) for name, value in scalars.items()}
 
+    def dry_run(self, given: list[Any]) -> Any:
+        """Keep the kernel loaded for good, and give placeholders for the outputs that a launch would make."""
+        _pinned[self._request], plan = self._kernel, self._plan
+        arrays = dict(zip(self._buffers, given, strict=True))
+        for name in plan.makers:
+            layout = plan.on_host.get(name) or plan.layouts[name]
+            arrays[name] = Placeholder.dense(layout, self._result_shapes.get(name, layout.shape))
+        return self._kernel.pick_result(arrays)
+
     def launch(self, given: list[Any], addresses: list[int], scalars: Mapping[str, Any] | None) -> Any:
         kernel, plan, buffers = self._kernel, self._plan, self._buffers
         arrays, values = {}, self._fixed.copy()
@@ -138,6 +153,8 @@ class _Route:
 
 
 _routes: dict[tuple[Any, ...], _Route] = {}
+_pinned: dict[tuple[Any, ...], _Loaded] = {}
+"""The kernels that were built ahead, which `_load` could forget before their first launch."""
 
-# Both caches know kernels and formats by name, so they are stale once a name is given a new definition.
-plugins.on_replace += [_routes.clear, _load.cache_clear]
+# These caches know kernels and formats by name, so they are stale once a name is given a new definition.
+plugins.on_replace += [_routes.clear, _pinned.clear, _load.cache_clear]

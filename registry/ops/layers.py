@@ -11,12 +11,17 @@ from ptxgen.registry.ops.activations import gathering, quantization
 from ptxgen.registry.ops.call import FLOATS, Call, size_class
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.epilogues import Accumulator, hand_over, tensors_of
+from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.weight import Stored, layer_in
+from ptxgen.registry.tuning.winners import row_class
 from ptxgen.runtime.devices import DeviceLike
 from ptxgen.runtime.plan import inspect
 
 MAX_ROWS = 65535 * 16
 """The max rows of x in one product."""
+
+ROW_CLASSES = tuple(sorted({1, 2, 4, 8, 16, 32, 48, 64, 96, 192, *map(row_class, range(128, MAX_ROWS, 128))}))
+"""`ops.linear` changes its matmul kernel only just past these row counts, as `ops.warm_up` assumes."""
 
 _ROW_CLASSES = (8, 16, 32, 64, 96, 128, 192, 256, 512, 1024, 2048, MAX_ROWS)
 _FIRST_FP8_SM = 89
@@ -58,6 +63,28 @@ def activations(
     return {"x": codes, "x_row_scale" if narrows else "x_scales": scales, **routing, **w.buffers}
 
 
+def quantized_activations(pair: tuple[Any, ...], w: Stored | None) -> dict[str, Any]:
+    """The same for an x that is `(codes, scales)` already."""
+    if len(pair) != 2:
+        raise UsageError(f"x must be an array or the pair (codes, scales), not a tuple of {len(pair)}.")
+    if w is None or (layer := layer_in(w.scheme)) is None or not layer.scales_x:
+        raise UsageError("(codes, scales) needs a Weight with 8- or 4-bit activations. Pass x as floats.")
+    if w.order is not None:
+        raise UsageError("under act-order, x is quantised after its columns are sorted. Pass x as floats.")
+    return {"x": pair[0], "x_scales": pair[1], **w.buffers}
+
+
+def _check_codes(call: Call, layer: Layer) -> None:
+    codes, scales, groups = call["x"], call["x_scales"], layer.groups(layer.x_group)
+    found = codes.dtype, codes.shape[-1:], scales.dtype, scales.shape
+    if found != (layer.x.stored, (layer.x_bytes,), f32, (*codes.shape[:-1], groups)):
+        raise UsageError(
+            f'w takes what `ops.quantize(x, "{layer.activations}", group={layer.x_group})` gives for rows of '
+            f"{layer.k}, not {codes.dtype.numpy.name} codes {codes.shape} "
+            f"and {scales.dtype.numpy.name} scales {scales.shape}."
+        )
+
+
 def _check_columns(call: Call, name: str, k: int) -> None:
     call.dtype("x")
     if call["x"].shape[-1:] != (k,):
@@ -93,6 +120,7 @@ def mixed_gemm(
     layer = layer_in(scheme)
     assert layer
     if layer.scales_x:
+        _check_codes(call, layer)
         call.rows("x_scales")
     else:
         _check_columns(call, "w", layer.k)

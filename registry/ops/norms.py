@@ -6,6 +6,7 @@ from typing import Any
 from ptxgen.errors import UsageError
 from ptxgen.registry.common.row_options import BATCH_CLASSES
 from ptxgen.registry.ops.call import Call, FlatRows, size_class
+from ptxgen.registry.ops.codes import fused_codes_of
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
 from ptxgen.runtime.devices import DeviceLike
@@ -17,6 +18,8 @@ def rms_norm(
     eps: float = 1e-5,
     *,
     residual: Any = None,
+    quantize: Any = None,
+    group: int = 0,
     out: Any = None,
     residual_out: Any = None,
     device: DeviceLike = "auto",
@@ -24,8 +27,13 @@ def rms_norm(
     """x * weight / sqrt(mean(x²) + eps).
 
     With `residual`, it is the norm of x + residual, and the pair (y, residual_out) comes back: the norm and
-    the sum. `residual_out` may be `residual`.
+    the sum. `residual_out` may be `residual`. With `quantize`, a type that `ops.quantize` takes, y is the
+    pair (codes, scales), with a scale for each row or for each `group` of it.
     """
+    if quantize is not None or group:
+        arrays = {"x": x, "weight": weight, "out": out, "residual": residual, "residual_out": residual_out}
+        codes, scales, *total = run(_quantized_rms_norm, (eps, quantize, group), device, **arrays)
+        return ((codes, scales), *total) if total else (codes, scales)
     if residual is None and residual_out is None:
         return run(_rms_norm, (eps,), device, x=x, weight=weight, out=out)
     return run(
@@ -88,11 +96,20 @@ def row_layout(call: Call, x: FlatRows, *vectorised: str) -> dict[str, Hashable]
 def _norm(call: Call, eps: float) -> dict[str, Hashable]:
     x = last_axis(call, "x")
     output(call, "out", "y", x.shape)
-    parameters: dict[str, Hashable] = {"hidden_size": x.columns, "epsilon": eps, "affine": "weight" in call}
+    return {"hidden_size": x.columns} | _normalising(call, x, eps)
+
+
+def _normalising(call: Call, x: FlatRows, eps: float) -> dict[str, Hashable]:
+    parameters: dict[str, Hashable] = {"epsilon": eps, "affine": "weight" in call}
     if "weight" in call:
         call.whole("weight", "gamma", x.trailing)
         parameters["gamma_dtype"] = call.dtype("weight")
     return parameters | row_layout(call, x, *call.buffers)
+
+
+def _pass_residual(call: Call) -> None:
+    call.whole("residual", shape=call["x"].shape)
+    output(call, "residual_out", "residual_out", call["x"].shape)
 
 
 def _rms_norm(call: Call, eps: float) -> Choice:
@@ -100,9 +117,16 @@ def _rms_norm(call: Call, eps: float) -> Choice:
 
 
 def _fused_rms_norm(call: Call, eps: float) -> Choice:
-    call.whole("residual", shape=call["x"].shape)
-    output(call, "residual_out", "residual_out", call["x"].shape)
+    _pass_residual(call)
     return "BatchedFusedResidualRmsNorm", _norm(call, eps)
+
+
+def _quantized_rms_norm(call: Call, eps: float, quantize: object, group: int) -> Choice:
+    x = last_axis(call, "x")
+    if adds := "residual" in call or "residual_out" in call:
+        _pass_residual(call)
+    codes = fused_codes_of(call, x, quantize, group)
+    return "RmsNormQuantize", codes | {"residual": adds} | _normalising(call, x, eps)
 
 
 def _layer_norm(call: Call, eps: float) -> Choice:

@@ -53,8 +53,10 @@ def linear(
     Quantised rows are uint8 as GGUF stores them, and need their `format`. `operands` are the epilogue's
     inputs and outputs by name; if it names `bias` or `residual`, it alone applies them. `out` may be
     `residual`. With GGUF blocks, one or two rows are rounded to int16 unless `arithmetic` is "f16" or "f32".
+    If `w` has 8- or 4-bit activations, x may be `(codes, scales)`; the result is then bf16 by default.
     """
-    if type(w) is not Weight and epilogue is None and not operands:  # kept short, for a decode step
+    is_pair = isinstance(x, tuple)
+    if type(w) is not Weight and epilogue is None and not (operands or is_pair):  # short, for a decode step
         options = (format, None, out_dtype, batch_invariant, constant_weights, arithmetic)
         if bias is None and residual is None and out is None:
             return run(_choose_linear, options, device, x=x, w=w)
@@ -65,14 +67,15 @@ def linear(
     if epilogue is not None or operands:
         fused, scalars, arrays = _fuse(epilogue, arrays, operands)
     settings = (format, fused, out_dtype, batch_invariant, constant_weights, arithmetic)
-    if not stored or not layer_in(stored.scheme):
+    if is_pair:
+        inputs, x_type = layers.quantized_activations(x, stored), "bf16"
+    elif stored and layer_in(stored.scheme):
+        inputs, x_type = layers.activations(x, stored, device), layers.type_of(x).name
+    else:
         return run(_choose_linear, settings, device, scalars, x=x, w=w, **arrays, out=out)
-    inputs = layers.activations(x, stored, device)
     if operands and (taken := inputs.keys() & operands):
         raise UsageError(f"the kernel has an argument `{min(taken)}` of its own; choose another name.")
-    return run(
-        _choose_mixed, (*settings, layers.type_of(x).name), device, scalars, **inputs, **arrays, out=out
-    )
+    return run(_choose_mixed, (*settings, x_type), device, scalars, **inputs, **arrays, out=out)
 
 
 def _fuse(source: EpilogueLike, usual: dict[str, Any], operands: dict[str, Any]) -> Operands:

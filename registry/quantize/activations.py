@@ -3,15 +3,17 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from ptxgen import options
 from ptxgen.blocks.reduce import tree_reduce
 from ptxgen.blocks.reduction_group import merge_each
-from ptxgen.blocks.row_tile import RowLaunch, RowSchedule, RowTile
+from ptxgen.blocks.row_tile import RowLaunch, RowSchedule, RowTile, RowVector
+from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import Array, f32, s32, u8, u16, u32
+from ptxgen.epilogue.arithmetic import extreme
 from ptxgen.epilogue.elements import store
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Pointer, Value, fma, maximum, minimum, select
@@ -28,6 +30,7 @@ _LANES_PER_GROUP = 8
 _TINY = 2.0**-64
 """Below this, a scale's reciprocal could overflow, or a remainder underflow."""
 _EXPONENT = 0x7F800000
+_INT4_SIGNS = 0x88888888
 _F16_POWER = 2.0**-14
 """An amax whose exponent is 0 gets this scale, which brings it just under the top of f16's range."""
 
@@ -64,43 +67,72 @@ class Quantize(RowOptions):
         return max(super().width(math.gcd(self.k, self.length)), self.per_element)
 
 
+class CodeBuffers:
+    """Declares the outputs, which are dense. A thread stores the codes of `width` elements at once."""
+
+    def __init__(self, b: Builder, p: Quantize, axes: RowAxes, width: int) -> None:
+        stored, row_codes = NUMBERS[p.to].stored, p.k // p.per_element
+        self._p, self._vector_codes = p, width // p.per_element
+        align = min(self._vector_codes * stored.bytes, VECTOR_BYTES)
+        codes = b.output("codes", stored, (*axes.shape, row_codes), align=align)
+        self.codes = codes.cast(stored, (axes.count, row_codes))
+        self.scales = b.output("scales", f32, (*axes.shape, p.groups))
+
+    def store(self, first: Pointer, vector: RowVector, ratios: Sequence[Value]) -> None:
+        """Round a vector's ratios to codes. `first` points at the code of the vector's column 0."""
+        if self._p.to == "int4":
+            pairs = first + (vector.base >> 1).multiple_of(self._vector_codes) + vector.offset // 2
+            _store_int4(pairs, ratios, vector.inside)
+        else:
+            store(vector.of(first), ratios, vector.inside)
+
+
+class GroupLaunch:
+    """Launches a reduction group for each group of each row. To `RowLaunch`, each is a row of its own."""
+
+    def __init__(self, b: Builder, p: Quantize, names: Sequence[str]) -> None:
+        """`names` are those of the input matrices."""
+        axes = RowAxes(b, p.row_axes, at_most=options.LARGEST_COUNT // p.groups)
+        inputs = [Buffers(b, p, p.k, axes).input(name) for name in names]
+        self._b, self._p, self._outputs = b, p, CodeBuffers(b, p, axes, p.width(p.k))
+
+        def length_of(group: Value) -> Value:
+            return minimum(p.k - group % p.groups * p.length, p.length)
+
+        self.rows = RowLaunch(
+            b, _schedule(b, p), axes.count * p.groups, length_of if p.k % p.length else None
+        )
+        self._row, self._group = self.rows.index // p.groups, self.rows.index % p.groups
+
+        b.comment("Load the group")
+        index, start = axes.index(self._row), self._group * p.length
+        self.inputs = [self.rows.load(matrix[index] + start, in_order=p.small_m) for matrix in inputs]
+
+    def store(self, ratios: RowTile, scale: Value) -> None:
+        self._b.comment("Round and store")
+        (self._outputs.scales + self.rows.index).store(scale, self.rows.leader)
+        first = self._outputs.codes[self._row] + self._group * (self._p.length // self._p.per_element)
+        for vectors in self.rows.spans("store"):
+            for vector in vectors:
+                self._outputs.store(first, vector, vector.values(ratios))
+
+
 def quantize(b: Builder, p: Quantize) -> None:
-    axes = RowAxes(b, p.row_axes, at_most=options.LARGEST_COUNT // p.groups)
-    x, stored = Buffers(b, p, p.k, axes).input("x"), NUMBERS[p.to].stored
-    row_codes, align = p.k // p.per_element, p.width(p.k) * stored.bytes // p.per_element
-    codes = b.output("codes", stored, (*axes.shape, row_codes), align=align)
-    scales = b.output("scales", f32, (*axes.shape, p.groups))
-
-    def length_of(group: Value) -> Value:
-        return minimum(p.k - group % p.groups * p.length, p.length)
-
-    # To `RowLaunch`, each group is a row of its own.
-    rows = RowLaunch(b, _schedule(b, p), axes.count * p.groups, length_of if p.k % p.length else None)
-    row, group = rows.index // p.groups, rows.index % p.groups
-
-    b.comment("Load the group")
-    values = rows.load(x[axes.index(row)] + group * p.length, in_order=p.small_m)
+    groups = GroupLaunch(b, p, ["x"])
+    (values,) = groups.inputs
 
     b.comment("Find its amax")
-    amax = _amax(values)
+    amax = amax_of(values)
     if p.to == "f16":
-        scale = maximum((amax.view(u32) & _EXPONENT).view(f32) * _F16_POWER, 2.0**-126)
+        scale = maximum((amax & _EXPONENT).view(f32) * _F16_POWER, 2.0**-126)
         inverse = 1 / scale
         ratios = values.map(lambda v: v * inverse)
     else:
-        scale = amax / LARGEST[p.to]
+        scale = amax.view(f32) / LARGEST[p.to]
         ratios = _divide(values, select(scale == 0, 1.0, scale))
-    (scales + rows.index).store(scale, rows.leader)
-
-    b.comment("Round and store")
-    first = codes.cast(stored, (axes.count, row_codes))[row] + group * (p.length // p.per_element)
-    for vectors in rows.spans("store"):
-        for vector in vectors:
-            if p.to == "int4":
-                pairs = first + (vector.base >> 1).multiple_of(align) + vector.offset // 2
-                _store_int4(pairs, vector.values(ratios), vector.inside)
-            else:
-                store(vector.of(first), vector.values(ratios), vector.inside)
+    if p.to == "int4":  # a subnormal scale is coarse enough to put a ratio out of range
+        ratios = ratios.map(lambda v: minimum(maximum(v, -8.0), 7.0))
+    groups.store(ratios, scale)
 
 
 def _schedule(b: Builder, p: Quantize) -> RowSchedule:
@@ -111,13 +143,17 @@ def _schedule(b: Builder, p: Quantize) -> RowSchedule:
     return schedule
 
 
-def _amax(x: RowTile) -> Value:
-    """As integers, magnitudes keep their order and a NaN is the largest, so it reaches the scale."""
+def thread_amax(values: Sequence[Value]) -> Value:
+    """The bits of the largest magnitude. As a u32 it keeps its order, and a NaN is the largest of all."""
+    code = values[0].code
+    if len(values) > 1 and code.supports("max.NaN.f32"):  # it takes magnitudes for free
+        return tree_reduce([abs(value) for value in values], partial(extreme, code, "max")).view(u32)
+    return tree_reduce([value.view(u32) & 0x7FFFFFFF for value in values], maximum)
 
-    def summarise(values: list[Value]) -> list[Value]:
-        return [tree_reduce([value.view(u32) & 0x7FFFFFFF for value in values], maximum)]
 
-    return x.reduce(summarise, merge_each(maximum))[0].view(f32)
+def amax_of(x: RowTile) -> Value:
+    """The bits of a row's largest magnitude."""
+    return x.reduce(lambda values: [thread_amax(values)], merge_each(maximum))[0]
 
 
 def _divide(x: RowTile, scale: Value) -> RowTile:
@@ -135,31 +171,43 @@ def _divide(x: RowTile, scale: Value) -> RowTile:
 
 
 def _store_int4(pointer: Pointer, values: Sequence[Value], where: Value | None) -> None:
-    """Two, four or eight values, the first in the lowest bits."""
-    fields = [minimum(maximum(value, -8.0), 7.0).to(s32).view(u32) & 15 for value in values]
-    word = tree_reduce([field << 4 * i for i, field in enumerate(fields)], lambda low, high: low | high)
-    pointer.cast({2: u8, 4: u16, 8: u32}[len(values)]).store(word, where)
+    """Values from -8 to 7, the first in the lowest bits.
+
+    Each goes in by one multiply-add. With 8 added to every field none borrows from the next, and flipping
+    that bit again leaves two's complement.
+    """
+    each = min(len(values), 8)
+    words = pointer.cast({2: u8, 4: u16, 8: u32}[each])
+    for start in range(0, len(values), each):
+        word = values[0].code.value(_INT4_SIGNS, u32)
+        for i, value in enumerate(values[start : start + each]):
+            word = fma(value.to(s32).view(u32), 1 << 4 * i, word)
+        (words + start // each).store(word ^ _INT4_SIGNS, where)
 
 
 def reference(p: Quantize, x: Array, **strides: int) -> dict[str, Array]:
     """This computes in f32, as the kernel does, so that the two agree in every bit."""
-    x, dtype = x.astype(np.float32), NUMBERS[p.to].stored.numpy
-    amax = np.maximum.reduceat(np.abs(x), range(0, p.k, p.length), axis=-1)
+    x = x.astype(np.float32)
+    amax = reference_amax(p, x)
     if p.to == "f16":
         scales = np.maximum((amax.view(np.uint32) & _EXPONENT).view(np.float32) * _F16_POWER, 2.0**-126)
     else:
         scales = amax / np.float32(LARGEST[p.to])
     ratios = x / np.where(scales == 0, np.float32(1), scales)[..., np.arange(p.k) // p.length]
+    return {"codes": reference_codes(p, ratios), "scales": scales}
+
+
+def reference_amax(p: Quantize, x: Array) -> Array:
+    return np.maximum.reduceat(np.abs(x), range(0, p.k, p.length), axis=-1)
+
+
+def reference_codes(p: Quantize, ratios: Array) -> Array:
     if NUMBERS[p.to].mantissa:
-        return {"codes": ratios.clip(-LARGEST[p.to], LARGEST[p.to]).astype(dtype), "scales": scales}
-    codes = np.rint(ratios).clip(-LARGEST[p.to] - 1, LARGEST[p.to]).astype(np.int8)
+        return ratios.clip(-LARGEST[p.to], LARGEST[p.to]).astype(NUMBERS[p.to].stored.numpy)
+    codes: Array = np.rint(ratios).clip(-LARGEST[p.to] - 1, LARGEST[p.to]).astype(np.int8)
     if p.to == "int4":
         codes = codes.view(np.uint8)[..., ::2] & 15 | codes.view(np.uint8)[..., 1::2] << 4
-    return {"codes": codes, "scales": scales}
+    return codes
 
 
-def _sample(p: Quantize, rng: "np.random.Generator") -> dict[str, Any]:
-    return dict(p.sample_sizes)
-
-
-QUANTIZE = Family(Quantize, quantize, reference, _sample, limit=lambda p: 0.0)
+QUANTIZE = Family(Quantize, quantize, reference, lambda p, rng: p.sample_sizes, limit=lambda p: 0.0)

@@ -137,6 +137,14 @@ class Weight:
         return (*rows, elements * kind.storage.bytes // kind.block_bytes * kind.block)
 
     @property
+    def activations(self) -> tuple[str, int] | None:
+        """The type and the group of the `(codes, scales)` that `ops.linear` takes as x, if it takes any."""
+        layer = layer_in(self._stored.scheme)
+        if layer is None or not layer.scales_x or self._stored.order is not None:
+            return None
+        return layer.activations, layer.x_group
+
+    @property
     def nbytes(self) -> int:
         """The total size of its arrays."""
         layouts = [inspect("the weights", array)[1] for array in self._stored[1:] if array is not None]

@@ -27,3 +27,22 @@ def test_the_fullest_rows_do_not_spill(name, dtype, target):
         kernel = ptxgen.build(name, target=target, dtype=dtype, strided=True, **{size: length})
         (entry,) = ptxgen.assemble(kernel.ptx, target).entries.values()
         assert not entry.spill_bytes, f"{kernel!r} spills"
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("RmsNormQuantize", {"residual": True}), ("GatedQuantize", {"activation": "gelu_erf(gate) * up"})],
+)
+@pytest.mark.parametrize(("to", "group"), [("int8", 0), ("int4", 128), ("int8", 512)])
+@pytest.mark.parametrize("dtype", ["bf16", pytest.param("f32", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param(name, marks=() if name == "sm_90" else pytest.mark.slow) for name in ptxgen.TARGETS],
+)
+def test_fused_quantising_does_not_spill(name, parameters, to, group, dtype, target):
+    fullest = 32 * 512 * (8 if ptxgen.TARGETS[target].sm >= 90 else 1)
+    for k in (fullest - 16, fullest + 16):
+        settings = {"k": k, "to": to, "group": group, "dtype": dtype, "batch_size": 4096, **parameters}
+        kernel = ptxgen.build(name, target=target, strided=True, **settings)
+        (entry,) = ptxgen.assemble(kernel.ptx, target).entries.values()
+        assert not entry.spill_bytes, f"{kernel!r} spills"

@@ -57,6 +57,10 @@ def cases(torch_device):
     experts, dense = tensor(np.stack([0 * expert, expert])), tensor(Q8_0.decode(expert))
     routes = tensor([[1, 0]] * 3, torch.int32), tensor([[0.25, 0.75]] * 3)
     scales = x.view(2, 3, 2, 32).abs().amax(-1, keepdim=True) / 127
+
+    def codes(y):
+        return (y * 127 / y.abs().amax(-1, keepdim=True)).round()
+
     attend = F.scaled_dot_product_attention
     settings = (
         tensor([0.7] * 3),
@@ -77,6 +81,10 @@ def cases(torch_device):
         "linear": ((x, w, bias[:24], "q8_0"), F.linear(x, decoded, bias[:24])),
         "embedding": ((ids, w, "q8_0", torch.float16), decoded[ids]),
         "quantize": ((x, torch.int8, 32), (x.view(2, 3, 2, 32) / scales).round().view(x.shape)),
+        "rms_norm_quantize": ((x, weight, 0.1, torch.int8), codes(x * weight)),
+        "add_rms_norm_quantize": ((x, other, None, 0.1, torch.int8), codes(x + other)),
+        "swiglu_quantize": ((x, other, torch.int8, 0, "relu(gate) * up"), codes(x.relu() * other)),
+        "elementwise": ((x, "relu(gate) * up", None, None, torch.float16), x[..., ::2].relu() * x[..., 1::2]),
         "gemm": ((a, b.T), a.float() @ b.float().T),
         "attention": ((q, k, v, True), attend(q.float(), k.float(), v.float(), is_causal=True)),
         "decode_attention": (
@@ -96,7 +104,7 @@ NAMES = list(cases("cpu"))
 
 
 def test_every_op_is_an_operator_with_a_case():
-    assert set(ptxgen.ops.__all__) <= set(NAMES) == set(OPS)
+    assert set(ptxgen.ops.__all__) - {"warm_up"} <= set(NAMES) == set(OPS)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -63,6 +63,31 @@ def test_the_operators_compile_whole(kind, backend, torch_device):
             assert torch.equal(compiled(*arguments), model(*arguments, ops))
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", ["w8a8", "w4a4"])
+def test_a_block_with_quantised_activations_compiles_whole(kind, backend, torch_device):
+    first, down = (weight(kind, *shape).to(torch_device) for shape in ((2 * K, K), (N, K)))
+    to, group = first.activations
+
+    def model(x):
+        codes, scales, total = OPS.add_rms_norm_quantize(x, x, None, 1e-5, to, group)
+        gate, up = OPS.linear((codes, scales), first).chunk(2, -1)
+        y = OPS.linear(OPS.swiglu_quantize(gate, up, to, group), down, out_dtype=torch.float16)
+        return OPS.elementwise(y, "relu(acc) + residual", residual=total[:, :N])
+
+    def eager(x):
+        pair, total = ops.rms_norm(x, residual=x, quantize=to, group=group)
+        gate, up = ops.linear(pair, first).chunk(2, -1)
+        y = ops.linear(ops.swiglu(gate, up, quantize=to, group=group), down, out_dtype="f16")
+        return y.relu() + total[:, :N]
+
+    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=backend)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for rows in (3, 5):
+            x = torch.tensor(normal(rows, K, dtype=np.float16), device=torch_device)
+            assert torch.equal(compiled(x), eager(x))
+
+
 def test_plain_compile_breaks_the_graph_around_the_op(torch_device):
     w, x = weight("act_order").to(torch_device), torch.tensor(X, device=torch_device)
     compiled = torch.compile(lambda x: ops.linear(x, w, epilogue="relu") + 1, backend="aot_eager")
@@ -75,6 +100,7 @@ def test_the_compiler_knows_each_results_shape_and_type(torch_device):
         (OPS.linear, (x, w), {"epilogue": "swiglu", "batch_invariant": True, "out_dtype": torch.bfloat16}),
         (OPS.linear, (x, w), {"epilogue": "cast(acc, s8)", "arithmetic": "f32"}),
         (OPS.quantize.named, (x, "int4", 96), {}),
+        (OPS.rms_norm_quantize.named, (x, None, 1e-5, "int4", 64), {}),
         (OPS.quantize.default, (x, torch.int8), {}),
     ):
         torch.library.opcheck(operator, arguments, keywords, test_utils="test_faketensor")
