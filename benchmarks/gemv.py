@@ -65,11 +65,12 @@ def k_quants() -> None:
 
 def formats() -> None:
     table = Table(f"Other formats, {N} × {K}")
-    for format in "q4_0", "q4_1", "q5_0", "q5_k", "q8_0", "q5_1", "q2_k", "q3_k", "iq4_nl", "iq4_xs", "mxfp4":
+    for format in [name for name in ptxgen.FORMATS if name not in ("f32", "f16", "bf16", "q4_k", "q6_k")]:
         us, y = contender("QuantizedGemv", format=format)
         by_ceiling = format in ("q4_0", "q4_1", "q5_0", "q5_k", "q8_0")
         against_ceiling(table, format.upper(), us, *((0.85, 0.95) if by_ceiling else (None, 0.85)))
-        against_llama_cpp(table, format.upper(), format, us, y, *(() if by_ceiling else (1.1,)))
+        if not format.startswith("tq"):  # The ternary formats are made for CPUs, so they get no CUDA peer.
+            against_llama_cpp(table, format.upper(), format, us, y, *(() if by_ceiling else (1.1,)))
 
 
 def bf16() -> None:

@@ -8,7 +8,7 @@ from tests.ptxas.test_gemm import assembles_cleanly
 from tests.unit.matmul.quantized_cases import QUANTIZED, build
 
 
-@pytest.mark.parametrize("format", ["q4_k", "q6_k"])
+@pytest.mark.parametrize("format", ["q4_k", "q6_k", "iq3_s"])
 def test_the_largest_wgmma_tile_neither_spills_nor_serialises(format):
     assembles_cleanly(
         build("sm_90a", format=format, m=4096, n=4096, k=4096, config="wgmma,tile=256x128x256,swap")

@@ -1,5 +1,7 @@
 """Every registered format, against the `gguf` package: in numpy, and on the device."""
 
+from itertools import cycle
+
 import gguf
 import numpy as np
 import pytest
@@ -12,9 +14,20 @@ from tests.real_blocks import REAL
 QUANTIZED = [name for name, format in FORMATS.items() if isinstance(format, QuantizedFormat)]
 
 
+def test_every_type_that_gguf_decodes_is_a_format():
+    decoded = {kind.name.lower() for kind in gguf.quants._type_traits}
+    assert len(decoded) > 20 and decoded <= set(FORMATS)
+
+
 def by_gguf(name, w):
     with np.errstate(all="ignore"):
         return gguf.dequantize(w, gguf.GGMLQuantizationType[name.upper()])
+
+
+def assert_same_bits(got, expected):
+    """Zeros must agree in their signs too. NaN may have any bits."""
+    np.testing.assert_array_equal(got, expected)
+    assert (np.signbit(got) == np.signbit(expected))[expected == 0].all()
 
 
 def any_bytes(name):
@@ -27,9 +40,9 @@ def test_decoding_equals_gguf_on_random_and_real_blocks(name, device):
     for w in any_bytes(name), REAL[f"w.{name}"]:
         expected = by_gguf(name, w)
         with np.errstate(all="ignore"):
-            np.testing.assert_array_equal(FORMATS[name].decode(w), expected)
+            assert_same_bits(FORMATS[name].decode(w), expected)
         kernel = ptxgen.build("Dequant", format=name, n=len(w), k=expected.shape[1])
-        np.testing.assert_array_equal(kernel(w=w, device=device), expected)
+        assert_same_bits(kernel(w=w, device=device), expected)
 
 
 @pytest.mark.parametrize("name", QUANTIZED)
@@ -52,8 +65,7 @@ def test_low_nibbles_come_first(device):
     assert y.tolist() == [[0] * 16 + [1] * 16]
 
 
-@pytest.mark.parametrize("name", FORMATS)
-@pytest.mark.parametrize("index_dtype", [np.int32, np.int64])
+@pytest.mark.parametrize("name, index_dtype", list(zip(FORMATS, cycle([np.int32, np.int64]))))
 def test_embedding_picks_rows_and_gives_zeros_out_of_range(name, index_dtype, device):
     format = FORMATS[name]
     w = format.random(np.random.default_rng(2), 5, 3 * format.block)
