@@ -5,14 +5,14 @@ import numpy as np
 import pytest
 
 import ptxgen
-from ptxgen import FORMATS, ops
+from benchmarks.gguf_writer import write_gguf
+from ptxgen import FORMATS, llm, ops
 from ptxgen.checking import F16_LIMIT, compare
 from ptxgen.formats import grids
-from ptxgen.llm import Decoder
 from ptxgen.testing import assert_correct
 from tests.real_blocks import REAL
 from tests.unit.formats.test_formats import assert_same_bits, by_gguf
-from tests.unit.llm.models import decoded, divergence, forward, random_model
+from tests.unit.llm.models import MATRICES, decoded, divergence, forward, random_model
 from tests.unit.moe.test_experts import layer, moe_in_numpy
 
 I_QUANTS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
@@ -96,8 +96,12 @@ def test_as_a_weight(name, device):
 
 
 @pytest.mark.slow
-def test_a_model_that_mixes_them_all(device):
-    model, tokens = random_model(hidden=256, formats=LOW_BIT, output="iq1_m"), [5, 99, 250, 7, 31, 64]
+def test_a_model_file_that_mixes_them_all(device, tmp_path):
+    chosen = dict(zip(["token_embd", "output", *MATRICES], LOW_BIT[1:], strict=True))
+    written, tokens = random_model(hidden=256, **chosen), [5, 99, 250, 7, 31, 64]
+    other = random_model(hidden=256, formats=LOW_BIT[:1]).tensors["blk.1.attn_k.weight"]
+    tensors = written.tensors | {"blk.1.attn_k.weight": other}
+    model = llm.load(write_gguf(tmp_path / "model.gguf", written.metadata, tensors))
     assert {tensor.format for tensor in model.tensors.values()} >= set(LOW_BIT)
-    got = decoded(Decoder(model, 8, device, chunk=4), tokens, prefilled=5)
+    got = decoded(llm.Decoder(model, 8, device, chunk=4), tokens, prefilled=5)
     assert divergence(forward(model, tokens)[5:], got) < 1e-3
