@@ -90,6 +90,7 @@ def map_rows(b: Builder, p: Map) -> None:
         columns=p.n,
         dtype=p.dtype,
         width=width,
+        align=int(width > p.vector),  # a gated pair that is wider than an access is read in halves
         row_strides=p.strided,
         batch=batches,
         share=share,

@@ -63,16 +63,21 @@ class Quantize(RowOptions):
         return 2 if self.to == "int4" else 1
 
     def width(self, length: int) -> int:
-        """An access stays within one group, and gives whole bytes of codes."""
-        return max(super().width(math.gcd(self.k, self.length)), self.per_element)
+        """An access stays within one group."""
+        return super().width(math.gcd(self.k, self.length))
+
+    @property
+    def vector(self) -> int:
+        """A thread's neighbouring elements, which give whole bytes of codes."""
+        return max(self.width(self.k), self.per_element)
 
 
 class CodeBuffers:
-    """Declares the outputs, which are dense. A thread stores the codes of `width` elements at once."""
+    """Declares the outputs, which are dense. A thread stores the codes of one vector at once."""
 
-    def __init__(self, b: Builder, p: Quantize, axes: RowAxes, width: int) -> None:
+    def __init__(self, b: Builder, p: Quantize, axes: RowAxes) -> None:
         stored, row_codes = NUMBERS[p.to].stored, p.k // p.per_element
-        self._p, self._vector_codes = p, width // p.per_element
+        self._p, self._vector_codes = p, p.vector // p.per_element
         align = min(self._vector_codes * stored.bytes, VECTOR_BYTES)
         codes = b.output("codes", stored, (*axes.shape, row_codes), align=align)
         self.codes = codes.cast(stored, (axes.count, row_codes))
@@ -94,7 +99,7 @@ class GroupLaunch:
         """`names` are those of the input matrices."""
         axes = RowAxes(b, p.row_axes, at_most=options.LARGEST_COUNT // p.groups)
         inputs = [Buffers(b, p, p.k, axes).input(name) for name in names]
-        self._b, self._p, self._outputs = b, p, CodeBuffers(b, p, axes, p.width(p.k))
+        self._b, self._p, self._outputs = b, p, CodeBuffers(b, p, axes)
 
         def length_of(group: Value) -> Value:
             return minimum(p.k - group % p.groups * p.length, p.length)
@@ -136,8 +141,8 @@ def quantize(b: Builder, p: Quantize) -> None:
 
 
 def _schedule(b: Builder, p: Quantize) -> RowSchedule:
-    lanes = min(_LANES_PER_GROUP, 1 << (p.length // p.width(p.k)).bit_length() - 1)
-    schedule = p.schedule(b, p.length, _PER_THREAD, min_threads=1 if p.threads else lanes)
+    lanes = min(_LANES_PER_GROUP, 1 << (p.length // p.vector).bit_length() - 1)
+    schedule = p.schedule(b, p.length, _PER_THREAD, 1 if p.threads else lanes, p.vector)
     if p.k % p.length and schedule.span < p.length:
         raise UsageError(f"a group as long as {p.length} must divide the row's {p.k} elements.")
     return schedule

@@ -1,6 +1,5 @@
 """Quantising fused behind RMSNorm and behind a gated activation, whose results stay in f32 registers."""
 
-import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -89,15 +88,10 @@ class NormQuantize(_Fused):
                 f"not {self.k}. Quantise in a launch of its own."
             )
 
-    def width(self, length: int) -> int:
-        """An access is as wide as the rows allow, whatever the groups are."""
-        return RowOptions.width(self, length)
-
     @property
     def vector(self) -> int:
-        """A thread's neighbouring elements. They lie in one group, and a group lies in one warp."""
-        least = self.group // WARP if self.groups > 1 else 1
-        return max(math.gcd(self.width(self.k), self.length), least, self.per_element)
+        """Vectors are long enough for one warp to hold a group."""
+        return max(super().vector, self.group // WARP if self.groups > 1 else 1)
 
 
 def norm_quantize(b: Builder, p: NormQuantize) -> None:
@@ -105,7 +99,7 @@ def norm_quantize(b: Builder, p: NormQuantize) -> None:
     buffers, names = Buffers(b, p, p.k), ("x", "residual")[: 1 + p.residual]
     inputs = [buffers.input(name) for name in names]
     weights = [buffers.per_column("gamma", p.gamma_dtype or p.dtype)] if p.affine else []
-    outputs = CodeBuffers(b, p, buffers.rows, p.vector)
+    outputs = CodeBuffers(b, p, buffers.rows)
     residual_out = buffers.output("residual_out", may_alias=names) if p.residual else None
     lanes = p.group // p.vector if p.groups > 1 else 1
     rows = RowLaunch(b, p.schedule(b, p.k, _PER_THREAD, lanes, p.vector), buffers.rows.count)

@@ -57,6 +57,11 @@ def test_views_of_any_alignment_in_place(start, other, device):
     assert_close(on_device, expected)
 
 
+def test_a_gated_epilogue_on_pairs_that_are_not_aligned(device):
+    wide = normal(3, 21, dtype=F16)
+    assert_close(ops.elementwise(to_device(wide, device)[:, 1:], "gate - up"), wide[:, 1::2] - wide[:, 2::2])
+
+
 def test_out_gives_the_type(device):
     x, out = normal(3, 16), np.empty((3, 16), BF16)
     assert ops.elementwise(x, "acc * 2", out=out, device=device) is out

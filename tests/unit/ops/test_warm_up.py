@@ -29,6 +29,7 @@ def counts(monkeypatch, device):
         monkeypatch.setattr(owner, name, counting)
 
     monkeypatch.setattr(dispatch, "_routes", {})
+    monkeypatch.setattr(dispatch, "_MAX_SIGNATURES", 1 << 20)  # so that the routes show every kernel used
     monkeypatch.setattr(dispatch, "_pinned", {})
     dispatch._load.cache_clear()
     kind = type(ptxgen.resolve_device(device))
@@ -61,12 +62,14 @@ def test_no_count_of_rows_builds_anything_afterwards(kind, dtype, max_rows, devi
 
     warmed = counts["build"]
     dispatch._load.cache_clear()  # as when many other kernels have been used since
-    assert_close(ops.linear(normal(3, K, dtype=dtype), w), product(normal(3, K, dtype=dtype), kind))
+    y = ops.linear(to_device(normal(3, K, dtype=dtype), device), w).numpy()
     skip_the_work(monkeypatch)
     for rows in range(max_rows + 1):
         ops.linear(x[:rows], w)
     assert counts["build"] == counts["load"] == warmed
     assert len({id(route._kernel) for route in dispatch._routes.values()}) == warmed, "one was never needed"
+    monkeypatch.undo()
+    assert_close(y, product(normal(3, K, dtype=dtype), kind))
 
 
 def fused(acc, alpha, gain: ep.PerRow, tint: ep.PerColumn):

@@ -129,6 +129,14 @@ def test_any_gated_activation(activation, device):
     )
 
 
+def test_int4_from_pairs_that_are_not_aligned(device):
+    wide = normal(3, 65, dtype=F16)
+    x, values = to_device(wide, device)[:, 1:], wide[:, 1:].astype(float)
+    assert_quantises(ops.quantize(x, "int4", 16), values, "int4", 16)
+    assert_quantises(ops.rms_norm(x, quantize="int4", group=16), rms_norm(values), "int4", 16)
+    assert_quantises(ops.swiglu(x, x, quantize="int4", group=16), silu(values) * values, "int4", 16)
+
+
 def test_values_that_are_tiny_or_not_finite(device):
     up = np.ones((1, 128), np.float32)
     up[0, [3, 40]], up[0, 64:96] = (np.nan, -np.inf), 1e-38
