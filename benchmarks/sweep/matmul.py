@@ -18,6 +18,12 @@ SCALED = {
 }
 SCHEMES = SCALED | {"block-fp8": "weights=e4m3,activations=e4m3,scales=f32,group=128,block=128,x_group=128"}
 
+_WITHOUT_PEER = ("tq1_0", "tq2_0")
+"""llama.cpp has no CUDA kernel for these."""
+_GGUF = [
+    name for name, kind in FORMATS.items() if isinstance(kind, QuantizedFormat) and name not in _WITHOUT_PEER
+]
+
 MAX_LOGITS_ROWS = 256
 """A server takes the logits of one token for each sequence, never those of a whole prefill."""
 
@@ -50,7 +56,7 @@ MATMUL_FAMILIES = (
     _family(
         "gguf",
         "x and y are f32, and each side's time includes narrowing or quantising x.",
-        [name for name, format in FORMATS.items() if isinstance(format, QuantizedFormat)],
+        _GGUF,
         {"llama.cpp": "llama_cpp"},
     ),
     _family(
