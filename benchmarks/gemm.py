@@ -27,19 +27,22 @@ _TYPES = {"bf16": torch.bfloat16, "f32": torch.float32, "e4m3": torch.float8_e4m
 
 
 class GemmCase:
-    def __init__(self, shape: tuple[int, ...], dtype: str = "bf16", transpose_b: bool = False) -> None:
+    def __init__(
+        self, shape: tuple[int, ...], dtype: str = "bf16", transpose_b: bool = False, fast: bool = False
+    ) -> None:
         m, n, k = shape
-        self.name = f"{dtype} {m} × {n} × {k}" + ", b[n, k]" * transpose_b
+        self.name = f"{dtype} {m} × {n} × {k}" + ", b[n, k]" * transpose_b + ", fast_accumulation" * fast
         self.options: dict[str, Any] = {"m": m, "n": n, "k": k, "dtype": dtype, "transpose_b": transpose_b}
+        self.options |= {"fast_accumulation": True} if fast else {}
         a, b = (
             torch.randn(s, device="cuda").to(_TYPES[dtype])
             for s in ((m, k), (n, k) if transpose_b else (k, n))
         )
         self.inputs, b = {"a": a, "b": b}, b.T if transpose_b else b
         self.expected = a.double() @ b.double()
-        if dtype == "e4m3":  # like ours, it accumulates in the tensor cores, with no promotion
+        if dtype == "e4m3":
             one = torch.ones((), device="cuda")
-            settings = {"scale_a": one, "scale_b": one, "out_dtype": torch.bfloat16, "use_fast_accum": True}
+            settings = {"scale_a": one, "scale_b": one, "out_dtype": torch.bfloat16, "use_fast_accum": fast}
             self.peer = torch_peer("cuBLASLt", lambda a, b: torch._scaled_mm(a, b, **settings), a=a, b=b)
         else:
             self.peer = torch_peer("cuBLAS", lambda a, b: a @ b, a=a, b=b)
@@ -76,8 +79,9 @@ def weights() -> None:
 
 def others() -> None:
     table = Table("Other types and paths")
-    case = GemmCase(CUBE, "e4m3", transpose_b=True)
-    table.versus(case.name, case.tuned(), case.peer, must=0.92, aim=1.05)
+    for fast in (False, True):
+        case = GemmCase(CUBE, "e4m3", transpose_b=True, fast=fast)
+        table.versus(case.name, case.tuned(), case.peer, must=0.92, aim=1.05)
     case = GemmCase(CUBE)
     table.versus(f"{case.name}, sm_80 text", case.untuned("sm_80"), case.peer, must=0.55, aim=0.7)
     case = GemmCase(CUBE, "f32")

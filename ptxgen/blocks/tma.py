@@ -11,7 +11,7 @@ from typing import Literal
 
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.tiles import SharedTile
-from ptxgen.dtypes import pred, u16
+from ptxgen.dtypes import pred, u8, u16
 from ptxgen.ptx import Builder, Index, Pointer, Value
 
 _SWIZZLES: dict[int, Literal[0, 32, 64, 128]] = {16: 0, 32: 32, 64: 64, 128: 128}
@@ -86,6 +86,16 @@ def elect(b: Builder) -> Value:
     chosen = b.fresh(pred)
     b.write(f"elect.sync _|{chosen.name}, 0xFFFFFFFF;")
     return chosen
+
+
+def prefetch_bytes(buffer: Pointer, offset: Value, nbytes: Index) -> None:
+    """Bring bytes from a u64 `offset` as far as L2, in whole 16s. The last few may be left out.
+
+    L2 is where the GPU's writes meet, so this is safe even while an earlier kernel is writing them.
+    """
+    code = offset.code
+    source = buffer.cast(u8) + (offset & -16 % 2**64).multiple_of(16)
+    code.asm("cp.async.bulk.prefetch.L2.global", source, code.value(nbytes) & -16)
 
 
 def publish_writes(b: Builder) -> None:

@@ -10,7 +10,7 @@ from ptxgen.errors import UsageError
 from ptxgen.utils.names import fold, look_up
 
 ENGINES = ("wgmma", "mma", "fma")
-SCHEDULERS = ("static", "dynamic", "stream_k")
+SCHEDULERS = ("static", "dynamic", "stream_k", "in_cluster")
 
 _LARGEST_NUMBER = 4096
 _LONGEST_TEXT = 300
@@ -21,6 +21,7 @@ _NUMBERS = {
     "cluster": ("cluster_m", "cluster_n"),
     "band": ("band",),
     "split_k": ("split_k",),
+    "blocks": ("blocks",),
 }
 _WORDS: dict[str, tuple[str, Any]] = {
     **{engine: ("engine", engine) for engine in ENGINES},
@@ -56,9 +57,12 @@ class GemmConfig:
     """Work out the transposed product, so that `tile_m` can be as small as 8."""
     band: int = 8
     """The raster group: tiles go column by column within this many rows of tiles, for reuse in L2."""
-    scheduler: Literal["static", "dynamic", "stream_k"] = "static"
-    """Tiles go round-robin; or come from an atomic counter; or the last wave's k-tiles are shared out."""
+    scheduler: Literal["static", "dynamic", "stream_k", "in_cluster"] = "static"
+    """Tiles go round-robin; or come from an atomic counter; or the last wave's k-tiles are shared out.
+    With `in_cluster`, a tile's splits are one cluster, and meet in distributed shared memory."""
     split_k: int = 1
+    blocks: int = 1
+    """The CTAs that an SM must have room for."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -131,6 +135,11 @@ class GemmConfig:
         return self.tile_m * self.tile_n // self.math_threads
 
     summing_threads, sums_per_thread = math_threads, accumulators
+
+
+def workspaces(c: GemmConfig) -> tuple[bool, bool]:
+    """Whether it needs those of split-K's fix-up, and that of the dynamic scheduler."""
+    return c.splits and c.scheduler != "in_cluster", c.scheduler == "dynamic"
 
 
 def main_loop(c: GemmConfig) -> Literal["wgmma", "mma", "streaming", "sgemm", "simt"]:

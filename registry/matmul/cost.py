@@ -4,8 +4,10 @@ A launch takes as long as its busiest SM, or as its bytes take to cross the memo
 as the slowest of the tensor cores, the decoding, shared memory and L2. Times are in cycles, and rates are for
 one SM and one cycle.
 
-A released variant's default configuration decides whether it has workspaces, which are launch arguments. So a
-change here must leave those choices alone; `tests/release` holds it to that.
+Where M is small, a launch lasts only microseconds, and latencies count as much as rates: `small_m_cycles`.
+
+A variant's default configuration decides whether it has workspaces, which are launch arguments. So `sort_key`
+must keep the order of the first release's candidates; `tests/release` holds it to that.
 """
 
 import math
@@ -15,7 +17,7 @@ from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.mainloops import mma, sgemm
 from ptxgen.registry.matmul.operands.packed import FRAGMENT_BYTES, PackedRows
 from ptxgen.registry.matmul.problem import Matmul
-from ptxgen.registry.matmul.scheduler import MIN_STREAM_K_TILES
+from ptxgen.registry.matmul.scheduler import MIN_STREAM_K_TILES, SMS_IN_CLUSTERS
 from ptxgen.registry.matmul.stages import BARRIER_BYTES, TablePlane
 from ptxgen.targets import Target
 
@@ -71,6 +73,8 @@ _STREAM_K_TAX = 0.15
 
 _WGMMA_CHAIN = 60
 """The least time between two `wgmma`s on the same accumulators."""
+_PROMOTION = 120
+"""What the tensor cores lose to promotion in each k-tile."""
 _BARRIER = 200
 _MISSING_ROW = 6
 """TMA takes far longer to fill a row with zeros than to copy one."""
@@ -86,7 +90,7 @@ _OVERLAP_TAX = 0.08
 """The share of the shorter of work and memory traffic that the longer fails to hide."""
 
 _MMA_SHARE = 0.65
-"""Of its peak, which `mma.sync` reaches beside decoding."""
+"""The share of its top rate that `mma.sync` reaches beside decoding."""
 _DECODE = 130
 """For a k-tile of 16 rows of GGUF blocks."""
 _LONE_K_TILE = 900
@@ -94,6 +98,8 @@ _LONE_K_TILE = 900
 _NEW_SCALES = 300
 """The tensor cores stand still for part of the time in which a new k-tile's scales are read."""
 
+_LONE_SM_RATE = 17
+"""The bytes that one streaming CTA can draw from memory, however idle the others are."""
 _WGMMA_WAIT = 150
 _BOOKKEEPING = 60
 """A warp's instructions for a k-tile's copies and barriers."""
@@ -124,7 +130,7 @@ def footprint(p: Matmul, c: GemmConfig, target: Target) -> int:
     if c.engine == "fma":
         return sgemm.shared_bytes(p, c)
     stages = p.stages(c, target)
-    if p.w.is_direct or p.w.rescales:
+    if p.is_direct(c) or p.w.rescales:
         return stages.shared_bytes
     return (
         stages.shared_bytes
@@ -142,7 +148,7 @@ def estimate(p: Matmul, c: GemmConfig, target: Target) -> float:
     together, stored = min(load.items, residents), outputs * p.result.bytes
     memory = matrices * w.n * w.row_bytes / card.memory_bytes
     fix_up = (_FIX_UP + 4 * outputs * (load.splits + 1) / _PARTIAL_RATE) * (load.splits > 1)
-    if w.is_direct:
+    if p.is_direct(c):
         epilogue = _DIRECT.tile + stored * (1 + c.swap + c.pingpong) / _DIRECT.store_rate
         hidden = load.items - 1 if c.pingpong else load.items * (1 - 1 / together)
         working = load.k_tiles * _direct(p, c, card, together) + (load.items - hidden - 1) * epilogue
@@ -157,6 +163,36 @@ def estimate(p: Matmul, c: GemmConfig, target: Target) -> float:
         working = load.k_tiles * _scaled_after(p, c, target, together)
         outside = load.items * (_SCALED_AFTER.tile / together + stored / _SCALED_AFTER.store_rate)
     return _slowest(working, memory) + outside + fix_up
+
+
+def small_m_cycles(p: Matmul, c: GemmConfig) -> float:
+    """For the streaming loop and for `wgmma` with `swap`, on sm_90. The constants were fitted on an H100."""
+    w, x_bytes, decode = p.w, min(p.x.bits, 16) / 8, p.w.decode_cycles
+    memory, k_tiles, depth = w.n * w.row_bytes / 1600, _ceil(w.k, c.tile_k), c.tile_k / 256
+    if c.engine == "mma":
+        tiles = _ceil(_ceil(w.n, c.tile_n), _CARDS[90].sms)
+        if w.rescales:
+            stage, x = decode * (1.1 + 0.055 * c.tile_m), 0.105 * c.tile_m * w.k
+        else:
+            stage = depth * (0.34 * decode + 0.5 * c.tile_m * x_bytes) + 260
+            x = 20 * c.tile_m * k_tiles * _ceil(tiles, 8) - 1000 * (c.tile_m == 8)
+            memory = max(memory, tiles * c.tile_n * w.row_bytes / _LONE_SM_RATE)
+        return 2600 + x + _slowest(memory, tiles * k_tiles * stage, power=4)
+    in_cluster, warpgroups = c.scheduler == "in_cluster", c.tile_n // 64
+    sms = SMS_IN_CLUSTERS[c.split_k if in_cluster else 1]
+    tiles = _ceil(w.n, c.tile_n) * _ceil(p.m, c.tile_m)
+    if c.scheduler == "stream_k":
+        ctas, own = 1, max(_ceil(tiles * k_tiles, sms), min(MIN_STREAM_K_TILES, k_tiles))
+        splits = _ceil(k_tiles, own) + 1
+    else:
+        ctas, own, splits = _ceil(tiles * c.split_k, sms), _ceil(k_tiles, c.split_k), c.split_k
+    waves, products = _ceil(ctas, c.blocks), 2.6 * c.tile_m * x_bytes
+    issuing = ctas * own * depth * warpgroups * (decode + products)
+    one_warp = waves * own * (depth * (2 * decode + products) + 100)
+    from_l2 = ctas * own * c.tile_k * (c.tile_n * w.row_bytes / w.k + c.tile_m * x_bytes) / 100
+    body = _slowest(memory, issuing, one_warp, from_l2, waves * own * 2200 / c.stages, power=4)
+    fix_up = 1660 if in_cluster else (3960 + 3.5 * c.tile_m * warpgroups * splits) * c.splits
+    return 2200 + 2800 * w.rescales + body + fix_up + 18 * c.tile_m * warpgroups * ctas + 700 * (waves - 1)
 
 
 def _count_tiles(p: Matmul, c: GemmConfig) -> tuple[int, int, int]:
@@ -198,6 +234,7 @@ def _direct(p: Matmul, c: GemmConfig, card: _Card, together: int) -> float:
         side, width = c.sides
         reading = side // 64 * (64 + width) * k_bytes / _SHARED_RATE
         arithmetic = max(products * size / 2 / _WGMMA, _WGMMA_CHAIN * k_bytes / 32)
+        arithmetic += _PROMOTION * p.promotes_with(c)
         fetching += _MISSING_ROW * min(-p.m % (c.tile_m * c.cluster_m), c.tile_m) * k_bytes / 128
         fetching += w_bytes / fit.l2_rate * (_NARROW_PANELS ** _halvings(p, c) - 1)
     else:
@@ -212,10 +249,8 @@ def _direct(p: Matmul, c: GemmConfig, card: _Card, together: int) -> float:
 
 
 def _scaled_before(p: Matmul, c: GemmConfig, target: Target, together: int) -> float:
-    products, decoding = (
-        c.tile_m * c.tile_n * c.tile_k,
-        c.math_threads // 32 * max(c.part_n // 16, 1) * _DECODE,
-    )
+    products = c.tile_m * c.tile_n * c.tile_k
+    decoding = c.math_threads // 32 * max(c.part_n // 16, 1) * _DECODE
     if c.engine == "wgmma":
         cycles = _slowest(products / _WGMMA, decoding, _LONE_K_TILE) + _NEW_SCALES
     else:
@@ -236,6 +271,8 @@ def _scaled_after(p: Matmul, c: GemmConfig, target: Target, together: int) -> fl
         products = mmas * c.tile_m * c.tile_n * 16 / _WGMMA
         each_warp: float = _BOOKKEEPING + mmas * 16 * decodes + promoting
         issuing = products / 2 + each_warp * _LONE_WARP + _WGMMA_WAIT * max(promotions, 1)
+        if p.w.promotion_group != p.w.group:  # The weights are scaled before the MMA.
+            return _slowest(products + 1.2 * p.w.decode_cycles * c.tile_k / 256, copies)
     else:
         width = c.part_n + 8 * p.w.has_zero_points
         products = warps * mmas * c.part_m * width * 16 / _CARDS[target.sm].mma
@@ -250,9 +287,9 @@ def _halvings(p: Matmul, c: GemmConfig) -> float:
     return 0 if p.w.k_major else math.log2(128 / math.gcd(c.tile_n * p.x.bits // 8, 128))
 
 
-def _slowest(*times: float) -> float:
+def _slowest(*times: float, power: int = 8) -> float:
     """The largest, and a little more if another is near it: they never overlap perfectly."""
-    return float(sum(time**8 for time in times) ** (1 / 8))
+    return float(sum(time**power for time in times) ** (1 / power))
 
 
 def _ceil(whole: int, part: int) -> int:

@@ -1,15 +1,16 @@
 """The configurations that are worth considering for a problem, in the cost model's order."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 
 from ptxgen.blocks.row_stream import ROWS, RowStream
 from ptxgen.errors import UnsupportedError, UsageError
-from ptxgen.registry.matmul.config import GemmConfig, main_loop
-from ptxgen.registry.matmul.cost import footprint, sort_key
+from ptxgen.registry.matmul.config import GemmConfig, main_loop, workspaces
+from ptxgen.registry.matmul.cost import footprint, small_m_cycles, sort_key
 from ptxgen.registry.matmul.mainloops import simt
+from ptxgen.registry.matmul.mainloops.streaming import blocks
 from ptxgen.registry.matmul.operands.blocks import PLAIN_RULE
 from ptxgen.registry.matmul.operands.codes import ScaledCodes
 from ptxgen.registry.matmul.operands.narrowed import K_TILE
@@ -17,25 +18,51 @@ from ptxgen.registry.matmul.operands.packed import FRAGMENT_BYTES, LOW_TILE
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.rows import RowLayout
 from ptxgen.registry.matmul.rules import first_broken, instruction_rules, is_valid
+from ptxgen.registry.matmul.scheduler import SMS_IN_CLUSTERS
 from ptxgen.targets import Target
 
 _TILED_LOOPS = ("wgmma", "mma", "sgemm")
 """The faster first. `wgmma` is far ahead of `mma` even for one row."""
 _MAX_DEPTHS_AHEAD = 8
 """A longer ring of coded weights is slower."""
+_CLUSTERS = ((1, 1), (2, 1), (1, 2))
+_NEARLY_ALL_SMS = 104
+SMALL_M = 64
 
 
 def ranked(p: Matmul, target: Target) -> list[GemmConfig]:
-    """The valid configurations of the best main loop that has any, the most promising first."""
+    """The valid configurations that are worth considering, the most promising first."""
+    tiled = _tiled(p, target, lambda c: _is_quick(p, c, target), _wide_shapes(p, target))
+    return list(dict.fromkeys([*_for_small_m(p, target), *tiled]))
+
+
+def best(p: Matmul, target: Target) -> GemmConfig:
+    """The first of `ranked`, found sooner."""
+    return (_for_small_m(p, target) or ranked(p, target))[0]
+
+
+@lru_cache(maxsize=1024)
+def pick(p: Matmul, target: Target) -> GemmConfig:
+    """A variant's default. It has the workspaces, and so the launch arguments, of the first release's."""
+    then = replace(p, fast_accumulation=True)
+    first = _tiled(then, target, lambda c: _was_released(then, c, target), ())[0]
+    if _is_quick(p, first, target):
+        return first
+    return next((c for c in ranked(p, target) if workspaces(c) == workspaces(first)), first)
+
+
+def _tiled(
+    p: Matmul, target: Target, wanted: Callable[[GemmConfig], bool], more: Iterable[GemmConfig]
+) -> list[GemmConfig]:
+    """Those of the best tiled loop that has any. W4A16 streams, if one pass serves all its rows."""
     if p.w.rescales and not p.w.rounds:
         raise UsageError(f"{PLAIN_RULE}.")
     loops = _TILED_LOOPS if p.w.is_direct else _TILED_LOOPS[:2]
     broken = {loop: first_broken(instruction_rules(p, loop, target)) for loop in loops}
     for loop in (loop for loop in loops if not broken[loop]):
-        shapes = [c for c in dict.fromkeys(_shapes(p, loop, target)) if _is_worth_it(p, c, target)]
-        if valid := [
-            c for shape in shapes for c in _schedules(p, shape) if c is shape or is_valid(p, c, target)
-        ]:
+        shapes = dict.fromkeys([*_shapes(p, loop, target), *(c for c in more if c.engine == loop)])
+        fitting = [c for c in shapes if _fits(p, c, target) and wanted(c)]
+        if valid := [c for shape in fitting for c in _schedules(p, shape) if is_valid(p, c, target)]:
             return [*_streaming(p, target), *sorted(valid, key=lambda c: sort_key(p, c, target))]
     if p.rows.gathered and is_valid(p, plain := simt.config(8), target):
         return [plain]
@@ -43,23 +70,85 @@ def ranked(p: Matmul, target: Target) -> list[GemmConfig]:
     raise UnsupportedError(f"no main loop takes this problem on {target}. {reasons}.")
 
 
-@lru_cache(maxsize=1024)
-def pick(p: Matmul, target: Target) -> GemmConfig:
-    return ranked(p, target)[0]
-
-
-def _is_worth_it(p: Matmul, c: GemmConfig, target: Target) -> bool:
-    """The cost model knows `wgmma` only where TMA brings everything, and zero points come off for free."""
-    if not is_valid(p, c, target) or footprint(p, c, target) > target.shared_bytes:
+def _fits(p: Matmul, c: GemmConfig, target: Target) -> bool:
+    if not is_valid(p, c, target):
         return False
+    return main_loop(c) == "streaming" or footprint(p, c, target) <= target.shared_bytes_each(c.blocks)
+
+
+def _was_released(p: Matmul, c: GemmConfig, target: Target) -> bool:
+    """Then, `wgmma` needed everything to come by TMA, and zero points to come off in the decoding."""
     is_plain = not p.w.has_shifts and (p.x.bits == 16 or not p.w.has_zero_points)
-    return main_loop(c) != "wgmma" or (p.stages(c, target).takes_tma and is_plain)
+    return c.engine != "wgmma" or (p.stages(c, target).takes_tma and is_plain)
+
+
+def _is_quick(p: Matmul, c: GemmConfig, target: Target) -> bool:
+    """FP8 must have room to be promoted in wide slabs, and without ping-pong."""
+    if c.engine != "wgmma":
+        return True
+    is_cramped = not p.promotes_with(c) or c.accumulators > 128 or c.pingpong
+    if p.x.is_fp8 and not p.fast_accumulation and is_cramped:
+        return False
+    if isinstance(p.w, ScaledCodes) and p.w.scale_first and c.tile_m > 192 and c.tile_k > 64:
+        return False  # Scaled weights of a deeper k-tile do not fit in registers beside these accumulators.
+    return p.stages(c, target).x.takes_tma and not p.w.has_shifts
+
+
+def _with_stages(p: Matmul, c: GemmConfig, target: Target, most: int = 8) -> GemmConfig:
+    return next((d for n in range(most, 2, -1) if _fits(p, d := replace(c, stages=n), target)), c)
+
+
+def _for_small_m(p: Matmul, target: Target) -> list[GemmConfig]:
+    fitting = (c for c in _small_m_shapes(p, target) if _fits(p, c, target))
+    return sorted(fitting, key=lambda c: round(small_m_cycles(p, c)))
+
+
+def _small_m_shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
+    """Few tiles cannot fill the SMs, so these are narrow, share an SM, and split k within a cluster."""
+    if p.m > SMALL_M or p.rows != RowLayout() or p.batch_invariant or target.name != "sm_90a":
+        return
+    if p.m <= 16 and p.w.rescales:
+        yield blocks.config(p.m)
+    elif p.m <= 16:
+        for k in (2048, 1024):
+            yield _with_stages(p, GemmConfig("mma", 8 if p.m <= 8 else 16, ROWS, k, swap=True), target, 16)
+    height = next(rows for rows in (8, 16, 32, 48, 64) if p.m <= rows)
+    k = K_TILE if p.w.rescales else 1024 // p.x.bits if p.w.is_direct else 256 if height <= LOW_TILE else 128
+    for m, (n, ctas) in product({height, min(height, 32)}, ((128, 1), (128, 2), (64, 2), (64, 3))):
+        plain = GemmConfig("wgmma", m, n, k, swap=True, blocks=ctas)
+        if not (is_valid(p, plain, target) and _is_quick(p, plain, target)):
+            continue
+        tiles, deep = -(-p.w.n // n) * -(-p.m // m), _with_stages(p, plain, target)
+        yield deep
+        if p.w.rescales and _NEARLY_ALL_SMS <= -(-p.w.n // 128) <= SMS_IN_CLUSTERS[1]:
+            continue  # Blocks are bound by decoding, which a second CTA on each SM does not speed up.
+        if ctas == 1:
+            yield from (replace(deep, scheduler="stream_k"), replace(deep, split_k=2))
+        for splits in (2, 3, 4, 8):
+            if tiles * splits <= ctas * SMS_IN_CLUSTERS[splits] and (splits != 3 or ctas == 1):
+                split = replace(plain, split_k=splits, scheduler="in_cluster")
+                yield _with_stages(p, split, target, deep.stages)
+
+
+def _wide_shapes(p: Matmul, target: Target) -> list[GemmConfig]:
+    """For coded weights beyond small M: FP8 straight from shared memory, and other depths for wide tiles."""
+    if p.w.is_direct or p.w.rescales or p.batch_invariant or p.m <= SMALL_M or target.name != "sm_90a":
+        return []
+    sides = ((64, 128), (128, 128), (128, 256), (256, 128))
+    shapes = [
+        GemmConfig("wgmma", m, n, 128, cluster_m=i, cluster_n=j) for m, n in sides for i, j in _CLUSTERS
+    ]
+    swapped = ((128, 256),) if p.x.bits == 8 else ((192, 64), (256, 64))
+    shapes += [GemmConfig("wgmma", m, 128, k, cluster_n=j, swap=True) for m, k in swapped for j in (1, 2)]
+    useful = (c for c in shapes if (c.cluster_m - 1) * c.tile_m < p.m and c.tile_m // 2 < p.m)
+    deep = (_with_stages(p, c, target, 6) for c in useful if is_valid(p, c, target))
+    return [c for c in deep if c.stages > 2]
 
 
 def _schedules(p: Matmul, c: GemmConfig) -> Iterator[GemmConfig]:
     yield c
     is_coded = not (p.w.is_direct or p.w.rescales)
-    if is_coded and c.tile_m > 192:
+    if is_coded and c.tile_m > 192 and c.tile_k > 64:
         return
     yield replace(c, scheduler="stream_k")
     if p.w.is_direct and c.engine == "wgmma":
@@ -87,8 +176,8 @@ def _direct_shapes(p: Matmul, loop: str) -> Iterator[GemmConfig]:
     size = p.x.bits // 8
     if loop == "wgmma":
         heights = [m for m in (64, 128, 256) if m < 2 * max(p.m, 64)]
-        widths, clusters = (32, 48, 64, 96, 112, *range(128, 257, 16)), ((1, 1), (2, 1), (1, 2))
-        for m, n, (cluster_m, cluster_n), pingpong in product(heights, widths, clusters, (False, True)):
+        widths = (32, 48, 64, 96, 112, *range(128, 257, 16))
+        for m, n, (cluster_m, cluster_n), pingpong in product(heights, widths, _CLUSTERS, (False, True)):
             if (cluster_m - 1) * m < p.m and (cluster_n - 1) * n < p.w.n:
                 yield GemmConfig("wgmma", m, n, 128 // size, 8, 0, 0, pingpong, cluster_m, cluster_n)
         for m, n, stages in product((8, 16, 32, 48, 64, 96, 128, 192, 256), (64, 128), (8, 4)):

@@ -59,8 +59,8 @@ class Matmul:
     batch_invariant: bool = False
     constant_weights: bool = False
     f16_accumulators: bool = False
-    resident_ctas: int = 1
-    """How many CTAs of the `mma` loop an SM must have room for."""
+    fast_accumulation: bool = False
+    """Whether FP8 products may stay in Hopper's tensor cores, which keep only some 14 bits as they add."""
     gemv: GemvOptions = GemvOptions()
     argument_order: tuple[str, ...] = ("w", "indices", "groups")
     """What follows x among the kernel's arguments. Each variant has kept its own since its release."""
@@ -81,6 +81,17 @@ class Matmul:
     def promotes(self) -> bool:
         """Whether the MMA's accumulators are scaled into f32 ones within each k-tile."""
         return bool(self.w.promotion_group or self.x.group or self.f16_accumulators)
+
+    def promotes_with(self, c: GemmConfig) -> bool:
+        """Also for the sake of FP8 on `wgmma`, unless decoded weights leave no registers for that."""
+        has_room = self.is_direct(c) or c.accumulators * (2 + self.w.has_shifts) <= 128
+        return self.promotes or (
+            c.engine == "wgmma" and self.x.is_fp8 and not self.fast_accumulation and has_room
+        )
+
+    def is_direct(self, c: GemmConfig) -> bool:
+        """Whether the MMA takes the weights' stage as it is, as `wgmma` without `swap` must."""
+        return self.w.is_direct or (c.engine == "wgmma" and not c.swap)
 
     def promotion_span(self, k_tile: int) -> int:
         """How many of a k-tile's columns lie between two promotions."""

@@ -105,5 +105,6 @@ def limit(p: Matmul) -> dict[str, float]:
     limits: dict[str, float] = {}
     for w, epilogue in p.projections:
         products = F16_LIMIT if w.rounds or p.x.mma_type == "tf32" else f32_limit(w.k)
-        limits |= epilogue.limits(p.result, BF16_LIMIT if p.x.is_fp8 or p.f16_accumulators else products)
+        is_coarse = p.x.is_fp8 or p.f16_accumulators or (w.rounds and w.mma_type == "bf16")
+        limits |= epilogue.limits(p.result, BF16_LIMIT if is_coarse else products)
     return limits

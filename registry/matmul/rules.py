@@ -21,11 +21,10 @@ _MAX_SPLIT_K_TILES = 2**19
 
 def check(p: Matmul, c: GemmConfig, target: Target) -> None:
     """Refuse a configuration with the first rule that it breaks."""
-    name = f"{c},blocks={p.resident_ctas}" if p.resident_ctas > 1 else c
     if rule := first_broken(instruction_rules(p, main_loop(c), target)):
-        raise UnsupportedError(f"{name} is impossible on {target}: {rule}.")
+        raise UnsupportedError(f"{c} is impossible on {target}: {rule}.")
     if rule := first_broken(_rules(p, c, target)):
-        raise UsageError(f"{name} is impossible: {rule}.")
+        raise UsageError(f"{c} is impossible: {rule}.")
 
 
 def is_valid(p: Matmul, c: GemmConfig, target: Target) -> bool:
@@ -59,8 +58,11 @@ def instruction_rules(p: Matmul, loop: str, target: Target) -> Rules:
 def _rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     loop = main_loop(c)
     if loop in ("mma", "sgemm"):
-        hopper_only = c.pingpong or c.swap or c.cluster > 1 or c.scheduler == "dynamic"
-        yield not hopper_only, "pingpong, cluster and dynamic are for wgmma, and swap is not for fma"
+        hopper_only = c.pingpong or c.swap or c.cluster > 1 or c.scheduler in ("dynamic", "in_cluster")
+        yield (
+            not hopper_only,
+            "pingpong, cluster, dynamic and in_cluster are for wgmma, and swap is not for fma",
+        )
     yield 2 <= c.stages <= _MAX_STAGES, f"there are 2 to {_MAX_STAGES} stages"
     is_whole = p.rows.kind != "batched" or not isinstance(p.w, BlockWeights) or p.w.row_bytes % 16 == 0
     yield is_whole, "a batch of GGUF blocks needs rows of whole 16 bytes"

@@ -17,6 +17,8 @@ from ptxgen.registry.matmul.rows import Rows, TileRow
 
 MIN_STREAM_K_TILES = 4
 """Stream-K leaves workers idle rather than give them fewer k-tiles."""
+SMS_IN_CLUSTERS = {1: 132, 2: 132, 3: 114, 4: 120, 8: 120}
+"""How many SMs of an H100 or H200 clusters of each size are sure to fill. A cluster cannot span two GPCs."""
 
 
 class Split(NamedTuple):
@@ -52,7 +54,9 @@ class Schedule:
         self._tile_columns = -(-n // self._width)
         self._overhangs = n % self._width != 0
         self._is_stream_k = config.scheduler == "stream_k"
-        self._is_persistent = self._is_stream_k or config.engine == "wgmma"
+        self._is_persistent = self._is_stream_k or (
+            config.engine == "wgmma" and config.scheduler != "in_cluster"
+        )
         self._max_tiles = rows.max_tile_rows(self._height) * self._tile_columns
 
     @property

@@ -1,24 +1,38 @@
-"""The fix-up of split-K and stream-K: adding up a tile that several CTAs share, with nobody waiting.
+"""The fix-up of split-K and stream-K: adding up a tile that several CTAs share.
 
-Each warp leaves its accumulators in a workspace and counts itself in. The warp that comes last adds all the
-splits, always from first to last so that the bits repeat, and goes on to the epilogue.
+Nobody waits: each warp leaves its accumulators in a workspace and counts itself in. The warp that comes last
+adds all the splits, always from first to last so that the bits repeat, and goes on to the epilogue.
+
+Within a cluster they need no workspace. Each warp's part of the tile is finished by one of the CTAs, to which
+the others send theirs through distributed shared memory. That is sooner done, but the finishing warp waits.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from ptxgen.blocks.mbarrier import MBarrier
+from ptxgen.blocks.pipeline import store_remote
 from ptxgen.dtypes import pred, u32
 from ptxgen.ptx import Builder, Pointer, Value, shuffle
+from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.scheduler import Schedule, Split, Work
 
 _VECTOR = 4
+
+
+def inbox_shape(c: GemmConfig) -> tuple[int, int, int]:
+    """The room for the accumulators that the rest of its cluster sends to the warps that a CTA finishes."""
+    return -(-c.math_threads // 32 // c.split_k), c.split_k - 1, 32 * c.accumulators
 
 
 class Partials:
     def __init__(self, b: Builder, schedule: Schedule) -> None:
         self.b, self.schedule = b, schedule
         c = schedule.config
-        if c.splits:
+        if c.scheduler == "in_cluster":
+            self._inbox = b.shared("inbox", u32, inbox_shape(c))
+            self._arrived = MBarrier.array(b, "inbox_arrived", inbox_shape(c)[0], arrivals=1)
+        elif c.splits:
             warps = (c.cluster, c.math_threads // 32)
             self._counters = b.workspace("arrivals", u32, (schedule.split_counters, *warps), zeroed=True)
             self._slots = b.workspace("partials", u32, (schedule.split_slots, *warps, 32 * c.accumulators))
@@ -30,12 +44,38 @@ class Partials:
         if split is None:
             yield
             return
+        if self.schedule.config.scheduler == "in_cluster":
+            with b.when(self._send(split, warp, acc)):
+                self._receive(warp, acc)
+                yield
+            return
         finishes = b.var(pred, 1)
         with b.when(split.total > 1):
             b.comment("Add up the tile's splits")
             finishes.set(self._reduce(split, warp, acc))
         with b.when(finishes):
             yield
+
+    def _send(self, split: Split, warp: Value, acc: Sequence[Value]) -> Value:
+        """To the CTA that finishes this warp's part. The result says whether that is this one."""
+        b, splits = self.b, self.schedule.config.split_k
+        b.comment("Add up the tile's splits within the cluster")
+        rank, index = warp % splits, warp // splits
+        with b.when(split.own != rank):
+            own = self._inbox[index, (split.own + (splits - 1) - rank) % splits, b.lane * _VECTOR]
+            for i in range(0, len(acc), _VECTOR):
+                store_remote(own + 32 * i, acc[i : i + _VECTOR], self._arrived[index], rank)
+        return split.own == rank
+
+    def _receive(self, warp: Value, acc: Sequence[Value]) -> None:
+        b, senders = self.b, self.schedule.config.split_k - 1
+        index = warp // (senders + 1)
+        self._arrived[index].arrive_expecting(senders * 32 * len(acc) * u32.bytes, where=b.lane == 0)
+        self._arrived[index].wait(0)
+        own = self._inbox[index, 0, b.lane * _VECTOR].cast(acc[0].dtype)
+        for first in range(0, senders * len(acc), _VECTOR):
+            for i, value in enumerate((own + 32 * first).load_vector(_VECTOR), first % len(acc)):
+                b.move(acc[i], acc[i] + value)
 
     def _reduce(self, split: Split, warp: Value, acc: Sequence[Value]) -> Value:
         b, rank, leads = self.b, self.schedule.rank, self.b.lane == 0

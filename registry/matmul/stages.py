@@ -21,6 +21,7 @@ from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import GlobalMatrix, Inputs
 from ptxgen.registry.matmul.rows import RowLayout
 from ptxgen.registry.matmul.scheduler import Schedule, Work
+from ptxgen.registry.matmul.split_k import inbox_shape
 from ptxgen.registry.matmul.staging import STAGING_BYTES
 from ptxgen.targets import Target
 
@@ -281,10 +282,14 @@ class Stages:
         if x.parts > 1 and not is_wgmma:
             self.w_stages = 1
         rest = self.w_stages * sum(plane.pitch for plane in self.with_w) + BARRIER_BYTES + layout.shared_bytes
-        rest += 4 * c.consumers * STAGING_BYTES * is_wgmma + sum(plane.fixed_bytes for plane in w)
+        rest += sum(plane.fixed_bytes for plane in w)
+        if is_wgmma and c.blocks == 1:
+            rest += 4 * c.consumers * STAGING_BYTES
+        if c.scheduler == "in_cluster":
+            rest += math.prod(inbox_shape(c)) * u32.bytes
         if x.parts > 1 and is_wgmma:
             self.x_stages = max(
-                min(x.parts * c.stages, (target.shared_bytes - rest) // x.pitch), _MIN_X_PARTS
+                min(x.parts * c.stages, (target.shared_bytes_each(c.blocks) - rest) // x.pitch), _MIN_X_PARTS
             )
         self.shared_bytes = rest + self.x_stages * x.pitch
         """The least that the kernel needs, with the barriers and the epilogue's staging."""

@@ -9,9 +9,10 @@ from ptxgen.formats import FORMATS, QuantizedFormat
 from ptxgen.formats.base import parse_format
 from ptxgen.registry.ops import layers
 from ptxgen.registry.ops.call import Call, size_class
+from ptxgen.registry.ops.configs import MAX_ROWS
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.epilogues import Accumulator, hand_over
-from ptxgen.registry.ops.layers import MAX_ROWS, are_apart
+from ptxgen.registry.ops.layers import are_apart
 from ptxgen.registry.ops.weights import stored_weights
 from ptxgen.registry.quantize.weight import Stored, Weight, layer_in, stored_in
 from ptxgen.runtime.devices import DeviceLike
@@ -173,7 +174,8 @@ def _grouped(call: Call, scheme: str, result: DType) -> Choice:
     epilogue = epilogue.after("bias") if "bias" in call else epilogue
     form = "indexed" if "indices" in call else "contiguous"
     if layer_in(scheme):
-        problem = layers.mixed_gemm(call, scheme, epilogue, result, _PAIR_CLASSES)
+        problem = layers.mixed_gemm(call, scheme, epilogue, result)
+        problem["m"] = size_class(problem["m"], _PAIR_CLASSES)
         return "MixedGemm", problem | {"computation": f"form={form}"}
     name, plain = _gemm(call, scheme)
     acc = Accumulator(call["indices" if "indices" in call else "x"].shape[:1], call["w"].shape[1])

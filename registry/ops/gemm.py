@@ -1,9 +1,7 @@
 """Dense matrix products."""
 
 import math
-from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 from ptxgen.blocks.vectors import VECTOR_BYTES
@@ -11,15 +9,11 @@ from ptxgen.dtypes import DType, parse_dtype, s32, s64
 from ptxgen.epilogue import Epilogue
 from ptxgen.epilogue.epilogue import EpilogueLike
 from ptxgen.errors import UsageError
-from ptxgen.registry.catalog import find_variant
 from ptxgen.registry.ops.call import Call
+from ptxgen.registry.ops.configs import ROW_LIMITS, best_config
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.epilogues import NO_OPERANDS, Accumulator, hand_over, sort_operands, tensors_of
 from ptxgen.runtime.devices import DeviceLike
-from ptxgen.targets import Target
-
-_ROW_LIMITS = (1 << 12, 1 << 16, 1 << 20, 1 << 24, (1 << 31) - 1)
-"""A kernel is built for the first of these that holds the rows, so that it serves many counts."""
 
 
 def gemm(
@@ -33,6 +27,7 @@ def gemm(
     indices: Any = None,
     tf32: bool = False,
     batch_invariant: bool = False,
+    fast_accumulation: bool = False,
     config: Any = None,
     device: DeviceLike = "auto",
     **operands: Any,
@@ -42,18 +37,25 @@ def gemm(
     With `offsets[groups + 1]`, rows `offsets[g]` to `offsets[g + 1]` are multiplied by `b[g]`.
     With `indices[m]`, row i of the result is made from `a[indices[i]]`. Both are int32, or both int64.
     `operands` are the epilogue's inputs, and any of its outputs, by name. `out` is its first output.
+    `fast_accumulation` leaves FP8 products in Hopper's tensor cores, which drop low bits as they add.
     """
     fused, scalars, arrays = (
         sort_operands(epilogue, operands) if epilogue is not None or operands else NO_OPERANDS
     )
-    options = (fused, out_dtype, tf32, batch_invariant, config)
+    options = (fused, out_dtype, tf32, batch_invariant, fast_accumulation, config)
     return run(
         _choose, options, device, scalars, a=a, b=b, out=out, offsets=offsets, indices=indices, **arrays
     )
 
 
 def _choose(
-    call: Call, epilogue: Epilogue, out_dtype: Any, tf32: bool, batch_invariant: bool, config: Any
+    call: Call,
+    epilogue: Epilogue,
+    out_dtype: Any,
+    tf32: bool,
+    batch_invariant: bool,
+    fast_accumulation: bool,
+    config: Any,
 ) -> Choice:
     from ptxgen.registry.matmul.variants.gemm import OPERAND_TYPES, Gemm
 
@@ -77,37 +79,23 @@ def _choose(
         "epilogue": epilogue,
         "tf32": tf32,
         "batch_invariant": batch_invariant,
+        "fast_accumulation": fast_accumulation,
     }
     problem |= _layout(call, epilogue, problem["transpose_a"], sizes["n"] // epilogue.span * result.bytes)
-    return "Gemm", with_config(call, problem, config)
+    return "Gemm", _with_config(call, problem, config)
 
 
-def with_config(call: Call, problem: dict[str, Any], config: Any) -> dict[str, Any]:
+def _with_config(call: Call, problem: dict[str, Any], config: Any) -> dict[str, Any]:
     """A Gemm's parameters with the given, the tuned or the estimated configuration, for many row counts."""
     from ptxgen.registry.tuning.winners import row_class
 
-    typical = problem | {"m": min(row_class(problem["m"]), _ROW_LIMITS[-1])}
+    typical = problem | {"m": min(row_class(problem["m"]), ROW_LIMITS[-1])}
     gpu = getattr(call.device, "name", "")
-    config = _best_config(tuple(typical.items()), call.target, gpu) if config is None else config
-    max_rows = next((limit for limit in _ROW_LIMITS if problem["m"] <= limit), problem["m"])
+    config = best_config("Gemm", tuple(typical.items()), call.target, gpu) if config is None else config
+    max_rows = next((limit for limit in ROW_LIMITS if problem["m"] <= limit), problem["m"])
     if problem["batch"]:  # the count of tiles must stay in range
         max_rows = typical["m"]
     return problem | {"m": max_rows, "config": config}
-
-
-@lru_cache(maxsize=1024)
-def _best_config(parameters: tuple[tuple[str, Any], ...], target: Target, gpu: str) -> Any:
-    from ptxgen.registry.matmul import heuristics, rules
-    from ptxgen.registry.matmul.config import GemmConfig
-    from ptxgen.registry.tuning.winners import usual_tuning
-
-    variant = find_variant("Gemm")
-    p = variant.parameters(variant.read_options(dict(parameters))).matmul
-    if tuned := usual_tuning().config(variant, dict(parameters), target.name, gpu):
-        with suppress(UsageError):
-            rules.check(p, config := GemmConfig.parse(tuned), target)
-            return config
-    return heuristics.pick(p, target)
 
 
 def _sizes(call: Call) -> tuple[dict[str, Any], tuple[int, ...]]:

@@ -1,6 +1,5 @@
 """Multiplying by a `Weight` whose scales are separate tensors: preparing x, and choosing the `MixedGemm`."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,22 +7,14 @@ from ptxgen.dtypes import DType, f32, parse_dtype
 from ptxgen.epilogue import Epilogue
 from ptxgen.errors import UnsupportedError, UsageError
 from ptxgen.registry.ops.activations import gathering, quantization
-from ptxgen.registry.ops.call import FLOATS, Call, size_class
+from ptxgen.registry.ops.call import FLOATS, Call
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.epilogues import Accumulator, hand_over, tensors_of
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.weight import Stored, layer_in
-from ptxgen.registry.tuning.winners import row_class
 from ptxgen.runtime.devices import DeviceLike
 from ptxgen.runtime.plan import inspect
 
-MAX_ROWS = 65535 * 16
-"""The max rows of x in one product."""
-
-ROW_CLASSES = tuple(sorted({1, 2, 4, 8, 16, 32, 48, 64, 96, 192, *map(row_class, range(128, MAX_ROWS, 128))}))
-"""`ops.linear` changes its matmul kernel only just past these row counts, as `ops.warm_up` assumes."""
-
-_ROW_CLASSES = (8, 16, 32, 64, 96, 128, 192, 256, 512, 1024, 2048, MAX_ROWS)
 _FIRST_FP8_SM = 89
 
 _types: dict[Any, DType] = {}
@@ -113,10 +104,8 @@ def _quantizing(call: Call, name: str, scheme: str) -> Choice:
     return quantization(call, layer.activations, layer.x_group)
 
 
-def mixed_gemm(
-    call: Call, scheme: str, epilogue: Epilogue, result: DType, classes: Sequence[int] = _ROW_CLASSES
-) -> dict[str, Any]:
-    """Pass the arrays that `activations` gave, and the epilogue's. It gives all parameters but the form."""
+def mixed_gemm(call: Call, scheme: str, epilogue: Epilogue, result: DType) -> dict[str, Any]:
+    """Pass the arrays that `activations` gave, and the epilogue's. In the parameters, `m` is exact."""
     layer = layer_in(scheme)
     assert layer
     if layer.scales_x:
@@ -130,7 +119,7 @@ def mixed_gemm(
     x = call.rows("x")
     rows = call.rows("indices", axes=0) if "indices" in call else x
     epilogue = hand_over(call, epilogue, Accumulator(rows.leading, layer.n, groups=layer.experts), result)
-    problem = {"m": size_class(rows.count, classes), "layer": replace(layer, output=result.name)}
+    problem = {"m": rows.count, "layer": replace(layer, output=result.name)}
     strided = {"strided": True} if are_apart(call, "x", *tensors_of(call, epilogue)) else {}
     return problem | {"epilogue": epilogue} | strided
 

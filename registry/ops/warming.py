@@ -6,8 +6,8 @@ from typing import Any
 from ptxgen.errors import UsageError
 from ptxgen.registry.common.row_options import BATCH_CLASSES
 from ptxgen.registry.ops.call import Call
+from ptxgen.registry.ops.configs import MAX_ROWS, ROW_CLASSES
 from ptxgen.registry.ops.epilogues import traced
-from ptxgen.registry.ops.layers import MAX_ROWS, ROW_CLASSES
 from ptxgen.registry.ops.placeholders import Placeholder
 from ptxgen.registry.ops.weights import linear
 from ptxgen.runtime.devices import DeviceLike

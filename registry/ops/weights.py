@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from ptxgen.blocks.vectors import VECTOR_BYTES
-from ptxgen.dtypes import DType, f32, parse_dtype, s32, s64
+from ptxgen.dtypes import DType, bf16, f32, parse_dtype, s32, s64
 from ptxgen.epilogue import Epilogue, Scalar, Tensor
 from ptxgen.epilogue.epilogue import EpilogueLike
 from ptxgen.epilogue.graph import TermGraph
@@ -17,19 +17,21 @@ from ptxgen.registry.catalog import find_variant
 from ptxgen.registry.ops import layers
 from ptxgen.registry.ops.activations import gathering
 from ptxgen.registry.ops.call import Call, size_class
+from ptxgen.registry.ops.configs import MAX_ROWS, with_few_kernels
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.epilogues import Accumulator, Operands, hand_over, sort_operands, tensors_of, traced
-from ptxgen.registry.ops.gemm import with_config
-from ptxgen.registry.ops.layers import MAX_ROWS, are_apart, refuse_experts, result_type
+from ptxgen.registry.ops.layers import are_apart, refuse_experts, result_type
 from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
+from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.weight import Weight, layer_in, stored_in
 from ptxgen.runtime.devices import DeviceLike
 
 _SMALL_M = 16
 """The rows of x that the GEMV serves with one pass over the weights."""
 _GEMV_ROWS = (1, 2, 4, 8, _SMALL_M, MAX_ROWS)
-_GEMM_ROWS = (32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048, MAX_ROWS)
-"""The row counts that GEMMs are built for. They lie close, so that rounding up to one wastes little."""
+_DENSE_GEMV_ROWS = (1, 4, 8, _SMALL_M, MAX_ROWS)
+_PROMOTING_ROWS = 64
+"""Up to this many rows, promoting groups of 128 costs less than scaling each weight."""
 
 
 def linear(
@@ -113,7 +115,23 @@ def _choose_mixed(
     result = result_type(call, epilogue, out_dtype, parse_dtype(x_type))
     problem = layers.mixed_gemm(call, scheme, epilogue, result)
     computation = "batch_invariant" if batch_invariant else "form=dense"
-    return "MixedGemm", problem | {"computation": computation, "constant_weights": constant_weights}
+    rows, layer = problem["m"], problem["layer"]
+    scale_first = not batch_invariant and _suits_scale_first(layer, rows, epilogue, result)
+    problem |= {"computation": computation, "constant_weights": constant_weights}
+    problem |= _flags(scale_first=scale_first)
+    return "MixedGemm", with_few_kernels(call, "MixedGemm", problem, rows)
+
+
+def _suits_scale_first(layer: Layer, rows: int, epilogue: Epilogue, result: DType) -> bool:
+    """Where it is quicker, no scale can overflow, and the weights are rounded no more coarsely than y."""
+    if layer.scales_x or not layer.group or (layer.group >= 128 and rows <= _PROMOTING_ROWS):
+        return False
+    if layer.weights == "e2m1" and layer.scales == "e4m3":
+        return True
+    is_exact = layer.scales == "e8m0" and layer.zeros == "none"
+    types = {output.dtype or result for output in epilogue.graph.outputs.values() if not output.reduction}
+    is_coarse = types == {bf16} and len(types) == len(epilogue.outputs)
+    return layer.activations == "bf16" and (is_exact or is_coarse)
 
 
 def _read_arithmetic(given: str) -> str:
@@ -139,17 +157,24 @@ def _choose_linear(
     # Under batch invariance, the count of rows must not choose between kernels that round differently.
     takes_gemm = batch_invariant or (x.count > _SMALL_M and _is_aligned(call))
     if takes_gemm and format.storage == dtype:
-        problem = {"m": max(x.count, 1), "n": n, "k": k, "batch_invariant": batch_invariant}
+        problem: dict[str, Any] = {"m": max(x.count, 1), "n": n, "k": k, "batch_invariant": batch_invariant}
         return _dense_gemm(call, problem, epilogue, result)
     if result != dtype:  # these kernels give the type of x to every array that states none
         arrays = [name for name, source in epilogue.inputs.items() if source.kind is not Scalar]
         epilogue = epilogue.typed(**dict.fromkeys((*arrays, *epilogue.outputs), result))
     shared = {"k": k, "n": n // epilogue.span, "format": format, "dtype": dtype, "epilogue": epilogue}
     shared |= {"strided": are_apart(call, *tensors_of(call, epilogue))} | _flags(fused_gate=epilogue.span > 1)
-    if takes_gemm and isinstance(format, QuantizedFormat) and arithmetic != "f32":
-        rows = size_class(x.count, _GEMM_ROWS)
-        return "QuantizedGemm", shared | {"m": rows} | _flags(batch_invariant=batch_invariant)
-    shared["m"] = MAX_ROWS if batch_invariant else size_class(x.count, _GEMV_ROWS)
+    is_quantized = isinstance(format, QuantizedFormat)
+    # With a long k, the GEMM can win even at small M, since each CTA of the GEMV converts all of x.
+    may_take_gemm = takes_gemm or (x.count > 2 and call.target.name == "sm_90a" and _is_aligned(call))
+    if may_take_gemm and is_quantized and arithmetic != "f32":
+        problem = shared | _flags(batch_invariant=batch_invariant)
+        problem = with_few_kernels(call, "QuantizedGemm", problem, x.count)
+        if takes_gemm or problem["config"].engine == "wgmma":
+            return "QuantizedGemm", problem
+    shared["m"] = (
+        MAX_ROWS if batch_invariant else size_class(x.count, _GEMV_ROWS if is_quantized else _DENSE_GEMV_ROWS)
+    )
     return "QuantizedGemv", shared | {"constant_weights": constant_weights, "arithmetic": arithmetic}
 
 
@@ -174,7 +199,7 @@ def _dense_gemm(call: Call, problem: dict[str, Any], epilogue: Epilogue, result:
     if are_apart(call, *matrices) or not _is_aligned(call):
         row_bytes = problem["n"] // epilogue.span * result.bytes
         problem |= {"strided": True, "align": math.gcd(call.alignment(*matrices), row_bytes)}
-    return "Gemm", with_config(call, problem, None)
+    return "Gemm", with_few_kernels(call, "Gemm", problem, problem["m"])
 
 
 def embedding(

@@ -28,7 +28,7 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
         parts = (16, 32, 64) if p.w.is_direct else (16, 32, 64, 128)
         yield part in parts and part <= tile, f"part_{axis} is one of {parts}, and within the tile"
     yield c.math_threads <= 256, "a CTA has at most 8 warps"
-    threads = p.resident_ctas * c.math_threads
+    threads = c.blocks * c.math_threads
     yield threads <= target.resident_threads, f"{target} has room for {target.resident_threads} threads"
     yield from tiled_rules(p, c, target)
     stages = p.stages(c, target)
@@ -138,64 +138,91 @@ class Multistage(TiledLoop):
         return acc
 
     def _multiply_decoded(self, work: Work) -> RegisterTile:
-        """The ring's stages are parts of x. Where a k-tile has several, its weights need one stage only."""
-        b, c, p, x, parts = self.b, self.config, self.p, self.stages.x, self.stages.x.parts
+        b, c = self.b, self.config
         tile = WarpTile(work, self.first_n, c.part_n, self.first_m, c.part_m)
-        accumulators = Accumulators(b, p, self.stages, self.atom, tile)
-        reader = FragmentReader(b, x.tiles, "b", c.part_m, self.first_m)
-        columns, span = c.tile_k // parts, p.promotion_span(c.tile_k)
-        mma_k = 8 * FRAGMENT_BYTES // self.atom.bits
+        accumulators = Accumulators(b, self.p, self.stages, self.atom, tile, self.p.promotes)
+        reader = FragmentReader(b, self.stages.x.tiles, "b", c.part_m, self.first_m)
         for plane in self.stages.planes:
             plane.begin(work)
-
-        b.comment("Fill all stages but one")
-        for stage in range(c.stages - 1):
-            self._copy_part(work, b.value(work.first_k_tile), stage, stage, with_w=stage == 0)
-        reading, writing = b.var(u32, 0), b.var(u32, c.stages - 1)
-        if not p.promotes:
+        if not self.p.promotes:
             accumulators.clear()
-        for k_tile in work.k_tiles(b, "k_tiles"):
-            for k in range(0, c.tile_k, mma_k):
-                part, within = divmod(k, columns)
-                if within == 0:
-                    b.comment("Multiply the next stage, and refill the one that was read last")
-                    self._wait_for_stage()
-                if k == 0:
-                    accumulators.decoder.take(reading if parts == 1 else 0, k_tile)
-                if p.promotes and k % span == 0:
-                    accumulators.clear()
-                # Without a branch around them, the copies can hide behind the first MMAs.
-                if within == (mma_k if parts == 1 else 0):
-                    self._copy_part(work, k_tile, part + c.stages - 1, writing, with_w=part == 1)
-                if k == 0 and p.w.rescales:
-                    accumulators.decoder.rescale(accumulators.acc)
-                offset = within * self.atom.bits // x.tiles.dtype.bits
-                accumulators.mma(k, reader.read(x.tiles.stage(reading), offset))
-                if p.promotes and (k + mma_k) % span == 0:
-                    accumulators.promote(reading, k_tile, k)
-                if within + mma_k == columns:
-                    self._rotate(reading, writing)
+        (self._whole_k_tiles if self.stages.x.parts == 1 else self._parts_of_x)(work, accumulators, reader)
         wait_for_copies(b)
         b.barrier()
         return accumulators.result()
 
-    def _copy_part(self, work: Work, k_tile: Value, ahead: int, stage: Index, with_w: bool) -> None:
-        """Start on the part of x that lies `ahead` of the start of `k_tile`.
+    def _whole_k_tiles(self, work: Work, accumulators: Accumulators, reader: FragmentReader) -> None:
+        """The next k-tile's first fragments are read before this one's last MMA, which hides them."""
+        b, c, p, decoder, x = self.b, self.config, self.p, accumulators.decoder, self.stages.x.tiles
+        span, mma_k = p.promotion_span(c.tile_k), 8 * FRAGMENT_BYTES // self.atom.bits
 
-        A whole k-tile brings its weights. Otherwise they come `with_w`: first those of `k_tile`, and later
-        those of the next, once its own are in registers.
-        """
-        b, x = self.b, self.stages.x
-        if x.parts == 1:
+        def copy(k_tile: Value, stage: Index) -> None:
             for plane in self.stages.planes:
-                plane.copy(work, k_tile + ahead, stage)
-        else:
-            with b.when(k_tile + 1 < work.end_k_tile if ahead >= x.parts else None):
-                x.copy(work, k_tile * x.parts + ahead, stage)
-            with b.when(k_tile + 1 < work.end_k_tile if ahead and with_w else None):
-                for plane in self.stages.with_w if with_w else ():
-                    plane.copy(work, k_tile + int(ahead > 0), 0)
-        commit_copies(b)
+                plane.copy(work, k_tile, stage)
+            commit_copies(b)
+
+        b.comment("Fill all stages but one")
+        for stage in range(c.stages - 1):
+            copy(b.value(work.first_k_tile) + stage, stage)
+        reading, writing = b.var(u32, 0), b.var(u32, c.stages - 1)
+        self._wait_for_stage()
+        carried = [each.map(lambda word: b.var(u32, word)) for each in (decoder.peek(0), reader.read(x, 0))]
+
+        b.comment("Multiply one k-tile, and refill the stage of the one before")
+        for k_tile in work.k_tiles(b, "k_tiles"):
+            decoder.take(reading, k_tile, carried[0])
+            present = carried[1]
+            for k in range(0, c.tile_k, mma_k):
+                weights, ends_span = decoder.decode(k), p.promotes and (k + mma_k) % span == 0
+                promote = accumulators.promotion(reading, k_tile, k) if ends_span else None
+                if k + mma_k == c.tile_k:
+                    self._wait_for_stage()
+                    self._rotate(reading, writing)
+                    words = decoder.peek(reading)
+                following = reader.read(
+                    x.stage(reading), (k + mma_k) % c.tile_k * self.atom.bits // x.dtype.bits
+                )
+                if k == 0:
+                    copy(k_tile + (c.stages - 1), writing)
+                if p.promotes and k % span == 0:
+                    accumulators.clear()
+                accumulators.mma(weights, present)
+                if promote:
+                    promote()
+                present = following
+            carried[0].set(words)
+            carried[1].set(present)
+
+    def _parts_of_x(self, work: Work, accumulators: Accumulators, reader: FragmentReader) -> None:
+        """The ring's stages are parts of x. The weights need one, being in registers after the first."""
+        b, c, x, decoder = self.b, self.config, self.stages.x, accumulators.decoder
+        first, columns = b.value(work.first_k_tile), c.tile_k // x.parts
+        b.comment("Fill all stages but one")
+        for plane in self.stages.w:
+            plane.copy(work, first, 0)
+        for stage in range(c.stages - 1):
+            x.copy(work, first * x.parts + stage, stage)
+            commit_copies(b)
+        reading, writing = b.var(u32, 0), b.var(u32, c.stages - 1)
+        for k_tile in work.k_tiles(b, "k_tiles"):
+            goes_on = k_tile + 1 < work.end_k_tile
+            for part in range(x.parts):
+                b.comment("Refill the stage that was read last, and multiply the next")
+                self._wait_for_stage()
+                with b.when(goes_on if part + c.stages - 1 >= x.parts else None):
+                    x.copy(work, k_tile * x.parts + (part + c.stages - 1), writing)
+                if part == 1:
+                    with b.when(goes_on):
+                        for plane in self.stages.w:
+                            plane.copy(work, k_tile + 1, 0)
+                commit_copies(b)
+                if part == 0:
+                    decoder.take(0, k_tile)
+                    decoder.rescale(accumulators.acc)
+                for k in range(0, columns, 8 * FRAGMENT_BYTES // self.atom.bits):
+                    fragments = reader.read(x.tiles.stage(reading), k)
+                    accumulators.mma(decoder.decode(part * columns + k), fragments)
+                self._rotate(reading, writing)
 
     def _wait_for_stage(self) -> None:
         """The oldest has then arrived, and every warp has done with the one before it."""

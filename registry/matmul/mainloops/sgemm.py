@@ -29,7 +29,7 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
         yield 1 <= part <= 16 and tile % part == 0, f"part_{axis} is 1 to 16, and divides tile_{axis}"
     threads = c.math_threads
     yield threads <= MAX_BLOCK_THREADS, f"a CTA has at most {MAX_BLOCK_THREADS} threads, not {threads}"
-    yield c.stages == 2, "fma has 2 stages"
+    yield c.stages == 2 and c.blocks == 1, "fma has 2 stages, and takes no blocks"
     yield c.tile_k <= 32, "tile_k is at most 32"
     loads = -(-(c.tile_m + c.tile_n) * c.tile_k // threads)
     wanted = c.accumulators + 2 * (c.part_m + c.part_n) + loads + 20

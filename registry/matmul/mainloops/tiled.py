@@ -25,8 +25,11 @@ _ONES = {"f16": 0x3C003C00, "bf16": 0x3F803F80, "e4m3": 0x38383838, "s8": 0x0101
 def tiled_rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     yield from p.w.rules(c)
     yield p.w.is_direct or p.x.values.k_major, "decoded weights need the rows of x to run along k"
-    yield not p.promotes_long_k or c.accumulators <= 64, "so long a k leaves registers for 64 accumulators"
-    needed = p.resident_ctas * p.stages(c, target).shared_bytes
+    yield (
+        not p.promotes_long_k or p.promotes_with(c) or c.accumulators <= 64,
+        "so long a k leaves registers for 64 accumulators",
+    )
+    needed = c.blocks * p.stages(c, target).shared_bytes
     yield needed <= target.shared_bytes, shared_memory_rule(needed, target)
 
 
@@ -45,8 +48,8 @@ class TiledLoop:
         b.launch(
             self.schedule.grid,
             threads,
-            cluster=c.cluster if c.cluster > 1 else None,
-            resident_blocks=p.resident_ctas,
+            cluster=c.split_k if c.scheduler == "in_cluster" else c.cluster if c.cluster > 1 else None,
+            resident_blocks=c.blocks,
             name="multiply" if b.entries else "",
         )
         b.comment(f"Configuration: {c}")
@@ -69,10 +72,12 @@ class TiledLoop:
 class Accumulators:
     """A warp's products of decoded weights, which are the rows, with rows of x, which are the columns."""
 
-    def __init__(self, b: Builder, p: Matmul, stages: Stages, atom: Atom, tile: WarpTile) -> None:
+    def __init__(
+        self, b: Builder, p: Matmul, stages: Stages, atom: Atom, tile: WarpTile, promotes: bool
+    ) -> None:
         self.b, self.p, self.stages, self.atom, self.tile = b, p, stages, atom, tile
         self.decoder = p.w.decoder(b, stages, tile)
-        self._total = RegisterTile.zeros(b, f32, tile.n, tile.m) if p.promotes else None
+        self._total = RegisterTile.zeros(b, f32, tile.n, tile.m) if promotes else None
 
     def clear(self) -> None:
         """Give the MMA new accumulators."""
@@ -80,8 +85,8 @@ class Accumulators:
         self.acc = RegisterTile.zeros(b, dtype, tile.n, tile.m)
         self._x_sums = RegisterTile.zeros(b, dtype, 16, tile.m) if self.p.w.has_shifts else None
 
-    def mma(self, k: int, x: Fragments) -> None:
-        self.acc.mma(self.atom, self.decoder.decode(k), x)
+    def mma(self, weights: Fragments, x: Fragments) -> None:
+        self.acc.mma(self.atom, weights, x)
         if self._x_sums:
             self._x_sums.mma(self.atom, ones(self.b, self.atom), x)
 
@@ -101,16 +106,22 @@ class Accumulators:
 
         return start
 
-    def promote(self, stage: Index, k_tile: Value, k: int) -> None:
-        """Scale the MMA's accumulators, for the group that column `k` is in, and add them to the f32 ones."""
-        assert self._total
-        self.b.comment("Promote: scale this group's accumulators into the f32 ones")
-        x_scales, own = None, self.tile.first_m + self.b.lane % 4 * 2
+    def promotion(self, stage: Index, k_tile: Value, k: int) -> Callable[[], None]:
+        """Read the scales of the group that column `k` is in, and give the function that promotes by them."""
+        x_scales, factors, own = None, self.decoder.factors(k), self.tile.first_m + self.b.lane % 4 * 2
         if self.stages.x_scales:
-            entries = self.stages.x_scales.entries(stage, k_tile, k, own, self.acc.columns)
+            columns = RegisterTile.of(16, self.tile.m, lambda *_: ()).columns
+            entries = self.stages.x_scales.entries(stage, k_tile, k, own, columns)
             x_scales = ColumnValues({column: entry.load() for column, entry in entries.items()})
-        promoted = scaled(self.acc, self.decoder.factors(k), self._x_sums, x_scales, self._total)
-        self._total.update(lambda _, value: value, promoted)
+
+        def promote() -> None:
+            assert self._total
+            self.b.comment("Promote: scale this group's accumulators into the f32 ones")
+            self._total.update(
+                lambda _, new: new, scaled(self.acc, factors, self._x_sums, x_scales, self._total)
+            )
+
+        return promote
 
     def result(self) -> RegisterTile:
         self.b.comment("Apply the scales that are the same all along k")

@@ -4,44 +4,61 @@ One or two consumer warpgroups multiply with `wgmma`. Plain weights are read fro
 Others are decoded into registers, while the tensor cores work on the columns before.
 """
 
+import operator
 from collections.abc import Callable, Iterator
+from itertools import product
 
 from ptxgen.blocks import tma, wgmma
 from ptxgen.blocks.mbarrier import MBarrier
-from ptxgen.blocks.mma import WARPGROUP
+from ptxgen.blocks.mma import WARPGROUP, find_atom
 from ptxgen.blocks.pipeline import Ring, Slot, arrive_remote, publish_barriers, sync_cluster
-from ptxgen.blocks.register_tile import RegisterTile
+from ptxgen.blocks.register_tile import ColumnValues, RegisterTile, RowValues
 from ptxgen.blocks.tile_copy import commit_copies, wait_for_copies
-from ptxgen.dtypes import pred, u32
-from ptxgen.ptx import Builder, Index, Value
+from ptxgen.dtypes import f32, pred, u32
+from ptxgen.ptx import Builder, Index, Value, fma, minimum
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Inputs
 from ptxgen.registry.matmul.mainloops.tiled import Accumulators, TiledLoop, tiled_rules
 from ptxgen.registry.matmul.operands.base import Rules, WarpTile
+from ptxgen.registry.matmul.operands.packed import PackedRows
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.scheduler import DynamicScheduler, Work
 from ptxgen.registry.matmul.split_k import Partials
-from ptxgen.registry.matmul.stages import BARRIER_BYTES, TilePlane, Tiles
+from ptxgen.registry.matmul.stages import BARRIER_BYTES, TablePlane, TilePlane, Tiles
 from ptxgen.targets import Target
 
 _REGISTERS = {False: (40, 232), True: (56, 224)}
 """Of a producer's thread and of a consumer's, by whether the producers make copies of their own."""
 _BATCH = 4
 """The MMAs whose weights are decoded together, while those of the batch before are multiplied."""
+_SLAB = 128
+"""The most columns that are promoted at a time, where both operands are in shared memory."""
 
 
 def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     (side, width), (first, second) = c.sides, ("tile_n", "tile_m") if c.swap else ("tile_m", "tile_n")
-    yield c.part_m == c.part_n == 0 and p.resident_ctas == 1, "part and blocks are for mma and fma"
+    yield c.part_m == c.part_n == 0, "part is for mma and fma"
     yield not p.f16_accumulators, "f16_sums is for mma"
-    if not p.w.is_direct:
-        yield c.swap, "decoded weights are wgmma's 64-row operand, so say swap"
+    if not p.is_direct(c):
         yield side == 64 or (side == 128 and not c.pingpong), "tile_n is 64, or 128 without pingpong"
+    elif not p.w.is_direct:
+        yield _takes_codes_directly(p, c), "decoded weights are wgmma's 64-row operand, so say swap"
     yield side in (64, 128, 256), f"{first} is 64, 128 or 256"
     yield width <= 256 and (width % 16 == 0 or width == 8), f"{second} is 8, or a multiple of 16 up to 256"
-    held, room = c.accumulators * (1 + p.promotes + p.w.has_shifts), 192 if p.w.is_direct else 128
+    held, room = c.accumulators, 192
+    if not p.is_direct(c):
+        held, room = c.accumulators * (1 + p.promotes + p.w.has_shifts), 128
+    room = room if c.blocks == 1 else 32 * (3 - c.consumers)
     yield held <= room, f"a thread has registers for {room} accumulators, not {held}"
     yield c.cluster in (1, 2, 4), "a cluster has 1, 2 or 4 CTAs"
+    yield (
+        c.blocks <= 4 - c.consumers and (c.blocks == 1 or c.scheduler != "dynamic"),
+        "that is too many blocks",
+    )
+    yield (
+        c.scheduler != "in_cluster" or (2 <= c.split_k <= 8 and c.cluster == 1 and not c.pingpong),
+        "in_cluster takes a split_k from 2 to 8, and neither cluster nor pingpong",
+    )
     yield from tiled_rules(p, c, target)
     stages = p.stages(c, target)
     yield (
@@ -59,6 +76,15 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
             )
 
 
+def _takes_codes_directly(p: Matmul, c: GemmConfig) -> bool:
+    """FP8 needs no decoding, if a k-tile has one scale for each row of x and one for each slab of weights."""
+    w = p.w
+    if not (isinstance(w, PackedRows) and p.x.is_fp8 and w.fields == 1 and not w.has_zero_points):
+        return False
+    is_uniform = not w.group or (c.tile_n in (64, 128, 256) and w.uniform_rows % min(c.tile_n, _SLAB) == 0)
+    return is_uniform and p.promotion_span(c.tile_k) == c.tile_k
+
+
 def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
     WarpSpecialised(b, p, c, inputs).emit()
 
@@ -66,15 +92,20 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
 class WarpSpecialised(TiledLoop):
     def __init__(self, b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
         warp_tile = (c.tile_m, 16) if c.swap else (16, c.tile_n)
-        super().__init__(b, p, c, inputs, warp_tile, WARPGROUP * (c.consumers + 1))
+        # A lone producer warp leaves room for more CTAs, but only a whole warpgroup can hand over its
+        # registers.
+        producers = 32 if c.blocks > 1 and p.stages(c, b.target).takes_tma else WARPGROUP
+        super().__init__(b, p, c, inputs, warp_tile, WARPGROUP * c.consumers + producers)
         stages, warps, self.atom = self.stages, 4 * c.consumers, p.warpgroup_atom(c, b.target)
         self.maps = [m for plane in stages.planes if plane.takes_tma for m in plane.use_tma(self.schedule)]
         in_ring = stages.with_w if stages.x.parts > 1 else stages.planes
         self.loaded = [plane for plane in in_ring if plane.takes_tma]
         self.copied = [plane for plane in in_ring if not plane.takes_tma]
-        room = b.target.shared_bytes - b.entry.shared_bytes - BARRIER_BYTES - p.rows.shared_bytes
-        self.output.stage_by_tma(warps, room)
         self.partials = Partials(b, self.schedule)
+        room = (
+            b.target.shared_bytes_each(c.blocks) - b.entry.shared_bytes - BARRIER_BYTES - p.rows.shared_bytes
+        )
+        self.output.stage_by_tma(warps, room)
         consumers, producers = c.math_threads // 32, bool(self.loaded) + WARPGROUP * bool(self.copied)
         self.ring = Ring.declare(b, "ring", c.stages, consumers=consumers * c.cluster, producers=producers)
         self.x_ring = self.ring
@@ -94,7 +125,7 @@ class WarpSpecialised(TiledLoop):
         publish_barriers(b)
         self.schedule.start()
         with b.when(warp >= producer):
-            if c.consumers > 1:
+            if c.consumers > 1 and c.blocks == 1:
                 wgmma.set_registers(b, few, more=False)
             if self.copied:
                 self._produce(b.thread.x - 32 * producer)
@@ -105,7 +136,7 @@ class WarpSpecialised(TiledLoop):
                 with b.when(warp == producer + 1), b.when(tma.elect(b)):
                     self.dynamic.serve()
         with b.otherwise():
-            if c.consumers > 1:
+            if c.consumers > 1 and c.blocks == 1:
                 wgmma.set_registers(b, many, more=True)
             self._consume(warp)
         if self.dynamic and c.cluster > 1:
@@ -209,23 +240,25 @@ class WarpSpecialised(TiledLoop):
             self.output.write(work, warp, row, column, acc.transposed() if c.swap else acc)
 
     def _multiply(self, work: Work, first: Index) -> RegisterTile:
-        if self.p.w.is_direct:
+        promotes = self.p.promotes_with(self.config)
+        if self.p.is_direct(self.config):
+            if promotes:
+                return self._scale_direct(work, first, self._multiply_slabs(work, first))
+            if not self.p.w.is_direct:
+                return self._scale_direct(work, first, self._multiply_direct(work, first))
             like = RegisterTile.of(*self._shape, lambda *_: ())
             return self.in_runs(work, like, lambda run: self._multiply_direct(run, first))
         b, tile_m = self.b, self.config.tile_m
         tile = WarpTile(work, b.thread.x // 32 % 4 * 16 + first, 16, 0, tile_m)
-        accumulators = Accumulators(b, self.p, self.stages, self.atom, tile)
+        accumulators = Accumulators(b, self.p, self.stages, self.atom, tile, promotes)
         accumulators.clear()
-        (self._multiply_promoting if self.p.promotes else self._multiply_pipelined)(work, accumulators)
+        (self._multiply_promoting if promotes else self._multiply_pipelined)(work, accumulators)
         return accumulators.result()
 
     def _multiply_direct(self, work: Work, first: Index) -> RegisterTile:
         """Both operands are read from shared memory. One k-tile's MMAs stay in flight behind the next."""
         b, c, atom, slot = self.b, self.config, self.atom, self.slot
-        left, right = self.stages.planes[::-1] if c.swap else self.stages.planes
-        assert isinstance(left, Tiles) and isinstance(right, Tiles)
-        descriptors = left.descriptor(first), right.descriptor()
-        acc = RegisterTile.unset(b, atom.sums, *self._shape)
+        descriptors, acc = self._descriptors(first), RegisterTile.unset(b, atom.sums, *self._shape)
 
         def start_k_tile(is_first: bool) -> None:
             rows, columns = (descriptor.stage(slot.stage) for descriptor in descriptors)
@@ -247,6 +280,85 @@ class WarpSpecialised(TiledLoop):
         wgmma.wait(b)
         self._release(self.ring, in_use)
         return acc
+
+    def _descriptors(self, first: Index) -> tuple[wgmma.Descriptor, wgmma.Descriptor]:
+        x, w = self.stages.x, self.stages.w[0]
+        assert isinstance(x, Tiles) and isinstance(w, Tiles)
+        left, right = (w, x) if self.config.swap else (x, w)
+        return left.descriptor(first), right.descriptor()
+
+    def _multiply_slabs(self, work: Work, first: Index) -> RegisterTile:
+        """FP8 from shared memory, promoted at each k-tile. A slab at a time leaves room for a large tile."""
+        b, c, slot, stages, (tops, width) = self.b, self.config, self.slot, self.stages, self._shape
+        room = 2 * max(192 - c.accumulators, 8) if stages.with_w == stages.w[:1] else _SLAB
+        columns = max(n for n in range(8, min(width, room) + 1, 8) if width % n == 0)
+        atom = find_atom(f"m64n{columns}k{self.atom.k}", self.atom.a, self.atom.b)
+        descriptors, total = self._descriptors(first), RegisterTile.zeros(b, f32, tops, width)
+        acc = RegisterTile.zeros(b, f32, 16, columns)
+        own, slabs = self._own_row(first), list(product(tops, range(0, width, columns)))
+        for k_tile in work.k_tiles(b, "multiply"):
+            self._wait_full()
+            x, w = (descriptor.stage(slot.stage) for descriptor in descriptors)
+            x_scales = (
+                stages.x_scales.entries(slot.stage, k_tile, 0, own, total.rows) if stages.x_scales else {}
+            )
+            scales = {row: entry.load() for row, entry in x_scales.items()}
+            w_scales = {left: self._slab_scale(k_tile, left) for left in range(0, width, columns)}
+            if stages.with_w != stages.w[:1]:
+                self._finish_reads()
+            # With a constant here, ptxas would give each slab registers of its own, and spill.
+            never = k_tile == work.end_k_tile + 1 if len(slabs) > 1 else False
+            for top, left in slabs:
+                wgmma.fence(b)
+                for k in range(0, c.tile_k, atom.k):
+                    acc.wgmma(atom, x.at(top, k), w.at(left, k), accumulate=k > 0 or never)
+                wgmma.commit(b)
+                wgmma.wait(b)
+                if (top, left) == slabs[-1]:
+                    self._release(self.ring, slot.stage)
+                factors = {row: _product(scales.get(top + row), w_scales[left]) for row in acc.rows}
+                for (row, column), pair in acc.blocks.items():
+                    for value, variable in zip(pair, total.blocks[top + row, left + column], strict=True):
+                        factor = factors[row]
+                        b.move(variable, value + variable if factor is None else fma(value, factor, variable))
+            slot.advance()
+        return total
+
+    def _own_row(self, first: Index) -> Value:
+        """This lane's first row of `wgmma`'s `a`."""
+        return self.b.thread.x // 32 % 4 * 16 + self.b.lane // 4 + first
+
+    def _slab_scale(self, k_tile: Value, left: int) -> Value | None:
+        w, (_, *tables) = self.p.w, self.stages.w
+        if not tables:
+            return None
+        assert isinstance(w, PackedRows) and isinstance(tables[0], TablePlane)
+        return w.tables["scales"].load(
+            tables[0].entries(self.slot.stage, k_tile, 0, self.b.value(left), [0])[0]
+        )
+
+    def _scale_direct(self, work: Work, first: Index, acc: RegisterTile) -> RegisterTile:
+        """Apply the scales that are the same all along k. Here the weights' rows are the columns."""
+        p, w, inputs = self.p, self.p.w, self.stages.inputs
+        if w.is_direct:
+            return acc
+        assert isinstance(w, PackedRows) and p.x.scales
+        buffers, rows = inputs.w_of(work.matrix), RowValues()
+        common, own = (
+            self.b.value(w.final_scale(buffers, on_tensor_cores=True), f32),
+            self._own_row(first) + work.row,
+        )
+        for row in acc.rows:
+            table = inputs.x_of(p.x.scales.name, work.matrix)
+            index, exists = inputs.rows.source(table, own + row, work.row_end)
+            rows[row] = common if p.x.group else table[index].load(exists) * common
+        if "scales" in w.tables and not w.group:
+            own = work.column + self.b.lane % 4 * 2
+            entries = {column: buffers["scales"] + minimum(own + column, w.n - 1) for column in acc.columns}
+            acc = acc.map(
+                operator.mul, ColumnValues({c: w.tables["scales"].load(e) for c, e in entries.items()})
+            )
+        return acc.map(operator.mul, rows)
 
     def _multiply_pipelined(self, work: Work, accumulators: Accumulators) -> None:
         """Each batch is decoded while the one before is multiplied, so a k-tile has at least two of them."""
@@ -297,7 +409,7 @@ class WarpSpecialised(TiledLoop):
                 for k in range(first, first + span, batch):
                     accumulators.wgmma(range(k, k + min(batch, span), self.atom.k), x, 0, afresh=k == first)()
                 wgmma.wait(b)
-                accumulators.promote(slot.stage, k_tile, first)
+                accumulators.promotion(slot.stage, k_tile, first)()
             self._finish_reads()
             self._release(self.ring, slot.stage)
             slot.advance()
@@ -321,3 +433,7 @@ class WarpSpecialised(TiledLoop):
             arrive_remote(ring.empty[stage], lane % cluster, tells)
         else:
             ring.empty[stage].arrive(tells)
+
+
+def _product(a: Value | None, b: Value | None) -> Value | None:
+    return b if a is None else a if b is None else a * b

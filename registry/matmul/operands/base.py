@@ -57,8 +57,12 @@ class Factors(NamedTuple):
 class WeightDecoder(ABC):
     """One warp's way through the weights of one tile."""
 
+    def peek(self, stage: Index) -> Fragments:
+        """The first words of a stage, for the `mma` loop to read early and to hand to `take`."""
+        return Fragments({})
+
     @abstractmethod
-    def take(self, stage: Index, k_tile: Value) -> None:
+    def take(self, stage: Index, k_tile: Value, peeked: Fragments | None = None) -> None:
         """Turn to the next k-tile, which has arrived in `stage`."""
 
     def read_ahead(self, columns: int) -> None:  # noqa: B027
@@ -135,6 +139,11 @@ class WeightOperand(ABC):
     @abstractmethod
     def row_bytes(self) -> int:
         """What a row's codes take."""
+
+    @property
+    def decode_cycles(self) -> float:
+        """For the cost model: about how long an SM takes to decode 64 rows of 256 weights."""
+        return 0 if self.is_direct else 500
 
     @abstractmethod
     def rules(self, c: GemmConfig) -> Rules:

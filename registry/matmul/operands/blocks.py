@@ -76,6 +76,11 @@ class BlockWeights(WeightOperand):
     def rounds(self) -> bool:
         return isinstance(self.format, QuantizedFormat)
 
+    @property
+    def decode_cycles(self) -> float:
+        """Blocks that start at any byte take longer, both to copy and to read."""
+        return 1100 if self.format.row_bytes(K_TILE) % CHUNK_BYTES or self.row_bytes % CHUNK_BYTES else 800
+
     def declare(self, b: Builder, matrices: Sequence[Size], read_early: bool) -> dict[str, Pointer]:
         format, shape = self.format, (*matrices, *self.format.shape(self.rows, self.k))
         if self.interleaved:
@@ -268,7 +273,7 @@ class _BlockDecoder(WeightDecoder):
         self._own = tile.first_n + b.lane // 4
         self._amax = {row: b.var(f32, 0) for row in range(0, tile.n, 8)}
 
-    def take(self, stage: Index, k_tile: Value) -> None:
+    def take(self, stage: Index, k_tile: Value, peeked: Fragments | None = None) -> None:
         """The whole k-tile goes into registers, so its stage is free at once."""
         read = {row: self.w.read(self.tile.work, k_tile, stage, self._own + row) for row in self._amax}
         self._ratios, self._pairs = RowValues(), {}

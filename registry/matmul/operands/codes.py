@@ -1,6 +1,7 @@
 """A `Layer`'s weights: int4, int8, FP4 or FP8 codes, with scales and zero points in tensors of their own.
 
-Codes are widened to the activations' width, exactly but for a power of two, and scaled after the MMA. Masking
+Codes are widened to the activations' width, exactly but for a power of two, and scaled after the MMA or,
+with `scale_first`, before it. Masking
 one field out of every element of a word gives a whole register at once; the packer orders the weights to
 suit.
 """
@@ -14,7 +15,7 @@ import numpy as np
 
 from ptxgen.blocks.register_tile import RowValues
 from ptxgen.blocks.vectors import narrow
-from ptxgen.dtypes import Array, bf16x2, f16, f16x2, f32, s8, s32, u8, u32
+from ptxgen.dtypes import Array, bf16, bf16x2, f16, f16x2, f32, s8, s32, u8, u32
 from ptxgen.expr import Size
 from ptxgen.ptx import Builder, Pointer, Value, fma, maximum
 from ptxgen.registry.matmul.operands.base import Factors
@@ -33,10 +34,11 @@ _MIN_E8M0 = 0x00400000
 class ScaledCodes(PackedRows):
     layer: Layer
     """Of one matrix, with no bias."""
+    scale_first: bool = False
 
     @staticmethod
-    def of(layer: Layer) -> "ScaledCodes":
-        return ScaledCodes(layer.n, layer.k, replace(layer, experts=0, bias=False))
+    def of(layer: Layer, scale_first: bool = False) -> "ScaledCodes":
+        return ScaledCodes(layer.n, layer.k, replace(layer, experts=0, bias=False), scale_first)
 
     @property
     def bits(self) -> int:
@@ -69,7 +71,29 @@ class ScaledCodes(PackedRows):
 
     @property
     def has_shifts(self) -> bool:
-        return self.layer.zeros != "none" and not self._subtracts_zeros
+        return self.layer.zeros != "none" and not (self._subtracts_zeros or self.scale_first)
+
+    @property
+    def promotion_group(self) -> int:
+        return 0 if self.scale_first else self.group
+
+    @property
+    def rounds(self) -> bool:
+        """A float code has so few bits that its product with an FP8 scale or a power of two is exact."""
+        return self.scale_first and not (
+            self.layer.scales == "e8m0" or (self.layer.weights, self.layer.scales) == ("e2m1", "e4m3")
+        )
+
+    @property
+    def decode_cycles(self) -> float:
+        widening = (
+            255 if self.fields == 1 else 500 if self.layer.w.mantissa else 320 if self.mma_bits == 16 else 460
+        )
+        return widening + (10 if self.scale_first else 50) * max(256 // (self.group or 256) - 2, 0)
+
+    @property
+    def uniform_rows(self) -> int:
+        return self.layer.block
 
     @property
     def has_zero_points(self) -> bool:
@@ -82,7 +106,7 @@ class ScaledCodes(PackedRows):
 
     @cached_property
     def _widening(self) -> "_Widening":
-        return _Widening(self.layer)
+        return _Widening(self.layer, self.scale_first)
 
     def declare(self, b: Builder, matrices: Sequence[Size], read_early: bool) -> dict[str, Pointer]:
         buffers = super().declare(b, matrices, read_early)
@@ -93,6 +117,21 @@ class ScaledCodes(PackedRows):
     def unpack(self, entries: Mapping[str, RowValues], b: Builder, rows: Sequence[int]) -> Unpacking:
         widening, zeros, shifts = self._widening, entries.get("zeros", RowValues()), None
         addends = {row: widening.addend(zeros[row] if self._subtracts_zeros else None) for row in rows}
+        if self.scale_first:
+            scales = {
+                row: widening.twice(scale * widening.scale_gain) for row, scale in entries["scales"].items()
+            }
+            offsets = {
+                r: widening.twice(-zeros[r] * entries["scales"][r])
+                for r in zeros
+                if not self._subtracts_zeros
+            }
+
+            def register(word: Value, field: int, row: int) -> Value:
+                pair = widening.register(word, field, addends[row]).view(scales[row].dtype)
+                return fma(pair, scales[row], offsets.get(row, -0.0)).view(u32)
+
+            return Unpacking(register)
         if self.has_shifts:
             unit, base = widening.unit, -widening.excess * widening.unit
             shifts = RowValues({r: fma(zeros[r], -unit, base) for r in rows})
@@ -110,7 +149,8 @@ class ScaledCodes(PackedRows):
         return weight * entries["scales"] if "scales" in entries else weight
 
     def final_scale(self, buffers: Mapping[str, Pointer], on_tensor_cores: bool) -> Value | float:
-        inverse = 1 / self._widening.unit if on_tensor_cores else 1.0
+        unit = self._widening.unit * (self._widening.scale_gain if self.scale_first else 1)
+        inverse = 1 / unit if on_tensor_cores else 1.0
         return buffers["tensor_scale"].load() * inverse if self.layer.tensor_scale else inverse
 
     def dequantize(self, buffers: Mapping[str, Any]) -> Array:
@@ -124,7 +164,7 @@ class ScaledCodes(PackedRows):
 class _Widening:
     """From a word of codes to registers of the MMA's type."""
 
-    def __init__(self, layer: Layer) -> None:
+    def __init__(self, layer: Layer, scale_first: bool) -> None:
         x, w = layer.x, layer.w
         self.source = w
         self.operand = w if w.bits == x.bits else NUMBERS["e4m3"] if layer.has_fp8_x else x
@@ -133,8 +173,14 @@ class _Widening:
         if x.bits == 16:
             # One multiplication brings the largest code near 1, which leaves f16 accumulators room either
             # way.
-            largest = 2.0 ** (w.bias + 2 if w.mantissa else w.bits - 1)
+            largest = 1 if scale_first else 2.0 ** (w.bias + 2 if w.mantissa else w.bits - 1)
             self._gain = min(max(1 / (placed * largest), 1), 2.0**x.bias)
+        self.scale_gain = 1 / (placed * self._gain)
+        """What a scale is multiplied by, if it is applied before the MMA."""
+        if scale_first and w.mantissa and x.stored == bf16 and layer.scales in ("e4m3", "f16", "uint8"):
+            # These scales leave room in a bf16 for most of the gain, which spares each weight a
+            # multiplication.
+            self._gain, self.scale_gain = 1, 2.0**110
         self.unit = placed * self._gain
         """What a weight of 1 comes out as."""
         self._addend = -half * self.unit if x.bits == 16 else 0
@@ -157,7 +203,11 @@ class _Widening:
             # Code c stands for c - 8. Below 8 its magnitude is (c ^ 7) + 1, and from 8 on it is c & 7.
             is_negative = _move(~word, at + 3, 1, 0, operand)
             return (_move(word, at, 3, 0, operand) ^ is_negative * 0x87) + is_negative
-        if source.mantissa:
+        if (source.operand, operand.operand) == ("e2m1", "bf16"):
+            # One multiplication puts a copy of the code at the sign, and another at the exponent's low bits.
+            copies = (word >> at // 8 * 8 & 0x000F000F << at % 8) * (0x1040 >> at % 8)
+            placed = copies & 0x81C081C0
+        elif source.mantissa:
             placed = _widen_floats(word, at, source, operand)
         elif operand.bits == 16:
             # A code counts in subnormals anywhere in the low byte, which spares a shift.
@@ -169,19 +219,23 @@ class _Widening:
 
     def addend(self, zero: Value | None) -> Value | float:
         """For `register` to take off what the packer added, and any integer zero point."""
-        if zero is None:
-            return self._addend
-        return narrow([fma(zero, -self.unit, self._addend)] * 2, self.operand.stored)[0].view(self._pair)
+        return self._addend if zero is None else self.twice(fma(zero, -self.unit, self._addend))
+
+    def twice(self, value: Value) -> Value:
+        return narrow([value] * 2, self.operand.stored)[0].view(self._pair)
 
 
 def _load_entry(pointer: Pointer, kind: str) -> Value:
     """A scale or a zero point, as f32."""
     if pointer.dtype.bits > 8 or pointer.dtype == s8:
         return pointer.load().to(f32)
+    if kind == "e4m3":
+        # Loaded as a signed byte, its sign is in every high bit, so one shift serves both fields.
+        return (pointer.cast(s8).load().view(u32) << 20 & 0x87F00000).view(f32) * 2.0**120
     byte = pointer.cast(u8).load()
     if kind == "e8m0":
         return maximum(byte << _F32.mantissa, _MIN_E8M0).view(f32)
-    return _float_value(byte, NUMBERS[kind]) if kind == "e4m3" else byte.to(f32)
+    return byte.to(f32)
 
 
 def _float_value(code: Value, number: Number) -> Value:

@@ -74,6 +74,11 @@ class PackedRows(WeightOperand):
         """The weights of a row that share an entry of each table: a power of two, or 0 for all."""
         return 0
 
+    @property
+    def uniform_rows(self) -> int:
+        """The rows, from any multiple of this, that have the same entries."""
+        return 1
+
     @abstractmethod
     def unpack(self, entries: Mapping[str, RowValues], b: Builder, rows: Sequence[int]) -> Unpacking:
         """For the tensor cores. `entries` has each table's for this group."""
@@ -227,8 +232,11 @@ class _TileDecoder(PackedDecoder):
         if not w.group:
             self.unpacking(0)
 
-    def take(self, stage: Index, k_tile: Value) -> None:
-        self._stage, self._k_tile, self._words = stage, k_tile, {}
+    def peek(self, stage: Index) -> Fragments:
+        return self._reader.read(self._tiles.stage(stage), 0)
+
+    def take(self, stage: Index, k_tile: Value, peeked: Fragments | None = None) -> None:
+        self._stage, self._k_tile, self._words = stage, k_tile, {0: peeked} if peeked else {}
         if self.w.group:
             self._groups = {}
 

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol, TypeVar
 
-from ptxgen.options import parsed
+from ptxgen.options import flag, parsed
 from ptxgen.registry.matmul import reference as host
 from ptxgen.registry.matmul.build import matmul
 from ptxgen.registry.matmul.config import GemmConfig
@@ -29,6 +29,12 @@ def matmul_family(parameters: type[P], *, counts_flops: bool = True, is_tunable:
         lambda p: host.limit(p.matmul),
         (lambda p: p.matmul.flops) if counts_flops else None,
         (lambda p, target: ranked(p.matmul, target)) if is_tunable else None,
+    )
+
+
+def fast_accumulation_option() -> bool:
+    return flag(
+        False, "let FP8 products add up in Hopper's tensor cores, which is quicker but drops low bits"
     )
 
 

@@ -16,7 +16,12 @@ from ptxgen.registry.matmul.operands.dense import DenseWeights
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.rows import RowLayout
 from ptxgen.registry.matmul.variants.baselines import naive_gemm
-from ptxgen.registry.matmul.variants.family import config_option, is_auto, matmul_family
+from ptxgen.registry.matmul.variants.family import (
+    config_option,
+    fast_accumulation_option,
+    is_auto,
+    matmul_family,
+)
 from ptxgen.registry.quantize.layer import MAX_MATRICES
 from ptxgen.variant import Variant
 
@@ -56,6 +61,7 @@ class Gemm:
     batch_invariant: bool = flag(False, "a row's bits do not depend on how many rows there are")
     epilogue: ep.Epilogue = ep.option()
     config: GemmConfig | None = config_option("wgmma,tile=128x256x64,stages=4")
+    fast_accumulation: bool = fast_accumulation_option()
 
     def __post_init__(self) -> None:
         refusals = {
@@ -101,6 +107,7 @@ class Gemm:
             strided=self.strided,
             alignment=self.align,
             batch_invariant=self.batch_invariant,
+            fast_accumulation=self.fast_accumulation,
         )
 
     def _operand(self, name: str, outer: int, k_major: bool, strided: bool) -> GlobalMatrix:

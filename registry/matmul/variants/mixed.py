@@ -1,7 +1,7 @@
 """The mixed-precision GEMM, on a `Layer`: `x[m, k]` · `w`ᵀ → `y[m, n]`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ptxgen import epilogue as ep
@@ -15,7 +15,7 @@ from ptxgen.registry.matmul.inputs import Activations, GlobalMatrix
 from ptxgen.registry.matmul.operands.codes import ScaledCodes
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.rows import RowLayout
-from ptxgen.registry.matmul.variants.family import is_auto, matmul_family
+from ptxgen.registry.matmul.variants.family import fast_accumulation_option, is_auto, matmul_family
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.settings import Settings
 from ptxgen.utils.names import fold
@@ -55,6 +55,10 @@ class MixedConfig(Settings):
         ]
         return [("schedule", ",".join(shared)), *own]
 
+    @property
+    def merged(self) -> GemmConfig:
+        return replace(self.schedule, blocks=max(self.blocks, self.schedule.blocks))
+
     def __str__(self) -> str:
         return super().__str__().removeprefix("schedule=")
 
@@ -80,6 +84,11 @@ class MixedGemm:
         None, "such as mma,tile=64x128x128,part=64x32; by default the cost model's pick", _parse_config
     )
     strided: bool = strided_option("x, of y and of the epilogue's tensors")
+    scale_first: bool = flag(
+        False,
+        "scale the weights before the MMA, rounding them to x's 16-bit type; with f16, scales are below 128",
+    )
+    fast_accumulation: bool = fast_accumulation_option()
 
     def __post_init__(self) -> None:
         layer, form, outputs = self.layer, self.computation.form, self.fused.graph.outputs.values()
@@ -88,6 +97,8 @@ class MixedGemm:
             and form == "dense",
             f"the form {form} needs a layer with experts.": form in ("contiguous", "masked")
             and not layer.experts,
+            "scale_first is for scaled weights beside f16 or bf16.": self.scale_first
+            and (layer.scales_x or layer.scales == "none"),
             "f16_sums is for f16 activations.": self.computation.f16_sums and layer.activations != "f16",
             "the layer has a bias, so an epilogue must read `bias`, as gelu(acc + bias) does.": layer.bias
             and "bias" not in self.fused.inputs,
@@ -113,16 +124,16 @@ class MixedGemm:
         return Matmul(
             m=self.m,
             x=Activations(values, layer.x.operand, scales, layer.x_group),
-            w=ScaledCodes.of(layer),
+            w=ScaledCodes.of(layer, self.scale_first),
             epilogue=self.fused,
             result=layer.result,
             rows=RowLayout(kind, layer.experts, gathered=form == "indexed"),
-            config=self.config.schedule if self.config else None,
+            config=self.config.merged if self.config else None,
             strided=self.strided,
             batch_invariant=self.computation.batch_invariant,
             constant_weights=self.constant_weights,
             f16_accumulators=self.computation.f16_sums,
-            resident_ctas=self.config.blocks if self.config else 1,
+            fast_accumulation=self.fast_accumulation,
             argument_order=("indices", "w", "groups"),
         )
 

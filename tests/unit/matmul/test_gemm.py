@@ -45,8 +45,8 @@ def test_turing(dtype, device):
 @given(st.data())
 def test_drawn_shapes_and_configurations(data):
     sizes = st.one_of(st.integers(1, 150), st.integers(1, 20).map(lambda eights: 8 * eights))
-    options = {name: data.draw(sizes, name) for name in "mnk"}
-    options |= {name: data.draw(st.booleans(), name) for name in ("transpose_a", "transpose_b")}
+    options = {name: data.draw(sizes, label=name) for name in "mnk"}
+    options |= {name: data.draw(st.booleans(), label=name) for name in ("transpose_a", "transpose_b")}
     options["dtype"] = ptxgen.dtypes.parse_dtype(data.draw(st.sampled_from(["bf16", "f16", "f32", "s8"])))
     target = ptxgen.TARGETS[data.draw(st.sampled_from(["sm_90a", "sm_80"]))]
     config = data.draw(st.sampled_from(ranked(Gemm(**options).matmul, target)))

@@ -80,7 +80,7 @@ def test_the_ring_wraps(multiprocessors, target, format, m):
 )
 def test_the_schedule_for_large_weights(format, m, k, multiprocessors, device, monkeypatch):
     """A deep ring with few stages in flight, x held in registers, and blocks that share x in pairs."""
-    monkeypatch.setattr("ptxgen.registry.matmul.mainloops.streaming.plan._SMALL_WEIGHTS", 0)
+    monkeypatch.setattr("ptxgen.registry.matmul.mainloops.streaming.plan.SMALL_WEIGHTS", 0)
     if device == "cuda" and not TARGETS["sm_90"].runs_on(ptxgen.resolve_device(device).capability):
         pytest.skip("this GPU does not run sm_90")
     on = Simulator(multiprocessors) if device == "sim" else device

@@ -15,7 +15,7 @@ from ptxgen import Tuning, UsageError
 from ptxgen.cli import main
 from ptxgen.registry.matmul import heuristics, rules
 from ptxgen.registry.matmul.config import GemmConfig
-from ptxgen.registry.ops.gemm import _best_config
+from ptxgen.registry.ops.configs import best_config, forget_configs
 from ptxgen.registry.tuning import winners as tuning
 from ptxgen.registry.tuning.winners import Winner, row_class
 
@@ -96,7 +96,7 @@ def own_file(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     yield Tuning.own_file()
     tuning.usual_tuning.cache_clear()
-    _best_config.cache_clear()
+    forget_configs()
 
 
 def test_emit_reads_a_tuning_only_when_given_one(own_file):
@@ -111,13 +111,13 @@ def test_emit_reads_a_tuning_only_when_given_one(own_file):
 def test_ops_use_a_valid_winner(own_file, config, is_used):
     replace(WINNER, config=config).append_to(own_file)
     tuning.usual_tuning.cache_clear()
-    chosen = _best_config((("m", 128), ("n", 64)), ptxgen.TARGETS["sm_80"], "A GPU")
+    chosen = best_config("Gemm", (("m", 128), ("n", 64)), ptxgen.TARGETS["sm_80"], "A GPU")
     assert (str(chosen) == config) == is_used
 
 
 def ops_still_run():
     tuning.usual_tuning.cache_clear()
-    _best_config.cache_clear()
+    forget_configs()
     ones = np.ones((16, 16), np.float16)
     return (ptxgen.ops.gemm(ones, ones, device=ptxgen.Simulator()) == 16).all()
 
@@ -189,5 +189,5 @@ def test_tune_stores_a_winner_that_ops_then_use(own_file):
         str, heuristics.ranked(GEMM.parameters(GEMM.read_options(sizes)).matmul, target)[:3]
     )
     tuning.usual_tuning.cache_clear()
-    assert str(_best_config(tuple(sizes.items()), target, winner.gpu)) == winner.config
+    assert str(best_config("Gemm", tuple(sizes.items()), target, winner.gpu)) == winner.config
     assert (ptxgen.ops.gemm(np.ones((128, 1024), np.float16), np.ones((1024, 512), np.float16)) == 1024).all()

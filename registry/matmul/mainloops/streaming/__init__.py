@@ -21,7 +21,7 @@ from ptxgen.targets import MAX_GRID, Target
 
 def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     yield (
-        c == GemmConfig("mma", c.tile_m, c.tile_n, c.tile_k, c.stages, swap=True) and p.resident_ctas == 1,
+        c == GemmConfig("mma", c.tile_m, c.tile_n, c.tile_k, c.stages, swap=True),
         "mma with swap has no other setting but its tile and stages",
     )
     passes = p.rows.max_tile_rows(p.m, c.tile_m)

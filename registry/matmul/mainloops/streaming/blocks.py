@@ -10,11 +10,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from ptxgen.blocks import q8
+from ptxgen.blocks.mbarrier import MBarrier
+from ptxgen.blocks.pipeline import store_remote
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
 from ptxgen.blocks.row_stream import ROWS, skewed
 from ptxgen.blocks.tile_copy import wait_for_copies
 from ptxgen.blocks.vectors import load_floats, load_words
 from ptxgen.dtypes import f16, f32, u32
+from ptxgen.epilogue.patch import Run
 from ptxgen.ptx import Builder, Index, Pointer, Value, Var, fma, minimum, rsqrt
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Inputs
@@ -74,12 +77,14 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
         )
     cta = StreamingCta(b, p, c, inputs, plan, matrices)
     partner = Partner(b) if plan.paired else None
-    cta.run(lambda: _BlockConsumers(cta, engine(b, one_pass, plan.window, cta.warp, partner)).emit())
+    arrived = MBarrier.array(b, "inbox_arrived", 2, arrivals=1) if plan.window.splits > 1 else None
+    cta.run(lambda: _BlockConsumers(cta, engine(b, one_pass, plan.window, cta.warp, partner), arrived).emit())
 
 
 class _BlockConsumers:
-    def __init__(self, cta: StreamingCta, engine: Engine) -> None:
+    def __init__(self, cta: StreamingCta, engine: Engine, arrived: MBarrier | None) -> None:
         b, stream, window = cta.b, cta.stream, cta.plan.window
+        self.arrived, self.rounds = arrived, b.var(u32, 0) if arrived else None
         self.b, self.p, self.cta, self.engine, self.window = b, engine.p, cta, engine, window
         self.tile_row, self.walk = cta.tile_row, Walk(b, window)
         arrays = reduction_arrays(self.p, type(engine), window)
@@ -99,8 +104,8 @@ class _BlockConsumers:
         self.with_codebooks = {f: f.with_shared_codebook(self.b, 32 * self.window.warps) for f in used}
         self.cta.stream.start_consuming()
         self.b.wait_for_previous_kernel()
-        if is_whole:
-            self._bring_x(0)
+        if not self.window.loops:
+            self._bring_x(self.walk.own_window)
         for matrix in self.cta.matrices:
             k_tiles = matrix.k_tiles
             assert isinstance(k_tiles, BlockKTiles)
@@ -128,14 +133,15 @@ class _BlockConsumers:
     def _adding_up(self, matrix: StreamedMatrix, round: Round) -> Iterator[Callable[[list[Var]], None]]:
         """Gives a function to call with each tile's accumulators. The epilogue's loads go out first."""
         b, m, window, span, outputs = self.b, self.p.m, self.window, matrix.span, matrix.tile_outputs
-        is_last = None if window.count == 1 else b.value(round.window) == window.count - 1
+        is_last = b.value(round.window) == window.count - 1 if window.loops else None
         shares = []
         for first in range(0, window.round_tiles * m * outputs, 32 * window.warps):
             index = b.thread.x + first
             position, token, row = index // (m * outputs), index // outputs % m, index % outputs
-            tile = round.first + position * b.grid.x
+            tile = round.first + position * self.walk.workers
             exists = (position < window.round_tiles) & (tile < round.end)
-            where = exists if is_last is None else exists & is_last
+            finishes = row % window.splits == round.window if self.arrived else is_last
+            where = exists if finishes is None else exists & finishes
             corner = token + self.tile_row.row, (tile * outputs + row) * span
             bounds = self.tile_row.bounds if self.p.rows.matrices else {}
             shares.append((position, token, row, exists, matrix.epilogue.run(*corner, where=where, **bounds)))
@@ -148,18 +154,48 @@ class _BlockConsumers:
         yield publish
         b.comment("Add up the warps, and finish the tiles")
         self.cta.consumers.sync()
-        for position, token, row, exists, run in shares:
+        if self.arrived:
+            self._finish_in_cluster(matrix, round, published, shares)
+        for position, token, row, exists, run in () if self.arrived else shares:
             with b.when(exists):
                 totals = [self._total(round, position, token, row + i * outputs) for i in range(span)]
                 with b.when(is_last):
                     run.finish(self._normalised(totals, token))
         self.cta.consumers.sync()
 
+    def _finish_in_cluster(
+        self,
+        matrix: StreamedMatrix,
+        round: Round,
+        tiles: Value,
+        shares: list[tuple[Value, Value, Value, Value, Run]],
+    ) -> None:
+        """Each CTA finishes every `splits`th row, and gets all the CTAs' parts of those, its own too.
+
+        Rounds take the inbox's two halves in turn. No CTA can be two rounds ahead, since each waits for all.
+        """
+        b, splits, (outputs, span) = self.b, self.window.splits, (matrix.tile_outputs, matrix.span)
+        assert self.arrived and self.rounds is not None
+        inbox, arrived = self.shared["inbox"][self.rounds % 2], self.arrived[self.rounds % 2]
+        arrived.arrive_expecting(tiles * (self.p.m * outputs * span * f32.bytes), b.thread.x == 0)
+        for position, token, row, exists, _ in shares:
+            with b.when(exists):
+                for i in range(span):
+                    own = inbox[position, token, (row + i * outputs) // splits * splits + round.window]
+                    total = self._total(round, position, token, row + i * outputs)
+                    store_remote(own, [total], arrived, row % splits)
+        arrived.wait(self.rounds // 2 % 2)
+        self.rounds += 1
+        for position, token, row, exists, run in shares:
+            with b.when(exists):
+                first = inbox[position, token, (row // splits * splits).multiple_of(splits)]
+                run.finish([tree_reduce(load_floats(first + i * outputs, splits)) for i in range(span)])
+
     def _total(self, round: Round, position: Value, token: Value, row: Value) -> Value:
         by_warp = self.shared["warp_acc"]
         first, step = by_warp[position, 0, token, row], by_warp.strides[1]
         total = tree_reduce([(first + warp * step).load() for warp in range(self.window.warps)])
-        if self.window.count > 1:
+        if self.window.loops:
             carried = self.shared["carried_acc"][position + round.position, token, row]
             total += carried.load(where=self.b.value(round.window) > 0)
             carried.store(total)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from ptxgen.blocks import row_stream
 from ptxgen.blocks.row_stream import UNIT, RowStream
+from ptxgen.blocks.tma import prefetch_bytes
 from ptxgen.dtypes import u8, u64
 from ptxgen.epilogue import Tail
 from ptxgen.expr import MULTIPROCESSORS, RESIDENT_CLUSTERS, at_most
@@ -17,6 +18,10 @@ from ptxgen.registry.matmul.inputs import Inputs
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.rows import TileRow
 
+SMALL_WEIGHTS = 14_000_000
+"""Up to this many bytes, half an SM holds nearly all of a CTA's share."""
+PREFETCH_BYTES = 32_000
+"""What a CTA brings into L2 while it waits for earlier kernels. With more, x would queue behind them."""
 PANEL_TILES = 8
 """If x takes several windows, each serves a *panel* of this many tiles, whose totals wait in shared
 memory."""
@@ -57,6 +62,13 @@ class Window:
     round_tiles: int
     """How many tiles make a *round*. Adding up their accumulators makes the warps meet, so it is done
     seldom."""
+    splits: int = 1
+    """Split-K: above 1, a cluster has a CTA for each window, and they all take the same tiles."""
+
+    @property
+    def loops(self) -> bool:
+        """Whether a CTA goes through several windows."""
+        return self.count > self.splits
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +78,7 @@ class StreamPlan:
     window: Window
     stages: int
     stages_in_flight: int
+    prefetch_bytes: int
     resident_ctas: int = 1
     """Two for small weights, so that the next launch loads nearly all of its own while this one runs. For
     others one, with a ring so deep that it goes on filling until x has come."""
@@ -138,16 +151,18 @@ class Walk:
 
     def __init__(self, b: Builder, window: Window) -> None:
         self.b, self.window, self._dealt = b, window, 0
+        self.worker, self.workers = b.block.x // window.splits, b.grid.x // window.splits
+        self.own_window: Index = b.block.x % window.splits if window.splits > 1 else 0
 
     def rounds(self, tiles: int, on_window: Callable[[Index], None] = lambda _: None) -> Iterator[Round]:
         """For the next matrix. If there are several windows, `on_window` is called at the start of each."""
-        b, ctas, each = self.b, self.b.grid.x, self.window.round_tiles
+        b, ctas, each = self.b, self.workers, self.window.round_tiles
         # Each matrix starts with the CTA at which the one before it stopped.
-        own = (b.block.x + ctas - b.value(self._dealt) % ctas) % ctas if self._dealt else b.block.x
+        own = (self.worker + ctas - b.value(self._dealt) % ctas) % ctas if self._dealt else self.worker
         self._dealt += tiles
-        if self.window.count == 1:
+        if not self.window.loops:
             for first in b.range(own, tiles, ctas * each, name="round"):
-                yield Round(first, tiles, 0, 0)
+                yield Round(first, tiles, self.own_window, 0)
             return
         for panel in b.range(own, tiles, ctas * PANEL_TILES, name="panel"):
             for window in b.range(self.window.count, name="window"):
@@ -158,7 +173,7 @@ class Walk:
                         yield Round(first, tiles, window, position)
 
     def tiles(self, round: Round) -> Iterator[Value]:
-        ctas = self.b.grid.x
+        ctas = self.workers
         end = minimum(round.first + ctas * self.window.round_tiles, round.end)
         return self.b.range(round.first, end, ctas, name="tile")
 
@@ -186,13 +201,12 @@ class StreamingCta:
         self.b, self.p, self.config, self.inputs, self.plan, self.matrices = b, p, c, inputs, plan, matrices
         self._transport, warps = RowStream.kind(b.target), plan.window.warps
         tiles = sum(matrix.tiles for matrix in matrices)
-        ctas = (
-            2 * at_most(-(-tiles // 2), RESIDENT_CLUSTERS) if plan.paired else at_most(tiles, MULTIPROCESSORS)
-        )
+        cluster, workers = 2 if plan.paired else plan.window.splits, -(-tiles // (1 + plan.paired))
+        ctas = cluster * at_most(workers, RESIDENT_CLUSTERS if cluster > 1 else MULTIPROCESSORS)
         b.launch(
             grid=(ctas, inputs.rows.max_tile_rows(c.tile_m)),
             block=32 * (warps + self._transport.producer_warps),
-            cluster=2 if plan.paired else None,
+            cluster=cluster if cluster > 1 else None,
             resident_blocks=plan.resident_ctas,
         )
         b.release_next_kernel()
@@ -216,6 +230,8 @@ class StreamingCta:
         with b.when(self.warp >= warps, "consumers"):
             b.comment("Producers: stream the weights")
             if not self.p.constant_weights:
+                if b.target.sm >= 90 and not self._found and plan.prefetch_bytes:
+                    self._prefetch()
                 b.wait_for_previous_kernel()
             self._produce()
         with b.otherwise():
@@ -224,6 +240,20 @@ class StreamingCta:
                 consume()
         for matrix in self.matrices:
             matrix.epilogue.finish_reductions()
+
+    def _prefetch(self) -> None:
+        """Weights that earlier kernels may be writing cannot be read yet, but they can come as far as L2."""
+        b, matrix, slot, walk = self.b, self.matrices[0], self.stream.row(), Walk(self.b, self.plan.window)
+        k_tiles, each = matrix.k_tiles, self.plan.prefetch_bytes // self.stream.rows
+        window_bytes = min(walk.window.columns // k_tiles.columns * k_tiles.nbytes, k_tiles.row_bytes)
+        first = b.value(walk.own_window) * window_bytes
+        nbytes = minimum(k_tiles.row_bytes - first, min(each, window_bytes))
+        end = minimum(walk.worker + max(round(each / window_bytes), 1) * walk.workers, matrix.tiles)
+        with b.when(slot < self.stream.rows):
+            for tile in b.range(walk.worker, end, walk.workers, name="prefetch"):
+                prefetch_bytes(
+                    matrix.buffer(slot), matrix.start(0, tile, slot, wide=True) + first.to(u64), nbytes
+                )
 
     def _produce(self) -> None:
         stream, walk, index = (

@@ -22,6 +22,8 @@ from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Inputs
 from ptxgen.registry.matmul.mainloops.streaming.frame import (
     PANEL_TILES,
+    PREFETCH_BYTES,
+    SMALL_WEIGHTS,
     KTiles,
     StreamedMatrix,
     StreamingCta,
@@ -86,7 +88,13 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
     assert isinstance(w, PackedRows)
     k_tiles, epilogue = _k_tiles(w, c), p.epilogue.declare(b, **p.frame(inputs))
     window = Window(c.tile_k, k_tiles.count, WARPS, PANEL_TILES)
-    plan = StreamPlan(k_tiles=[k_tiles], window=window, stages=c.stages, stages_in_flight=_STAGES_IN_FLIGHT)
+    plan = StreamPlan(
+        k_tiles=[k_tiles],
+        window=window,
+        stages=c.stages,
+        stages_in_flight=_STAGES_IN_FLIGHT,
+        prefetch_bytes=PREFETCH_BYTES // (1 + (w.n * w.row_bytes <= SMALL_WEIGHTS)),
+    )
     matrix = StreamedMatrix([inputs.w[w.codes.name]], w.n, 1, ROWS, k_tiles, epilogue)
     cta = StreamingCta(b, p, c, inputs, plan, [matrix])
     b.comment(f"Configuration: {c}")
@@ -187,7 +195,7 @@ class _StreamDecoder(PackedDecoder):
         """Turn to a window: this lane's `ldmatrix` address in the first stage, and the tables' half."""
         self._own, self._half = own, half
 
-    def take(self, stage: Index, k_tile: Value) -> None:
+    def take(self, stage: Index, k_tile: Value, peeked: Fragments | None = None) -> None:
         """Here `stage` counts bytes, and `k_tile` is the tile's position in its panel."""
         self._stage, self._words, self._groups = self._own + stage, {}, {}
         self.read_ahead(self.cta.config.tile_k // WARPS)

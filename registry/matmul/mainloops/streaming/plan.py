@@ -16,13 +16,20 @@ from ptxgen.registry.matmul.mainloops.streaming.engine import (
     formats,
 )
 from ptxgen.registry.matmul.mainloops.streaming.float_engines import DirectEngine, FloatEngine, HalfEngine
-from ptxgen.registry.matmul.mainloops.streaming.frame import PANEL_TILES, StreamPlan, Window
+from ptxgen.registry.matmul.mainloops.streaming.frame import (
+    PANEL_TILES,
+    PREFETCH_BYTES,
+    SMALL_WEIGHTS,
+    StreamPlan,
+    Window,
+)
 from ptxgen.registry.matmul.mainloops.streaming.integer_engines import (
     Dp4aEngine,
     Int16Dp4aEngine,
     Int16MmaEngine,
 )
-from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.registry.matmul.problem import GemvOptions, Matmul
+from ptxgen.registry.matmul.scheduler import SMS_IN_CLUSTERS
 from ptxgen.targets import Target
 
 WARP_COLUMNS = 256
@@ -32,11 +39,12 @@ _MAX_INTEGER_ROWS = 2
 """The integer engines repeat their work for each row of x. Beyond this, decoding to f16 once is cheaper."""
 _SMALL_ARRAYS = 512
 """Bytes of shared memory for barriers and alignment."""
-_SMALL_WEIGHTS = 14_000_000
-"""Up to this many bytes, half an SM holds nearly all of a CTA's share."""
 _IN_FLIGHT = 60_000
 """The bytes that a CTA has on their way, on sm_90. These fill the memory bus. With more, x and the end of the
 launch before would queue behind them."""
+_MIN_SPLIT_K = 1536
+_LONG_X = 57_000
+"""From this many values of x, and up to twice as many, half of them leave room for a ring and all do not."""
 _TOTALS_PITCH = ROWS + 4
 """Floats for each row of x, padded so that the lanes of an MMA store to different banks."""
 
@@ -57,7 +65,9 @@ def choose_engine(p: Matmul, target: Target) -> type[Engine]:
 def reduction_arrays(p: Matmul, engine: type[Engine], window: Window) -> Arrays:
     """What the consumers need beside the engine's, to add up their accumulators and the norm's squares."""
     arrays: Arrays = {"warp_acc": (f32, (window.round_tiles, window.warps, p.m, _TOTALS_PITCH))}
-    if window.count > 1:
+    if window.splits > 1:
+        arrays["inbox"] = f32, (2, window.round_tiles, p.m, ROWS)
+    if window.loops:
         arrays["carried_acc"] = f32, (PANEL_TILES, p.m, ROWS)
     if p.x.norm:
         arrays["squares"] = f32, (p.m, window.columns // (engine.run_segments(p, window) * SEGMENT_COLUMNS))
@@ -83,12 +93,16 @@ def _candidates(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) 
     as_read = [format.for_rows_of(k) for format in formats(p)]
     enough = -(-k // min(BlockKTiles.of(format, k, 1, spread).columns for format in as_read))
     max_warps, max_stages = min(asked, enough), min(c.stages, RowStream.kind(target).max_stages)
-    for warps in [asked] if p.gemv.exact_warps else [max_warps, *(n for n in (4, 2, 1) if n < max_warps)]:
+    whole = [asked] if p.gemv.exact_warps else [max_warps, *(n for n in (4, 2, 1) if n < max_warps)]
+    choices = [*_split_k(p, c, enough, target), *((warps, 1) for warps in whole)]
+    for warps, splits in choices:
         k_tiles = [BlockKTiles.of(format, k, warps, spread) for format in as_read]
         stage_bytes = c.tile_n * max(each.pitch for each in k_tiles)
         for ctas in (2, 1) if warps <= 8 and _suits_two_ctas(p, target) else (1,):
-            for window in _windows(p, math.lcm(SEGMENT_COLUMNS, *(t.columns for t in k_tiles)), warps, ctas):
-                if ctas == 2 and window.count > 1 and engine.keeps_x_whole:
+            for window in _windows(
+                p, math.lcm(SEGMENT_COLUMNS, *(t.columns for t in k_tiles)), warps, ctas, splits
+            ):
+                if ctas == 2 and window.loops and engine.keeps_x_whole:
                     break
                 arrays = engine.arrays(p, window) | reduction_arrays(p, engine, window)
                 used = sum(dtype.bytes * math.prod(shape) for dtype, shape in arrays.values())
@@ -99,10 +113,31 @@ def _candidates(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) 
                     window=window,
                     stages=min(room // stage_bytes, max_stages),
                     stages_in_flight=_stages_in_flight(p, engine, target, stage_bytes),
+                    prefetch_bytes=PREFETCH_BYTES if not _is_small(p) else PREFETCH_BYTES // 2 * (p.m <= 2),
                     resident_ctas=ctas,
                     paired=engine is HalfEngine and window.count == 1 and _suits_pairs(p, target),
                     hoists=_has_registers_to_hoist(p, k_tiles, window, ctas),
                 )
+
+
+def _split_k(p: Matmul, c: GemmConfig, units: int, target: Target) -> list[tuple[int, int]]:
+    """The warps and the splits, if a cluster should share out k. k is `units` times one warp's columns.
+
+    That pays where whole tiles leave many SMs idle, and where all of x would not fit beside the ring.
+    """
+    if target.sm != 90 or p.more or p.x.norm or p.gemv != GemvOptions(p.gemv.arithmetic) or c.tile_n != ROWS:
+        return []
+    tiles = -(-p.w.n // ROWS)
+    rounds = {
+        s: -(-tiles // (SMS_IN_CLUSTERS[s] // s)) / s
+        for s in (1, 2, 4)
+        if s == 1 or p.w.k >= _MIN_SPLIT_K * s
+    }
+    splits = min(rounds, key=rounds.__getitem__)
+    if rounds[splits] > 0.8 * rounds[1]:
+        splits = 2 if p.m > _MAX_INTEGER_ROWS and p.m * p.w.k in range(_LONG_X, 2 * _LONG_X) else 1
+    own = -(-units // splits)
+    return [(-(-own // -(-own // (10 if splits == 4 else 8))), splits)] * (splits > 1)
 
 
 def _has_registers_to_hoist(p: Matmul, k_tiles: Sequence[BlockKTiles], window: Window, ctas: int) -> bool:
@@ -116,7 +151,7 @@ def _has_registers_to_hoist(p: Matmul, k_tiles: Sequence[BlockKTiles], window: W
 
 
 def _is_small(p: Matmul) -> bool:
-    return sum(w.n * w.row_bytes for w, _ in p.projections) <= _SMALL_WEIGHTS
+    return sum(w.n * w.row_bytes for w, _ in p.projections) <= SMALL_WEIGHTS
 
 
 def _suits_two_ctas(p: Matmul, target: Target) -> bool:
@@ -136,9 +171,14 @@ def _stages_in_flight(p: Matmul, engine: type[Engine], target: Target, stage_byt
     return max(2, stages - 1 if bound_by_arithmetic else stages)
 
 
-def _windows(p: Matmul, step: int, warps: int, ctas: int) -> Iterator[Window]:
+def _windows(p: Matmul, step: int, warps: int, ctas: int, splits: int) -> Iterator[Window]:
     """Ways to take x in equal parts of whole k-tiles, the largest first, and for each the longest round."""
     steps = -(-p.w.k // step)
+    if splits > 1:
+        size = -(-steps // splits)
+        if -(-steps // size) == splits:
+            yield from (Window(size * step, splits, warps, tiles, splits) for tiles in (8, 4)[p.m > 8 :])
+        return
     counts = {"any": range(1, steps + 1), "whole": [1], "chunks": [steps]}[p.gemv.x_in_shared]
     for size in sorted({-(-steps // count) for count in counts}, reverse=True):
         for round_tiles in {1: [8], 2: [4]}.get(p.m, [4, 2] if ctas == 1 else [2]):
