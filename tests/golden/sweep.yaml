@@ -44,6 +44,8 @@ kernels:
   - {kernel: Gemm, m: 70, n: 72, k: 4400, batch_invariant: [false, true], align: [2, 16]}
   - {kernel: Gemm, m: 70, n: 80, k: 104, epilogue: [bias_residual, swiglu, linear_clamp, linear_bias_gelu, layer_norm_statistics, gelu_erf_backward, "cast(acc, e4m3)"]}
   - {kernel: Gemm, m: [1, 16, 64, 512, 4096], n: [1024, 14336], k: 4096, dtype: bf16, transpose_b: true}
+  - {kernel: Gemm, target: sm_90a, m: 20, n: 200, k: 1024, transpose_b: true, config: ["wgmma,tile=32x128x64,swap,split_k=3,in_cluster,blocks=2", "wgmma,tile=64x64x64,split_k=8,in_cluster"]}
+  - {kernel: Gemm, target: sm_90a, m: 170, n: 200, k: 304, dtype: e4m3, transpose_b: true, fast_accumulation: true, config: "wgmma,tile=256x176x128"}
 
   # GGUF weights
   - {kernel: QuantizedGemm, targets: [sm_75, sm_80, sm_90a], m: 19, n: 37, k: 768, format: &formats [f32, f16, bf16, q2_k, q3_k, q4_k, q5_k, q6_k, q4_0, q4_1, q5_0, q5_1, q8_0, iq4_nl, iq4_xs, mxfp4]}
@@ -70,6 +72,8 @@ kernels:
   - {kernel: QuantizedGemv, targets: [sm_75, sm_100, sm_120], k: 2304, n: 37, m: [1, 2, 16], format: [q4_k, q8_0, f16], dtype: f16}
   - {kernel: QuantizedGemv, k: 2304, n: 37, m: [1, 8], norm: true, epilogue: [swiglu, residual], constant_weights: true}
   - {kernel: QuantizedGemv, k: 14336, n: 4096, m: [1, 2, 4, 16], format: [q4_k, q6_k], dtype: bf16}
+  - {kernel: QuantizedGemm, target: sm_90a, m: 20, n: 150, k: 1024, format: q4_k, config: "wgmma,tile=32x64x256,swap,split_k=4,in_cluster,blocks=3"}
+  - {kernel: QuantizedGemv, target: sm_90a, k: [3328, 6400], n: 37, m: [1, 6], format: q6_k}
   - {kernel: QuantizedQkv, k: 2304, n: 70, kv_dim: 20, m: [1, 5], v_format: [q4_k, q6_k], epilogue: bias}
   - {kernel: [Dequant, Embedding], target: sm_80, k: 768, n: 37, format: *formats, dtype: f16}
 
@@ -109,6 +113,12 @@ kernels:
   - {kernel: MixedGemm, m: 21, layer: "n=70,k=256,group=128,experts=3", computation: [form=indexed, form=contiguous, form=masked]}
   - {kernel: MixedGemm, m: 21, layer: "n=70,k=256,group=128", computation: [form=indexed, f16_sums, batch_invariant]}
   - {kernel: MixedGemm, m: [5, 40], layer: "n=64,k=2304,group=128,bias", epilogue: bias_residual, constant_weights: true}
+  - {kernel: MixedGemm, m: 40, layer: ["n=70,k=384,group=32,zeros=int8", "n=70,k=384,group=64,zeros=f16", "n=70,k=384,weights=e2m1,activations=bf16,scales=e4m3,group=16"], scale_first: true}
+  - kernel: MixedGemm
+    target: sm_90a
+    m: 70
+    layer: ["n=300,k=512,weights=e4m3,activations=e4m3,scales=f32", "n=300,k=512,weights=e4m3,activations=e4m3,scales=f32,group=128,block=128,x_group=128"]
+    config: wgmma,tile=128x256x128,cluster=2x1
 
   # Attention
   - {kernel: FlashAttention, targets: [sm_75, sm_80, sm_90a], seq_len: 150, head_dim: [64, 128], n_heads: 4, n_kv_heads: 2, causal: [false, true]}

@@ -20,6 +20,19 @@ def test_no_configuration_spills(options):
     assembles_cleanly(build(options))
 
 
+@pytest.mark.parametrize(
+    ("dtype", "config"),
+    [
+        ("f16", "wgmma,tile=64x128x64,swap,split_k=3,in_cluster,blocks=2"),
+        ("f16", "wgmma,tile=64x64x64,swap,split_k=8,in_cluster,blocks=3"),
+        ("e4m3", "wgmma,tile=128x256x128,stages=4"),
+        ("e4m3", "wgmma,tile=256x128x128"),
+    ],
+)
+def test_neither_sharing_an_sm_nor_promotion_spills(dtype, config):
+    assembles_cleanly(build({"n": 4096, "k": 4096, "transpose_b": True, "dtype": dtype, "config": config}))
+
+
 @pytest.mark.slow
 @each_problem
 def test_no_problem_spills(options):

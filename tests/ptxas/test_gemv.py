@@ -17,6 +17,11 @@ def test_three_formats_with_a_norm_and_sixteen_rows():
     )
 
 
+@pytest.mark.parametrize(("m", "format"), [(1, "q4_k"), (16, "q6_k")])
+def test_split_k_within_a_cluster(m, format):
+    check(ptxgen.build("QuantizedGemv", target="sm_90a", m=m, n=512, k=14336, format=format))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(60))
 def test_any_formats_rows_and_lengths(seed):

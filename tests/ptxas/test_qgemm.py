@@ -15,6 +15,12 @@ def test_the_largest_wgmma_tile_neither_spills_nor_serialises(format):
     )
 
 
+@pytest.mark.parametrize("format", ["q4_k", "q6_k"])
+def test_three_ctas_on_an_sm_do_not_spill(format):
+    config = "wgmma,tile=32x64x256,swap,split_k=4,in_cluster,blocks=3"
+    assembles_cleanly(build("sm_90a", format=format, m=32, n=4096, k=4096, config=config))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_90a", "sm_120"])
 @pytest.mark.parametrize("format", QUANTIZED)

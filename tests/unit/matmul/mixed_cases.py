@@ -15,6 +15,16 @@ SCHEMES = {
     "nvfp4": "weights=e2m1,scales=e4m3,group=16,tensor_scale",
     "w4a4": "activations=int4,group=128,x_group=64",
 }
+SCALED_FIRST = [
+    "group=32",
+    "group=32,activations=bf16,zeros=int8",
+    "group=64,zeros=f16",
+    SCHEMES["mxfp4"],
+    SCHEMES["nvfp4"],
+    "weights=e2m1,activations=bf16,scales=e4m3,group=16",
+    "weights=int8,group=128",
+    "weights=e4m3,activations=bf16,group=128",
+]
 MMA = "mma,tile=32x32x128,stages=3,part=16x16"
 WGMMA = "wgmma,tile=16x64x128,swap"
 

@@ -1,5 +1,7 @@
 """Every kind of `Weight` in `ops.linear`, `ops.embedding` and `ops.moe`."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,8 @@ import ptxgen
 from ptxgen import UsageError, Weight, ops, to_device
 from ptxgen import epilogue as ep
 from ptxgen.registry.ops import dispatch
+from ptxgen.registry.ops.configs import ROW_CLASSES
+from ptxgen.registry.quantize.weight import layer_in, scheme_of, stored_in, weight_of
 from tests.unit.quantize.cases import (
     BF16,
     GPTQ,
@@ -117,7 +121,18 @@ def test_batch_invariance(kind, dtype, device):
         )
 
 
-def test_few_kernels_serve_every_count_of_rows(monkeypatch):
+def blank_weight(kind, n, k):
+    """A small weight's scheme at any size. Its pages of zeros are never touched."""
+    small = stored_in(weight(kind))
+    if not (layer := layer_in(small.scheme)):
+        return Weight(np.zeros((n, small.w.shape[1] * k // K), small.w.dtype), kind)
+    large = small.map(lambda array: np.zeros((n, array.shape[1] * k // K), array.dtype))
+    return weight_of(large._replace(scheme=scheme_of(replace(layer, n=n, k=k))))
+
+
+@pytest.mark.parametrize("kind", ["f16", "q4_k", "w4a16"])
+@pytest.mark.parametrize(("n", "k"), [(6144, 4096), (4096, 4096), (28672, 4096), (4096, 14336)])
+def test_at_most_12_kernels_serve_a_shape_of_llama_3_8b(n, k, kind, monkeypatch):
     """Only the choices are made here: the products themselves would take minutes to simulate."""
     chosen = set()
 
@@ -126,8 +141,9 @@ def test_few_kernels_serve_every_count_of_rows(monkeypatch):
         raise InterruptedError
 
     monkeypatch.setattr(dispatch, "_load", note)
-    x, w = np.zeros((4096, K), F16), weight("w4a16", 48, K)
-    for rows in range(1, 4097, 7):
+    x, w = np.zeros((4096, k), F16), blank_weight(kind, n, k)
+    edges = [rows + past for rows in ROW_CLASSES if rows < 4096 for past in (0, 1)]
+    for rows in {*edges, *range(1, 4097, 39)}:
         with pytest.raises(InterruptedError):
             ops.linear(x[:rows], w, device="sim")
     assert 1 < len(chosen) <= 12
