@@ -18,10 +18,10 @@ from typing import Any
 
 import numpy as np
 
-from ptxgen import Kernel, PtxgenError, build, find_variant, native_target
+from ptxgen import Kernel, PtxgenError, build, native_target
 from ptxgen.checking import check
+from ptxgen.registry.ops.configs import best_config
 from ptxgen.registry.tuning.ceiling import read_ceiling
-from ptxgen.registry.tuning.winners import usual_tuning
 from ptxgen.runtime import resolve_device
 from ptxgen.runtime.timing import Copies, copies_needed, time_launches
 
@@ -41,9 +41,10 @@ class Contender:
 
 def tuned(name: str, **options: Any) -> Kernel:
     """A kernel with the configuration that `ops` would take: the tuned one, or the cost model's."""
-    target, gpu = native_target("cuda").name, resolve_device("cuda").name
-    config = usual_tuning().config(find_variant(name), options, target, gpu)
-    return build(name, target=target, config=config, **options)
+    target, gpu = native_target("cuda"), resolve_device("cuda").name
+    return build(
+        name, target=target, config=best_config(name, tuple(options.items()), target, gpu), **options
+    )
 
 
 def ours(kernel: Kernel, expected: Callable[..., Mapping[str, Any]] | None = None, **given: Any) -> Contender:

@@ -68,6 +68,9 @@ _PARTIAL_RATE = 30
 _START = 2400
 _FIX_UP = 2200
 _CLUSTER = 300
+_CLUSTER_FIX_UP = 600
+_CLUSTER_RATE = 14
+"""For partials that go to another CTA's shared memory."""
 _STREAM_K_TAX = 0.15
 """Stream-K's workers are at different k, so they share less in L2."""
 
@@ -130,7 +133,7 @@ def footprint(p: Matmul, c: GemmConfig, target: Target) -> int:
     if c.engine == "fma":
         return sgemm.shared_bytes(p, c)
     stages = p.stages(c, target)
-    if p.is_direct(c) or p.w.rescales:
+    if p.is_direct(c) or p.w.rescales or c.scheduler == "in_cluster":
         return stages.shared_bytes
     return (
         stages.shared_bytes
@@ -148,13 +151,16 @@ def estimate(p: Matmul, c: GemmConfig, target: Target) -> float:
     together, stored = min(load.items, residents), outputs * p.result.bytes
     memory = matrices * w.n * w.row_bytes / card.memory_bytes
     fix_up = (_FIX_UP + 4 * outputs * (load.splits + 1) / _PARTIAL_RATE) * (load.splits > 1)
+    if c.scheduler == "in_cluster":
+        fix_up = _CLUSTER_FIX_UP + 4 * outputs * (1 - 1 / c.split_k) / _CLUSTER_RATE
     if p.is_direct(c):
         epilogue = _DIRECT.tile + stored * (1 + c.swap + c.pingpong) / _DIRECT.store_rate
         hidden = load.items - 1 if c.pingpong else load.items * (1 - 1 / together)
         working = load.k_tiles * _direct(p, c, card, together) + (load.items - hidden - 1) * epilogue
         memory += matrices * rows * (w.row_bytes + w.n * p.result.bytes) / card.memory_bytes
         memory *= 1 + _IDLE_TAX * load.idle + _NARROW_TAX * _halvings(p, c)
-        outside = epilogue + _OVERLAP_TAX * min(working, memory) + _START + _CLUSTER * (c.cluster > 1)
+        outside = epilogue + _OVERLAP_TAX * min(working, memory) + _CLUSTER * (c.cluster > 1)
+        outside += _START * w.is_direct  # Coded weights were fitted without it.
         outside += _DIRECT.tile * load.items * (c.scheduler == "dynamic")
     elif w.rescales:
         working = load.k_tiles * _scaled_before(p, c, target, min(load.items, 256 // c.math_threads))
@@ -234,7 +240,7 @@ def _direct(p: Matmul, c: GemmConfig, card: _Card, together: int) -> float:
         side, width = c.sides
         reading = side // 64 * (64 + width) * k_bytes / _SHARED_RATE
         arithmetic = max(products * size / 2 / _WGMMA, _WGMMA_CHAIN * k_bytes / 32)
-        arithmetic += _PROMOTION * p.promotes_with(c)
+        arithmetic += _PROMOTION * p.promotes_with(c) * (1 if p.w.is_direct else 1.7)
         fetching += _MISSING_ROW * min(-p.m % (c.tile_m * c.cluster_m), c.tile_m) * k_bytes / 128
         fetching += w_bytes / fit.l2_rate * (_NARROW_PANELS ** _halvings(p, c) - 1)
     else:
@@ -272,7 +278,8 @@ def _scaled_after(p: Matmul, c: GemmConfig, target: Target, together: int) -> fl
         each_warp: float = _BOOKKEEPING + mmas * 16 * decodes + promoting
         issuing = products / 2 + each_warp * _LONE_WARP + _WGMMA_WAIT * max(promotions, 1)
         if p.w.promotion_group != p.w.group:  # The weights are scaled before the MMA.
-            return _slowest(products + 1.2 * p.w.decode_cycles * c.tile_k / 256, copies)
+            decoding = p.w.decode_cycles * c.tile_k / 256
+            return _slowest(products + 0.7 * decoding, products / 2 + 2.6 * decoding, copies)
     else:
         width = c.part_n + 8 * p.w.has_zero_points
         products = warps * mmas * c.part_m * width * 16 / _CARDS[target.sm].mma

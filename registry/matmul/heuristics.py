@@ -33,6 +33,8 @@ SMALL_M = 64
 def ranked(p: Matmul, target: Target) -> list[GemmConfig]:
     """The valid configurations that are worth considering, the most promising first."""
     tiled = _tiled(p, target, lambda c: _is_quick(p, c, target), _wide_shapes(p, target))
+    if splits := [c for shape in tiled for c in _cluster_splits(p, shape, target)]:
+        tiled = sorted([*tiled, *splits], key=lambda c: sort_key(p, c, target))
     return list(dict.fromkeys([*_for_small_m(p, target), *tiled]))
 
 
@@ -145,6 +147,22 @@ def _wide_shapes(p: Matmul, target: Target) -> list[GemmConfig]:
     return [c for c in deep if c.stages > 2]
 
 
+def _cluster_splits(p: Matmul, c: GemmConfig, target: Target) -> list[GemmConfig]:
+    """Beyond small M, the finest split of k within clusters that still runs in one wave."""
+    is_plain = (
+        c.engine == "wgmma" and not (c.splits or c.pingpong or c.scheduler == "dynamic") and c.cluster == 1
+    )
+    if not is_plain or p.m <= SMALL_M or p.w.rescales or p.rows != RowLayout() or c.tile_m not in (64, 128):
+        return []
+    tiles = -(-p.m // c.tile_m) * -(-p.w.n // c.tile_n)
+    splits = next((n for n in (8, 4, 3, 2) if tiles * n <= SMS_IN_CLUSTERS[n]), 1)
+    split = replace(c, split_k=splits, scheduler="in_cluster")
+    if splits == 1 or not is_valid(p, replace(split, stages=3), target):
+        return []
+    deep = _with_stages(p, split, target)
+    return [deep] if _fits(p, deep, target) else []
+
+
 def _schedules(p: Matmul, c: GemmConfig) -> Iterator[GemmConfig]:
     yield c
     is_coded = not (p.w.is_direct or p.w.rescales)
@@ -153,6 +171,8 @@ def _schedules(p: Matmul, c: GemmConfig) -> Iterator[GemmConfig]:
     yield replace(c, scheduler="stream_k")
     if p.w.is_direct and c.engine == "wgmma":
         yield replace(c, scheduler="dynamic")
+    if is_coded and p.is_direct(c):
+        return
     if is_coded or (c.cluster == 1 and not c.pingpong):
         yield from (replace(c, split_k=splits) for splits in ((2, 4) if is_coded else (2, 4, 8)))
 
