@@ -57,23 +57,19 @@ def _buffer(f: Fields, name: str, offset: int) -> Buffer:
     return Buffer(name, offset, parse_dtype(f["type"]), shape, strides, **access)
 
 
-def _size_argument(f: Fields, name: str, offset: int) -> ScalarArgument:
-    dtype = parse_dtype(f["type"])
-    low, high = scalar_range(dtype)
-    return ScalarArgument(name, offset, dtype, low, min(high, f["max"]), f["multiple_of"])
-
-
-def _scalar(f: Fields, name: str, offset: int) -> ScalarArgument:
+def _scalar(given: Fields, name: str, offset: int) -> ScalarArgument:
+    """A size or a scalar. Either may have the other's fields."""
+    f, as_size = (Fields(given.fields, kind, given.where) for kind in ("scalar", "size"))
     dtype = parse_dtype(f["type"])
     low, high = scalar_range(dtype)
     low = low if f["min"] is None else max(low, f["min"])
     high = high if f["max"] is None else min(high, f["max"])
-    return ScalarArgument(name, offset, dtype, low, high, default=f["default"])
+    return ScalarArgument(name, offset, dtype, low, high, as_size["multiple_of"], f["default"])
 
 
 def _workspace(f: Fields, name: str, offset: int) -> Workspace:
     f["alignment"]  # Reading checks it. Every allocation has the largest that is allowed.
-    return Workspace(name, offset, _size(f, f["bytes"]), f["zeroed"])
+    return Workspace(name, offset, _size(f, f.fields.get("bytes")), f["zeroed"])
 
 
 def _tiling(f: Fields, name: str, offset: int) -> Tiling:
@@ -85,7 +81,7 @@ def _tiling(f: Fields, name: str, offset: int) -> Tiling:
 
 _KINDS: dict[str, Callable[[Fields, str, int], Argument]] = {
     "buffer": _buffer,
-    "size": _size_argument,
+    "size": _scalar,
     "scalar": _scalar,
     "workspace": _workspace,
     "tensor_map": _tiling,

@@ -1,6 +1,7 @@
 """Reading JSON by the rules of `manifest.schema.json`, which is their only statement.
 
 This is no general validator. It knows the keywords that the schema uses, and checks a field when it is read.
+People write manifests too, so a rule may have a looser one, `whenRead`, which validators ignore.
 """
 
 import json
@@ -33,8 +34,9 @@ def definitions() -> dict[str, Rule]:
     return dict(schema["$defs"])
 
 
+@cache
 def rule_of(definition: str, key: str) -> Rule:
-    return _resolved(definitions()[definition]["properties"][key])
+    return as_read(definitions()[definition]["properties"][key])
 
 
 def alternatives(definition: str) -> list[str]:
@@ -78,8 +80,13 @@ def check_version(f: Fields) -> None:
         )
 
 
-def _resolved(rule: Rule) -> Rule:
-    return {**definitions()[rule["$ref"].rpartition("/")[2]], **rule} if "$ref" in rule else rule
+def as_read(rule: Rule) -> Rule:
+    """The rule that a reader follows, with any reference looked up."""
+    own = dict(rule.get("whenRead", rule))
+    if "default" in rule:
+        own["default"] = rule["default"]
+    reference = own.pop("$ref", None)
+    return {**as_read(definitions()[reference.rpartition("/")[2]]), **own} if reference else own
 
 
 def _fits(value: Any, rule: Rule) -> bool:
@@ -87,8 +94,9 @@ def _fits(value: Any, rule: Rule) -> bool:
     if "enum" in rule:
         return any(type(value) is type(choice) and value == choice for choice in rule["enum"])
     if "type" not in rule:
-        return any(_fits(value, _resolved(choice)) for choice in rule["oneOf"])
-    kind = rule["type"]
+        return any(_fits(value, as_read(choice)) for choice in rule["oneOf"])
+    if isinstance(kind := rule["type"], list):
+        return any(_fits(value, {**rule, "type": each}) for each in kind)
     if not issubclass(type(value), _TYPES[kind][0]) or (type(value) is bool) != (kind == "boolean"):
         return False
     match kind:
@@ -99,7 +107,7 @@ def _fits(value: Any, rule: Rule) -> bool:
         case "string":
             return bool(len(value) >= rule.get("minLength", 0))
         case "array":
-            item = _resolved(rule["items"])
+            item = as_read(rule["items"])
             is_nested = item.get("type", "object") == "object"  # Its own reader says more of what is wrong.
             is_sized = rule.get("minItems", 0) <= len(value) <= rule.get("maxItems", math.inf)
             return is_sized and (is_nested or all(_fits(each, item) for each in value))
@@ -111,12 +119,12 @@ def _wanted(rule: Rule, plural: bool = False) -> str:
     if "enum" in rule:
         return f"one of {', '.join(map(str, rule['enum']))}"
     if "type" not in rule:
-        return "items" if plural else " or ".join(_wanted(_resolved(choice)) for choice in rule["oneOf"])
+        return "items" if plural else " or ".join(_wanted(as_read(choice)) for choice in rule["oneOf"])
     if rule["type"] == "array":
         low, high = rule.get("minItems", 0), rule.get("maxItems")
         count = f"{low} " if low == high else f"{low} to {high} " if high else f"{low} or more " * (low > 0)
-        return f"a list of {count}{_wanted(_resolved(rule['items']), plural=True)}"
-    _, one, several = _TYPES[rule["type"]]
+        return f"a list of {count}{_wanted(as_read(rule['items']), plural=True)}"
+    _, one, several = _TYPES[rule["type"][0] if isinstance(rule["type"], list) else rule["type"]]
     words = several if plural else one
     if "pattern" in rule:
         return f"{words} of the form {rule['pattern']}"

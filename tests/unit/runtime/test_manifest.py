@@ -8,8 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from ptxgen.dtypes import f32, s32
 from ptxgen.errors import PtxgenError, UsageError
 from ptxgen.runtime import Program
+from ptxgen.runtime.manifest_reader import parse_manifest
 from tests.unit.runtime import kernels
 
 BIAS = np.arange(kernels.WIDTH, dtype=np.float32)
@@ -50,7 +52,9 @@ FAULTS = {
     "device's 'warps', which is not a count": ((*LAUNCH, "grid", 0), {"device": "warps"}),
     "nested too deeply": ((*LAUNCH, "grid", 0), nested(5000)),
     "divides by zero": ((*LAUNCH, "grid", 0), {"op": "div", "args": [1, 0]}),
-    "3 integers of at least 1": ((*LAUNCH, "block", 0), 0),
+    "a list of 3 integers": ((*LAUNCH, "block", 0), "32"),
+    "unknown dtype 'f33'": ((*X, "type"), "f33"),
+    '"alignment" to be an integer from 1 to 256': ((*X, "alignment"), 0),
     "a block holds 1 to 1024 threads": ((*LAUNCH, "block", 0), 2048),
 }
 
@@ -64,6 +68,56 @@ def test_faults_are_named(message):
 def test_whole_numbers_may_have_a_point():
     for path, value in ((("version",), 1.0), ((*X, "alignment"), 4.0)):
         assert Program(kernels.affine_text(), changed(path, value))(x=BIAS, bias=BIAS, device="sim")[1] == 3
+
+
+ROWS, SCALE = ("arguments", 0), ("arguments", 5)
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "field", "meaning"),
+    [
+        (ROWS, {"max": None}, "high", 2**32 - 1),
+        (ROWS, {"max": 70.5}, "high", 70.5),
+        (ROWS, {"min": 2}, "low", 2),
+        (ROWS, {"default": 3}, "default", 3),
+        (ROWS, {"type": "s32"}, "dtype", s32),
+        (SCALE, {"type": "s32", "default": 4, "multiple_of": 4}, "multiple_of", 4),
+        (SCALE, {"name": "_scale.0"}, "name", "_scale.0"),
+        (X, {"type": "float32"}, "dtype", f32),
+        (X, {"type": "F32"}, "dtype", f32),
+        (X, {"alignment": 48}, "alignment", 48),
+    ],
+)
+def test_arguments_as_people_write_them(path, value, field, meaning):
+    """The first release read all of these, though ptxgen writes none of them."""
+    fields = kernels.affine_manifest()["arguments"][path[1]] | value
+    manifest = changed(path, {key: value for key, value in fields.items() if value is not None})
+    argument = Program(kernels.affine_text(), manifest).declared.arguments[path[1]]
+    assert getattr(argument, field) == meaning
+
+
+def test_a_sparse_manifest_launches(device):
+    manifest = changed(("target",), "SM75")
+    manifest["arguments"][0] = {"name": "rows", "kind": "size", "type": "int32", "offset": 0, "min": 2}
+    program, x = Program(kernels.affine_text(), manifest), np.stack([BIAS, -BIAS])
+    np.testing.assert_array_equal(program(x=x, bias=BIAS, device=device), 2 * x + BIAS)
+    with pytest.raises(UsageError, match="rows"):
+        program(x=x[:1], bias=BIAS, device=device)
+
+
+@pytest.mark.parametrize("swizzle", [{}, {"swizzle": False}])
+def test_a_tensor_map_may_say_in_any_way_that_it_has_no_swizzle(swizzle):
+    manifest = kernels.affine_manifest()
+    axes = {"dims": [kernels.WIDTH], "strides": [], "box": [kernels.WIDTH], **swizzle}
+    tiling = {"name": "map", "kind": "tensor_map", "offset": 64, "buffer": "bias", "type": "f32", **axes}
+    manifest["arguments"].append(tiling)
+    assert parse_manifest(manifest).arguments[-1].swizzle == 0
+
+
+def test_an_impossible_block_is_refused_only_at_a_launch():
+    program = Program(kernels.affine_text(), changed((*LAUNCH, "block", 0), 0))
+    with pytest.raises(UsageError, match="block"):
+        program(x=BIAS, bias=BIAS, device="sim")
 
 
 def test_text_saved_on_windows():

@@ -5,7 +5,7 @@ import pytest
 
 from ptxgen import UsageError, expr
 from ptxgen.dtypes import ELEMENT_TYPES
-from ptxgen.utils.schema import Fields, definitions, rule_of
+from ptxgen.utils.schema import Fields, as_read, definitions, rule_of
 
 VALUES = [True, -1, 0, 1, 3, 32, 300, 40000, 2**70, 1.5, 8.0, "", "x", "_x", "in", "u32", "sm_90a", "7.8"]
 VALUES += [[], [1], ["x"], ["x y"], [1, 1, 1], [0, 1, 1], [1, 1, True], [1, 300], [1] * 6]
@@ -37,7 +37,8 @@ def accepts(definition, key, value):
 
 @pytest.mark.parametrize(("definition", "key"), FIELDS)
 def test_a_field_takes_what_a_full_validator_takes(definition, key):
-    validator = jsonschema.Draft202012Validator({"$defs": definitions(), **rule_of(definition, key)})
+    loose = {name: as_read(rule) for name, rule in definitions().items()}
+    validator = jsonschema.Draft202012Validator({"$defs": loose, **rule_of(definition, key)})
     assert [v for v in VALUES if accepts(definition, key, v) != validator.is_valid(v)] == []
 
 
