@@ -106,6 +106,8 @@ def from_json(tree: Any) -> Size:
     match tree:
         case int():
             return tree
+        case float() if tree.is_integer():
+            return int(tree)
         case {"arg": str(name)}:
             return Expr("arg", name)
         case {"device": str(name)}:

@@ -45,14 +45,14 @@ def assert_correct(
 
 
 def assert_snapshot(kernel: Kernel, path: str | Path, *, update: bool | None = None) -> None:
-    """The file at `path` holds the kernel's text, whatever line ends the checkout gave it.
+    """The file at `path` holds the kernel's text, whatever line ends, trailing spaces and blank lines it has.
 
     With `update`, or by default with PTXGEN_UPDATE_SNAPSHOTS=1 in the environment, a file that is missing or
     out of date is written instead.
     """
     __tracebackhide__ = True  # pytest then points at the user's line
     stored = read_text(path, _MAX_SNAPSHOT_BYTES) if os.path.exists(path) else None
-    if stored == kernel.ptx:
+    if stored is not None and _lines(stored) == _lines(kernel.ptx):
         return
     if update is None:
         update = os.environ.get(_UPDATE, "").strip().lower() in ("1", "true", "yes", "on")
@@ -70,3 +70,8 @@ def assert_snapshot(kernel: Kernel, path: str | Path, *, update: bool | None = N
     raise AssertionError(
         "\n".join([f"{kernel.name} differs from its snapshot.", *lines, f"If that is meant, {cure}"])
     )
+
+
+def _lines(text: str) -> list[str]:
+    """Without the white space that editors and commit hooks add and strip."""
+    return [line.rstrip() for line in text.splitlines() if line.strip()]

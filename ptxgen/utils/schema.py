@@ -55,8 +55,8 @@ class Fields:
     def __getitem__(self, key: str) -> Any:
         """The checked value, with a list as a tuple. A field that is left out has its default, or None."""
         rule, value = rule_of(self.definition, key), self.fields.get(key)
-        if rule.get("type") != "number" and type(value) is float and value.is_integer():
-            value = int(value)  # JSON does not tell 1e6 from 1000000.
+        if rule.get("type") != "number":
+            value = [_whole(each) for each in value] if isinstance(value, list) else _whole(value)
         if value is None and ("default" in rule or key not in definitions()[self.definition]["required"]):
             value = rule.get("default")
         elif not _fits(value, rule):
@@ -87,6 +87,11 @@ def as_read(rule: Rule) -> Rule:
         own["default"] = rule["default"]
     reference = own.pop("$ref", None)
     return {**as_read(definitions()[reference.rpartition("/")[2]]), **own} if reference else own
+
+
+def _whole(value: Any) -> Any:
+    """JSON does not tell 1e6 from 1000000."""
+    return int(value) if type(value) is float and value.is_integer() else value
 
 
 def _fits(value: Any, rule: Rule) -> bool:

@@ -47,7 +47,7 @@ def from_gptq(
     writer subtracted from the whole "word", as is assumed, or from each "field". With act-order, `g_idx`
     scatters each group along k, and only `sort_columns` brings it together.
     """
-    if bits not in (4, 8):
+    if not isinstance(bits, int | np.integer) or bits not in (4, 8):
         raise UsageError(f"GPTQ weights of 4 and 8 bits can be packed, not those of {bits!r:.20}.")
     if v1_zeros not in (None, "word", "field"):
         raise UsageError(f'v1_zeros must be "word" or "field", not {v1_zeros!r:.20}.')

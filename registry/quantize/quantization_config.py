@@ -4,6 +4,7 @@ Each `quant_method` has a reader here. A tensor that its reader does not take is
 the result.
 """
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ from ptxgen.registry.quantize.checkpoints import (
 )
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.packing import numbers, pack, shaped
-from ptxgen.utils.names import look_up
+from ptxgen.utils.names import fold, look_up
 
 Config = Mapping[str, Any]
 
@@ -44,6 +45,7 @@ def from_checkpoint(
     """
     if not isinstance(tensors, Mapping) or not isinstance(config, Mapping):
         raise UsageError("from_checkpoint takes two dicts: a layer's tensors, and the quantization_config.")
+    config = _tidied(config)
     read = look_up("quant_method", _setting(config, "quant_method"), _READERS)
     source = _Source(tensors, sort_columns, settings)
     packed = read(source, config)
@@ -57,16 +59,20 @@ def declared_activations(config: Config) -> dict[str, Any]:
 
     Otherwise there are none, and the activations keep their 16 bits, which is the more accurate way.
     """
+    config = _tidied(config)
     read = look_up("quant_method", _setting(config, "quant_method"), _READERS)
+    scheme = config.get("activation_scheme")
     if read is _compressed_tensors:
         weights, inputs = _weight_scheme(config), _input_scheme(config)
         if not inputs.get("symmetric", True):
             return {}
-        x, w = (_NUMBER_NAMES.get(f"{s.get('type', 'int')}{s.get('num_bits')}") for s in (inputs, weights))
+        x, w = (
+            _NUMBER_NAMES.get(f"{s.get('type', 'int')}{s.get('num_bits')}".lower()) for s in (inputs, weights)
+        )
         group, x_group = (_group_along_k(scheme) for scheme in (weights, inputs))
     elif (
-        config["quant_method"] == "fbgemm_fp8"
-        or (read is _fp8 and config.get("activation_scheme") in ("dynamic", "static"))
+        fold(config["quant_method"]) == fold("fbgemm_fp8")
+        or (read is _fp8 and scheme and _one_of("activation_scheme", scheme, "dynamic", "static"))
         or (read is _modelopt and str(config.get("quant_algo")).lower().startswith("fp8"))
     ):
         x = w = "e4m3"
@@ -78,6 +84,18 @@ def declared_activations(config: Config) -> dict[str, Any]:
     except UsageError:
         return {}
     return {"activations": layer.activations, "x_group": layer.x_group}
+
+
+def _tidied(value: Any) -> Any:
+    """A config's values in one spelling: names without spaces around them, and 128.0 or "128" as 128."""
+    if isinstance(value, Mapping):
+        return {key: _tidied(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return [_tidied(each) for each in value]
+    if isinstance(value, str):
+        text = value.strip()
+        return int(text) if re.fullmatch("-?[0-9]{1,18}", text) else text
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _input_scheme(config: Config) -> Config:

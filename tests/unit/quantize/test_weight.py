@@ -197,3 +197,33 @@ def test_the_ranks_products_make_the_whole(act_order, device):
 def test_bad_weights_are_refused(make, message):
     with pytest.raises(UsageError, match=message):
         make()
+
+
+FP8_BLOCKS = {"weight": np.full((128, 256), 0x38, np.uint8), "weight_scale_inv": np.float32([[1, 2]])}
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"activation_scheme": " Dynamic "},
+        {"weight_block_size": [128.0, "128"]},
+        {"quant_method": "FBGEMM_FP8", "activation_scheme": None},
+    ],
+)
+def test_a_config_means_the_same_however_it_is_spelt(spelling):
+    config = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    w = Weight.from_checkpoint(FP8_BLOCKS, config | spelling)
+    assert w.activations == ("e4m3", 128)
+    assert (w.dequantize() == np.repeat([1, 2], 128)).all()
+
+
+def test_whole_numbers_in_a_gptq_config_may_have_a_point():
+    tensors, expected = gptq()
+    w = Weight.from_checkpoint(tensors, GPTQ | {"bits": 4.0, "group_size": 64.0})
+    np.testing.assert_allclose(w.dequantize(), expected, rtol=1e-6)
+
+
+def test_an_unknown_activation_scheme_is_refused():
+    config = {"quant_method": "fp8", "activation_scheme": "dynamc", "weight_block_size": [128, 128]}
+    with pytest.raises(UsageError, match="activation_scheme is dynamic or static, not 'dynamc'"):
+        Weight.from_checkpoint(FP8_BLOCKS, config)

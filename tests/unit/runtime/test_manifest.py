@@ -66,8 +66,9 @@ def test_faults_are_named(message):
 
 
 def test_whole_numbers_may_have_a_point():
-    for path, value in ((("version",), 1.0), ((*X, "alignment"), 4.0)):
-        assert Program(kernels.affine_text(), changed(path, value))(x=BIAS, bias=BIAS, device="sim")[1] == 3
+    manifest = changed((*LAUNCH, "grid", 0), {"op": "mul", "args": [kernels.ROWS, 1]})
+    manifest = json.loads(json.dumps(manifest), parse_int=float)
+    assert Program(kernels.affine_text(), manifest)(x=BIAS, bias=BIAS, device="sim")[1] == 3
 
 
 ROWS, SCALE = ("arguments", 0), ("arguments", 5)

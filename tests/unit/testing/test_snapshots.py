@@ -178,6 +178,14 @@ def test_a_snapshot_checked_out_on_windows_is_clean(kernel, tmp_path):
     assert path.read_bytes() == saved
 
 
+def test_white_space_that_an_editor_changed_does_not_count(kernel, tmp_path):
+    path = tmp_path / "silu.ptx"
+    for saved in (kernel.ptx.rstrip(), kernel.ptx + "\n \n", kernel.ptx.replace("\n", " \n")):
+        path.write_text(saved)
+        assert_snapshot(kernel, path, update=True)
+        assert path.read_text() == saved
+
+
 def test_the_module_needs_no_pytest():
     script = "import sys, ptxgen.testing; assert 'pytest' not in sys.modules"
     subprocess.run([sys.executable, "-c", script], check=True)
