@@ -15,7 +15,7 @@ MATRIX = normal(N, K) / 50
 
 def test_its_public_names():
     assert {name for name in dir(weight("q4_k")) if name[0] != "_"} == {
-        *("from_checkpoint", "quantize", "shape", "nbytes", "dequantize", "to")
+        *("from_checkpoint", "quantize", "shape", "activations", "nbytes", "dequantize", "to")
     }
 
 
