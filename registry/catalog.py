@@ -16,7 +16,7 @@ from ptxgen.variant import Variant
 # The modules, each of which lists its rows in `VARIANTS`.
 _FAMILIES: tuple[str, ...] = (
     "matmul.variants.gemv",
-    "matmul.variants.dequant",
+    "dequant",
     "norm",
     "rope",
     "elementwise",
