@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeAlias
 
 from ptxgen.blocks import wgmma
 from ptxgen.blocks.mma import Atom
@@ -19,16 +20,17 @@ from ptxgen.registry.matmul.scheduler import Schedule, Work
 from ptxgen.registry.matmul.stages import Stages
 from ptxgen.targets import Target
 
+Shape: TypeAlias = tuple[int | range, int]
+"""The rows and columns of a `RegisterTile`."""
+
 _ONES = {"f16": 0x3C003C00, "bf16": 0x3F803F80, "e4m3": 0x38383838, "s8": 0x01010101, "s4": 0x11111111}
 
 
 def tiled_rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     yield from p.w.rules(c)
     yield p.w.is_direct or p.x.values.k_major, "decoded weights need the rows of x to run along k"
-    yield (
-        not p.promotes_long_k or p.promotes_with(c) or c.accumulators <= 64,
-        "so long a k leaves registers for 64 accumulators",
-    )
+    has_room = not p.promotes_long_k or p.promotes_with(c) or c.accumulators <= 64
+    yield has_room, "so long a k leaves registers for 64 accumulators"
     needed = c.blocks * p.stages(c, target).shared_bytes
     yield needed <= target.shared_bytes, shared_memory_rule(needed, target)
 
@@ -55,18 +57,16 @@ class TiledLoop:
         b.comment(f"Configuration: {c}")
         self.stages.allocate(b, inputs)
 
-    def in_runs(
-        self, work: Work, like: RegisterTile, multiply: Callable[[Work], RegisterTile]
-    ) -> RegisterTile:
+    def in_runs(self, work: Work, shape: Shape, multiply: Callable[[Work], RegisterTile]) -> RegisterTile:
         """`multiply` the work, a run of k at a time if it is too long for the tensor cores' own additions."""
         if not self.p.promotes_long_k:
             return multiply(work)
         b, length = self.b, LONGEST_RUN // self.config.tile_k
-        total = RegisterTile({block: [b.var(f32, 0.0), b.var(f32, 0.0)] for block in like.blocks})
+        promoted = RegisterTile.zeros(b, f32, *shape)
         for first in b.range(work.first_k_tile, work.end_k_tile, length, name="runs"):
             run = replace(work, first_k_tile=first, end_k_tile=minimum(first + length, work.end_k_tile))
-            total.update(operator.add, multiply(run))
-        return total
+            promoted.update(operator.add, multiply(run))
+        return promoted
 
 
 class Accumulators:
@@ -77,7 +77,7 @@ class Accumulators:
     ) -> None:
         self.b, self.p, self.stages, self.atom, self.tile = b, p, stages, atom, tile
         self.decoder = p.w.decoder(b, stages, tile)
-        self._total = RegisterTile.zeros(b, f32, tile.n, tile.m) if promotes else None
+        self._promoted = RegisterTile.zeros(b, f32, tile.n, tile.m) if promotes else None
 
     def clear(self) -> None:
         """Give the MMA new accumulators."""
@@ -110,23 +110,21 @@ class Accumulators:
         """Read the scales of the group that column `k` is in, and give the function that promotes by them."""
         x_scales, factors, own = None, self.decoder.factors(k), self.tile.first_m + self.b.lane % 4 * 2
         if self.stages.x_scales:
-            columns = RegisterTile.of(16, self.tile.m, lambda *_: ()).columns
-            entries = self.stages.x_scales.entries(stage, k_tile, k, own, columns)
+            entries = self.stages.x_scales.entries(stage, k_tile, k, own, lane_columns(self.tile.m))
             x_scales = ColumnValues({column: entry.load() for column, entry in entries.items()})
 
         def promote() -> None:
-            assert self._total
+            assert self._promoted
             self.b.comment("Promote: scale this group's accumulators into the f32 ones")
-            self._total.update(
-                lambda _, new: new, scaled(self.acc, factors, self._x_sums, x_scales, self._total)
-            )
+            promoted = scaled(self.acc, factors, self._x_sums, x_scales, self._promoted)
+            self._promoted.update(lambda _, new: new, promoted)
 
         return promote
 
     def result(self) -> RegisterTile:
         self.b.comment("Apply the scales that are the same all along k")
         p, work = self.p, self.tile.work
-        acc = self.decoder.finish(self._total or scaled(self.acc, self.decoder.factors(0), self._x_sums))
+        acc = self.decoder.finish(self._promoted or scaled(self.acc, self.decoder.factors(0), self._x_sums))
         if not p.x.scales or p.x.group:
             return acc
         tile_row = TileRow(work.matrix, work.row + self.tile.first_m, work.row_end)
@@ -150,14 +148,23 @@ def scaled(
     sums = ColumnValues(zip(x_sums.columns, x_sums.to_f32().row(0), strict=True)) if x_sums else None
 
     def one(value: Value, *others: Value | None) -> Value:
-        x_sum, shift, x_scale, scale, total = others
+        x_sum, shift, x_scale, scale, so_far = others
         value = value if x_sum is None or shift is None else fma(x_sum, shift, value)
-        value = value if x_scale is None else value * x_scale
-        if total is None:
-            return value if scale is None else value * scale
-        return value + total if scale is None else fma(value, scale, total)
+        return multiply_add(value if x_scale is None else value * x_scale, scale, so_far)
 
     return acc.to_f32().map(one, sums, factors.shifts, x_scales, factors.scales, addend)
+
+
+def multiply_add(value: Value, scale: Value | None, addend: Value | None) -> Value:
+    """With those of the two that there are."""
+    if addend is None:
+        return value if scale is None else value * scale
+    return value + addend if scale is None else fma(value, scale, addend)
+
+
+def lane_columns(count: int) -> list[int]:
+    """A lane's own among `count` columns of accumulators, counted from its first."""
+    return [first + i for first in range(0, count, 8) for i in (0, 1)]
 
 
 def load_x_scales(
@@ -166,7 +173,7 @@ def load_x_scales(
     """From global memory, for this lane's rows of x among `count`."""
     assert p.x.scales
     table, own, scales = inputs.x_of(p.x.scales.name, tile_row.matrix), b.lane % 4 * 2 + tile_row.row, {}
-    for column in (first + i for first in range(0, count, 8) for i in (0, 1)):
+    for column in lane_columns(count):
         row, exists = inputs.rows.source(table, own + column, tile_row.row_end)
         scales[column] = table[row, group].load(exists)
     return ColumnValues(scales)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TypeAlias
 
 from ptxgen.blocks import q8
 from ptxgen.blocks.mbarrier import MBarrier
@@ -26,17 +27,13 @@ from ptxgen.registry.matmul.mainloops.streaming.engine import (
     SEGMENT_COLUMNS,
     BlockKTiles,
     Engine,
+    FullStage,
     Partner,
     Segment,
     formats,
 )
 from ptxgen.registry.matmul.mainloops.streaming.frame import Round, StreamedMatrix, StreamingCta, Walk
-from ptxgen.registry.matmul.mainloops.streaming.plan import (
-    WARP_COLUMNS,
-    choose_engine,
-    make_plan,
-    reduction_arrays,
-)
+from ptxgen.registry.matmul.mainloops.streaming.plan import WARP_COLUMNS, choose_engine, make_plan
 from ptxgen.registry.matmul.operands.base import Rules
 from ptxgen.registry.matmul.operands.blocks import BlockWeights
 from ptxgen.registry.matmul.problem import Matmul
@@ -59,26 +56,22 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     yield not p.w.interleaved, "mma with swap reads whole rows, so no interleaved weights"
     yield c.tile_m <= MAX_ROWS and c.tile_n <= ROWS, f"mma with swap has a tile of up to {MAX_ROWS} x {ROWS}"
     yield c.tile_n % p.epilogue.span == 0, "a gated epilogue needs an even tile_n"
-    yield (
-        c.tile_k % WARP_COLUMNS == 0 and c.tile_k <= MAX_WARPS * WARP_COLUMNS,
-        f"tile_k is {WARP_COLUMNS} for each of up to {MAX_WARPS} warps",
-    )
+    is_whole = c.tile_k % WARP_COLUMNS == 0 and c.tile_k <= MAX_WARPS * WARP_COLUMNS
+    yield is_whole, f"tile_k is {WARP_COLUMNS} for each of up to {MAX_WARPS} warps"
 
 
 def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
     one_pass = replace(p, m=c.tile_m)
     engine = choose_engine(one_pass, b.target)
-    plan, matrices = make_plan(one_pass, c, engine, b.target), []
-    for (w, epilogue), k_tiles in zip(p.projections, plan.k_tiles, strict=True):
-        buffers = inputs.w if w is p.w else w.declare(b, (), p.constant_weights)
-        declared, span = epilogue.declare(b, **p.frame(inputs) | {"columns": w.n}), epilogue.span
-        matrices.append(
-            StreamedMatrix([*buffers.values()], w.n // span, span, c.tile_n // span, k_tiles, declared)
-        )
-    cta = StreamingCta(b, p, c, inputs, plan, matrices)
+    plan = make_plan(one_pass, c, engine, b.target)
+    cta = StreamingCta(b, p, c, inputs, plan)
     partner = Partner(b) if plan.paired else None
     arrived = MBarrier.array(b, "inbox_arrived", 2, arrivals=1) if plan.window.splits > 1 else None
     cta.run(lambda: _BlockConsumers(cta, engine(b, one_pass, plan.window, cta.warp, partner), arrived).emit())
+
+
+_Share: TypeAlias = tuple[Value, Value, Value, Value, Run]
+"""A thread's output: its tile's position in the round, its token, its row, if it exists, and its epilogue."""
 
 
 class _BlockConsumers:
@@ -86,9 +79,8 @@ class _BlockConsumers:
         b, stream, window = cta.b, cta.stream, cta.plan.window
         self.arrived, self.rounds = arrived, b.var(u32, 0) if arrived else None
         self.b, self.p, self.cta, self.engine, self.window = b, engine.p, cta, engine, window
-        self.tile_row, self.walk = cta.tile_row, Walk(b, window)
-        arrays = reduction_arrays(self.p, type(engine), window)
-        self.shared = {name: b.shared(name, *array) for name, array in arrays.items()}
+        self.tile_row, self.walk, self.shared = cta.tile_row, Walk(b, window), engine.shared
+        self.runs = engine.runs(self.p, window)
         self.slots = [engine.row, engine.row + 8]
         """The lane's two rows of a tile."""
         self.rows = [stream.ring[0, engine.row] + half * stream.pitch for half in (0, 8)]
@@ -126,7 +118,7 @@ class _BlockConsumers:
             b.comment(f"Multiply a stage of {k_tiles.format} weights")
             rows = [skewed(r, s + k_tile * k_tiles.nbytes) for r, s in zip(self.rows, starts, strict=True)]
             parts = k_tiles.parts(engine.share, rows, b.value(k_tile), stream.wait_for_stage())
-            engine.accumulate(acc, k_tiles, parts, first, stream.release_stage)
+            engine.accumulate(acc, FullStage(k_tiles, parts, first, stream.release_stage))
         return acc
 
     @contextmanager
@@ -155,22 +147,16 @@ class _BlockConsumers:
         b.comment("Add up the warps, and finish the tiles")
         self.cta.consumers.sync()
         if self.arrived:
-            self._finish_in_cluster(matrix, round, published, shares)
+            self._finish_split(matrix, round, published, shares)
         for position, token, row, exists, run in () if self.arrived else shares:
             with b.when(exists):
-                totals = [self._total(round, position, token, row + i * outputs) for i in range(span)]
+                acc = [self._sum_of_warps(round, position, token, row + i * outputs) for i in range(span)]
                 with b.when(is_last):
-                    run.finish(self._normalised(totals, token))
+                    run.finish(self._normalised(acc, token))
         self.cta.consumers.sync()
 
-    def _finish_in_cluster(
-        self,
-        matrix: StreamedMatrix,
-        round: Round,
-        tiles: Value,
-        shares: list[tuple[Value, Value, Value, Value, Run]],
-    ) -> None:
-        """Each CTA finishes every `splits`th row, and gets all the CTAs' parts of those, its own too.
+    def _finish_split(self, matrix: StreamedMatrix, round: Round, tiles: Value, shares: list[_Share]) -> None:
+        """Each CTA finishes every `splits`th row, and gets all the CTAs' partials of those, its own too.
 
         Rounds take the inbox's two halves in turn. No CTA can be two rounds ahead, since each waits for all.
         """
@@ -182,8 +168,8 @@ class _BlockConsumers:
             with b.when(exists):
                 for i in range(span):
                     own = inbox[position, token, (row + i * outputs) // splits * splits + round.window]
-                    total = self._total(round, position, token, row + i * outputs)
-                    store_remote(own, [total], arrived, row % splits)
+                    partial = self._sum_of_warps(round, position, token, row + i * outputs)
+                    store_remote(own, [partial], arrived, row % splits)
         arrived.wait(self.rounds // 2 % 2)
         self.rounds += 1
         for position, token, row, exists, run in shares:
@@ -191,7 +177,7 @@ class _BlockConsumers:
                 first = inbox[position, token, (row // splits * splits).multiple_of(splits)]
                 run.finish([tree_reduce(load_floats(first + i * outputs, splits)) for i in range(span)])
 
-    def _total(self, round: Round, position: Value, token: Value, row: Value) -> Value:
+    def _sum_of_warps(self, round: Round, position: Value, token: Value, row: Value) -> Value:
         by_warp = self.shared["warp_acc"]
         first, step = by_warp[position, 0, token, row], by_warp.strides[1]
         total = tree_reduce([(first + warp * step).load() for warp in range(self.window.warps)])
@@ -201,27 +187,24 @@ class _BlockConsumers:
             carried.store(total)
         return total
 
-    def _normalised(self, totals: list[Value], token: Value) -> list[Value]:
+    def _normalised(self, acc: list[Value], token: Value) -> list[Value]:
         """The norm's divisor can wait until now, since the product is linear in x."""
         if not self.p.x.norm:
-            return totals
-        runs = self.window.columns // self.engine.run_columns
-        squares = tree_reduce(load_floats(self.shared["squares"][token], runs))
+            return acc
+        squares = tree_reduce(load_floats(self.shared["squares"][token], self.runs))
         scale = rsqrt(squares * (1 / self.p.w.k) + self.p.x.norm.epsilon)
-        return [total * scale for total in totals]
+        return [value * scale for value in acc]
 
     def _bring_x(self, window: Index) -> None:
         """The warps share out a window in runs. All else waits for it, so a run's loads go out at once."""
-        b, m, engine, shape = self.b, self.p.m, self.engine, self.window
+        b, m, engine, shape, runs = self.b, self.p.m, self.engine, self.window, self.runs
         b.comment("Bring x into shared memory")
-        runs = shape.columns // engine.run_columns
         for index in self._own_runs(m * runs):
             token, run = (index // runs, index % runs) if m > 1 else (0, index)
             own = run * engine.run_columns + b.lane * LANE_COLUMNS
             start = own + window * shape.columns
-            segments = self._load(
-                token, [own + i for i in range(0, engine.run_columns, SEGMENT_COLUMNS)], start
-            )
+            columns = [own + i for i in range(0, engine.run_columns, SEGMENT_COLUMNS)]
+            segments = self._load(token, columns, start)
             if self.p.x.norm:
                 segments, squares = self._weigh(segments, start)
                 # The same warp takes a run in every window, so it can add to its own entry.
@@ -278,11 +261,9 @@ class _BlockConsumers:
         self, source: Pointer, start: Value, step: int, exists: Value | None, padded: int | None
     ) -> list[Value]:
         each = math.gcd(self.p.w.k, LANE_COLUMNS)
-        return [
-            value
-            for i in range(step, step + LANE_COLUMNS, each)
-            for value in load_floats(source + i, each, self._inside(start, i, exists, padded))
-        ]
+        steps = range(step, step + LANE_COLUMNS, each)
+        vectors = [load_floats(source + i, each, self._inside(start, i, exists, padded)) for i in steps]
+        return [value for vector in vectors for value in vector]
 
     def _inside(self, start: Value, step: int, exists: Value | None, padded: int | None) -> Value | None:
         if padded == self.p.w.k:

@@ -14,15 +14,15 @@ from typing import ClassVar, NamedTuple, TypeAlias
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.pipeline import store_remote
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
+from ptxgen.blocks.row_stream import ROWS
 from ptxgen.dtypes import DType, f32, u32
 from ptxgen.formats import QuantizedFormat, WeightFormat
 from ptxgen.formats.base import PART_COLUMNS
 from ptxgen.ptx import Builder, Index, Pointer, Value, Var, maximum, minimum
-from ptxgen.registry.matmul.mainloops.streaming.frame import KTiles, Window
+from ptxgen.registry.matmul.mainloops.streaming.frame import PANEL_TILES, KTiles, Window
 from ptxgen.registry.matmul.operands.blocks import BlockWeights
 from ptxgen.registry.matmul.problem import Matmul
 
-Release: TypeAlias = Callable[[], None]
 Arrays: TypeAlias = dict[str, tuple[DType, tuple[int, ...]]]
 """The type and shape of each array in shared memory."""
 
@@ -36,6 +36,8 @@ _SWIZZLE_PERIOD = 2048
 _MAX_SEGMENTS = 8
 """As many as a lane's registers hold while their loads are in flight."""
 _PLAIN_LANE_COLUMNS = 16
+_PARTIALS_PITCH = ROWS + 4
+"""Floats for each row of x, padded so that the lanes of an MMA store to different banks."""
 
 
 def formats(p: Matmul) -> list[WeightFormat]:
@@ -107,6 +109,16 @@ class BlockKTiles(KTiles):
         return warp // warps * (4 * warps) + quarter * warps + warp % warps
 
 
+class FullStage(NamedTuple):
+    """A stage of weights that has arrived, as one lane sees it."""
+
+    k_tiles: BlockKTiles
+    parts: list[BlockPart]
+    first: Index
+    """The column of the window at which it starts."""
+    release: Callable[[], None]
+
+
 class Segment(NamedTuple):
     """A lane's columns of x, from `column` of the window: f32 values, or words of int8 with their scale."""
 
@@ -146,7 +158,7 @@ class Engine(ABC):
         self.quarter = b.thread.x // self.quarter_stride % 4
         self.share = b.thread.x // 32 * 4 + self.quarter
         self.run_columns = self.run_segments(p, window) * SEGMENT_COLUMNS
-        self.shared = {name: b.shared(name, *array) for name, array in self.arrays(p, window).items()}
+        self.shared = {name: b.shared(name, *array) for name, array in self.all_arrays(p, window).items()}
         self.x = self.shared["x"]
         self.prepare()
 
@@ -157,15 +169,26 @@ class Engine(ABC):
     @abstractmethod
     def arrays(cls, p: Matmul, window: Window) -> Arrays: ...
 
+    @classmethod
+    def all_arrays(cls, p: Matmul, window: Window) -> Arrays:
+        """The engine's own, and those in which the warps add up their partials and the norm's squares."""
+        arrays = cls.arrays(p, window)
+        arrays["warp_acc"] = f32, (window.round_tiles, window.warps, p.m, _PARTIALS_PITCH)
+        if window.splits > 1:
+            arrays["inbox"] = f32, (2, window.round_tiles, p.m, ROWS)
+        if window.loops:
+            arrays["carried_acc"] = f32, (PANEL_TILES, p.m, ROWS)
+        if p.x.norm:
+            arrays["squares"] = f32, (p.m, cls.runs(p, window))
+        return arrays
+
     @abstractmethod
     def store(self, token: Index, segments: Sequence[Segment]) -> None:
         """Convert and keep one run of a row of x. The whole warp takes part."""
 
     @abstractmethod
-    def accumulate(
-        self, acc: list[Var], k_tiles: BlockKTiles, parts: list[BlockPart], first: Index, release: Release
-    ) -> None:
-        """Add a stage, which starts at column `first` of the window, and release it once it is read."""
+    def accumulate(self, acc: list[Var], stage: FullStage) -> None:
+        """Add a stage, and release it once it is read."""
 
     def hold_x(self, k_tiles: BlockKTiles, registers: int) -> bool:
         """Take the lane's part of x into so many registers, if it fits. `first` must then be a constant."""
@@ -178,17 +201,22 @@ class Engine(ABC):
         limit = min(max(1, p.m * segments // window.warps), _MAX_SEGMENTS // (1 + bool(p.x.norm)))
         return max(size for size in range(1, limit + 1) if segments % size == 0)
 
+    @classmethod
+    def runs(cls, p: Matmul, window: Window) -> int:
+        """In a window of one row of x."""
+        return window.columns // (cls.run_segments(p, window) * SEGMENT_COLUMNS)
+
     def zeros(self) -> list[Var]:
         """For each row of x, the accumulators of the lane's two rows of weights."""
         return [self.b.var(f32, 0) for _ in range(2 * self.p.m)]
 
-    def publish(self, acc: list[Var], totals: Pointer) -> None:
-        """Store the warp's accumulators as `totals[row of x, row of weights]`."""
-        own = totals[0, self.row]
+    def publish(self, acc: list[Var], partials: Pointer) -> None:
+        """Store the warp's accumulators as `partials[row of x, row of weights]`."""
+        own = partials[0, self.row]
         for i, value in enumerate(acc):
             token, half = divmod(i, 2)
-            total = own + (token * totals.strides[0] + 8 * half)
-            total.store(warp_reduce(value, lanes=4, stride=self.quarter_stride), where=self.quarter == 0)
+            to = own + (token * partials.strides[0] + 8 * half)
+            to.store(warp_reduce(value, lanes=4, stride=self.quarter_stride), where=self.quarter == 0)
 
 
 def vector_of(column: Value, first: Value | None = None) -> tuple[Value, Value | int]:
@@ -207,9 +235,7 @@ def amax(values: Sequence[Value], lanes: int) -> Value:
     """Over `values` in each group of neighbouring lanes. A NaN wins, so that it reaches the result."""
     code = values[0].code
     if code.supports("max.NaN.f32"):
-        own = tree_reduce(
-            [abs(value) for value in values], lambda a, b: code.asm("max.NaN.f32", a, b, returns=f32)
-        )
+        own = tree_reduce([*map(abs, values)], lambda a, b: code.asm("max.NaN.f32", a, b, returns=f32))
     else:
         own = tree_reduce([value.view(u32) & 0x7FFFFFFF for value in values], maximum)
     if lanes == 32 and code.supports("redux.sync"):

@@ -12,13 +12,10 @@ from ptxgen.formats.fetch import fetch_words
 from ptxgen.formats.halves import RowScaling, max_scale, powers_of_two
 from ptxgen.ptx import Index, Pointer, Value, Var, fma, minimum
 from ptxgen.registry.matmul.mainloops.streaming.engine import (
-    SEGMENT_COLUMNS,
     VECTOR_COLUMNS,
     Arrays,
-    BlockKTiles,
-    BlockPart,
     Engine,
-    Release,
+    FullStage,
     Segment,
     amax,
     interleaved_warps,
@@ -44,22 +41,21 @@ class FloatEngine(Engine):
         for column, values, _ in segments:
             store_floats(self.x[token, vector_of(column)[0], column % VECTOR_COLUMNS], values)
 
-    def accumulate(
-        self, acc: list[Var], k_tiles: BlockKTiles, parts: list[BlockPart], first: Index, release: Release
-    ) -> None:
-        for blocks, part, column in parts:
-            for pair in zip(*(k_tiles.format.read_weights(block, part) for block in blocks), strict=True):
+    def accumulate(self, acc: list[Var], stage: FullStage) -> None:
+        format = stage.k_tiles.format
+        for blocks, part, column in stage.parts:
+            for pair in zip(*(format.read_weights(block, part) for block in blocks), strict=True):
                 start, count = column + pair[0].column, len(pair[0].weights)
-                own, before = vector_of(start, self.b.value(first))
+                own, before = vector_of(start, self.b.value(stage.first))
                 source = self.x[0, own, (start % VECTOR_COLUMNS).multiple_of(count)] + before * VECTOR_COLUMNS
                 for token in range(self.p.m):
                     x = load_floats(source + token * self.window.columns, count)
-                    for total, run in zip(acc[2 * token : 2 * token + 2], pair, strict=True):
-                        running: Value = total
+                    for accumulator, run in zip(acc[2 * token : 2 * token + 2], pair, strict=True):
+                        running: Value = accumulator
                         for weight, value in zip(run.weights, x, strict=True):
                             running = fma(weight, value, running)
-                        total.set(running)
-        release()
+                        accumulator.set(running)
+        stage.release()
 
 
 class DirectEngine(Engine):
@@ -92,52 +88,45 @@ class DirectEngine(Engine):
             self.partner.send(to, words, where)
 
     def zeros(self) -> list[Var]:
-        return [total for _ in self.first_tokens for total in self.atom.zeros(self.b)]
+        return [accumulator for _ in self.first_tokens for accumulator in self.atom.zeros(self.b)]
 
-    def accumulate(
-        self, acc: list[Var], k_tiles: BlockKTiles, parts: list[BlockPart], first: Index, release: Release
-    ) -> None:
-        for blocks, _, column in parts:
-            upper, lower = (fetch_words(block, VECTOR_COLUMNS // 2) for block in blocks)
-            self.multiply_vector(acc, upper, lower, column, first)
-        release()
+    def accumulate(self, acc: list[Var], stage: FullStage) -> None:
+        for blocks, _, column in stage.parts:
+            rows = [fetch_words(block, VECTOR_COLUMNS // 2) for block in blocks]
+            self.multiply_vector(acc, rows, column, stage.first)
+        stage.release()
 
-    def multiply_vector(
-        self, acc: list[Var], upper: list[Value], lower: list[Value], column: Value, first: Index
-    ) -> None:
+    def multiply_vector(self, acc: list[Var], rows: list[list[Value]], column: Value, first: Index) -> None:
         """A lane's own columns stand in for those that the MMA assigns it, in the weights and in x alike."""
         own, before = vector_of(column, self.b.value(first))
         each = self.atom.b_registers
         for index, token in enumerate(self.first_tokens):
-            x = load_words(
-                self.x[self.token(token + self.row), own * _VECTOR_BYTES] + before * _VECTOR_BYTES, 8
-            )
+            source = self.x[self.token(token + self.row), own * _VECTOR_BYTES]
+            x = load_words(source + before * _VECTOR_BYTES, 8)
             for i in range(0, len(x), each):
-                weights = [half[j] for j in range(i, i + each) for half in (upper, lower)]
+                weights = [row[j] for j in range(i, i + each) for row in rows]
                 self.atom.accumulate(acc[4 * index : 4 * index + 4], weights, x[i : i + each])
 
     def token(self, wanted: Value) -> Value:
         """Columns of the MMA beyond m repeat the last row of x, and are dropped at the end."""
         return minimum(wanted, self.p.m - 1) if self.p.m % 8 else wanted
 
-    def publish(self, acc: list[Var], totals: Pointer) -> None:
-        for i, total in enumerate(acc):
+    def publish(self, acc: list[Var], partials: Pointer) -> None:
+        for i, accumulator in enumerate(acc):
             row, token = self.atom.sum_place(self.b.lane, i)
-            totals[token, row].store(total, where=token < self.p.m if self.p.m % 8 else None)
+            partials[token, row].store(accumulator, where=token < self.p.m if self.p.m % 8 else None)
 
 
 class HalfEngine(DirectEngine):
     """Quantised weights, decoded to f16 once for all the rows of x.
 
     Neither side can overflow or vanish. x is scaled by a power of two for each run that interleaved warps
-    share, the weights by one for each row of a warp's stage, and the stage's f32 accumulators are scaled
-    back.
+    share, the weights by one for each row of a warp's stage, and its f32 accumulators are scaled back.
     """
 
     @classmethod
     def arrays(cls, p: Matmul, window: Window) -> Arrays:
-        runs = window.columns // (cls.run_segments(p, window) * SEGMENT_COLUMNS)
-        return super().arrays(p, window) | {"x_scales": (f32, (runs, p.m))}
+        return super().arrays(p, window) | {"x_scales": (f32, (cls.runs(p, window), p.m))}
 
     @classmethod
     def run_segments(cls, p: Matmul, window: Window) -> int:
@@ -153,23 +142,21 @@ class HalfEngine(DirectEngine):
         scale = self.shared["x_scales"][segments[0].column // self.run_columns, token]
         self.keep(scale, [down], self.b.lane == 0)
 
-    def accumulate(
-        self, acc: list[Var], k_tiles: BlockKTiles, parts: list[BlockPart], first: Index, release: Release
-    ) -> None:
-        format = k_tiles.format
+    def accumulate(self, acc: list[Var], stage: FullStage) -> None:
+        format, parts, first = stage.k_tiles.format, stage.parts, stage.first
         assert isinstance(format, QuantizedFormat)
         rows = [[format.read_groups(each.blocks[half], each.part) for each in parts] for half in range(2)]
-        release()
+        stage.release()
         scalings = [RowScaling(format, max_scale(list(chain(*row)))) for row in rows]
         chains = [self.zeros() for _ in range(2 * len(self.first_tokens))]
         rotation = cycle(chains)  # No MMA then waits for the accumulators of the one before.
         for each, *groups in zip(parts, *rows, strict=True):
             for pair in zip(*groups, strict=True):
-                upper, lower = (list(scalings[i].decode(pair[i])) for i in range(2))
-                for i in range(0, len(upper), 8):
+                decoded = [list(scalings[i].decode(pair[i])) for i in range(2)]
+                for i in range(0, len(decoded[0]), 8):
                     column = each.column + pair[0].column + 2 * i
-                    self.multiply_vector(next(rotation), upper[i : i + 8], lower[i : i + 8], column, first)
+                    self.multiply_vector(next(rotation), [row[i : i + 8] for row in decoded], column, first)
         x_scales = self.shared["x_scales"][(parts[0].column + first) // self.run_columns]
-        for i, (total, *chained) in enumerate(zip(acc, *chains, strict=True)):
+        for i, (accumulator, *chained) in enumerate(zip(acc, *chains, strict=True)):
             x_scale = x_scales[self.token(self.atom.sum_place(self.b.lane, i)[1])].load()
-            total.set(scalings[i // 2 % 2].unscale(tree_reduce(chained), x_scale, total))
+            accumulator.set(scalings[i // 2 % 2].unscale(tree_reduce(chained), x_scale, accumulator))

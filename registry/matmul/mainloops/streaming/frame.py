@@ -10,11 +10,13 @@ from ptxgen.blocks import row_stream
 from ptxgen.blocks.row_stream import UNIT, RowStream
 from ptxgen.blocks.tma import prefetch_bytes
 from ptxgen.dtypes import u8, u64
-from ptxgen.epilogue import Tail
+from ptxgen.epilogue import Epilogue, Tail
 from ptxgen.expr import MULTIPROCESSORS, RESIDENT_CLUSTERS, at_most
 from ptxgen.ptx import Builder, Index, Pointer, Value, minimum
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Inputs
+from ptxgen.registry.matmul.operands.base import WeightOperand
+from ptxgen.registry.matmul.operands.packed import PackedRows
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.rows import TileRow
 
@@ -23,8 +25,7 @@ SMALL_WEIGHTS = 14_000_000
 PREFETCH_BYTES = 32_000
 """What a CTA brings into L2 while it waits for earlier kernels. With more, x would queue behind them."""
 PANEL_TILES = 8
-"""If x takes several windows, each serves a *panel* of this many tiles, whose totals wait in shared
-memory."""
+"""Each of several windows of x serves a *panel* of so many tiles. Shared memory holds their partials."""
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,7 @@ class Window:
     count: int
     warps: int
     round_tiles: int
-    """How many tiles make a *round*. Adding up their accumulators makes the warps meet, so it is done
-    seldom."""
+    """How many tiles make a *round*, after which the warps must meet to add up their accumulators."""
     splits: int = 1
     """Split-K: above 1, a cluster has a CTA for each window, and they all take the same tiles."""
 
@@ -118,9 +118,8 @@ class StreamedMatrix:
         for index, stride in zip((row, matrix), buffer.strides[-2::-1], strict=False):
             count = code.value(index).to(u64) if wide else code.value(index)
             if isinstance(stride, int):
-                terms.append(
-                    count * (stride * buffer.dtype.bytes if wide else stride * buffer.dtype.bytes % 2**32)
-                )
+                nbytes = stride * buffer.dtype.bytes
+                terms.append(count * (nbytes if wide else nbytes % 2**32))
             else:
                 terms.append(count * code.value(stride).to(count.dtype) * buffer.dtype.bytes)
         return sum(terms[1:], terms[0])
@@ -189,18 +188,11 @@ class Walk:
 class StreamingCta:
     """Make it, then any mbarriers of the consumers' own, and then `run` it."""
 
-    def __init__(
-        self,
-        b: Builder,
-        p: Matmul,
-        c: GemmConfig,
-        inputs: Inputs,
-        plan: StreamPlan,
-        matrices: list[StreamedMatrix],
-    ) -> None:
-        self.b, self.p, self.config, self.inputs, self.plan, self.matrices = b, p, c, inputs, plan, matrices
+    def __init__(self, b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs, plan: StreamPlan) -> None:
+        self.b, self.p, self.config, self.inputs, self.plan = b, p, c, inputs, plan
+        self.matrices = [self._declare(*each, k) for each, k in zip(p.projections, plan.k_tiles, strict=True)]
         self._transport, warps = RowStream.kind(b.target), plan.window.warps
-        tiles = sum(matrix.tiles for matrix in matrices)
+        tiles = sum(matrix.tiles for matrix in self.matrices)
         cluster, workers = 2 if plan.paired else plan.window.splits, -(-tiles // (1 + plan.paired))
         ctas = cluster * at_most(workers, RESIDENT_CLUSTERS if cluster > 1 else MULTIPROCESSORS)
         b.launch(
@@ -215,6 +207,14 @@ class StreamingCta:
         if p.rows.kind != "dense":
             b.wait_for_previous_kernel()
             self._found = inputs.rows.take(b.block.y, c.tile_m)
+
+    def _declare(self, w: WeightOperand, epilogue: Epilogue, k_tiles: KTiles) -> StreamedMatrix:
+        """Packed rows stream only their codes, in which gate and up stay neighbours."""
+        buffers = self.inputs.w if w is self.p.w else w.declare(self.b, (), self.p.constant_weights)
+        tail = epilogue.declare(self.b, **self.p.frame(self.inputs) | {"columns": w.n})
+        names, span = ([w.codes.name], 1) if isinstance(w, PackedRows) else (w.names, epilogue.span)
+        streamed = [buffers[name] for name in names]
+        return StreamedMatrix(streamed, w.n // span, span, self.config.tile_n // span, k_tiles, tail)
 
     @property
     def tile_row(self) -> TileRow:
@@ -251,16 +251,12 @@ class StreamingCta:
         end = minimum(walk.worker + max(round(each / window_bytes), 1) * walk.workers, matrix.tiles)
         with b.when(slot < self.stream.rows):
             for tile in b.range(walk.worker, end, walk.workers, name="prefetch"):
-                prefetch_bytes(
-                    matrix.buffer(slot), matrix.start(0, tile, slot, wide=True) + first.to(u64), nbytes
-                )
+                buffer, start = matrix.buffer(slot), matrix.start(0, tile, slot, wide=True)
+                prefetch_bytes(buffer, start + first.to(u64), nbytes)
 
     def _produce(self) -> None:
-        stream, walk, index = (
-            self.stream,
-            Walk(self.b, self.plan.window),
-            self._found.matrix if self._found else 0,
-        )
+        stream, walk = self.stream, Walk(self.b, self.plan.window)
+        index = self._found.matrix if self._found else 0
         with stream.producing(self.plan.stages_in_flight):
             slot = minimum(stream.row(), stream.rows - 1)
             for matrix in self.matrices:

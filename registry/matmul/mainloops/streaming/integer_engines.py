@@ -21,9 +21,8 @@ from ptxgen.registry.matmul.mainloops.streaming.engine import (
     VECTOR_COLUMNS,
     Arrays,
     BlockKTiles,
-    BlockPart,
     Engine,
-    Release,
+    FullStage,
     Segment,
     amax,
     formats,
@@ -75,26 +74,20 @@ class Dp4aEngine(Engine):
         self._held: dict[tuple[Index, int, int], _GroupOfX] = {}
 
     def store(self, token: Index, segments: Sequence[Segment]) -> None:
-        for segment in segments:
-            planes, scale = (
-                ([segment.values], segment.scale)
-                if segment.scale is not None
-                else self.quantise(segment.values)
-            )
-            vector = vector_of(segment.column)[0]
-            own = self.x[token, vector, 0, segment.column % VECTOR_COLUMNS]
+        for column, values, given_scale in segments:
+            planes, scale = self.quantise(values) if given_scale is None else ([values], given_scale)
+            vector, ones = vector_of(column)[0], every_byte(1)
+            own = self.x[token, vector, 0, column % VECTOR_COLUMNS]
             sums = []
             for i, words in enumerate(planes):
                 store_words(own + i * VECTOR_COLUMNS, words)
-                ones = every_byte(1)
                 sums.append(_dp4a("s32.s32", words[1], ones, _dp4a("s32.s32", words[0], ones, 0)))
             own_sum = _join_planes(sums)
             for size, factors in self.factors.items():
                 lanes = size // LANE_COLUMNS
                 total = warp_reduce(own_sum, lanes=lanes) * scale
-                factors[token, vector // (size // VECTOR_COLUMNS)].store(
-                    [scale, total], self.b.lane % lanes == 0
-                )
+                entry = factors[token, vector // (size // VECTOR_COLUMNS)]
+                entry.store([scale, total], self.b.lane % lanes == 0)
 
     def quantise(self, values: list[Value]) -> tuple[list[list[Value]], Value]:
         integers, scale = q8.quantise(values)
@@ -108,9 +101,8 @@ class Dp4aEngine(Engine):
             self._held = {key: self._read_x(k_tiles, *key) for key in wanted}
         return bool(self._held)
 
-    def accumulate(
-        self, acc: list[Var], k_tiles: BlockKTiles, parts: list[BlockPart], first: Index, release: Release
-    ) -> None:
+    def accumulate(self, acc: list[Var], stage: FullStage) -> None:
+        k_tiles, parts, first, release = stage
         format = k_tiles.format
         assert isinstance(format, QuantizedFormat)
         pairs = [
@@ -122,11 +114,11 @@ class Dp4aEngine(Engine):
         for (index, pair), token in product(enumerate(pairs), range(self.p.m)):
             x = self._held[first, token, index] if self._held else self._read_x(k_tiles, first, token, index)
             for half, planes in enumerate(self.dots(pair, x.words)):
-                dot, total, group = _join_planes(planes), acc[2 * token + half], pair[half]
+                dot, accumulator, group = _join_planes(planes), acc[2 * token + half], pair[half]
                 scaled = fma(dot, x.scale, x.sum * -format.zero) if format.zero else dot * x.scale
-                total.set(fma(scaled, group.scale, total))
+                accumulator.set(fma(scaled, group.scale, accumulator))
                 if group.offset is not None:
-                    total.set(fma(x.sum, group.offset, total))
+                    accumulator.set(fma(x.sum, group.offset, accumulator))
 
     def _group_vectors(self, k_tiles: BlockKTiles) -> list[list[Value]]:
         """For each of the lane's groups, the columns at which its vectors start."""
@@ -179,7 +171,7 @@ class Int16Dp4aEngine(Dp4aEngine):
 
 
 class Int16MmaEngine(Int16Dp4aEngine):
-    """The same dot products, with one matrix instruction in source of eight dp4as.
+    """The same dot products, with one matrix instruction in place of eight dp4as.
 
     The weights are the 16-row operand. Columns 2t and 2t + 1 of the other hold the two planes of x at the
     columns that lane t of a row supplies, and zeros elsewhere. So the four lanes are not mixed, and

@@ -25,12 +25,17 @@ from ptxgen.registry.matmul.mainloops.streaming.frame import (
     PREFETCH_BYTES,
     SMALL_WEIGHTS,
     KTiles,
-    StreamedMatrix,
     StreamingCta,
     StreamPlan,
     Window,
 )
-from ptxgen.registry.matmul.mainloops.tiled import load_x_scales, ones, scaled, shared_memory_rule
+from ptxgen.registry.matmul.mainloops.tiled import (
+    lane_columns,
+    load_x_scales,
+    ones,
+    scaled,
+    shared_memory_rule,
+)
 from ptxgen.registry.matmul.operands.base import Rules
 from ptxgen.registry.matmul.operands.dense import to_tf32
 from ptxgen.registry.matmul.operands.packed import FRAGMENT_BYTES, PackedDecoder, PackedRows
@@ -55,10 +60,8 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     depths = [depth for depth in (256, 512, 1024, 2048, 4096, 8192) if least <= depth <= 32768 // w.mma_bits]
     yield c.tile_k in depths, f"tile_k is one of {depths}"
     yield w.k % own == 0, f"mma with swap needs a multiple of {own} for k"
-    yield (
-        w.codes.alignment == p.x.values.alignment == CHUNK_BYTES,
-        "mma with swap needs rows of whole 16 bytes",
-    )
+    is_aligned = w.codes.alignment == p.x.values.alignment == CHUNK_BYTES
+    yield is_aligned, "mma with swap needs rows of whole 16 bytes"
     yield p.result != s32 and not p.f16_accumulators, "mma with swap adds up in f32"
     arrays = sum(dtype.bytes * math.prod(shape) for dtype, shape in _arrays(w, c).values())
     needed = c.stages * ROWS * _k_tiles(w, c).pitch + arrays + BARRIER_BYTES + p.rows.shared_bytes
@@ -86,17 +89,15 @@ def _arrays(w: PackedRows, c: GemmConfig) -> dict[str, tuple[DType, tuple[int, .
 def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
     w = p.w
     assert isinstance(w, PackedRows)
-    k_tiles, epilogue = _k_tiles(w, c), p.epilogue.declare(b, **p.frame(inputs))
-    window = Window(c.tile_k, k_tiles.count, WARPS, PANEL_TILES)
+    k_tiles = _k_tiles(w, c)
     plan = StreamPlan(
         k_tiles=[k_tiles],
-        window=window,
+        window=Window(c.tile_k, k_tiles.count, WARPS, PANEL_TILES),
         stages=c.stages,
         stages_in_flight=_STAGES_IN_FLIGHT,
         prefetch_bytes=PREFETCH_BYTES // (1 + (w.n * w.row_bytes <= SMALL_WEIGHTS)),
     )
-    matrix = StreamedMatrix([inputs.w[w.codes.name]], w.n, 1, ROWS, k_tiles, epilogue)
-    cta = StreamingCta(b, p, c, inputs, plan, [matrix])
+    cta = StreamingCta(b, p, c, inputs, plan)
     b.comment(f"Configuration: {c}")
     cta.run(_PackedConsumers(cta, w).emit)
 
@@ -117,16 +118,12 @@ class _WindowOfX:
         self.window = (self.lines_each - 1) * self.line
         self.length = min(self.depth, self.window)
         """Like the two before it, in elements of the buffer."""
-        self.lines = SharedTile.over(
-            b.shared("x", u8, shape, 1024), self.dtype, rows * self.lines_each, self.line
-        )
+        memory = b.shared("x", u8, shape, 1024)
+        self.lines = SharedTile.over(memory, self.dtype, rows * self.lines_each, self.line)
         self.map = None
         if b.target.sm in (90, 100) and not p.rows.gathered and p.rows.kind != "routed":
-            folded = replace(
-                buffer,
-                shape=(*buffer.shape[:-1], self.depth // self.line, self.line),
-                strides=(*buffer.strides[:-1], self.line, 1),
-            )
+            in_lines = (*buffer.shape[:-1], self.depth // self.line, self.line)
+            folded = replace(buffer, shape=in_lines, strides=(*buffer.strides[:-1], self.line, 1))
             self.map = TmaDescriptor.declare(b, "x_map", folded, self.lines, self.length // self.line)
             self.map.prefetch(where=b.thread.x == 0)
             self.arrived, self.phase = MBarrier.array(b, "x_arrived", 1, arrivals=1), b.var(u32, 0)
@@ -153,10 +150,8 @@ class _WindowOfX:
         with b.when(own < self.length):
             for row in range(self.rows):
                 source, exists = cta.inputs.rows.source(x, b.value(top + row), end)
-                to = self.lines.at(
-                    self.lines.offset_of(own // self.line + row * self.lines_each, own % self.line)
-                )
-                copy_chunk(b, to, x[source] + (first + own), exists, None)
+                offset = self.lines.offset_of(own // self.line + row * self.lines_each, own % self.line)
+                copy_chunk(b, self.lines.at(offset), x[source] + (first + own), exists, None)
 
     def take(self, window: Value, warp: Value) -> list[Fragments]:
         """The `b` of each of a warp's MMAs. Wait for `cp.async` first.
@@ -213,11 +208,8 @@ class _PackedConsumers:
     def __init__(self, cta: StreamingCta, w: PackedRows) -> None:
         b, c = cta.b, cta.config
         self.b, self.p, self.cta, self.w, self.atom = b, cta.p, cta, w, cta.p.warp_atom(b.target)
-        self.tiles, self.windows, self.columns = (
-            cta.matrices[0].tiles,
-            cta.plan.window.count,
-            c.tile_k // WARPS,
-        )
+        self.tiles, self.windows = cta.matrices[0].tiles, cta.plan.window.count
+        self.columns = c.tile_k // WARPS
         self.spans = range(0, self.columns, cta.p.promotion_span(self.columns))
         arrays = _arrays(w, c)
         self.x = _WindowOfX(cta, arrays.pop("x")[1])
@@ -225,9 +217,8 @@ class _PackedConsumers:
 
     def emit(self) -> None:
         b, cta, is_early = self.b, self.cta, self.p.constant_weights
-        self.decoder = _StreamDecoder(
-            cta, self.w, {name: self.shared[name][cta.warp] for name in self.w.tables}
-        )
+        tables = {name: self.shared[name][cta.warp] for name in self.w.tables}
+        self.decoder = _StreamDecoder(cta, self.w, tables)
         half, start = b.var(u32, 0), b.value(0)
         cta.stream.start_consuming()
         if is_early:
@@ -241,10 +232,8 @@ class _PackedConsumers:
                 b.comment("Take this window's x into registers, and send for the next one's")
                 commit_copies(b)
                 wait_for_copies(b)
-                x = [
-                    self._masked(window, each)
-                    for each in self.x.take(window, self._within_k(window, cta.warp))
-                ]
+                fragments = self.x.take(window, self._within_k(window, cta.warp))
+                x = [self._masked(window, each) for each in fragments]
                 self._fetch_next(panel, window, half ^ 1)
                 self._multiply_window(panel, window, x, half)
                 half ^= 1
@@ -286,9 +275,8 @@ class _PackedConsumers:
 
     def _multiply_window(self, panel: Value, window: Value, x: list[Fragments], half: Value) -> None:
         b, cta, decoder = self.b, self.cta, self.decoder
-        x_sums = {
-            k: self._product(x, k, lambda _: ones(b, self.atom)) for k in self.spans if self.w.has_shifts
-        }
+        shifted = self.spans if self.w.has_shifts else ()
+        x_sums = {k: self._product(x, k, lambda _: ones(b, self.atom)) for k in shifted}
         x_scales = {k: self._x_group_scales(window, k) for k in self.spans if self.p.x.group}
         byte = self._within_k(window, cta.warp * (self.columns * self.w.bits // 8))
         decoder.begin(cta.stream.ring[0, b.lane % 16, b.lane // 16 * CHUNK_BYTES + byte], half)
@@ -296,12 +284,12 @@ class _PackedConsumers:
             b.comment("Multiply a stage")
             decoder.take(cta.stream.wait_for_stage(), position)
             cta.stream.release_stage()
-            total = self._load_acc(cta.warp, position, window > 0)
+            promoted = self._load_acc(cta.warp, position, window > 0)
             for k in self.spans:
                 acc = self._product(x, k, decoder.decode)
-                total = scaled(acc, decoder.factors(k), x_sums.get(k), x_scales.get(k), total)
+                promoted = scaled(acc, decoder.factors(k), x_sums.get(k), x_scales.get(k), promoted)
             for i, pointer in enumerate(self._acc_pointers(cta.warp, position)):
-                pointer.store(total.registers[4 * i : 4 * i + 4])
+                pointer.store(promoted.registers[4 * i : 4 * i + 4])
 
     def _product(self, x: list[Fragments], first: int, weights: Callable[[int], Fragments]) -> RegisterTile:
         """Over the span that starts at this warp's column `first`."""
@@ -328,14 +316,9 @@ class _PackedConsumers:
         b.comment("Add up the warps, and finish a tile in each")
         tile_row, is_gated = cta.tile_row, epilogue.graph.span > 1
         first_row, first_column = b.lane % 4 * 2 + tile_row.row, tile * ROWS + b.lane // 4
-        patch = epilogue.patch(
-            first_row,
-            first_column // 2 * 2 if is_gated else first_column,
-            where=(b.lane & 4) == 0 if is_gated else None,
-            **tile_row.bounds,
-        )
-        columns = RegisterTile.of(ROWS, self.x.rows, lambda *_: ()).columns
-        runs = {(row, token): patch.run(token, row) for token in columns for row in (0, 8)}
+        column, where = (first_column // 2 * 2, (b.lane & 4) == 0) if is_gated else (first_column, None)
+        patch = epilogue.patch(first_row, column, where=where, **tile_row.bounds)
+        runs = {(row, token): patch.run(token, row) for token in lane_columns(self.x.rows) for row in (0, 8)}
         x_scales = p.x.scales and not p.x.group and load_x_scales(b, p, cta.inputs, tile_row, self.x.rows)
         cta.consumers.sync()
         first, *others = (self._load_acc(warp, cta.warp, tile < self.tiles) for warp in range(WARPS))

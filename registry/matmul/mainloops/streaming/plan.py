@@ -4,25 +4,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ptxgen.blocks.row_stream import ROWS, RowStream
-from ptxgen.dtypes import bf16, f32
+from ptxgen.dtypes import bf16
 from ptxgen.errors import UnsupportedError
 from ptxgen.formats import QuantizedFormat
 from ptxgen.registry.matmul.config import GemmConfig
-from ptxgen.registry.matmul.mainloops.streaming.engine import (
-    SEGMENT_COLUMNS,
-    Arrays,
-    BlockKTiles,
-    Engine,
-    formats,
-)
+from ptxgen.registry.matmul.mainloops.streaming.engine import SEGMENT_COLUMNS, BlockKTiles, Engine, formats
 from ptxgen.registry.matmul.mainloops.streaming.float_engines import DirectEngine, FloatEngine, HalfEngine
-from ptxgen.registry.matmul.mainloops.streaming.frame import (
-    PANEL_TILES,
-    PREFETCH_BYTES,
-    SMALL_WEIGHTS,
-    StreamPlan,
-    Window,
-)
+from ptxgen.registry.matmul.mainloops.streaming.frame import PREFETCH_BYTES, SMALL_WEIGHTS, StreamPlan, Window
 from ptxgen.registry.matmul.mainloops.streaming.integer_engines import (
     Dp4aEngine,
     Int16Dp4aEngine,
@@ -45,8 +33,6 @@ launch before would queue behind them."""
 _MIN_SPLIT_K = 1536
 _LONG_X = 57_000
 """From this many values of x, and up to twice as many, half of them leave room for a ring and all do not."""
-_TOTALS_PITCH = ROWS + 4
-"""Floats for each row of x, padded so that the lanes of an MMA store to different banks."""
 
 
 def choose_engine(p: Matmul, target: Target) -> type[Engine]:
@@ -60,18 +46,6 @@ def choose_engine(p: Matmul, target: Target) -> type[Engine]:
     as_given = dtype.bits == 16 and all(format.storage == dtype for format in formats(p)) and not p.x.norm
     has_mma = dtype != bf16 or target.sm >= 80
     return DirectEngine if as_given and has_mma and p.w.k % 16 == 0 else FloatEngine
-
-
-def reduction_arrays(p: Matmul, engine: type[Engine], window: Window) -> Arrays:
-    """What the consumers need beside the engine's, to add up their accumulators and the norm's squares."""
-    arrays: Arrays = {"warp_acc": (f32, (window.round_tiles, window.warps, p.m, _TOTALS_PITCH))}
-    if window.splits > 1:
-        arrays["inbox"] = f32, (2, window.round_tiles, p.m, ROWS)
-    if window.loops:
-        arrays["carried_acc"] = f32, (PANEL_TILES, p.m, ROWS)
-    if p.x.norm:
-        arrays["squares"] = f32, (p.m, window.columns // (engine.run_segments(p, window) * SEGMENT_COLUMNS))
-    return arrays
 
 
 def make_plan(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) -> StreamPlan:
@@ -98,14 +72,13 @@ def _candidates(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) 
     for warps, splits in choices:
         k_tiles = [BlockKTiles.of(format, k, warps, spread) for format in as_read]
         stage_bytes = c.tile_n * max(each.pitch for each in k_tiles)
+        step = math.lcm(SEGMENT_COLUMNS, *(each.columns for each in k_tiles))
         for ctas in (2, 1) if warps <= 8 and _suits_two_ctas(p, target) else (1,):
-            for window in _windows(
-                p, math.lcm(SEGMENT_COLUMNS, *(t.columns for t in k_tiles)), warps, ctas, splits
-            ):
+            for window in _windows(p, step, warps, ctas, splits):
                 if ctas == 2 and window.loops and engine.keeps_x_whole:
                     break
-                arrays = engine.arrays(p, window) | reduction_arrays(p, engine, window)
-                used = sum(dtype.bytes * math.prod(shape) for dtype, shape in arrays.values())
+                arrays = engine.all_arrays(p, window).values()
+                used = sum(dtype.bytes * math.prod(shape) for dtype, shape in arrays)
                 used += sum(format.codebook_bytes for format in set(as_read))
                 room = target.shared_bytes_each(ctas) - used - _SMALL_ARRAYS - p.rows.shared_bytes
                 yield StreamPlan(
@@ -128,11 +101,8 @@ def _split_k(p: Matmul, c: GemmConfig, units: int, target: Target) -> list[tuple
     if target.sm != 90 or p.more or p.x.norm or p.gemv != GemvOptions(p.gemv.arithmetic) or c.tile_n != ROWS:
         return []
     tiles = -(-p.w.n // ROWS)
-    rounds = {
-        s: -(-tiles // (SMS_IN_CLUSTERS[s] // s)) / s
-        for s in (1, 2, 4)
-        if s == 1 or p.w.k >= _MIN_SPLIT_K * s
-    }
+    allowed = [1, *(s for s in (2, 4) if p.w.k >= _MIN_SPLIT_K * s)]
+    rounds = {s: -(-tiles // (SMS_IN_CLUSTERS[s] // s)) / s for s in allowed}
     splits = min(rounds, key=rounds.__getitem__)
     if rounds[splits] > 0.8 * rounds[1]:
         splits = 2 if p.m > _MAX_INTEGER_ROWS and p.m * p.w.k in range(_LONG_X, 2 * _LONG_X) else 1
