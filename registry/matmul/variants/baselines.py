@@ -22,7 +22,7 @@ _LOADS_IN_FLIGHT = 8
 class Transposed:
     k: int = count(4096, "the length of x, and the rows of w", at_most=2**30)
     n: int = count(4096, "the columns of w, and the length of y", at_most=2**30)
-    dtype: DType = element_type(f32, "of x and y")
+    dtype: DType = element_type(f32, "the type of x and y")
 
 
 def _declare(b: Builder, p: Transposed, width: int) -> tuple[Pointer, Pointer, Pointer]:
@@ -37,10 +37,10 @@ def simple(b: Builder, p: Transposed) -> None:
     b.wait_for_previous_kernel()
     column = b.block.x * 128 + b.thread.x
     with b.when(column < p.n):
-        total = b.var(f32, 0)
+        acc = b.var(f32, 0)
         for row in b.range(p.k, unroll=True):
-            total.set(fma(x[row].load().to(f32), w[row, column].load(), total))
-        y[column].store(total.to(p.dtype))
+            acc.set(fma(x[row].load().to(f32), w[row, column].load(), acc))
+        y[column].store(acc.to(p.dtype))
 
 
 def coalesced(b: Builder, p: Transposed) -> None:
@@ -76,17 +76,14 @@ def _add_rows(p: Transposed, acc: list[Var], x: Pointer, w: Pointer, row: Value,
         exists = row < p.k - step if p.k % (stride * _LOADS_IN_FLIGHT) else None
         loaded.append((x[step].load(exists).to(f32), load_floats(w + step * p.n, len(acc), exists)))
     for value, weights in loaded:
-        for total, weight in zip(acc, weights, strict=True):
-            total.set(fma(value, weight, total))
+        for accumulator, weight in zip(acc, weights, strict=True):
+            accumulator.set(fma(value, weight, accumulator))
 
 
 def naive_gemm(b: Builder, m: int, n: int, k: int, dtype: DType) -> None:
     rows = b.size("m", at_most=m)
-    left, right, c = (
-        b.input("a", dtype, (rows, k)),
-        b.input("b", dtype, (k, n)),
-        b.output("c", dtype, (rows, n)),
-    )
+    left, right = b.input("a", dtype, (rows, k)), b.input("b", dtype, (k, n))
+    c = b.output("c", dtype, (rows, n))
     ctas_per_row = -(-n // _NAIVE_THREADS)
     b.launch(rows * ctas_per_row, min(_NAIVE_THREADS, n + -n % 32))
     b.release_next_kernel()
@@ -94,10 +91,10 @@ def naive_gemm(b: Builder, m: int, n: int, k: int, dtype: DType) -> None:
     row, column = b.block.x // ctas_per_row, fma(b.block.x % ctas_per_row, _NAIVE_THREADS, b.thread.x)
     b.exit(column >= n)
     b.comment("One dot product")
-    total = b.var(f32, 0.0)
+    acc = b.var(f32, 0.0)
     for i in b.range(k, unroll=True):
-        total.set(fma(left[row, i].load().to(f32), right[i, column].load().to(f32), total))
-    store_floats(c[row, column], [total])
+        acc.set(fma(left[row, i].load().to(f32), right[i, column].load().to(f32), acc))
+    store_floats(c[row, column], [acc])
 
 
 def reference(p: Transposed, x: Array, w: Array) -> Array:

@@ -33,9 +33,8 @@ def matmul_family(parameters: type[P], *, counts_flops: bool = True, is_tunable:
 
 
 def fast_accumulation_option() -> bool:
-    return flag(
-        False, "let FP8 products add up in Hopper's tensor cores, which is quicker but drops low bits"
-    )
+    help = "let FP8 products add up in Hopper's tensor cores, which is quicker but drops low bits"
+    return flag(False, help)
 
 
 def is_auto(given: object) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from operator import itemgetter
 from typing import Any
 
 from ptxgen import epilogue as ep
@@ -43,9 +44,9 @@ class Gemm:
     m: int = count(128, "the most rows of a and c; any fewer will do at run time")
     n: int = count(256, "columns of b and c")
     k: int = count(256, "columns of a, rows of b")
-    dtype: DType = element_type(f32, "of a and b", OPERAND_TYPES)
+    dtype: DType = element_type(f32, "the type of a and b", OPERAND_TYPES)
     out_dtype: DType | None = parsed(
-        None, "of c; by default dtype, but bf16 for FP8, s32 for s8", _parse_result
+        None, "the type of c; by default dtype, but bf16 for FP8, s32 for s8", _parse_result
     )
     transpose_a: bool = flag(False, "a is stored as [k, m]")
     transpose_b: bool = flag(False, "b is stored as [n, k], like a linear layer's weights")
@@ -55,7 +56,7 @@ class Gemm:
         0, "b has this many matrices; rows offsets[g] to offsets[g+1] meet b[g]", 0, MAX_MATRICES
     )
     gather: bool = flag(False, "row i of the product takes row indices[i] of a, or zeros if there is none")
-    index_dtype: DType = element_type(s32, "of offsets and indices", (s32, s64))
+    index_dtype: DType = element_type(s32, "the type of offsets and indices", (s32, s64))
     strided: bool = flag(False, "take the strides of rows and matrices at run time")
     align: int = choice(16, "bytes that every address and stride is a multiple of", (1, 2, 4, 8, 16))
     batch_invariant: bool = flag(False, "a row's bits do not depend on how many rows there are")
@@ -111,17 +112,16 @@ class Gemm:
         )
 
     def _operand(self, name: str, outer: int, k_major: bool, strided: bool) -> GlobalMatrix:
-        align, row_bytes = (
-            max(self.align, self.dtype.bytes),
-            (self.k if k_major else outer) * self.dtype.bytes,
-        )
+        align = max(self.align, self.dtype.bytes)
+        row_bytes = (self.k if k_major else outer) * self.dtype.bytes
         alignment = align if self.strided else math.gcd(align, row_bytes)
         return GlobalMatrix(name, self.dtype, self.k, alignment, strided, k_major)
 
 
 _FAMILY = matmul_family(Gemm)
-_SIZES = ("m", "n", "k")
 _PRODUCT = "c = a b"
+_FROM_TF32 = "c = a b, with the f32 operands narrowed to tf32"
+_FROM_F16 = "c = a b, from f16 operands to f32"
 _TENSOR_CORES = "tensor cores: TMA and wgmma on sm_90a, cp.async and mma elsewhere"
 
 
@@ -137,8 +137,17 @@ def _cuda_core_config(options: Mapping[str, Any]) -> GemmConfig:
     return GemmConfig("fma", side, side, depth, 2, part, part)
 
 
-_FLOAT = _own("dtype", element_type(f32, "of a, b and c"))
-_AS_GIVEN = {"dtype": lambda options: options["dtype"]}
+def _row(name: str, more: list[str | Option], maths: str, schedule: str, **preset: Any) -> Variant:
+    """A variant that takes m, n, k and `more`."""
+    given_type = {"dtype": itemgetter("dtype")} if _FLOAT in more else {}
+    return Variant(name, _FAMILY, ("m", "n", "k", *more), maths, schedule, given_type | preset)
+
+
+_FLOAT = _own("dtype", element_type(f32, "the type of a, b and c"))
+_SMALL_TILE = _own("tile_size", count(32, "side of a shared-memory tile", at_most=32))
+_LARGE_TILE = _own("tile_size", count(128, "side of a shared-memory tile", at_most=256))
+_THREAD_TILE = count(8, "side of a thread's block of outputs; it divides tile_size", at_most=12)
+_TUNABLE: list[str | Option] = ["transpose_b", "config"]
 
 VARIANTS = (
     Variant(
@@ -149,59 +158,31 @@ VARIANTS = (
         f"{_TENSOR_CORES}; CUDA cores for f32",
         {"dtype": f16},
     ),
-    Variant(
-        "GemmNaive",
-        replace(_FAMILY, build=lambda b, p: naive_gemm(b, p.m, p.n, p.k, p.dtype)),
-        (*_SIZES, _FLOAT),
-        _PRODUCT,
-        "a thread for each output",
-        _AS_GIVEN,
+    replace(
+        _row("GemmNaive", [_FLOAT], _PRODUCT, "a thread for each output"),
+        family=replace(_FAMILY, build=lambda b, p: naive_gemm(b, p.m, p.n, p.k, p.dtype)),
     ),
-    Variant(
+    _row(
         "GemmTiled",
-        _FAMILY,
-        (*_SIZES, _FLOAT, _own("tile_size", count(32, "side of a shared-memory tile", at_most=32))),
+        [_FLOAT, _SMALL_TILE],
         _PRODUCT,
         "shared-memory tiles, a thread for each output",
-        {**_AS_GIVEN, "config": _cuda_core_config},
+        config=_cuda_core_config,
     ),
-    Variant(
+    _row(
         "GemmOptimized",
-        _FAMILY,
-        (
-            *_SIZES,
-            _FLOAT,
-            _own("tile_size", count(128, "side of a shared-memory tile", at_most=256)),
-            _own(
-                "reg_block", count(8, "side of a thread's block of outputs; it divides tile_size", at_most=12)
-            ),
-        ),
+        [_FLOAT, _LARGE_TILE, _own("reg_block", _THREAD_TILE)],
         _PRODUCT,
         "double-buffered shared-memory tiles, reg_block x reg_block outputs a thread",
-        {**_AS_GIVEN, "config": _cuda_core_config},
+        config=_cuda_core_config,
     ),
-    Variant(
-        "GemmTensorCore",
-        _FAMILY,
-        (*_SIZES, "transpose_b", "config"),
-        "c = a b, with the f32 operands narrowed to tf32",
-        _TENSOR_CORES,
-        {"tf32": True},
-    ),
-    Variant(
-        "GemmFp16TensorCore",
-        _FAMILY,
-        (*_SIZES, "transpose_b", "config"),
-        "c = a b, from f16 operands to f32",
-        _TENSOR_CORES,
-        {"dtype": f16, "out_dtype": f32},
-    ),
-    Variant(
+    _row("GemmTensorCore", _TUNABLE, _FROM_TF32, _TENSOR_CORES, tf32=True),
+    _row("GemmFp16TensorCore", _TUNABLE, _FROM_F16, _TENSOR_CORES, dtype=f16, out_dtype=f32),
+    _row(
         "GemmBiasActivation",
-        _FAMILY,
-        (*_SIZES, _FLOAT, _own("activation", activation_option("relu")), "transpose_b", "config"),
+        [_FLOAT, _own("activation", activation_option("relu")), *_TUNABLE],
         "c = activation(a b + bias)",
         "CUDA cores for f32, tensor cores for f16 and bf16; one launch",
-        {**_AS_GIVEN, "epilogue": lambda options: ep.Epilogue(f"{options['activation']}(acc + bias)")},
+        epilogue=lambda options: ep.Epilogue(f"{options['activation']}(acc + bias)"),
     ),
 )

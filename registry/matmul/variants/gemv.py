@@ -25,16 +25,14 @@ from ptxgen.registry.matmul.variants.family import matmul_family
 from ptxgen.targets import MAX_GRID
 from ptxgen.variant import Variant
 
-PASS_ROWS = blocks.MAX_ROWS
-MAX_ROWS = MAX_GRID[1] * PASS_ROWS
+MAX_ROWS = MAX_GRID[1] * blocks.MAX_ROWS
 ARITHMETIC: tuple[Arithmetic, ...] = ("fastest", "f16", "f32")
 """Those that users may choose. The presets that round x to int8 have "dp4a"."""
 
 
 def fused_gate_option() -> bool:
-    return flag(
-        False, "with a gated epilogue, w has 2n rows: gate and up in turn, in place of w_gate and w_up"
-    )
+    help = "with a gated epilogue, w has 2n rows: gate and up in turn, in place of w_gate and w_up"
+    return flag(False, help)
 
 
 def block_weights(
@@ -54,18 +52,16 @@ class Gemv:
     n: int = count(4096, "the rows of weights, and the length of y", at_most=2**29)
     m: int = count(1, "the most rows of x; the weights are read once for each 16", at_most=MAX_ROWS)
     format: WeightFormat = format_option("q4_k")
-    dtype: DType = element_type(f32, "of x and y")
+    dtype: DType = element_type(f32, "the type of x and y")
     epilogue: ep.Epilogue = ep.option()
     norm: bool = flag(False, "apply RMSNorm, with weights gamma, to x first")
     epsilon: float = real(1e-5, "added to the mean square in the norm")
-    gamma_dtype: DType = element_type(f32, "of gamma")
+    gamma_dtype: DType = element_type(f32, "the type of gamma")
     constant_weights: bool = flag(
         False, "no kernel in flight writes the weights, so on sm_90 and later they may be read early"
     )
     arithmetic: Arithmetic = choice(
-        "fastest",
-        "with quantised weights, f16 and f32 keep small values of x beside an outlier",
-        ARITHMETIC,
+        "fastest", "with quantised weights, f16 and f32 keep small values of x beside an outlier", ARITHMETIC
     )
     strided: bool = strided_option("y and of the epilogue's tensors")
     fused_gate: bool = fused_gate_option()
@@ -150,15 +146,14 @@ class _Method(NamedTuple):
 
 _STREAMED = "16-row tiles streamed through shared memory"
 _TUNED = _Method(f"{_STREAMED}, into matrix instructions", {})
+_NORMED = _Method(_TUNED.words, {"norm": True}, "rms(x)")
 _WHOLE_X = _Method("tiles streamed past all of x in shared memory", {"x_in_shared": "whole"})
 _CHUNKED_X = _Method("tiles streamed past a chunk of x at a time", {"x_in_shared": "chunks"})
 _F32 = _Method(f"{_STREAMED}, into f32 multiply-adds", {"arithmetic": "f32"})
 _DP4A = _Method(f"{_STREAMED}, into dp4a", {"arithmetic": "dp4a"}, "q8(x)")
 _GIVEN_Q8 = _Method(_DP4A.words, {**_DP4A.preset, "takes_q8": True}, "(xq * x_scale)")
-_HALF_WARP = _GIVEN_Q8._replace(
-    words=f"{_DP4A.words}; half a warp takes one super-block, of eight rows at once",
-    preset={**_GIVEN_Q8.preset, "spread": False},
-)
+_HALF_WARP_WORDS = f"{_DP4A.words}; half a warp takes one super-block, of eight rows at once"
+_HALF_WARP = _Method(_HALF_WARP_WORDS, {**_GIVEN_Q8.preset, "spread": False}, _GIVEN_Q8.x)
 
 _PRODUCT = "y = {x} @ w.T"
 _GATED = "y = silu({x} @ w_gate.T) * ({x} @ w_up.T)"
@@ -167,6 +162,7 @@ _TRANSPOSED = "y = x @ w, with f32 weights [k, n]"
 
 _NORM = "epsilon gamma_dtype"
 _ANY_FUSION = f"m epilogue norm {_NORM} arithmetic strided"
+_QKV_FORMATS = "kv_dim format k_format v_format"
 _SWIGLU = ep.Epilogue("swiglu")
 
 
@@ -196,14 +192,7 @@ def _sized_by(variant: Variant, options: list[str | Option], **preset: Any) -> V
 
 _GENERAL = (
     _row("QuantizedGemv", "q4_k", f"format {_ANY_FUSION} fused_gate", maths="y = epilogue(x @ w.T)", m=1),
-    _row(
-        "QuantizedQkv",
-        "q4_k",
-        f"kv_dim format k_format v_format {_ANY_FUSION}",
-        maths=_QKV,
-        m=1,
-        outputs="qkv",
-    ),
+    _row("QuantizedQkv", "q4_k", f"{_QKV_FORMATS} {_ANY_FUSION}", maths=_QKV, m=1, outputs="qkv"),
 )
 
 _PLAIN = (
@@ -256,15 +245,8 @@ _ON_Q8 = (
 )
 
 _FUSED = (
-    _row("FusedRmsNormQ4KGemv", "q4_k", _NORM, maths=_PRODUCT.format(x="rms(x)"), norm=True),
-    _row(
-        "FusedRmsNormGateUpSwigluQ4K",
-        "q4_k",
-        _NORM,
-        maths=_GATED.format(x="rms(x)"),
-        norm=True,
-        epilogue=_SWIGLU,
-    ),
+    _row("FusedRmsNormQ4KGemv", "q4_k", _NORM, _NORMED),
+    _row("FusedRmsNormGateUpSwigluQ4K", "q4_k", _NORM, _NORMED, _GATED, epilogue=_SWIGLU),
     _row("FusedGateUpQ4KGemv", "q4_k", maths="gate, up = x @ w_gate.T, x @ w_up.T", outputs="gate_up"),
     _row("FusedGateUpSwigluHwDp4aQ4KGemv", "q4_k", "", _HALF_WARP, _GATED, epilogue=_SWIGLU),
     _sized_by(

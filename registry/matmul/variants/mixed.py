@@ -21,16 +21,14 @@ from ptxgen.registry.quantize.settings import Settings
 from ptxgen.utils.names import fold
 from ptxgen.variant import Variant
 
+_FORMS = ("dense", "indexed", "contiguous", "masked")
+
 
 @dataclass(frozen=True)
 class Computation(Settings):
     """Which rows meet which weights, and what is promised of the accumulators."""
 
-    form: str = choice(
-        "dense",
-        "how the rows of x are laid out",
-        ("dense", "indexed", "contiguous", "masked"),
-    )
+    form: str = choice("dense", "how the rows of x are laid out", _FORMS)
     f16_sums: bool = flag(
         False, "accumulate in f16 for a k-tile at a time, which is quicker on consumer cards"
     )
@@ -50,10 +48,9 @@ class MixedConfig(Settings):
     def _pairs(cls, text: str) -> list[tuple[str, Any]]:
         pairs = super()._pairs(text)
         own = [pair for pair in pairs if fold(pair[0]) == "blocks"]
-        shared = [
-            name if value is True else f"{name}={value}" for name, value in pairs if (name, value) not in own
-        ]
-        return [("schedule", ",".join(shared)), *own]
+        others = [pair for pair in pairs if pair not in own]
+        shared = ",".join(name if value is True else f"{name}={value}" for name, value in others)
+        return [("schedule", shared), *own]
 
     @property
     def merged(self) -> GemmConfig:
@@ -92,28 +89,25 @@ class MixedGemm:
 
     def __post_init__(self) -> None:
         layer, form, outputs = self.layer, self.computation.form, self.fused.graph.outputs.values()
-        refusals = {
-            "a layer with experts needs the form indexed, contiguous or masked.": layer.experts
-            and form == "dense",
-            f"the form {form} needs a layer with experts.": form in ("contiguous", "masked")
-            and not layer.experts,
-            "scale_first is for scaled weights beside f16 or bf16.": self.scale_first
-            and (layer.scales_x or layer.scales == "none"),
-            "f16_sums is for f16 activations.": self.computation.f16_sums and layer.activations != "f16",
-            "the layer has a bias, so an epilogue must read `bias`, as gelu(acc + bias) does.": layer.bias
-            and "bias" not in self.fused.inputs,
-            "a reduction would take in the rows that belong to no expert.": layer.experts
-            and any(output.reduction for output in outputs),
-        }
-        for reason, broken in refusals.items():
-            if broken:
-                raise UsageError(reason)
+        if layer.experts and form == "dense":
+            raise UsageError("a layer with experts needs the form indexed, contiguous or masked.")
+        if form in ("contiguous", "masked") and not layer.experts:
+            raise UsageError(f"the form {form} needs a layer with experts.")
+        if self.scale_first and (layer.scales_x or layer.scales == "none"):
+            raise UsageError("scale_first is for scaled weights beside f16 or bf16.")
+        if self.computation.f16_sums and layer.activations != "f16":
+            raise UsageError("f16_sums is for f16 activations.")
+        if layer.bias and "bias" not in self.fused.inputs:
+            raise UsageError(
+                "the layer has a bias, so an epilogue must read `bias`, as gelu(acc + bias) does."
+            )
+        if layer.experts and any(output.reduction for output in outputs):
+            raise UsageError("a reduction would take in the rows that belong to no expert.")
 
     @property
     def fused(self) -> ep.Epilogue:
-        return (
-            ep.Epilogue("acc + bias") if self.layer.bias and self.epilogue == ep.Epilogue() else self.epilogue
-        )
+        adds_bias = self.layer.bias and self.epilogue == ep.Epilogue()
+        return ep.Epilogue("acc + bias") if adds_bias else self.epilogue
 
     @property
     def matmul(self) -> Matmul:

@@ -25,14 +25,7 @@ from ptxgen.registry.matmul.mainloops.streaming import blocks
 from ptxgen.registry.matmul.operands.blocks import interleave
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.variants.family import config_option, matmul_family
-from ptxgen.registry.matmul.variants.gemv import (
-    GEMV,
-    MAX_ROWS,
-    PASS_ROWS,
-    Gemv,
-    block_weights,
-    fused_gate_option,
-)
+from ptxgen.registry.matmul.variants.gemv import GEMV, MAX_ROWS, Gemv, block_weights, fused_gate_option
 from ptxgen.variant import Family, Variant
 
 
@@ -42,7 +35,7 @@ class QuantizedGemm:
     n: int = count(4096, "the rows of weights, and the columns of y", at_most=2**22)
     k: int = count(4096, "the columns of x, and the weights in each row", at_most=2**22)
     format: WeightFormat = format_option("q4_k")
-    dtype: DType = element_type(f32, "of x and y")
+    dtype: DType = element_type(f32, "the type of x and y")
     epilogue: ep.Epilogue = ep.option()
     config: GemmConfig | None = config_option("wgmma,tile=256x128x256,swap")
     strided: bool = strided_option("y and of the epilogue's tensors")
@@ -64,7 +57,7 @@ class QuantizedGemm:
             return self.on_blocks(strided_x=not self.on_cuda_cores)
         same = self.k, self.n, self.m, self.format, self.dtype, self.epilogue
         p = Gemv(*same, strided=self.strided, fused_gate=self.fused_gate, has_row_axis=True).matmul
-        return replace(p, config=blocks.config(PASS_ROWS)) if self.batch_invariant else p
+        return replace(p, config=blocks.config(blocks.MAX_ROWS)) if self.batch_invariant else p
 
     def on_blocks(self, strided_x: bool) -> Matmul:
         w = block_weights(self.format, self.n, self.k, self.epilogue, self.fused_gate)
@@ -123,18 +116,15 @@ _REPACKED = replace(_TENSOR_CORES, sample=_sample_repacked, prepare=prepare)
 BEST = "weights decoded to f16 in registers, for wgmma on sm_90a and mma elsewhere"
 _ON_MMA = "weights decoded to f16 in registers, for mma"
 _SCALAR = "CUDA cores; each weight is decoded to f32 once for several rows of x"
+_ONE_WARP = GemmConfig.parse("mma,tile=32x32x256,part=32x32,stages=3")
+_EIGHT_WARPS = GemmConfig.parse("mma,tile=64x128x256,part=64x16,stages=3")
 
 
 def _row(
-    name: str,
-    more: str,
-    schedule: str,
-    family: Family[Any] = _TENSOR_CORES,
-    weights: str = "Q4_K",
-    **preset: Any,
+    name: str, more: str, how: str, family: Family[Any] = _TENSOR_CORES, weights: str = "Q4_K", **preset: Any
 ) -> Variant:
     takes = ["m", "n", "k", "dtype", *more.split()]
-    return Variant(name, family, takes, f"y = x @ w.T, with {weights} weights", schedule, preset)
+    return Variant(name, family, takes, f"y = x @ w.T, with {weights} weights", how, preset)
 
 
 VARIANTS = (
@@ -150,16 +140,8 @@ VARIANTS = (
     _row("QuantizedGemmGgmlTiled", "tile_m", _SCALAR, _CUDA_CORES, on_cuda_cores=True),
     _row("Q5KQuantizedGemm", "config", BEST, weights="Q5_K", format=FORMATS["q5_k"]),
     _row("Q6KQuantizedGemm", "config", BEST, weights="Q6_K", format=FORMATS["q6_k"]),
-    _row(
-        "TensorCoreQ4KGemm",
-        *("", f"{_ON_MMA}; one warp a tile"),
-        config=GemmConfig.parse("mma,tile=32x32x256,part=32x32,stages=3"),
-    ),
-    _row(
-        "MultiWarpTensorCoreQ4KGemm",
-        *("", f"{_ON_MMA}; eight warps a tile"),
-        config=GemmConfig.parse("mma,tile=64x128x256,part=64x16,stages=3"),
-    ),
+    _row("TensorCoreQ4KGemm", "", f"{_ON_MMA}; one warp a tile", config=_ONE_WARP),
+    _row("MultiWarpTensorCoreQ4KGemm", "", f"{_ON_MMA}; eight warps a tile", config=_EIGHT_WARPS),
     _row("InterleavedWmmaQ4KGemm", "config", BEST, _REPACKED, "interleaved Q4_K", interleaved=True),
     _row("W4a16WmmaQ4KGemm", "config", BEST, _REPACKED, "multiplied-out Q4_K", format=MultipliedOut()),
     Variant(
