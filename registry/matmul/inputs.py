@@ -35,14 +35,12 @@ class GlobalMatrix:
 
     def declare(self, b: Builder, matrices: Sequence[Size], outer: Size, read_early: bool = False) -> Pointer:
         shape = [*matrices, *self.stored(outer, self.depth)]
-        strides = list(dense_strides(shape))
+        strides, align = list(dense_strides(shape)), self.alignment
         if self.strided:
-            each = self.alignment // self.dtype.bytes
+            each = align // self.dtype.bytes
             axes = ("matrix_stride", "stride")[1 - len(matrices) :]
             strides[:-1] = [b.size(f"{self.name}_{axis}", multiple_of=each) for axis in axes]
-        return b.input(
-            self.name, self.dtype, shape, strides=strides, align=self.alignment, read_early=read_early
-        )
+        return b.input(self.name, self.dtype, shape, strides=strides, align=align, read_early=read_early)
 
 
 class FusedNorm(NamedTuple):

@@ -85,9 +85,8 @@ class Matmul:
     def promotes_with(self, c: GemmConfig) -> bool:
         """Also for the sake of FP8 on `wgmma`, unless decoded weights leave no registers for that."""
         has_room = self.is_direct(c) or c.accumulators * (2 + self.w.has_shifts) <= 128
-        return self.promotes or (
-            c.engine == "wgmma" and self.x.is_fp8 and not self.fast_accumulation and has_room
-        )
+        drops_bits = c.engine == "wgmma" and self.x.is_fp8 and not self.fast_accumulation
+        return self.promotes or (drops_bits and has_room)
 
     def is_direct(self, c: GemmConfig) -> bool:
         """Whether the MMA takes the weights' stage as it is, as `wgmma` without `swap` must."""

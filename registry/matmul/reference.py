@@ -34,9 +34,8 @@ def reference(p: Matmul, **inputs: Any) -> dict[str, Array]:
     if matrices is None or not layout.is_ragged:
         return outputs
     for name, y in outputs.items():
-        outputs[name] = np.where(
-            (matrices if y.ndim == matrices.ndim else matrices[..., None]) < 0, np.nan, y
-        )
+        unmet = (matrices if y.ndim == matrices.ndim else matrices[..., None]) < 0
+        outputs[name] = np.where(unmet, np.nan, y)
     return outputs
 
 
@@ -84,9 +83,8 @@ def sample(p: Matmul, rng: "np.random.Generator") -> dict[str, Any]:
         shape = (*axes, x.scales.depth)
         inputs[x.scales.name] = (rng.uniform(0.5, 2, shape) / _SPREADS.get(x.mma_type, 1)).astype(np.float32)
     if layout.kind == "grouped":
-        inputs["offsets"] = np.array(
-            [0, *np.sort(rng.integers(0, p.m + 1, layout.matrices - 1)), p.m], index_type
-        )
+        inner = np.sort(rng.integers(0, p.m + 1, layout.matrices - 1))
+        inputs["offsets"] = np.array([0, *inner, p.m], index_type)
     elif layout.kind == "masked":
         inputs["counts"] = np.full(layout.matrices, p.m, np.int32)
     elif layout.kind == "routed":

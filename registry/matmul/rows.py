@@ -191,9 +191,8 @@ class GroupedRows(Rows):
     def _bounds(self, group: Value, taken: Value) -> tuple[Value, Value]:
         """Each lane's group's first row and its end, when the groups before lane 0's end at `taken`."""
         last_row, groups = self.b.value(self.count).view(s32), self.layout.matrices
-        first, end = (
-            minimum(load_index(self._offsets[g], g <= groups), last_row) for g in (group, group + 1)
-        )
+        offsets = (load_index(self._offsets[g], g <= groups) for g in (group, group + 1))
+        first, end = (minimum(offset, last_row) for offset in offsets)
         start = warp_scan(maximum(first, taken), self.b.lane, maximum)
         return start, maximum(end, start)
 

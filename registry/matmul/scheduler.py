@@ -54,9 +54,8 @@ class Schedule:
         self._tile_columns = -(-n // self._width)
         self._overhangs = n % self._width != 0
         self._is_stream_k = config.scheduler == "stream_k"
-        self._is_persistent = self._is_stream_k or (
-            config.engine == "wgmma" and config.scheduler != "in_cluster"
-        )
+        owns_its_tile = config.engine != "wgmma" or config.scheduler == "in_cluster"
+        self._is_persistent = self._is_stream_k or not owns_its_tile
         self._max_tiles = rows.max_tile_rows(self._height) * self._tile_columns
 
     @property
@@ -175,9 +174,8 @@ class DynamicScheduler:
                 drawn = b.asm("atom.global.inc.u32", self._counter, schedule.items - 1, returns=u32)
                 item.set(drawn + schedule.workers)
                 for rank in range(schedule.config.cluster):
-                    there = b.asm(
-                        "mapa.shared::cluster.u32", self._drawn[slot.stage].address, rank, returns=u32
-                    )
+                    here = self._drawn[slot.stage].address
+                    there = b.asm("mapa.shared::cluster.u32", here, rank, returns=u32)
                     b.asm("st.shared::cluster.u32", (there,), item)
                     arrive_remote(slot.full, rank, release=True)
                 slot.advance()

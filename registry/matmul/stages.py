@@ -1,8 +1,7 @@
 """What the tiled main loops keep in shared memory, and how it gets there.
 
 Each buffer has a *plane*: its own ring of stages. A plane knows its size before anything is emitted, so the
-rules and the kernel cannot disagree. It is filled by TMA where it can be, and else by the threads' own
-copies.
+rules and the kernel cannot disagree. It is filled by TMA where it can be, and else by the threads' copies.
 """
 
 import math
@@ -111,12 +110,10 @@ class Tiles(TilePlane):
         return wgmma.Descriptor.of(tile.panels(first // tile.panel_columns, tile.columns), transposed=True)
 
     def use_tma(self, schedule: Schedule) -> list[tma.TmaDescriptor]:
-        tiles, self._schedule = self.tiles, schedule
+        tiles, buffer, self._schedule = self.tiles, self._buffer, schedule
         self._by_panels = tiles.columns // tiles.panel_columns % self.sharers == 0
         box_rows = tiles.rows // (1 if self._by_panels else self.sharers)
-        self._map = tma.TmaDescriptor.declare(
-            self.b, f"{self.matrix.name}_map", self._buffer, tiles, box_rows
-        )
+        self._map = tma.TmaDescriptor.declare(self.b, f"{buffer.name}_map", buffer, tiles, box_rows)
         return [self._map]
 
     def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
@@ -278,9 +275,8 @@ class Stages:
         self.x, self.x_scales, self.w = x, x_scales, w
         self.with_w = [*filter(None, [x_scales]), *w]
         """The planes that have a stage for each k-tile, x's own aside."""
-        is_wgmma, self.w_stages, self.x_stages = c.engine == "wgmma", c.stages, c.stages
-        if x.parts > 1 and not is_wgmma:
-            self.w_stages = 1
+        is_wgmma = c.engine == "wgmma"
+        self.x_stages, self.w_stages = c.stages, 1 if x.parts > 1 and not is_wgmma else c.stages
         rest = self.w_stages * sum(plane.pitch for plane in self.with_w) + BARRIER_BYTES + layout.shared_bytes
         rest += sum(plane.fixed_bytes for plane in w)
         if is_wgmma and c.blocks == 1:
@@ -288,9 +284,8 @@ class Stages:
         if c.scheduler == "in_cluster":
             rest += math.prod(inbox_shape(c)) * u32.bytes
         if x.parts > 1 and is_wgmma:
-            self.x_stages = max(
-                min(x.parts * c.stages, (target.shared_bytes_each(c.blocks) - rest) // x.pitch), _MIN_X_PARTS
-            )
+            fitting = (target.shared_bytes_each(c.blocks) - rest) // x.pitch
+            self.x_stages = max(min(x.parts * c.stages, fitting), _MIN_X_PARTS)
         self.shared_bytes = rest + self.x_stages * x.pitch
         """The least that the kernel needs, with the barriers and the epilogue's staging."""
 

@@ -6,10 +6,9 @@ the rest are brought as far as L2.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from ptxgen import epilogue as ep
 from ptxgen.blocks import tma
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.register_tile import Block
@@ -17,7 +16,7 @@ from ptxgen.blocks.tile_copy import TileCopy
 from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile, store_matrices
 from ptxgen.blocks.vectors import store_words
 from ptxgen.dtypes import s32, u32
-from ptxgen.epilogue import elements
+from ptxgen.epilogue import Tail, elements
 from ptxgen.ptx import Pointer, Value
 from ptxgen.registry.matmul.scheduler import Schedule, Work
 
@@ -35,16 +34,16 @@ class StagingPlan:
 
     rows: int
     columns: int
-    inputs: Sequence[str]
+    inputs: Collection[str]
     input_slots: int
-    outputs: Sequence[str]
+    outputs: Collection[str]
     output_slots: int
     warp_bytes: int
     """The shared memory that one warp's slots take."""
 
 
 def plan_staging(
-    epilogue: ep.Tail, warp_tile: Block, warp_tiles: int, room: int, fetches: bool
+    epilogue: Tail, warp_tile: Block, warp_tiles: int, room: int, fetches: bool
 ) -> StagingPlan | None:
     """The largest subtiles that fit in a warp's `room`. If there are none, the inputs are left out."""
     if any(side % 16 for side in warp_tile):
@@ -59,13 +58,11 @@ def plan_staging(
             for output_slots in range(min(subtiles, 2), 0, -1):
                 nbytes = input_slots * each_input + output_slots * each_output
                 if nbytes + input_slots * len(inputs) * _BARRIER_BYTES <= room:
-                    return StagingPlan(
-                        rows, columns, [*inputs], input_slots, [*outputs], output_slots, nbytes
-                    )
+                    return StagingPlan(rows, columns, inputs, input_slots, outputs, output_slots, nbytes)
     return plan_staging(epilogue, warp_tile, warp_tiles, room, fetches=False) if inputs else None
 
 
-def _stageable(epilogue: ep.Tail, buffers: Mapping[str, Pointer], columns: int) -> dict[str, float]:
+def _stageable(epilogue: Tail, buffers: Mapping[str, Pointer], columns: int) -> dict[str, float]:
     """Those whose rows are whole chunks, with the bytes that each has for a column of the accumulator."""
     densities = {name: buffer.dtype.bytes / epilogue.spans[name] for name, buffer in buffers.items()}
     return {
@@ -101,11 +98,11 @@ class WarpOutput:
 class _Slots:
     """Every warp's slots for one tensor."""
 
-    def __init__(
-        self, epilogue: ep.Tail, schedule: Schedule, name: str, first: SharedTile, count: int
-    ) -> None:
-        self.b, self.epilogue, self.schedule = epilogue.b, epilogue, schedule
-        self.name, self.span, self.first, self.count = name, epilogue.spans[name], first, count
+    def __init__(self, staging: "Staging", name: str, memory: Pointer, count: int) -> None:
+        self.b, self.epilogue, self.schedule = staging.b, staging.epilogue, staging.schedule
+        self.name, self.count, plan = name, count, staging.plan
+        self.buffer, self.span = self.epilogue.buffers[name], self.epilogue.spans[name]
+        self.first = SharedTile.over(memory, self.buffer.dtype, plan.rows, plan.columns // self.span)
 
     def tile(self, own: WarpOutput, index: int) -> SharedTile:
         return self.first.stage(own.warp * self.count).stage(index % self.count)
@@ -122,12 +119,10 @@ class _Slots:
 
 
 class _StagedInput(_Slots):
-    def __init__(
-        self, epilogue: ep.Tail, schedule: Schedule, name: str, first: SharedTile, count: int, warps: int
-    ):
-        super().__init__(epilogue, schedule, name, first, count)
-        self.map = tma.TmaDescriptor.declare(self.b, f"{name}_input_map", epilogue.buffers[name], first)
-        self.full = MBarrier.array(self.b, f"{name}_full", warps * count, 1)
+    def __init__(self, staging: "Staging", name: str, memory: Pointer) -> None:
+        super().__init__(staging, name, memory, staging.plan.input_slots)
+        self.map = tma.TmaDescriptor.declare(self.b, f"{name}_input_map", self.buffer, self.first)
+        self.full = MBarrier.array(self.b, f"{name}_full", staging.warps * self.count, 1)
         self.parity = self.b.var(u32, 0)
 
     def start(self, own: WarpOutput) -> None:
@@ -167,15 +162,11 @@ class _StagedInput(_Slots):
 
 
 class _StagedOutput(_Slots):
-    def __init__(
-        self, epilogue: ep.Tail, schedule: Schedule, name: str, first: SharedTile, count: int, by_tma: bool
-    ):
-        super().__init__(epilogue, schedule, name, first, count)
-        self.map = (
-            tma.TmaDescriptor.declare(self.b, f"{name}_map", epilogue.buffers[name], first)
-            if by_tma
-            else None
-        )
+    def __init__(self, staging: "Staging", name: str, memory: Pointer) -> None:
+        super().__init__(staging, name, memory, staging.plan.output_slots)
+        self.map = None
+        if staging.by_tma:
+            self.map = tma.TmaDescriptor.declare(self.b, f"{name}_map", self.buffer, self.first)
 
     def fill(self, own: WarpOutput, index: int, blocks: Mapping[Block, Sequence[Value]]) -> None:
         tile = self.tile(own, index)
@@ -198,9 +189,8 @@ class _StagedOutput(_Slots):
             return
         lanes, (top, left) = TileCopy(self.b, tile, self.b.lane, 32), own.subtiles[index]
         corner = own.row + top + lanes.row, own.column + left + lanes.column * self.span
-        patch = self.epilogue.patch(
-            *corner, width=tile.chunk_columns * self.span, **self.schedule.bounds(own.work)
-        )
+        width = tile.chunk_columns * self.span
+        patch = self.epilogue.patch(*corner, width=width, **self.schedule.bounds(own.work))
         with self.b.when(lanes.row < tile.rows if lanes.rows.step > tile.rows else None):
             for row in lanes.rows:
                 chunk = lanes.chunk(tile, row).cast(u32).load_vector(4)
@@ -209,31 +199,20 @@ class _StagedOutput(_Slots):
 
 class Staging:
     def __init__(
-        self,
-        epilogue: ep.Tail,
-        schedule: Schedule,
-        plan: StagingPlan,
-        memory: Pointer,
-        warps: int,
-        by_tma: bool,
+        self, epilogue: Tail, schedule: Schedule, plan: StagingPlan, memory: Pointer, warps: int, by_tma: bool
     ) -> None:
         """`memory` holds `plan.warp_bytes` for each warp, and is aligned to 1024 bytes."""
-        self.b, self.plan, self.by_tma = epilogue.b, plan, by_tma
-        self.inputs: list[_StagedInput] = []
-        self.outputs: list[_StagedOutput] = []
+        self.b, self.epilogue, self.schedule = epilogue.b, epilogue, schedule
+        self.plan, self.warps, self.by_tma = plan, warps, by_tma
         streams = [(name, True) for name in plan.inputs] + [(name, False) for name in plan.outputs]
         # The widest rows come first, because their swizzle needs the most alignment.
         streams.sort(key=lambda stream: epilogue.spans[stream[0]] / epilogue.buffers[stream[0]].dtype.bytes)
+        slots = []
         for name, is_input in streams:
-            first = SharedTile.over(
-                memory, epilogue.buffers[name].dtype, plan.rows, plan.columns // epilogue.spans[name]
-            )
-            count = plan.input_slots if is_input else plan.output_slots
-            if is_input:
-                self.inputs.append(_StagedInput(epilogue, schedule, name, first, count, warps))
-            else:
-                self.outputs.append(_StagedOutput(epilogue, schedule, name, first, count, by_tma))
-            memory = first.stage(warps * count).start
+            slots.append((_StagedInput if is_input else _StagedOutput)(self, name, memory))
+            memory = slots[-1].first.stage(warps * slots[-1].count).start
+        self.inputs = [each for each in slots if isinstance(each, _StagedInput)]
+        self.outputs = [each for each in slots if isinstance(each, _StagedOutput)]
 
     def send(
         self, own: WarpOutput, index: int, results: Mapping[Block, Mapping[str, Sequence[Value]]]

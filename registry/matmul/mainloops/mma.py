@@ -1,8 +1,8 @@
 """The multistage main loop on `mma.sync`, for every target: all warps copy ahead, and all multiply."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from ptxgen.blocks.register_tile import FragmentReader, Fragments, RegisterTile
+from ptxgen.blocks.register_tile import FragmentReader, Fragments, RegisterTile, Role
 from ptxgen.blocks.tile_copy import commit_copies, wait_for_copies
 from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile
 from ptxgen.dtypes import f32, u8, u32
@@ -38,10 +38,8 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
         by_ldmatrix = all(isinstance(t, Tiles) and _takes_ldmatrix(t) for t in stages.planes)
         is_lean = by_ldmatrix and stages.takes_tma and target.sm >= 80
         yield is_lean or c.accumulators <= 64, "these copies leave registers for a part of 64x32"
-        yield (
-            not _is_emulated(p, target) or c.accumulators <= 32,
-            f"{target} widens FP8 for mma, which leaves registers for 32x32",
-        )
+        has_room = not _is_emulated(p, target) or c.accumulators <= 32
+        yield has_room, f"{target} widens FP8 for mma, which leaves registers for 32x32"
     else:
         wanted, available = registers(p, c, target), min(255, REGISTER_FILE // (threads + -threads % 128))
         yield wanted <= available, f"a thread would need about {wanted} registers, and has {available}"
@@ -82,15 +80,15 @@ class Multistage(TiledLoop):
         b, c, partials = self.b, self.config, Partials(self.b, self.schedule)
         warp, warps_m = b.thread.x // 32, c.tile_m // c.part_m
         self.first_m, self.first_n = warp % warps_m * c.part_m, warp // warps_m * c.part_n
-        is_direct, like = self.p.w.is_direct, RegisterTile.of(c.part_m, c.part_n, lambda *_: ())
         self.schedule.start()
         for work in self.schedule.works():
-            acc = (
-                self.in_runs(work, like, self._multiply_direct) if is_direct else self._multiply_decoded(work)
-            )
+            if self.p.w.is_direct:
+                acc = self.in_runs(work, (c.part_m, c.part_n), self._multiply_direct)
+            else:
+                acc = self._multiply_decoded(work)
             with partials.reduced(work, warp, acc.registers):
                 corner = work.row + self.first_m, work.column + self.first_n
-                self.output.write(work, warp, *corner, acc if is_direct else acc.transposed())
+                self.output.write(work, warp, *corner, acc if self.p.w.is_direct else acc.transposed())
             if c.scheduler == "stream_k":
                 b.barrier()
         self.output.epilogue.finish_reductions()
@@ -98,10 +96,8 @@ class Multistage(TiledLoop):
     def _multiply_direct(self, work: Work) -> RegisterTile:
         """Each MMA's fragments are read while those before are multiplied, even across k-tiles."""
         b, c, planes = self.b, self.config, [t for t in self.stages.planes if isinstance(t, Tiles)]
-        readers = []
-        for plane, first, rows in zip(
-            planes, (self.first_m, self.first_n), (c.part_m, c.part_n), strict=True
-        ):
+        readers, sides = [], [(self.first_m, c.part_m), (self.first_n, c.part_n)]
+        for plane, (first, rows) in zip(planes, sides, strict=True):
             plane.begin(work)
             readers.append(_DirectReader(b, plane, first, rows))
         acc = RegisterTile.zeros(b, self.atom.sums, c.part_m, c.part_n)
@@ -110,12 +106,8 @@ class Multistage(TiledLoop):
         def copy_next(stage: Index) -> None:
             for plane in planes:
                 plane.copy_next(stage)
-            commit_copies(b)
 
-        b.comment("Fill all stages but one")
-        for stage in range(c.stages - 1):
-            copy_next(stage)
-        reading, writing = b.var(u32, 0), b.var(u32, c.stages - 1)
+        reading, writing = self._fill(copy_next)
         self._wait_for_stage()
         carried = [reader.read(0, 0).map(lambda register: b.var(u32, register)) for reader in readers]
 
@@ -129,6 +121,7 @@ class Multistage(TiledLoop):
                 following = [reader.read(reading, (index + 1) % count) for reader in readers]
                 if index == 0:
                     copy_next(writing)
+                    commit_copies(b)
                 acc.mma(self.atom, *present)
                 present = following
             for variables, fragments in zip(carried, present, strict=True):
@@ -159,12 +152,8 @@ class Multistage(TiledLoop):
         def copy(k_tile: Value, stage: Index) -> None:
             for plane in self.stages.planes:
                 plane.copy(work, k_tile, stage)
-            commit_copies(b)
 
-        b.comment("Fill all stages but one")
-        for stage in range(c.stages - 1):
-            copy(b.value(work.first_k_tile) + stage, stage)
-        reading, writing = b.var(u32, 0), b.var(u32, c.stages - 1)
+        reading, writing = self._fill(lambda stage: copy(b.value(work.first_k_tile) + stage, stage))
         self._wait_for_stage()
         carried = [each.map(lambda word: b.var(u32, word)) for each in (decoder.peek(0), reader.read(x, 0))]
 
@@ -179,11 +168,11 @@ class Multistage(TiledLoop):
                     self._wait_for_stage()
                     self._rotate(reading, writing)
                     words = decoder.peek(reading)
-                following = reader.read(
-                    x.stage(reading), (k + mma_k) % c.tile_k * self.atom.bits // x.dtype.bits
-                )
+                next_k = (k + mma_k) % c.tile_k * self.atom.bits // x.dtype.bits
+                following = reader.read(x.stage(reading), next_k)
                 if k == 0:
                     copy(k_tile + (c.stages - 1), writing)
+                    commit_copies(b)
                 if p.promotes and k % span == 0:
                     accumulators.clear()
                 accumulators.mma(weights, present)
@@ -197,13 +186,9 @@ class Multistage(TiledLoop):
         """The ring's stages are parts of x. The weights need one, being in registers after the first."""
         b, c, x, decoder = self.b, self.config, self.stages.x, accumulators.decoder
         first, columns = b.value(work.first_k_tile), c.tile_k // x.parts
-        b.comment("Fill all stages but one")
         for plane in self.stages.w:
             plane.copy(work, first, 0)
-        for stage in range(c.stages - 1):
-            x.copy(work, first * x.parts + stage, stage)
-            commit_copies(b)
-        reading, writing = b.var(u32, 0), b.var(u32, c.stages - 1)
+        reading, writing = self._fill(lambda stage: x.copy(work, first * x.parts + stage, stage))
         for k_tile in work.k_tiles(b, "k_tiles"):
             goes_on = k_tile + 1 < work.end_k_tile
             for part in range(x.parts):
@@ -223,6 +208,15 @@ class Multistage(TiledLoop):
                     fragments = reader.read(x.tiles.stage(reading), k)
                     accumulators.mma(decoder.decode(part * columns + k), fragments)
                 self._rotate(reading, writing)
+
+    def _fill(self, copy: Callable[[int], None]) -> tuple[Var, Var]:
+        """Gives the stage to read first, and the one to fill next."""
+        b, last = self.b, self.config.stages - 1
+        b.comment("Fill all stages but one")
+        for stage in range(last):
+            copy(stage)
+            commit_copies(b)
+        return b.var(u32, 0), b.var(u32, last)
 
     def _wait_for_stage(self) -> None:
         """The oldest has then arrived, and every warp has done with the one before it."""
@@ -246,9 +240,8 @@ class _DirectReader:
         tile, lane = plane.tiles, b.lane
         self.tiles, self.rows, self._reader = tile, rows, None
         if _takes_ldmatrix(plane):
-            self._reader = FragmentReader(
-                b, tile, "a" if plane.is_x else "b", rows, first, plane.matrix.k_major
-            )
+            role: Role = "a" if plane.is_x else "b"
+            self._reader = FragmentReader(b, tile, role, rows, first, plane.matrix.k_major)
         else:
             ks = [lane % 4, lane % 4 + 4] if tile.dtype == f32 else [lane % 4 * 4 + i for i in range(4)]
             self._offsets = [tile.offset_of(k, first + lane // 4) for k in ks]

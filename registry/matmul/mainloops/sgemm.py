@@ -72,22 +72,17 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
     b.launch(schedule.grid, c.math_threads)
     b.comment(f"Configuration: {c}")
     partials, (thread_m, thread_n) = Partials(b, schedule), _thread_position(b.thread.x, c)
-    rows, columns = (
-        _ThreadShare.of(thread_m, c.tile_m, c.part_m),
-        _ThreadShare.of(thread_n, c.tile_n, c.part_n),
-    )
-    sides = [
-        _Side(b, c, inputs, p.x.values, rows, is_x=True),
-        _Side(b, c, inputs, p.w.matrix, columns, False),
-    ]
+    rows = _ThreadShare.of(thread_m, c.tile_m, c.part_m)
+    columns = _ThreadShare.of(thread_n, c.tile_n, c.part_n)
+    x = _Side(b, c, inputs, p.x.values, rows, is_x=True)
+    w = _Side(b, c, inputs, p.w.matrix, columns, is_x=False)
     schedule.start()
     for work in schedule.works():
-        acc = _multiply_tile(b, c, sides, work)
+        acc = _multiply_tile(b, c, [x, w], work)
         with partials.reduced(work, b.thread.x // 32, [value for row in acc for value in row]):
             b.comment("Epilogue")
-            patch = epilogue.patch(
-                work.row + rows.first, work.column + columns.first, **schedule.bounds(work)
-            )
+            corner = work.row + rows.first, work.column + columns.first
+            patch = epilogue.patch(*corner, **schedule.bounds(work))
             for offset, row in zip(rows.offsets, acc, strict=True):
                 for i, run in enumerate([patch.run(offset, run) for run in columns.runs]):
                     run.finish(row[i * columns.width : (i + 1) * columns.width])
@@ -129,8 +124,8 @@ def _multiply_tile(b: Builder, c: GemmConfig, sides: Sequence["_Side"], work: Wo
             following: list[Sequence[Value]] = [side.values(stage, (k + 1) % c.tile_k) for side in sides]
             for index, (row, x) in enumerate(zip(acc, present[0], strict=True)):
                 # A serpentine order lets each FMA reuse an operand of the one before it.
-                for total, y in list(zip(row, present[1], strict=True))[:: -1 if index % 2 else 1]:
-                    b.asm("fma.rn.f32", total, x, y, total)
+                for accumulator, y in list(zip(row, present[1], strict=True))[:: -1 if index % 2 else 1]:
+                    b.asm("fma.rn.f32", accumulator, x, y, accumulator)
             present = following
         for variables, values in zip(carried, present, strict=True):
             for variable, value in zip(variables, values, strict=True):

@@ -59,29 +59,27 @@ def _multiply(
     starts = [(x[row], exists if p.rows.gathered else None) for row, exists in sources]
     read = w.row_reader(inputs.w_of(matrix), minimum(left + b.lane // 4, w.n - 1))
     b.comment("Decode one slice of the weights, and multiply each row of x by it")
-    for index in b.range(
-        b.thread.x // 32 * 4 + b.lane % 4, -(-w.k // w.slice_columns), _SHARERS, name="slices"
-    ):
+    sharer = b.thread.x // 32 * 4 + b.lane % 4
+    for index in b.range(sharer, -(-w.k // w.slice_columns), _SHARERS, name="slices"):
         for column, weights in read(index):
             with b.when(b.value(column) < w.k if w.k % w.slice_columns else None):
-                for (start, exists), total in zip(starts, acc, strict=True):
-                    for weight, value in zip(
-                        weights, load_floats(start + column, len(weights), exists), strict=True
-                    ):
-                        total.set(fma(weight, value, total))
+                for (start, exists), partial in zip(starts, acc, strict=True):
+                    values = load_floats(start + column, len(weights), exists)
+                    for weight, value in zip(weights, values, strict=True):
+                        partial.set(fma(weight, value, partial))
     if p.rows.kind == "routed":
-        return [select(exists, total, 0.0) for (_, exists), total in zip(sources, acc, strict=True)]
+        return [select(exists, partial, 0.0) for (_, exists), partial in zip(sources, acc, strict=True)]
     return list(acc)
 
 
 def _finish(b: Builder, epilogue: Tail, acc: Sequence[Value], tile_row: TileRow, left: Value) -> None:
     b.comment("Add up the threads' shares, and finish each output in a thread of its own")
-    shares, width = b.shared("shares", f32, (len(acc), _COLUMNS, _WARPS)), epilogue.width
-    for row, total in enumerate(acc):
-        shares[row, b.lane // 4, b.thread.x // 32].store(warp_reduce(total, lanes=4), where=b.lane % 4 == 0)
+    partials, width = b.shared("shares", f32, (len(acc), _COLUMNS, _WARPS)), epilogue.width
+    for row, partial in enumerate(acc):
+        own = partials[row, b.lane // 4, b.thread.x // 32]
+        own.store(warp_reduce(partial, lanes=4), where=b.lane % 4 == 0)
     b.barrier()
     for first in b.range(b.thread.x * width, len(acc) * _COLUMNS, b.threads * width, name="outputs"):
-        totals = [tree_reduce(load_floats(shares + (first + i) * _WARPS, _WARPS)) for i in range(width)]
-        epilogue.run(first // _COLUMNS + tile_row.row, left + first % _COLUMNS, **tile_row.bounds).finish(
-            totals
-        )
+        values = [tree_reduce(load_floats(partials + (first + i) * _WARPS, _WARPS)) for i in range(width)]
+        run = epilogue.run(first // _COLUMNS + tile_row.row, left + first % _COLUMNS, **tile_row.bounds)
+        run.finish(values)

@@ -15,10 +15,10 @@ from ptxgen.blocks.pipeline import Ring, Slot, arrive_remote, publish_barriers, 
 from ptxgen.blocks.register_tile import ColumnValues, RegisterTile, RowValues
 from ptxgen.blocks.tile_copy import commit_copies, wait_for_copies
 from ptxgen.dtypes import f32, pred, u32
-from ptxgen.ptx import Builder, Index, Value, fma, minimum
+from ptxgen.ptx import Builder, Index, Value, minimum
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Inputs
-from ptxgen.registry.matmul.mainloops.tiled import Accumulators, TiledLoop, tiled_rules
+from ptxgen.registry.matmul.mainloops.tiled import Accumulators, TiledLoop, multiply_add, tiled_rules
 from ptxgen.registry.matmul.operands.base import Rules, WarpTile
 from ptxgen.registry.matmul.operands.packed import PackedRows
 from ptxgen.registry.matmul.problem import Matmul
@@ -51,14 +51,11 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     room = room if c.blocks == 1 else 32 * (3 - c.consumers)
     yield held <= room, f"a thread has registers for {room} accumulators, not {held}"
     yield c.cluster in (1, 2, 4), "a cluster has 1, 2 or 4 CTAs"
-    yield (
-        c.blocks <= 4 - c.consumers and (c.blocks == 1 or c.scheduler != "dynamic"),
-        "that is too many blocks",
-    )
-    yield (
-        c.scheduler != "in_cluster" or (2 <= c.split_k <= 8 and c.cluster == 1 and not c.pingpong),
-        "in_cluster takes a split_k from 2 to 8, and neither cluster nor pingpong",
-    )
+    max_blocks = 1 if c.scheduler == "dynamic" else 4 - c.consumers
+    yield c.blocks <= max_blocks, "that is too many blocks"
+    if c.scheduler == "in_cluster":
+        is_valid = 2 <= c.split_k <= 8 and c.cluster == 1 and not c.pingpong
+        yield is_valid, "in_cluster takes a split_k from 2 to 8, and neither cluster nor pingpong"
     yield from tiled_rules(p, c, target)
     stages = p.stages(c, target)
     yield (
@@ -70,10 +67,8 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
             name, (rows, _) = plane.matrix.name, plane.matrix.stored(plane.outer, plane.depth)
             is_whole = plane.matrix.k_major or plane.outer % 16 == 0
             yield is_whole, f"with k down its rows, {name}'s tile is a multiple of 16 wide"
-            yield (
-                rows % (8 * plane.sharers) == 0,
-                f"each of {plane.sharers} CTAs copies a multiple of 8 of {name}'s {rows} rows",
-            )
+            is_even = rows % (8 * plane.sharers) == 0
+            yield is_even, f"each of {plane.sharers} CTAs copies a multiple of 8 of {name}'s {rows} rows"
 
 
 def _takes_codes_directly(p: Matmul, c: GemmConfig) -> bool:
@@ -92,8 +87,7 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
 class WarpSpecialised(TiledLoop):
     def __init__(self, b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
         warp_tile = (c.tile_m, 16) if c.swap else (16, c.tile_n)
-        # A lone producer warp leaves room for more CTAs, but only a whole warpgroup can hand over its
-        # registers.
+        # A lone producer warp leaves room for more CTAs, but only a warpgroup can hand over its registers.
         producers = 32 if c.blocks > 1 and p.stages(c, b.target).takes_tma else WARPGROUP
         super().__init__(b, p, c, inputs, warp_tile, WARPGROUP * c.consumers + producers)
         stages, warps, self.atom = self.stages, 4 * c.consumers, p.warpgroup_atom(c, b.target)
@@ -102,10 +96,8 @@ class WarpSpecialised(TiledLoop):
         self.loaded = [plane for plane in in_ring if plane.takes_tma]
         self.copied = [plane for plane in in_ring if not plane.takes_tma]
         self.partials = Partials(b, self.schedule)
-        room = (
-            b.target.shared_bytes_each(c.blocks) - b.entry.shared_bytes - BARRIER_BYTES - p.rows.shared_bytes
-        )
-        self.output.stage_by_tma(warps, room)
+        used = b.entry.shared_bytes + BARRIER_BYTES + p.rows.shared_bytes
+        self.output.stage_by_tma(warps, b.target.shared_bytes_each(c.blocks) - used)
         consumers, producers = c.math_threads // 32, bool(self.loaded) + WARPGROUP * bool(self.copied)
         self.ring = Ring.declare(b, "ring", c.stages, consumers=consumers * c.cluster, producers=producers)
         self.x_ring = self.ring
@@ -241,13 +233,12 @@ class WarpSpecialised(TiledLoop):
 
     def _multiply(self, work: Work, first: Index) -> RegisterTile:
         promotes = self.p.promotes_with(self.config)
+        if self.p.is_direct(self.config) and promotes:
+            return self._scale_direct(work, first, self._multiply_slabs(work, first))
+        if self.p.w.is_direct:
+            return self.in_runs(work, self._shape, lambda run: self._multiply_direct(run, first))
         if self.p.is_direct(self.config):
-            if promotes:
-                return self._scale_direct(work, first, self._multiply_slabs(work, first))
-            if not self.p.w.is_direct:
-                return self._scale_direct(work, first, self._multiply_direct(work, first))
-            like = RegisterTile.of(*self._shape, lambda *_: ())
-            return self.in_runs(work, like, lambda run: self._multiply_direct(run, first))
+            return self._scale_direct(work, first, self._multiply_direct(work, first))
         b, tile_m = self.b, self.config.tile_m
         tile = WarpTile(work, b.thread.x // 32 % 4 * 16 + first, 16, 0, tile_m)
         accumulators = Accumulators(b, self.p, self.stages, self.atom, tile, promotes)
@@ -290,21 +281,20 @@ class WarpSpecialised(TiledLoop):
     def _multiply_slabs(self, work: Work, first: Index) -> RegisterTile:
         """FP8 from shared memory, promoted at each k-tile. A slab at a time leaves room for a large tile."""
         b, c, slot, stages, (tops, width) = self.b, self.config, self.slot, self.stages, self._shape
-        room = 2 * max(192 - c.accumulators, 8) if stages.with_w == stages.w[:1] else _SLAB
+        x_scales, has_tables = stages.x_scales, len(stages.with_w) > 1
+        room = _SLAB if has_tables else 2 * max(192 - c.accumulators, 8)
         columns = max(n for n in range(8, min(width, room) + 1, 8) if width % n == 0)
         atom = find_atom(f"m64n{columns}k{self.atom.k}", self.atom.a, self.atom.b)
-        descriptors, total = self._descriptors(first), RegisterTile.zeros(b, f32, tops, width)
+        descriptors, promoted = self._descriptors(first), RegisterTile.zeros(b, f32, tops, width)
         acc = RegisterTile.zeros(b, f32, 16, columns)
         own, slabs = self._own_row(first), list(product(tops, range(0, width, columns)))
         for k_tile in work.k_tiles(b, "multiply"):
             self._wait_full()
             x, w = (descriptor.stage(slot.stage) for descriptor in descriptors)
-            x_scales = (
-                stages.x_scales.entries(slot.stage, k_tile, 0, own, total.rows) if stages.x_scales else {}
-            )
-            scales = {row: entry.load() for row, entry in x_scales.items()}
+            entries = x_scales.entries(slot.stage, k_tile, 0, own, promoted.rows) if x_scales else {}
+            scales = {row: entry.load() for row, entry in entries.items()}
             w_scales = {left: self._slab_scale(k_tile, left) for left in range(0, width, columns)}
-            if stages.with_w != stages.w[:1]:
+            if has_tables:
                 self._finish_reads()
             # With a constant here, ptxas would give each slab registers of its own, and spill.
             never = k_tile == work.end_k_tile + 1 if len(slabs) > 1 else False
@@ -318,11 +308,10 @@ class WarpSpecialised(TiledLoop):
                     self._release(self.ring, slot.stage)
                 factors = {row: _product(scales.get(top + row), w_scales[left]) for row in acc.rows}
                 for (row, column), pair in acc.blocks.items():
-                    for value, variable in zip(pair, total.blocks[top + row, left + column], strict=True):
-                        factor = factors[row]
-                        b.move(variable, value + variable if factor is None else fma(value, factor, variable))
+                    for value, variable in zip(pair, promoted.blocks[top + row, left + column], strict=True):
+                        b.move(variable, multiply_add(value, factors[row], variable))
             slot.advance()
-        return total
+        return promoted
 
     def _own_row(self, first: Index) -> Value:
         """This lane's first row of `wgmma`'s `a`."""
@@ -333,9 +322,8 @@ class WarpSpecialised(TiledLoop):
         if not tables:
             return None
         assert isinstance(w, PackedRows) and isinstance(tables[0], TablePlane)
-        return w.tables["scales"].load(
-            tables[0].entries(self.slot.stage, k_tile, 0, self.b.value(left), [0])[0]
-        )
+        entries = tables[0].entries(self.slot.stage, k_tile, 0, self.b.value(left), [0])
+        return w.tables["scales"].load(entries[0])
 
     def _scale_direct(self, work: Work, first: Index, acc: RegisterTile) -> RegisterTile:
         """Apply the scales that are the same all along k. Here the weights' rows are the columns."""
@@ -344,10 +332,8 @@ class WarpSpecialised(TiledLoop):
             return acc
         assert isinstance(w, PackedRows) and p.x.scales
         buffers, rows = inputs.w_of(work.matrix), RowValues()
-        common, own = (
-            self.b.value(w.final_scale(buffers, on_tensor_cores=True), f32),
-            self._own_row(first) + work.row,
-        )
+        common = self.b.value(w.final_scale(buffers, on_tensor_cores=True), f32)
+        own = self._own_row(first) + work.row
         for row in acc.rows:
             table = inputs.x_of(p.x.scales.name, work.matrix)
             index, exists = inputs.rows.source(table, own + row, work.row_end)
@@ -355,9 +341,8 @@ class WarpSpecialised(TiledLoop):
         if "scales" in w.tables and not w.group:
             own = work.column + self.b.lane % 4 * 2
             entries = {column: buffers["scales"] + minimum(own + column, w.n - 1) for column in acc.columns}
-            acc = acc.map(
-                operator.mul, ColumnValues({c: w.tables["scales"].load(e) for c, e in entries.items()})
-            )
+            scales = ColumnValues({c: w.tables["scales"].load(entry) for c, entry in entries.items()})
+            acc = acc.map(operator.mul, scales)
         return acc.map(operator.mul, rows)
 
     def _multiply_pipelined(self, work: Work, accumulators: Accumulators) -> None:

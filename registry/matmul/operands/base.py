@@ -8,8 +8,7 @@ in each 16, and needs only their scales. An operand applies those in one of two 
 
 - **before the MMA**, as it decodes. The weights are then rounded to the MMA's type, unless that is exact.
 - **after it**. The MMA sees the bare codes, and at the end of each group its accumulators are scaled and
-  added to f32 ones, which is called *promotion*. Nothing is rounded, but small groups cost many
-  multiply-adds.
+  added to f32 ones, which is called *promotion*. Nothing is rounded, but small groups cost many FMAs.
 """
 
 from abc import ABC, abstractmethod

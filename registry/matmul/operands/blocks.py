@@ -45,29 +45,22 @@ _WEIGHTS_AT_ONCE = 1 << 20
 @dataclass(frozen=True)
 class BlockWeights(WeightOperand):
     format: WeightFormat
-    buffers: tuple[str, ...] = ("w",)
-    """With two, such as gate and up, their rows make the accumulator's columns in turn."""
+    names: tuple[str, ...] = ("w",)
+    """Of the buffers. With two, such as gate and up, their rows make the accumulator's columns in turn."""
     interleaved: bool = False
     """Whether the buffer is `[k / 256, n, bytes]`, so that a tile's k-tile is one run of memory."""
 
     rescales = True
-
-    @property
-    def names(self) -> Sequence[str]:
-        return self.buffers
+    mma_type = "f16"
 
     @property
     def rows(self) -> int:
         """Of each buffer."""
-        return self.n // len(self.buffers)
+        return self.n // len(self.names)
 
     @property
     def row_bytes(self) -> int:
         return self.format.row_bytes(self.k)
-
-    @property
-    def mma_type(self) -> str:
-        return "f16"
 
     def x_mma_type(self, x: Activations) -> str:
         return "f16"
@@ -87,7 +80,7 @@ class BlockWeights(WeightOperand):
             shape = (self.k // K_TILE, *format.shape(self.rows, K_TILE))
         return {
             name: b.input(name, format.storage, shape, align=CHUNK_BYTES, read_early=read_early)
-            for name in self.buffers
+            for name in self.names
         }
 
     def declare_workspaces(self, b: Builder, rows: Rows, c: GemmConfig) -> dict[str, Pointer]:
@@ -98,10 +91,8 @@ class BlockWeights(WeightOperand):
         yield c.tile_k == K_TILE, f"tile_k is {K_TILE}"
         yield not c.pingpong and c.cluster == 1, "GGUF blocks take neither pingpong nor a cluster"
         if c.engine == "mma":
-            yield (
-                c.part_n <= 32 and c.accumulators <= 64,
-                "a thread has registers for a part of 64x32 or 128x16",
-            )
+            has_room = c.part_n <= 32 and c.accumulators <= 64
+            yield has_room, "a thread has registers for a part of 64x32 or 128x16"
 
     def x_plane(self, x: Activations, c: GemmConfig, layout: RowLayout) -> NarrowedRows:
         assert isinstance(self.format, QuantizedFormat)
@@ -120,9 +111,9 @@ class BlockWeights(WeightOperand):
         return format.block // format.parts
 
     def row_reader(self, buffers: Mapping[str, Pointer], row: Value) -> RowReader:
-        format, (first, *others) = self.format.for_rows_of(self.k), (buffers[name] for name in self.buffers)
+        format, (first, *others) = self.format.for_rows_of(self.k), (buffers[name] for name in self.names)
         matrix = first.unless(row % 2 == 1, others[0]) if others else first
-        blocks = matrix[row // len(self.buffers)].cast(u8)
+        blocks = matrix[row // len(self.names)].cast(u8)
 
         def read(index: Value) -> Iterator[WeightRun]:
             block = index // format.parts
@@ -143,15 +134,14 @@ class BlockWeights(WeightOperand):
         return np.concatenate(parts, axis=-1)
 
     def sample(self, rng: np.random.Generator, matrices: tuple[int, ...]) -> dict[str, Array]:
-        drawn = {
-            name: self.format.random(rng, math.prod(matrices) * self.rows, self.k) for name in self.buffers
-        }
+        rows = math.prod(matrices) * self.rows
+        drawn = {name: self.format.random(rng, rows, self.k) for name in self.names}
         if self.interleaved:
             return {name: interleave(w, self.k) for name, w in drawn.items()}
         return {name: w.reshape(*matrices, self.rows, -1) for name, w in drawn.items()}
 
     def _stored_rows(self, buffers: Mapping[str, Any]) -> Array:
-        each = [buffers[name].swapaxes(0, 1) if self.interleaved else buffers[name] for name in self.buffers]
+        each = [buffers[name].swapaxes(0, 1) if self.interleaved else buffers[name] for name in self.names]
         return (np.stack(each, axis=1) if len(each) > 1 else each[0]).reshape(self.n, -1)
 
 
@@ -168,7 +158,7 @@ class RawRows(Plane):
 
     def __init__(self, w: BlockWeights, tile_n: int) -> None:
         assert isinstance(w.format, QuantizedFormat)
-        self.w, self.format, self.span = w, w.format, len(w.buffers)
+        self.w, self.format, self.span = w, w.format, len(w.names)
         self.rows, self.nbytes = tile_n // self.span, w.format.row_bytes(K_TILE)
         self.takes_tma = w.row_bytes % CHUNK_BYTES == 0
         self.alignment = math.gcd(self.nbytes, w.row_bytes, CHUNK_BYTES)
@@ -179,7 +169,7 @@ class RawRows(Plane):
         self.stage_bytes, self.fixed_bytes = tile_n * self.row_pitch, w.format.codebook_bytes
 
     def allocate(self, stages: int) -> None:
-        self._buffers = [self.inputs.w[name] for name in self.w.buffers]
+        self._buffers = [self.inputs.w[name] for name in self.w.names]
         self._stages = self.b.shared("w", u8, (stages, self.span, self.rows, self.row_pitch), BOX_ALIGNMENT)
         if self.fixed_bytes:
             self.format = self.format.with_shared_codebook(self.b, self.b.threads)
@@ -286,9 +276,8 @@ class _BlockDecoder(WeightDecoder):
 
     def rescale(self, acc: RegisterTile) -> None:
         product = tree_reduce(list(self._ratios.values()), operator.mul)
-        with self.b.when(
-            self.b.asm("vote.sync.any.pred", product != 1, WHOLE_WARP, returns=pred), "same_scale"
-        ):
+        changes = self.b.asm("vote.sync.any.pred", product != 1, WHOLE_WARP, returns=pred)
+        with self.b.when(changes, "same_scale"):
             acc.update(operator.mul, self._ratios)
 
     def decode(self, k: int) -> Fragments:

@@ -1,9 +1,8 @@
 """A `Layer`'s weights: int4, int8, FP4 or FP8 codes, with scales and zero points in tensors of their own.
 
 Codes are widened to the activations' width, exactly but for a power of two, and scaled after the MMA or,
-with `scale_first`, before it. Masking
-one field out of every element of a word gives a whole register at once; the packer orders the weights to
-suit.
+with `scale_first`, before it. Masking one field out of every element of a word gives a whole register at
+once; the packer orders the weights to suit.
 """
 
 from collections.abc import Mapping, Sequence
@@ -80,15 +79,13 @@ class ScaledCodes(PackedRows):
     @property
     def rounds(self) -> bool:
         """A float code has so few bits that its product with an FP8 scale or a power of two is exact."""
-        return self.scale_first and not (
-            self.layer.scales == "e8m0" or (self.layer.weights, self.layer.scales) == ("e2m1", "e4m3")
-        )
+        is_exact = self.layer.scales == "e8m0" or (self.layer.weights, self.layer.scales) == ("e2m1", "e4m3")
+        return self.scale_first and not is_exact
 
     @property
     def decode_cycles(self) -> float:
-        widening = (
-            255 if self.fields == 1 else 500 if self.layer.w.mantissa else 320 if self.mma_bits == 16 else 460
-        )
+        of_integers = 320 if self.mma_bits == 16 else 460
+        widening = 255 if self.fields == 1 else 500 if self.layer.w.mantissa else of_integers
         return widening + (10 if self.scale_first else 50) * max(256 // (self.group or 256) - 2, 0)
 
     @property
@@ -118,14 +115,9 @@ class ScaledCodes(PackedRows):
         widening, zeros, shifts = self._widening, entries.get("zeros", RowValues()), None
         addends = {row: widening.addend(zeros[row] if self._subtracts_zeros else None) for row in rows}
         if self.scale_first:
-            scales = {
-                row: widening.twice(scale * widening.scale_gain) for row, scale in entries["scales"].items()
-            }
-            offsets = {
-                r: widening.twice(-zeros[r] * entries["scales"][r])
-                for r in zeros
-                if not self._subtracts_zeros
-            }
+            given, left_over = entries["scales"], {} if self._subtracts_zeros else zeros
+            scales = {row: widening.twice(scale * widening.scale_gain) for row, scale in given.items()}
+            offsets = {row: widening.twice(-zero * given[row]) for row, zero in left_over.items()}
 
             def register(word: Value, field: int, row: int) -> Value:
                 pair = widening.register(word, field, addends[row]).view(scales[row].dtype)
@@ -171,15 +163,13 @@ class _Widening:
         placed, half = self._placed_unit(), (1 << w.bits - 1) * layer.stores_unsigned
         self._gain, self._pair = 1.0, f16x2 if x.stored == f16 else bf16x2
         if x.bits == 16:
-            # One multiplication brings the largest code near 1, which leaves f16 accumulators room either
-            # way.
+            # One multiply brings the largest code near 1, which leaves f16 accumulators room either way.
             largest = 1 if scale_first else 2.0 ** (w.bias + 2 if w.mantissa else w.bits - 1)
             self._gain = min(max(1 / (placed * largest), 1), 2.0**x.bias)
         self.scale_gain = 1 / (placed * self._gain)
         """What a scale is multiplied by, if it is applied before the MMA."""
         if scale_first and w.mantissa and x.stored == bf16 and layer.scales in ("e4m3", "f16", "uint8"):
-            # These scales leave room in a bf16 for most of the gain, which spares each weight a
-            # multiplication.
+            # These scales leave room in a bf16 for most of the gain, which spares each weight a multiply.
             self._gain, self.scale_gain = 1, 2.0**110
         self.unit = placed * self._gain
         """What a weight of 1 comes out as."""

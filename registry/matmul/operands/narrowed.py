@@ -104,9 +104,8 @@ class NarrowedRows(TilePlane):
         self._parts = self.inputs.workspaces["x_halves"][self._tile(work.matrix, work.row)]
 
     def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
-        self.b.asm(
-            _BULK_COPY, self.tiles.stage(stage).start, self._parts[k_tile], self.stage_bytes, full.pointer
-        )
+        to, source = self.tiles.stage(stage).start, self._parts[k_tile]
+        self.b.asm(_BULK_COPY, to, source, self.stage_bytes, full.pointer)
 
     def copy(self, work: Work, k_tile: Value, stage: Index) -> None:
         own, together = self.thread * CHUNK_BYTES, self.threads * CHUNK_BYTES

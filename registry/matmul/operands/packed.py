@@ -116,10 +116,8 @@ class PackedRows(WeightOperand):
         return GlobalMatrix(name, self.tables[name].dtype, groups, k_major=False)
 
     def declare(self, b: Builder, matrices: Sequence[Size], read_early: bool) -> dict[str, Pointer]:
-        buffers = [self.codes.declare(b, matrices, self.n, read_early)]
-        buffers += [
-            self.table(t).declare(b, matrices, self.n + -self.n % 16, read_early) for t in self.tables
-        ]
+        buffers, padded = [self.codes.declare(b, matrices, self.n, read_early)], self.n + -self.n % 16
+        buffers += [self.table(name).declare(b, matrices, padded, read_early) for name in self.tables]
         return {buffer.name: buffer for buffer in buffers}
 
     def rules(self, c: GemmConfig) -> Rules:
@@ -130,9 +128,8 @@ class PackedRows(WeightOperand):
         yield c.tile_k in depths, f"tile_k is one of {depths}"
 
     def planes(self, c: GemmConfig) -> list[Plane]:
-        tables = [
-            TablePlane(self.table(name), c, self.group, is_x=False) for name in self.tables if self.group
-        ]
+        staged = self.tables if self.group else ()
+        tables = [TablePlane(self.table(name), c, self.group, is_x=False) for name in staged]
         return [Tiles(self.codes, c, self.bits, is_x=False), *tables]
 
     def decoder(self, b: Builder, stages: Stages, tile: WarpTile) -> WeightDecoder:
@@ -153,9 +150,8 @@ class PackedRows(WeightOperand):
                 if first % (self.group or self.slice_columns) == 0:
                     group = minimum(column, self.k - 1) // self.group if self.group else 0
                     entries = {name: t.load(buffers[name][group, row]) for name, t in self.tables.items()}
-                starts = (
-                    (j % each * self.fields + j // each) * self.bits for j in range(first, first + length)
-                )
+                places = (j % each * self.fields + j // each for j in range(first, first + length))
+                starts = (place * self.bits for place in places)
                 codes = [words[at // 32] >> at % 32 & (1 << self.bits) - 1 for at in starts]
                 yield WeightRun(column, [_scaled(self.value(code, entries), scale) for code in codes])
 
