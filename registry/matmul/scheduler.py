@@ -56,21 +56,12 @@ class Schedule:
         self._is_stream_k = config.scheduler == "stream_k"
         owns_its_tile = config.engine != "wgmma" or config.scheduler == "in_cluster"
         self._is_persistent = self._is_stream_k or not owns_its_tile
-        self._max_tiles = rows.max_tile_rows(self._height) * self._tile_columns
-
-    @property
-    def grid(self) -> Size:
-        items = self._max_tiles * self.config.split_k
+        max_tiles = rows.max_tile_rows(self._height) * self._tile_columns
+        items = max_tiles * config.split_k
         resident = RESIDENT_CLUSTERS if self._is_stream_k else at_most(RESIDENT_CLUSTERS, items)
-        return (resident if self._is_persistent else items) * self.config.cluster
-
-    @property
-    def split_counters(self) -> Size:
-        return RESIDENT_CLUSTERS if self._is_stream_k else self._max_tiles
-
-    @property
-    def split_slots(self) -> Size:
-        return self.split_counters * (2 if self._is_stream_k else self.config.split_k)
+        self.grid: Size = (resident if self._is_persistent else items) * config.cluster
+        self.split_counters: Size = RESIDENT_CLUSTERS if self._is_stream_k else max_tiles
+        self.split_slots: Size = self.split_counters * (2 if self._is_stream_k else config.split_k)
 
     def start(self) -> None:
         """The whole CTA calls this. It lets the next kernel start, and waits for earlier ones (PDL)."""

@@ -40,19 +40,20 @@ class Plane(ABC):
     takes_tma: bool
     fixed_bytes = 0
     """The shared memory that it takes beside its stages."""
+    stage_alignment = 1
 
     @property
     def pitch(self) -> int:
         """The shared memory that one stage takes."""
-        return self.stage_bytes
+        return self.stage_bytes + -self.stage_bytes % self.stage_alignment
 
     @abstractmethod
     def allocate(self, stages: int) -> None:
         """Declare `stages * pitch + fixed_bytes` bytes. `b` and `inputs` have been set."""
 
-    @abstractmethod
     def use_tma(self, schedule: Schedule) -> Sequence[tma.TmaDescriptor]:
-        """Prepare for `load`."""
+        """Prepare for `load`, and give any tensor maps that it needs."""
+        return []
 
     @abstractmethod
     def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
@@ -188,6 +189,8 @@ def unswizzled(start: Pointer, rows: int, columns: int) -> SharedTile:
 class TablePlane(Plane):
     """A plain box of scales or zero points: `[groups, tile_n]` for weights, `[tile_m, groups]` for x."""
 
+    stage_alignment = BOX_ALIGNMENT
+
     def __init__(self, table: GlobalMatrix, c: GemmConfig, group: int, is_x: bool, gathered: bool = False):
         self.table, self.tile_k, self.group, self.is_x = table, c.tile_k, group, is_x
         self._copy_bytes = table.dtype.bytes if is_x else CHUNK_BYTES
@@ -197,10 +200,6 @@ class TablePlane(Plane):
         self.shape = table.stored(c.tile_m if is_x else c.tile_n, self.groups)
         self.stage_bytes = math.prod(self.shape) * table.dtype.bytes
         self.takes_tma = table.alignment == CHUNK_BYTES and not gathered
-
-    @property
-    def pitch(self) -> int:
-        return self.stage_bytes + -self.stage_bytes % BOX_ALIGNMENT
 
     def allocate(self, stages: int) -> None:
         name, dtype = self.table.name, self.table.dtype
@@ -275,6 +274,11 @@ class Stages:
         self.x, self.x_scales, self.w = x, x_scales, w
         self.with_w = [*filter(None, [x_scales]), *w]
         """The planes that have a stage for each k-tile, x's own aside."""
+        self.planes = [x, *self.with_w]
+        self.takes_tma = all(plane.takes_tma for plane in self.planes)
+        w_bytes = sum(plane.stage_bytes for plane in w if not isinstance(plane, TablePlane))
+        self.tile_bytes = x.parts * x.stage_bytes + w_bytes
+        """What arrives for one k-tile, the tables aside."""
         is_wgmma = c.engine == "wgmma"
         self.x_stages, self.w_stages = c.stages, 1 if x.parts > 1 and not is_wgmma else c.stages
         rest = self.w_stages * sum(plane.pitch for plane in self.with_w) + BARRIER_BYTES + layout.shared_bytes
@@ -288,20 +292,6 @@ class Stages:
             self.x_stages = max(min(x.parts * c.stages, fitting), _MIN_X_PARTS)
         self.shared_bytes = rest + self.x_stages * x.pitch
         """The least that the kernel needs, with the barriers and the epilogue's staging."""
-
-    @property
-    def planes(self) -> list[Plane]:
-        return [self.x, *self.with_w]
-
-    @property
-    def tile_bytes(self) -> int:
-        """What arrives for one k-tile, the tables aside."""
-        tiles = (plane for plane in self.w if not isinstance(plane, TablePlane))
-        return self.x.parts * self.x.stage_bytes + sum(plane.stage_bytes for plane in tiles)
-
-    @property
-    def takes_tma(self) -> bool:
-        return all(plane.takes_tma for plane in self.planes)
 
     def allocate(self, b: Builder, inputs: Inputs) -> None:
         """The swizzled planes come first, since they need the most alignment."""

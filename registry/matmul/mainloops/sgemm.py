@@ -10,7 +10,7 @@ from ptxgen.epilogue.elements import Fetched, fetch
 from ptxgen.ptx import Builder, Index, Value, Var, minimum
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import GlobalMatrix, Inputs
-from ptxgen.registry.matmul.mainloops.tiled import shared_memory_rule
+from ptxgen.registry.matmul.mainloops.tiled import fits_shared
 from ptxgen.registry.matmul.operands.base import Rules
 from ptxgen.registry.matmul.operands.dense import DenseWeights
 from ptxgen.registry.matmul.problem import Matmul
@@ -35,7 +35,7 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     wanted = c.accumulators + 2 * (c.part_m + c.part_n) + loads + 20
     available = min(255, 65536 // (-(-threads // 128) * 128))
     yield wanted <= available, f"a thread would need {wanted} registers, and has {available}"
-    yield shared_bytes(p, c) <= target.shared_bytes, shared_memory_rule(shared_bytes(p, c), target)
+    yield fits_shared(shared_bytes(p, c), target)
 
 
 def shared_bytes(p: Matmul, c: GemmConfig) -> int:
@@ -60,10 +60,6 @@ class _ThreadShare(NamedTuple):
         width = math.gcd(part, 4)
         return _ThreadShare(position * width, range(0, side, side // part * width), width)
 
-    @property
-    def offsets(self) -> list[int]:
-        return [run + i for run in self.runs for i in range(self.width)]
-
 
 def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
     assert isinstance(p.w, DenseWeights)
@@ -83,7 +79,8 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
             b.comment("Epilogue")
             corner = work.row + rows.first, work.column + columns.first
             patch = epilogue.patch(*corner, **schedule.bounds(work))
-            for offset, row in zip(rows.offsets, acc, strict=True):
+            offsets = [run + i for run in rows.runs for i in range(rows.width)]
+            for offset, row in zip(offsets, acc, strict=True):
                 for i, run in enumerate([patch.run(offset, run) for run in columns.runs]):
                     run.finish(row[i * columns.width : (i + 1) * columns.width])
             patch.reduce()

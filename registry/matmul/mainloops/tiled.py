@@ -31,12 +31,12 @@ def tiled_rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     yield p.w.is_direct or p.x.values.k_major, "decoded weights need the rows of x to run along k"
     has_room = not p.promotes_long_k or p.promotes_with(c) or c.accumulators <= 64
     yield has_room, "so long a k leaves registers for 64 accumulators"
-    needed = c.blocks * p.stages(c, target).shared_bytes
-    yield needed <= target.shared_bytes, shared_memory_rule(needed, target)
+    yield fits_shared(c.blocks * p.stages(c, target).shared_bytes, target)
 
 
-def shared_memory_rule(needed: int, target: Target) -> str:
-    return f"it needs {needed} bytes of shared memory, and {target} has {target.shared_bytes}"
+def fits_shared(needed: int, target: Target) -> tuple[bool, str]:
+    available = target.shared_bytes
+    return needed <= available, f"it needs {needed} bytes of shared memory, and {target} has {available}"
 
 
 class TiledLoop:

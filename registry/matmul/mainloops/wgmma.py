@@ -5,7 +5,8 @@ Others are decoded into registers, while the tensor cores work on the columns be
 """
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import product
 
 from ptxgen.blocks import tma, wgmma
@@ -91,6 +92,8 @@ class WarpSpecialised(TiledLoop):
         producers = 32 if c.blocks > 1 and p.stages(c, b.target).takes_tma else WARPGROUP
         super().__init__(b, p, c, inputs, warp_tile, WARPGROUP * c.consumers + producers)
         stages, warps, self.atom = self.stages, 4 * c.consumers, p.warpgroup_atom(c, b.target)
+        self._shape = range(0, c.accumulators * WARPGROUP // c.sides[1], 64), c.sides[1]
+        """Of a warp's accumulators, as `wgmma` sees them: 16 rows of each 64."""
         self.maps = [m for plane in stages.planes if plane.takes_tma for m in plane.use_tma(self.schedule)]
         in_ring = stages.with_w if stages.x.parts > 1 else stages.planes
         self.loaded = [plane for plane in in_ring if plane.takes_tma]
@@ -190,44 +193,31 @@ class WarpSpecialised(TiledLoop):
     def _consume(self, warp: Value) -> None:
         b, c = self.b, self.config
         b.comment("Consumers: multiply a tile, then write it")
-        consumer, (self.slot, self.x_slot) = warp // 4, self._slots()
-        first = consumer * (c.sides[0] // 2) if c.math_threads > WARPGROUP else 0
-        if self.order is None:
-            for work in self._works(whole_warp=True):
-                self._tile(work, warp, first, self._multiply)
-        else:
-            order, is_mine, phase = self.order, b.var(pred, consumer == 0), b.var(u32, consumer ^ 1)
-
-            def in_order(work: Work, first: Index) -> RegisterTile:
-                order[consumer].wait(phase)
-                phase.set(phase ^ 1)
-                acc = self._multiply(work, first)
-                order[consumer ^ 1].arrive(b.lane == 0)
-                return acc
-
-            for work in self._works(whole_warp=True):
-                with b.when(is_mine):
-                    self._tile(work, warp, first, in_order)
+        self.consumer, (self.slot, self.x_slot) = warp // 4, self._slots()
+        first = self.consumer * (c.sides[0] // 2) if c.math_threads > WARPGROUP else 0
+        if c.pingpong:
+            is_mine, self.order_phase = b.var(pred, self.consumer == 0), b.var(u32, self.consumer ^ 1)
+        for work in self._works(whole_warp=True):
+            with b.when(is_mine) if c.pingpong else nullcontext():
+                self._tile(work, warp, first)
+            if c.pingpong:
                 with b.otherwise():
                     self.slot.skip(work.end_k_tile - work.first_k_tile)
                 is_mine.set(~is_mine)
         self.output.finish()
 
-    @property
-    def _shape(self) -> tuple[range, int]:
-        """Of a warp's accumulators, as `wgmma` sees them: 16 rows of each 64."""
-        c = self.config
-        return range(0, c.accumulators * WARPGROUP // c.sides[1], 64), c.sides[1]
-
-    def _tile(
-        self, work: Work, warp: Value, first: Index, multiply: Callable[[Work, Index], RegisterTile]
-    ) -> None:
+    def _tile(self, work: Work, warp: Value, first: Index) -> None:
         """The warpgroup's rows of `wgmma`'s `a` start at `first`. The epilogue's inputs set out early."""
         c, own = self.config, warp % 4 * 16 + first
         row, column = (work.row, work.column + own) if c.swap else (work.row + own, work.column)
         blocks = RegisterTile.of(*self._shape, lambda *_: ()).blocks
         self.output.begin(work, warp, row, column, [(j, i) if c.swap else (i, j) for i, j in blocks])
-        acc = multiply(work, first)
+        if self.order is not None:
+            self.order[self.consumer].wait(self.order_phase)
+            self.order_phase ^= 1
+        acc = self._multiply(work, first)
+        if self.order is not None:
+            self.order[self.consumer ^ 1].arrive(self.b.lane == 0)
         with self.partials.reduced(work, warp % (c.math_threads // 32), acc.registers):
             self.output.write(work, warp, row, column, acc.transposed() if c.swap else acc)
 

@@ -175,9 +175,9 @@ class WeightOperand(ABC):
         product: Array = x @ self.dequantize(buffers).astype(np.float64, copy=False).T
         return product
 
-    @abstractmethod
     def sample(self, rng: np.random.Generator, matrices: tuple[int, ...]) -> dict[str, Array]:
         """The buffers at random, with these leading axes. Any that are left out are drawn by the caller."""
+        return {}
 
     @property
     @abstractmethod

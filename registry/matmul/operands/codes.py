@@ -133,7 +133,7 @@ class ScaledCodes(PackedRows):
     def value(self, code: Value, entries: Mapping[str, Value]) -> Value:
         w, half = self.layer.w, 1 << self.bits - 1
         if w.mantissa:
-            weight = _float_value(code, w)
+            weight = _widen_floats(code, 0, w, _F32).view(f32) * 2.0 ** (_F32.bias - w.bias)
         else:
             weight = ((code if self.layer.stores_unsigned else code ^ half).view(s32) - half).to(f32)
         if "zeros" in entries:
@@ -226,10 +226,6 @@ def _load_entry(pointer: Pointer, kind: str) -> Value:
     if kind == "e8m0":
         return maximum(byte << _F32.mantissa, _MIN_E8M0).view(f32)
     return byte.to(f32)
-
-
-def _float_value(code: Value, number: Number) -> Value:
-    return _widen_floats(code, 0, number, _F32).view(f32) * 2.0 ** (_F32.bias - number.bias)
 
 
 def _widen_floats(word: Value, at: int, source: Number, wider: Number) -> Value:

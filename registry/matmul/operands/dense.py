@@ -5,8 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ptxgen.blocks.register_tile import RowValues
 from ptxgen.blocks.vectors import load_floats
 from ptxgen.dtypes import Array, f32, u32
@@ -67,9 +65,6 @@ class DenseWeights(PackedRows):
     def dequantize(self, buffers: Mapping[str, Any]) -> Array:
         w: Array = buffers[self.matrix.name]
         return w if self.matrix.k_major else w.T
-
-    def sample(self, rng: np.random.Generator, matrices: tuple[int, ...]) -> dict[str, Array]:
-        return {}
 
 
 def to_tf32(word: Value) -> Value:

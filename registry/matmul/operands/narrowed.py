@@ -4,7 +4,6 @@ Each row is scaled by a power of two, so that none overflows or vanishes. Its co
 which the lanes decode the weights, so that no weight has to change lanes. Gathered rows are fetched here too.
 """
 
-from ptxgen.blocks import tma
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.reduce import tree_reduce
 from ptxgen.blocks.reduction_group import ReductionGroup, merge_each
@@ -19,7 +18,7 @@ from ptxgen.formats.halves import powers_of_two
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum
 from ptxgen.registry.matmul.inputs import GlobalMatrix, Inputs
 from ptxgen.registry.matmul.rows import Rows
-from ptxgen.registry.matmul.scheduler import Schedule, Work
+from ptxgen.registry.matmul.scheduler import Work
 from ptxgen.registry.matmul.stages import TilePlane
 
 K_TILE = 256
@@ -96,9 +95,6 @@ class NarrowedRows(TilePlane):
 
     def allocate(self, stages: int) -> None:
         self.tiles = SharedTile.declare(self.b, "x", f16, self.tile_m, _PART, stages)
-
-    def use_tma(self, schedule: Schedule) -> list[tma.TmaDescriptor]:
-        return []
 
     def begin(self, work: Work) -> None:
         self._parts = self.inputs.workspaces["x_halves"][self._tile(work.matrix, work.row)]

@@ -1,11 +1,11 @@
 """The textbook kernels, on weights stored as `[k, n]`: neighbouring threads take neighbouring outputs."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ptxgen.blocks.reduce import tree_reduce
 from ptxgen.blocks.vectors import load_floats, store_floats
-from ptxgen.dtypes import Array, DType, f32
+from ptxgen.dtypes import DType, f32
 from ptxgen.expr import ceil_div
 from ptxgen.options import count, element_type
 from ptxgen.ptx import Builder, Pointer, Value, Var, fma
@@ -97,16 +97,11 @@ def naive_gemm(b: Builder, m: int, n: int, k: int, dtype: DType) -> None:
     store_floats(c[row, column], [acc])
 
 
-def reference(p: Transposed, x: Array, w: Array) -> Array:
-    product: Array = x @ w
-    return product
-
-
 def limit(p: Transposed) -> float:
     from ptxgen.checking import limit_for
 
     return limit_for(p.dtype, p.k)
 
 
-SIMPLE = Family(Transposed, simple, reference, limit=limit)
-COALESCED = Family(Transposed, coalesced, reference, limit=limit)
+SIMPLE = Family(Transposed, simple, lambda p, x, w: x @ w, limit=limit)
+COALESCED = replace(SIMPLE, build=coalesced)

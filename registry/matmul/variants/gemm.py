@@ -65,20 +65,18 @@ class Gemm:
     fast_accumulation: bool = fast_accumulation_option()
 
     def __post_init__(self) -> None:
-        refusals = {
-            "tf32 is for f32 operands.": self.tf32 and self.dtype != f32,
-            "a GEMM has a batch or groups, not both.": self.batch and self.groups,
-            "index_dtype has no effect without groups or gather.": self.index_dtype != s32
-            and not (self.groups or self.gather),
-            "gathering takes the rows of one a, as they are stored: no batch and no transpose_a.": self.gather
-            and (self.batch or self.transpose_a),
-            "an s32 result is the plain product of s8 operands; for an epilogue, choose a float out_dtype.": (
-                self.result == s32 and (self.dtype != s8 or self.epilogue != ep.Epilogue())
-            ),
-        }
-        for reason, broken in refusals.items():
-            if broken:
-                raise UsageError(reason)
+        if self.tf32 and self.dtype != f32:
+            raise UsageError("tf32 is for f32 operands.")
+        if self.batch and self.groups:
+            raise UsageError("a GEMM has a batch or groups, not both.")
+        if self.index_dtype != s32 and not (self.groups or self.gather):
+            raise UsageError("index_dtype has no effect without groups or gather.")
+        if self.gather and (self.batch or self.transpose_a):
+            reason = "gathering takes the rows of one a, as they are stored"
+            raise UsageError(f"{reason}: no batch and no transpose_a.")
+        if self.result == s32 and (self.dtype != s8 or self.epilogue != ep.Epilogue()):
+            reason = "an s32 result is the plain product of s8 operands"
+            raise UsageError(f"{reason}; for an epilogue, choose a float out_dtype.")
 
     @property
     def result(self) -> DType:

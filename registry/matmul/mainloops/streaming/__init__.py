@@ -20,10 +20,8 @@ from ptxgen.targets import MAX_GRID, Target
 
 
 def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
-    yield (
-        c == GemmConfig("mma", c.tile_m, c.tile_n, c.tile_k, c.stages, swap=True),
-        "mma with swap has no other setting but its tile and stages",
-    )
+    plain = GemmConfig("mma", c.tile_m, c.tile_n, c.tile_k, c.stages, swap=True)
+    yield c == plain, "mma with swap has no other setting but its tile and stages"
     passes = p.rows.max_tile_rows(p.m, c.tile_m)
     yield passes <= MAX_GRID[1], f"mma with swap makes at most {MAX_GRID[1]} passes, not {passes}"
     yield p.x.values.k_major, "mma with swap needs the rows of x to run along k"

@@ -180,12 +180,12 @@ class _BlockConsumers:
     def _sum_of_warps(self, round: Round, position: Value, token: Value, row: Value) -> Value:
         by_warp = self.shared["warp_acc"]
         first, step = by_warp[position, 0, token, row], by_warp.strides[1]
-        total = tree_reduce([(first + warp * step).load() for warp in range(self.window.warps)])
+        acc = tree_reduce([(first + warp * step).load() for warp in range(self.window.warps)])
         if self.window.loops:
             carried = self.shared["carried_acc"][position + round.position, token, row]
-            total += carried.load(where=self.b.value(round.window) > 0)
-            carried.store(total)
-        return total
+            acc += carried.load(where=self.b.value(round.window) > 0)
+            carried.store(acc)
+        return acc
 
     def _normalised(self, acc: list[Value], token: Value) -> list[Value]:
         """The norm's divisor can wait until now, since the product is linear in x."""

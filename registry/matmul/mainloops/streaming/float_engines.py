@@ -62,6 +62,7 @@ class DirectEngine(Engine):
     """f16 or bf16 weights and x, used as given."""
 
     keeps_x_whole = True
+    narrows_to: DType | None = None
 
     @classmethod
     def arrays(cls, p: Matmul, window: Window) -> Arrays:
@@ -69,13 +70,10 @@ class DirectEngine(Engine):
         return {"x": (u8, (p.m, 2 * window.columns + _VECTOR_BYTES // 2))}
 
     def prepare(self) -> None:
+        self.operands = self.narrows_to or self.p.x.values.dtype
         self.atom = largest_warp_atom(self.b.target, self.operands)
         self.first_tokens = range(0, self.p.m, 8)
         """Of each MMA's eight."""
-
-    @property
-    def operands(self) -> DType:
-        return self.p.x.values.dtype
 
     def store(self, token: Index, segments: Sequence[Segment]) -> None:
         for column, values, _ in segments:
@@ -124,6 +122,8 @@ class HalfEngine(DirectEngine):
     share, the weights by one for each row of a warp's stage, and its f32 accumulators are scaled back.
     """
 
+    narrows_to = f16
+
     @classmethod
     def arrays(cls, p: Matmul, window: Window) -> Arrays:
         return super().arrays(p, window) | {"x_scales": (f32, (cls.runs(p, window), p.m))}
@@ -131,10 +131,6 @@ class HalfEngine(DirectEngine):
     @classmethod
     def run_segments(cls, p: Matmul, window: Window) -> int:
         return interleaved_warps(window.warps)
-
-    @property
-    def operands(self) -> DType:
-        return f16
 
     def store(self, token: Index, segments: Sequence[Segment]) -> None:
         up, down = powers_of_two(amax([x for segment in segments for x in segment.values], lanes=32))

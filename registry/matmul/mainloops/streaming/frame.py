@@ -20,10 +20,6 @@ from ptxgen.registry.matmul.operands.packed import PackedRows
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.rows import TileRow
 
-SMALL_WEIGHTS = 14_000_000
-"""Up to this many bytes, half an SM holds nearly all of a CTA's share."""
-PREFETCH_BYTES = 32_000
-"""What a CTA brings into L2 while it waits for earlier kernels. With more, x would queue behind them."""
 PANEL_TILES = 8
 """Each of several windows of x serves a *panel* of so many tiles. Shared memory holds their partials."""
 

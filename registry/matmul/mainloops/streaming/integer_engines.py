@@ -85,9 +85,9 @@ class Dp4aEngine(Engine):
             own_sum = _join_planes(sums)
             for size, factors in self.factors.items():
                 lanes = size // LANE_COLUMNS
-                total = warp_reduce(own_sum, lanes=lanes) * scale
+                group_sum = warp_reduce(own_sum, lanes=lanes) * scale
                 entry = factors[token, vector // (size // VECTOR_COLUMNS)]
-                entry.store([scale, total], self.b.lane % lanes == 0)
+                entry.store([scale, group_sum], self.b.lane % lanes == 0)
 
     def quantise(self, values: list[Value]) -> tuple[list[list[Value]], Value]:
         integers, scale = q8.quantise(values)
@@ -105,11 +105,9 @@ class Dp4aEngine(Engine):
         k_tiles, parts, first, release = stage
         format = k_tiles.format
         assert isinstance(format, QuantizedFormat)
-        pairs = [
-            pair
-            for blocks, part, _ in parts
-            for pair in zip(*(format.read_groups(block, part) for block in blocks), strict=True)
-        ]
+        pairs: list[tuple[Group, ...]] = []
+        for blocks, part, _ in parts:
+            pairs += zip(*(format.read_groups(block, part) for block in blocks), strict=True)
         release()
         for (index, pair), token in product(enumerate(pairs), range(self.p.m)):
             x = self._held[first, token, index] if self._held else self._read_x(k_tiles, first, token, index)
@@ -130,8 +128,8 @@ class Dp4aEngine(Engine):
         vectors = [vector_of(column, self.b.value(first)) for column in self._group_vectors(k_tiles)[group]]
         (own, before), each = vectors[0], len(vectors)
         factors = self.factors[each * VECTOR_COLUMNS][token, own // each] + before // each * 2
-        scale, total = factors.load_vector(2)
-        return _GroupOfX(self.read_vectors(token, vectors), scale, total)
+        scale, group_sum = factors.load_vector(2)
+        return _GroupOfX(self.read_vectors(token, vectors), scale, group_sum)
 
     def read_vectors(self, token: int, vectors: list[tuple[Value, Value | int]]) -> list[Value]:
         """The words of the first plane, then those of the second."""
@@ -144,10 +142,10 @@ class Dp4aEngine(Engine):
         return [[self._dot(group.codes, x[i : i + each]) for i in range(0, len(x), each)] for group in pair]
 
     def _dot(self, codes: list[Value], plane: list[Value]) -> Value:
-        total = self.b.value(0, s32)
+        dot = self.b.value(0, s32)
         for code, word in zip(codes, plane, strict=True):
-            total = _dp4a("u32.s32", code, word, total)
-        return total
+            dot = _dp4a("u32.s32", code, word, dot)
+        return dot
 
 
 def _words(vectors: list[Pointer]) -> list[Value]:

@@ -20,22 +20,9 @@ from ptxgen.dtypes import DType, f32, s32, u8, u32
 from ptxgen.ptx import Builder, Index, Pointer, Value, minimum, select, shuffle_xor
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Inputs
-from ptxgen.registry.matmul.mainloops.streaming.frame import (
-    PANEL_TILES,
-    PREFETCH_BYTES,
-    SMALL_WEIGHTS,
-    KTiles,
-    StreamingCta,
-    StreamPlan,
-    Window,
-)
-from ptxgen.registry.matmul.mainloops.tiled import (
-    lane_columns,
-    load_x_scales,
-    ones,
-    scaled,
-    shared_memory_rule,
-)
+from ptxgen.registry.matmul.mainloops.streaming.frame import PANEL_TILES, KTiles, StreamingCta
+from ptxgen.registry.matmul.mainloops.streaming.plan import packed_plan
+from ptxgen.registry.matmul.mainloops.tiled import fits_shared, lane_columns, load_x_scales, ones, scaled
 from ptxgen.registry.matmul.operands.base import Rules
 from ptxgen.registry.matmul.operands.dense import to_tf32
 from ptxgen.registry.matmul.operands.packed import FRAGMENT_BYTES, PackedDecoder, PackedRows
@@ -47,7 +34,6 @@ WARPS = PANEL_TILES
 """Each finishes one tile of a panel."""
 _LINE = 128
 """The bytes of a swizzled line of x."""
-_STAGES_IN_FLIGHT = 3
 
 
 def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
@@ -65,7 +51,7 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     yield p.result != s32 and not p.f16_accumulators, "mma with swap adds up in f32"
     arrays = sum(dtype.bytes * math.prod(shape) for dtype, shape in _arrays(w, c).values())
     needed = c.stages * ROWS * _k_tiles(w, c).pitch + arrays + BARRIER_BYTES + p.rows.shared_bytes
-    yield needed <= target.shared_bytes, shared_memory_rule(needed, target)
+    yield fits_shared(needed, target)
 
 
 def _k_tiles(w: PackedRows, c: GemmConfig) -> KTiles:
@@ -89,15 +75,7 @@ def _arrays(w: PackedRows, c: GemmConfig) -> dict[str, tuple[DType, tuple[int, .
 def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
     w = p.w
     assert isinstance(w, PackedRows)
-    k_tiles = _k_tiles(w, c)
-    plan = StreamPlan(
-        k_tiles=[k_tiles],
-        window=Window(c.tile_k, k_tiles.count, WARPS, PANEL_TILES),
-        stages=c.stages,
-        stages_in_flight=_STAGES_IN_FLIGHT,
-        prefetch_bytes=PREFETCH_BYTES // (1 + (w.n * w.row_bytes <= SMALL_WEIGHTS)),
-    )
-    cta = StreamingCta(b, p, c, inputs, plan)
+    cta = StreamingCta(b, p, c, inputs, packed_plan(p, c, _k_tiles(w, c)))
     b.comment(f"Configuration: {c}")
     cta.run(_PackedConsumers(cta, w).emit)
 

@@ -1,4 +1,4 @@
-"""Choosing the engine for a `WeightFormat`, and fitting its warps, its ring and its x into shared memory."""
+"""The streaming loop's plans. A `WeightFormat` needs an engine, and its warps, ring and x fitted to an SM."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ from ptxgen.formats import QuantizedFormat
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.mainloops.streaming.engine import SEGMENT_COLUMNS, BlockKTiles, Engine, formats
 from ptxgen.registry.matmul.mainloops.streaming.float_engines import DirectEngine, FloatEngine, HalfEngine
-from ptxgen.registry.matmul.mainloops.streaming.frame import PREFETCH_BYTES, SMALL_WEIGHTS, StreamPlan, Window
+from ptxgen.registry.matmul.mainloops.streaming.frame import PANEL_TILES, KTiles, StreamPlan, Window
 from ptxgen.registry.matmul.mainloops.streaming.integer_engines import (
     Dp4aEngine,
     Int16Dp4aEngine,
@@ -22,6 +22,8 @@ from ptxgen.targets import Target
 
 WARP_COLUMNS = 256
 """A configuration's `tile_k` is this for each warp: the warp's columns of a stage, with quantised weights."""
+SMALL_WEIGHTS = 14_000_000
+"""Up to this many bytes, half an SM holds nearly all of a CTA's share."""
 
 _MAX_INTEGER_ROWS = 2
 """The integer engines repeat their work for each row of x. Beyond this, decoding to f16 once is cheaper."""
@@ -30,9 +32,22 @@ _SMALL_ARRAYS = 512
 _IN_FLIGHT = 60_000
 """The bytes that a CTA has on their way, on sm_90. These fill the memory bus. With more, x and the end of the
 launch before would queue behind them."""
+_PACKED_STAGES_IN_FLIGHT = 3
+_PREFETCH_BYTES = 32_000
+"""What a CTA brings into L2 while it waits for earlier kernels. With more, x would queue behind them."""
 _MIN_SPLIT_K = 1536
 _LONG_X = 57_000
 """From this many values of x, and up to twice as many, half of them leave room for a ring and all do not."""
+
+
+def packed_plan(p: Matmul, c: GemmConfig, k_tiles: KTiles) -> StreamPlan:
+    return StreamPlan(
+        k_tiles=[k_tiles],
+        window=Window(c.tile_k, k_tiles.count, warps=PANEL_TILES, round_tiles=PANEL_TILES),
+        stages=c.stages,
+        stages_in_flight=_PACKED_STAGES_IN_FLIGHT,
+        prefetch_bytes=_PREFETCH_BYTES // 2 if _is_small(p) else _PREFETCH_BYTES,
+    )
 
 
 def choose_engine(p: Matmul, target: Target) -> type[Engine]:
@@ -86,7 +101,7 @@ def _candidates(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) 
                     window=window,
                     stages=min(room // stage_bytes, max_stages),
                     stages_in_flight=_stages_in_flight(p, engine, target, stage_bytes),
-                    prefetch_bytes=PREFETCH_BYTES if not _is_small(p) else PREFETCH_BYTES // 2 * (p.m <= 2),
+                    prefetch_bytes=_PREFETCH_BYTES // 2 * (p.m <= 2) if _is_small(p) else _PREFETCH_BYTES,
                     resident_ctas=ctas,
                     paired=engine is HalfEngine and window.count == 1 and _suits_pairs(p, target),
                     hoists=_has_registers_to_hoist(p, k_tiles, window, ctas),
