@@ -3,11 +3,11 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from ptxgen import epilogue as ep
 from ptxgen.blocks import tma
 from ptxgen.blocks.register_tile import Block, RegisterTile
 from ptxgen.blocks.vectors import store_words
 from ptxgen.dtypes import f32, s32, u8
+from ptxgen.epilogue import Epilogue
 from ptxgen.epilogue.patch import Patch
 from ptxgen.epilogue.reductions import Share
 from ptxgen.ptx import Builder, Pointer, Value
@@ -21,9 +21,7 @@ _HELD_REGISTERS = 192
 
 
 class Output:
-    def __init__(
-        self, b: Builder, schedule: Schedule, epilogue: ep.Epilogue, warp_tile: Block, **frame: Any
-    ) -> None:
+    def __init__(self, b: Builder, schedule: Schedule, epilogue: Epilogue, warp_tile: Block, **frame: Any):
         """Each warp holds whole `warp_tile`s (rows, columns) of y. `frame` is for `Epilogue.declare`."""
         self.b, self.schedule, self.warp_tile = b, schedule, warp_tile
         share = Share(*warp_tile, lanes_per_row=4, lanes_per_column=8)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ptxgen.blocks.mma import Atom, find_atom, largest_warp_atom
+from ptxgen.blocks.mma import Atom, largest_warp_atom
 from ptxgen.dtypes import DType, f16, f32
 from ptxgen.epilogue import Epilogue
 from ptxgen.registry.matmul.config import GemmConfig, main_loop
@@ -112,10 +112,6 @@ class Matmul:
         """The `mma.sync`, with the weights as its `a` or, both being of one type, as either operand."""
         acc = f16 if self.f16_accumulators else None
         return largest_warp_atom(target, self.w.mma_type, self.w.x_mma_type(self.x), acc)
-
-    def warpgroup_atom(self, c: GemmConfig, target: Target) -> Atom:
-        shape = f"m64n{c.sides[1]}k{256 // self.warp_atom(target).bits}"
-        return find_atom(shape, self.w.mma_type, self.w.x_mma_type(self.x))
 
     def stages(self, c: GemmConfig, target: Target) -> Stages:
         """For the `mma` and the `wgmma` loop."""

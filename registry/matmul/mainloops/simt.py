@@ -30,10 +30,8 @@ def config(rows: int) -> GemmConfig:
 
 
 def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
-    yield (
-        c.tile_m <= MAX_ROWS and c == config(c.tile_m),
-        f"fma without a part has a tile of up to {MAX_ROWS} x {_COLUMNS} x {_SHARERS}, and no other setting",
-    )
+    is_plain, sides = c.tile_m <= MAX_ROWS and c == config(c.tile_m), f"{MAX_ROWS} x {_COLUMNS} x {_SHARERS}"
+    yield is_plain, f"fma without a part has a tile of up to {sides}, and no other setting"
     yield p.x.values.k_major, "fma without a part needs the rows of x to run along k"
 
 

@@ -3,7 +3,6 @@
 import operator
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeAlias
 
 from ptxgen.blocks import wgmma
 from ptxgen.blocks.mma import Atom
@@ -19,9 +18,6 @@ from ptxgen.registry.matmul.rows import TileRow
 from ptxgen.registry.matmul.scheduler import Schedule, Work
 from ptxgen.registry.matmul.stages import Stages
 from ptxgen.targets import Target
-
-Shape: TypeAlias = tuple[int | range, int]
-"""The rows and columns of a `RegisterTile`."""
 
 _ONES = {"f16": 0x3C003C00, "bf16": 0x3F803F80, "e4m3": 0x38383838, "s8": 0x01010101, "s4": 0x11111111}
 
@@ -47,17 +43,15 @@ class TiledLoop:
         self.output = Output(b, self.schedule, p.epilogue, warp_tile, **p.frame(inputs), align=p.alignment)
         self.stages = p.stages(c, b.target)
         self.stages.x.launch_first(b, inputs)
-        b.launch(
-            self.schedule.grid,
-            threads,
-            cluster=c.split_k if c.scheduler == "in_cluster" else c.cluster if c.cluster > 1 else None,
-            resident_blocks=c.blocks,
-            name="multiply" if b.entries else "",
-        )
+        cluster = c.split_k if c.scheduler == "in_cluster" else c.cluster if c.cluster > 1 else None
+        name = "multiply" if b.entries else ""
+        b.launch(self.schedule.grid, threads, cluster=cluster, resident_blocks=c.blocks, name=name)
         b.comment(f"Configuration: {c}")
         self.stages.allocate(b, inputs)
 
-    def in_runs(self, work: Work, shape: Shape, multiply: Callable[[Work], RegisterTile]) -> RegisterTile:
+    def in_runs(
+        self, work: Work, shape: tuple[int | range, int], multiply: Callable[[Work], RegisterTile]
+    ) -> RegisterTile:
         """`multiply` the work, a run of k at a time if it is too long for the tensor cores' own additions."""
         if not self.p.promotes_long_k:
             return multiply(work)

@@ -6,7 +6,6 @@ Others are decoded into registers, while the tensor cores work on the columns be
 
 import operator
 from collections.abc import Iterator
-from contextlib import nullcontext
 from itertools import product
 
 from ptxgen.blocks import tma, wgmma
@@ -91,7 +90,8 @@ class WarpSpecialised(TiledLoop):
         # A lone producer warp leaves room for more CTAs, but only a warpgroup can hand over its registers.
         producers = 32 if c.blocks > 1 and p.stages(c, b.target).takes_tma else WARPGROUP
         super().__init__(b, p, c, inputs, warp_tile, WARPGROUP * c.consumers + producers)
-        stages, warps, self.atom = self.stages, 4 * c.consumers, p.warpgroup_atom(c, b.target)
+        stages, warps, like = self.stages, 4 * c.consumers, p.warp_atom(b.target)
+        self.atom = find_atom(f"m64n{c.sides[1]}k{256 // like.bits}", p.w.mma_type, p.w.x_mma_type(p.x))
         self._shape = range(0, c.accumulators * WARPGROUP // c.sides[1], 64), c.sides[1]
         """Of a warp's accumulators, as `wgmma` sees them: 16 rows of each 64."""
         self.maps = [m for plane in stages.planes if plane.takes_tma for m in plane.use_tma(self.schedule)]
@@ -197,13 +197,15 @@ class WarpSpecialised(TiledLoop):
         first = self.consumer * (c.sides[0] // 2) if c.math_threads > WARPGROUP else 0
         if c.pingpong:
             is_mine, self.order_phase = b.var(pred, self.consumer == 0), b.var(u32, self.consumer ^ 1)
-        for work in self._works(whole_warp=True):
-            with b.when(is_mine) if c.pingpong else nullcontext():
-                self._tile(work, warp, first)
-            if c.pingpong:
+            for work in self._works(whole_warp=True):
+                with b.when(is_mine):
+                    self._tile(work, warp, first)
                 with b.otherwise():
                     self.slot.skip(work.end_k_tile - work.first_k_tile)
                 is_mine.set(~is_mine)
+        else:
+            for work in self._works(whole_warp=True):
+                self._tile(work, warp, first)
         self.output.finish()
 
     def _tile(self, work: Work, warp: Value, first: Index) -> None:
@@ -214,7 +216,7 @@ class WarpSpecialised(TiledLoop):
         self.output.begin(work, warp, row, column, [(j, i) if c.swap else (i, j) for i, j in blocks])
         if self.order is not None:
             self.order[self.consumer].wait(self.order_phase)
-            self.order_phase ^= 1
+            self.order_phase.set(self.order_phase ^ 1)
         acc = self._multiply(work, first)
         if self.order is not None:
             self.order[self.consumer ^ 1].arrive(self.b.lane == 0)
@@ -296,7 +298,9 @@ class WarpSpecialised(TiledLoop):
                 wgmma.wait(b)
                 if (top, left) == slabs[-1]:
                     self._release(self.ring, slot.stage)
-                factors = {row: _product(scales.get(top + row), w_scales[left]) for row in acc.rows}
+                factors = dict.fromkeys(acc.rows, w_scales[left])
+                if scales:
+                    factors = {row: multiply_add(scales[top + row], w_scales[left], None) for row in acc.rows}
                 for (row, column), pair in acc.blocks.items():
                     for value, variable in zip(pair, promoted.blocks[top + row, left + column], strict=True):
                         b.move(variable, multiply_add(value, factors[row], variable))
@@ -408,7 +412,3 @@ class WarpSpecialised(TiledLoop):
             arrive_remote(ring.empty[stage], lane % cluster, tells)
         else:
             ring.empty[stage].arrive(tells)
-
-
-def _product(a: Value | None, b: Value | None) -> Value | None:
-    return b if a is None else a if b is None else a * b

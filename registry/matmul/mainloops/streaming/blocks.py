@@ -148,11 +148,12 @@ class _BlockConsumers:
         self.cta.consumers.sync()
         if self.arrived:
             self._finish_split(matrix, round, published, shares)
-        for position, token, row, exists, run in () if self.arrived else shares:
-            with b.when(exists):
-                acc = [self._sum_of_warps(round, position, token, row + i * outputs) for i in range(span)]
-                with b.when(is_last):
-                    run.finish(self._normalised(acc, token))
+        else:
+            for position, token, row, exists, run in shares:
+                with b.when(exists):
+                    acc = [self._sum_of_warps(round, position, token, row + i * outputs) for i in range(span)]
+                    with b.when(is_last):
+                        run.finish(self._normalised(acc, token))
         self.cta.consumers.sync()
 
     def _finish_split(self, matrix: StreamedMatrix, round: Round, tiles: Value, shares: list[_Share]) -> None:

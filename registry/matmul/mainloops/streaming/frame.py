@@ -191,12 +191,9 @@ class StreamingCta:
         tiles = sum(matrix.tiles for matrix in self.matrices)
         cluster, workers = 2 if plan.paired else plan.window.splits, -(-tiles // (1 + plan.paired))
         ctas = cluster * at_most(workers, RESIDENT_CLUSTERS if cluster > 1 else MULTIPROCESSORS)
-        b.launch(
-            grid=(ctas, inputs.rows.max_tile_rows(c.tile_m)),
-            block=32 * (warps + self._transport.producer_warps),
-            cluster=cluster if cluster > 1 else None,
-            resident_blocks=plan.resident_ctas,
-        )
+        grid = ctas, inputs.rows.max_tile_rows(c.tile_m)
+        threads = 32 * (warps + self._transport.producer_warps)
+        b.launch(grid, threads, cluster=cluster if cluster > 1 else None, resident_blocks=plan.resident_ctas)
         b.release_next_kernel()
         self.consumers = b.named_barrier(32 * warps)
         self._found = None

@@ -42,8 +42,11 @@ def _group_sizes(p: Matmul) -> list[int]:
     return sorted({format.group for format in formats(p) if isinstance(format, QuantizedFormat)})
 
 
-def _dp4a(kinds: str, a: Value, b: Value | int, addend: Value | int) -> Value:
-    return a.code.asm(f"dp4a.{kinds}", a, b, addend, returns=s32)
+def _dot(kinds: str, left: list[Value], right: Sequence[Value | int], acc: Value | int) -> Value:
+    """Of words of four bytes, by a chain of dp4as."""
+    for a, b in zip(left, right, strict=True):
+        acc = a.code.asm(f"dp4a.{kinds}", a, b, acc, returns=s32)
+    return left[0].code.value(acc, s32)
 
 
 def _join_planes(planes: Sequence[Value]) -> Value:
@@ -76,12 +79,12 @@ class Dp4aEngine(Engine):
     def store(self, token: Index, segments: Sequence[Segment]) -> None:
         for column, values, given_scale in segments:
             planes, scale = self.quantise(values) if given_scale is None else ([values], given_scale)
-            vector, ones = vector_of(column)[0], every_byte(1)
+            vector = vector_of(column)[0]
             own = self.x[token, vector, 0, column % VECTOR_COLUMNS]
             sums = []
             for i, words in enumerate(planes):
                 store_words(own + i * VECTOR_COLUMNS, words)
-                sums.append(_dp4a("s32.s32", words[1], ones, _dp4a("s32.s32", words[0], ones, 0)))
+                sums.append(_dot("s32.s32", words, [every_byte(1)] * len(words), 0))
             own_sum = _join_planes(sums)
             for size, factors in self.factors.items():
                 lanes = size // LANE_COLUMNS
@@ -139,13 +142,8 @@ class Dp4aEngine(Engine):
     def dots(self, pair: Sequence[Group], x: list[Value]) -> list[list[Value]]:
         """For each of the lane's two rows, the group's codes times each plane of x."""
         each = len(x) // self.planes
-        return [[self._dot(group.codes, x[i : i + each]) for i in range(0, len(x), each)] for group in pair]
-
-    def _dot(self, codes: list[Value], plane: list[Value]) -> Value:
-        dot = self.b.value(0, s32)
-        for code, word in zip(codes, plane, strict=True):
-            dot = _dp4a("u32.s32", code, word, dot)
-        return dot
+        planes = [x[i : i + each] for i in range(0, len(x), each)]
+        return [[_dot("u32.s32", g.codes, plane, self.b.value(0, s32)) for plane in planes] for g in pair]
 
 
 def _words(vectors: list[Pointer]) -> list[Value]:

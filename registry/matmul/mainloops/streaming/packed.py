@@ -151,10 +151,8 @@ class _WindowOfX:
         if self.map:
             finish_reads(b)
         self.cta.consumers.sync()
-        return [
-            Fragments({(row, half): words[row][i + half] for row in words for half in (0, 1)})
-            for i in range(0, len(words[0]), 2)
-        ]
+        keys, firsts = [(row, half) for row in words for half in (0, 1)], range(0, len(words[0]), 2)
+        return [Fragments({(row, half): words[row][i + half] for row, half in keys}) for i in firsts]
 
 
 class _StreamDecoder(PackedDecoder):

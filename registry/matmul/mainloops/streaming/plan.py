@@ -8,14 +8,10 @@ from ptxgen.dtypes import bf16
 from ptxgen.errors import UnsupportedError
 from ptxgen.formats import QuantizedFormat
 from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.mainloops.streaming import integer_engines
 from ptxgen.registry.matmul.mainloops.streaming.engine import SEGMENT_COLUMNS, BlockKTiles, Engine, formats
 from ptxgen.registry.matmul.mainloops.streaming.float_engines import DirectEngine, FloatEngine, HalfEngine
 from ptxgen.registry.matmul.mainloops.streaming.frame import PANEL_TILES, KTiles, StreamPlan, Window
-from ptxgen.registry.matmul.mainloops.streaming.integer_engines import (
-    Dp4aEngine,
-    Int16Dp4aEngine,
-    Int16MmaEngine,
-)
 from ptxgen.registry.matmul.problem import GemvOptions, Matmul
 from ptxgen.registry.matmul.scheduler import SMS_IN_CLUSTERS
 from ptxgen.targets import Target
@@ -53,11 +49,11 @@ def packed_plan(p: Matmul, c: GemmConfig, k_tiles: KTiles) -> StreamPlan:
 def choose_engine(p: Matmul, target: Target) -> type[Engine]:
     arithmetic, dtype = p.gemv.arithmetic, p.x.values.dtype
     if arithmetic in ("dp4a", "f32"):
-        return Dp4aEngine if arithmetic == "dp4a" else FloatEngine
+        return integer_engines.Dp4aEngine if arithmetic == "dp4a" else FloatEngine
     if all(isinstance(format, QuantizedFormat) for format in formats(p)):
         if p.m > _MAX_INTEGER_ROWS or arithmetic == "f16":
             return HalfEngine
-        return Int16MmaEngine if target.sm >= 80 else Int16Dp4aEngine
+        return integer_engines.Int16MmaEngine if target.sm >= 80 else integer_engines.Int16Dp4aEngine
     as_given = dtype.bits == 16 and all(format.storage == dtype for format in formats(p)) and not p.x.norm
     has_mma = dtype != bf16 or target.sm >= 80
     return DirectEngine if as_given and has_mma and p.w.k % 16 == 0 else FloatEngine
