@@ -186,6 +186,7 @@ class Multistage(TiledLoop):
         """The ring's stages are parts of x. The weights need one, being in registers after the first."""
         b, c, x, decoder = self.b, self.config, self.stages.x, accumulators.decoder
         first, columns = b.value(work.first_k_tile), c.tile_k // x.parts
+        b.comment("Copy the first k-tile of weights")
         for plane in self.stages.w:
             plane.copy(work, first, 0)
         reading, writing = self._fill(lambda stage: x.copy(work, first * x.parts + stage, stage))
