@@ -121,9 +121,11 @@ def _small_m_shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
         if not (is_valid(p, plain, target) and _is_quick(p, plain, target)):
             continue
         tiles, deep = -(-p.w.n // n) * -(-p.m // m), _with_stages(p, plain, target)
-        yield deep
         if p.w.rescales and _NEARLY_ALL_SMS <= -(-p.w.n // 128) <= SMS_IN_CLUSTERS[1]:
-            continue  # Blocks are bound by decoding, which a second CTA on each SM does not speed up.
+            # Decoding sets the pace, so neither a deeper ring nor a second CTA on each SM helps.
+            yield from [_with_stages(p, plain, target, 4 if m <= 32 else 3)] * (ctas == 1)
+            continue
+        yield deep
         if ctas == 1:
             yield from (replace(deep, scheduler="stream_k"), replace(deep, split_k=2))
         for splits in (2, 3, 4, 8):

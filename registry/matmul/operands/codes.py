@@ -79,8 +79,9 @@ class ScaledCodes(PackedRows):
     @property
     def rounds(self) -> bool:
         """A float code has so few bits that its product with an FP8 scale or a power of two is exact."""
-        is_exact = self.layer.scales == "e8m0" or (self.layer.weights, self.layer.scales) == ("e2m1", "e4m3")
-        return self.scale_first and not is_exact
+        layer = self.layer
+        is_exact = layer.scales == "e8m0" or (layer.weights, layer.scales) == ("e2m1", "e4m3")
+        return self.scale_first and not (is_exact and layer.zeros == "none")
 
     @property
     def decode_cycles(self) -> float:

@@ -32,8 +32,6 @@ _PACKED_STAGES_IN_FLIGHT = 3
 _PREFETCH_BYTES = 32_000
 """What a CTA brings into L2 while it waits for earlier kernels. With more, x would queue behind them."""
 _MIN_SPLIT_K = 1536
-_LONG_X = 57_000
-"""From this many values of x, and up to twice as many, half of them leave room for a ring and all do not."""
 
 
 def packed_plan(p: Matmul, c: GemmConfig, k_tiles: KTiles) -> StreamPlan:
@@ -107,7 +105,7 @@ def _candidates(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) 
 def _split_k(p: Matmul, c: GemmConfig, units: int, target: Target) -> list[tuple[int, int]]:
     """The warps and the splits, if a cluster should share out k. k is `units` times one warp's columns.
 
-    That pays where whole tiles leave many SMs idle, and where all of x would not fit beside the ring.
+    That pays where whole tiles leave many SMs idle.
     """
     if target.sm != 90 or p.more or p.x.norm or p.gemv != GemvOptions(p.gemv.arithmetic) or c.tile_n != ROWS:
         return []
@@ -116,9 +114,9 @@ def _split_k(p: Matmul, c: GemmConfig, units: int, target: Target) -> list[tuple
     rounds = {s: -(-tiles // (SMS_IN_CLUSTERS[s] // s)) / s for s in allowed}
     splits = min(rounds, key=rounds.__getitem__)
     if rounds[splits] > 0.8 * rounds[1]:
-        splits = 2 if p.m > _MAX_INTEGER_ROWS and p.m * p.w.k in range(_LONG_X, 2 * _LONG_X) else 1
+        return []
     own = -(-units // splits)
-    return [(-(-own // -(-own // (10 if splits == 4 else 8))), splits)] * (splits > 1)
+    return [(-(-own // -(-own // (10 if splits == 4 else 8))), splits)]
 
 
 def _has_registers_to_hoist(p: Matmul, k_tiles: Sequence[BlockKTiles], window: Window, ctas: int) -> bool:
