@@ -71,6 +71,7 @@ def example(request, site, tmp_path):
     """The example's tests, outside the checkout, with its package installed."""
     folder = shutil.copytree(EXAMPLE, tmp_path / "plugin", ignore=shutil.ignore_patterns("*.ptx", "__*"))
     if request.param == "pip":
+        pytest.importorskip("hatchling")
         offline = ["--no-index", "--no-deps", "--no-build-isolation"]
         python(site, "-m", "pip", "install", *offline, "--target", site, folder)
         importlib.invalidate_caches()

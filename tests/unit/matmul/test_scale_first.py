@@ -16,6 +16,12 @@ def test_every_kind_of_layer(layer, config, device):
     assert_correct(kernel, device, checks=())
 
 
+@each_engine
+def test_zero_points_round_even_beside_exact_scales(config, device):
+    layer = "n=70,k=384,group=32,scales=e8m0,zeros=f16,output=f32"
+    assert_correct(build(layer, config, device=device, m=20, scale_first=True), device, checks=())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_80", "sm_90a"])
 @pytest.mark.parametrize("m", [5, 40, 200])
