@@ -37,11 +37,6 @@ class MBarrier:
         """Arrive once all of this thread's `cp.async` copies so far have landed."""
         self.b.asm("cp.async.mbarrier.arrive.noinc.shared.b64", self.pointer)
 
-    def arrive_with_copies(self) -> None:
-        """Arrive, which publishes this thread's stores, and hold the phase open for its `cp.async`s."""
-        self.b.asm("cp.async.mbarrier.arrive.shared.b64", self.pointer)
-        self.arrive()
-
     def wait(self, parity: Operand) -> None:
         """Wait for the phase of that parity to end. On a new barrier, parity 1 counts as ended."""
         test = "try_wait" if self.b.supports("mbarrier.try_wait") else "test_wait"

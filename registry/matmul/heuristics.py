@@ -11,7 +11,7 @@ from ptxgen.registry.matmul.config import GemmConfig, main_loop, workspaces
 from ptxgen.registry.matmul.cost import footprint, small_m_cycles, sort_key
 from ptxgen.registry.matmul.mainloops import simt
 from ptxgen.registry.matmul.mainloops.streaming import blocks
-from ptxgen.registry.matmul.operands.blocks import PLAIN_RULE
+from ptxgen.registry.matmul.operands.blocks import PLAIN_RULE, BlockWeights
 from ptxgen.registry.matmul.operands.codes import ScaledCodes
 from ptxgen.registry.matmul.operands.narrowed import K_TILE
 from ptxgen.registry.matmul.operands.packed import FRAGMENT_BYTES, LOW_TILE
@@ -168,7 +168,8 @@ def _cluster_splits(p: Matmul, c: GemmConfig, target: Target) -> list[GemmConfig
 def _schedules(p: Matmul, c: GemmConfig) -> Iterator[GemmConfig]:
     yield c
     is_coded = not (p.w.is_direct or p.w.rescales)
-    if is_coded and c.tile_m > 192 and c.tile_k > 64:
+    has_codebook = isinstance(p.w, BlockWeights) and p.w.format.codebook_bytes > 0
+    if c.tile_m > 192 and (has_codebook or (is_coded and c.tile_k > 64)):
         return
     yield replace(c, scheduler="stream_k")
     if p.w.is_direct and c.engine == "wgmma":

@@ -101,7 +101,7 @@ class WarpSpecialised(TiledLoop):
         self.partials = Partials(b, self.schedule)
         used = b.entry.shared_bytes + BARRIER_BYTES + p.rows.shared_bytes
         self.output.stage_by_tma(warps, b.target.shared_bytes_each(c.blocks) - used)
-        consumers, producers = c.math_threads // 32, bool(self.loaded) + WARPGROUP * bool(self.copied)
+        consumers, producers = c.math_threads // 32, bool(self.loaded) + 2 * WARPGROUP * bool(self.copied)
         self.ring = Ring.declare(b, "ring", c.stages, consumers=consumers * c.cluster, producers=producers)
         self.x_ring = self.ring
         if stages.x.parts > 1:
@@ -168,7 +168,9 @@ class WarpSpecialised(TiledLoop):
                 if self.copied:
                     for plane in self.copied:
                         plane.copy(work, k_tile, slot.stage)
-                    slot.full.arrive_with_copies()
+                    # One arrival waits for this thread's `cp.async`s, and the other publishes its stores.
+                    slot.full.arrive_after_copies()
+                    slot.full.arrive()
                 slot.advance()
                 if x_slot is not slot:
                     with b.when(leads):
