@@ -50,6 +50,6 @@ def test_the_hungriest_of_the_space_do_not_spill(dtype, target):
     except ptxgen.UnsupportedError as error:
         pytest.skip(str(error))
     max_acc = max(config.sums_per_thread for config in listed)
-    hungriest = {(c.scheduler, c.splits, c.pingpong): c for c in listed if c.sums_per_thread == max_acc}
+    hungriest = {(c.scheduler, c.splits, c.pingpong): c for c in listed if c.accumulators == max_acc}
     for config in hungriest.values():
         assembles_cleanly(ptxgen.build("Gemm", target=target, config=config, **options))

@@ -35,8 +35,6 @@ def test_the_pick_and_the_hungriest_do_not_spill(scheme, target):
         listed = ranked(MixedGemm(4096, Layer.parse(scheme)).matmul, TARGETS[target])
     except UnsupportedError:
         pytest.skip(f"refused for {target}")
-    hungriest = max(
-        listed, key=lambda c: (c.schedule.sums_per_thread, c.schedule.tile_k, c.schedule.scheduler)
-    )
+    hungriest = max(listed, key=lambda c: (c.accumulators, c.tile_k, c.scheduler))
     for config in {listed[0], hungriest}:
         assembles_cleanly(build(scheme, config, target, m=4096))

@@ -28,5 +28,5 @@ def test_three_ctas_on_an_sm_do_not_spill(format):
 def test_the_hungriest_of_the_space_do_not_spill(blocks, format, target):
     sizes = {"m": 4000, "n": 4000, "k": blocks * FORMATS[format].block}
     listed = ranked(QuantizedGemm(format=FORMATS[format], **sizes).matmul, TARGETS[target])
-    hungriest = max(listed, key=lambda c: (c.sums_per_thread, c.part_n, c.scheduler == "stream_k"))
+    hungriest = max(listed, key=lambda c: (c.accumulators, c.part_n, c.scheduler == "stream_k"))
     assembles_cleanly(build(target, format=format, config=hungriest, **sizes))

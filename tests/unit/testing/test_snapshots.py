@@ -27,9 +27,9 @@ TEXT = """\
     again:
     sub.u32 %r3, %r1, %r2;
     setp.lt.u32 %p1, %r3, count;
-    @%p1 bra $out;
+    @%p1 bra $done;
     bra again;
-    $out:
+    $done:
     ret;
 }
 """
@@ -82,7 +82,7 @@ def test_a_line_added_to_a_run_of_like_ones_shows_where_it_is():
         ("%r3, %r1, %r2", "%r3, %r1, %r1"),
         ("%r3, count", "%r1, count"),
         ("%tid.y", "%ntid.y"),
-        ("bra again", "bra $out"),
+        ("bra again", "bra $done"),
         ("@%p1", "@!%p1"),
         ("setp.lt", "setp.le"),
         (".reg .b32", ".reg .b64"),
@@ -103,7 +103,7 @@ def test_the_diff_gives_real_line_numbers_and_the_section():
         "     sub.u32 %x3, %x1, %x2;",
         "-    setp.lt.u32 %p1, %x3, count;",
         "+    setp.le.u32 %p1, %x3, count;",
-        "     @%p1 bra $out;",
+        "     @%p1 bra $done;",
     ]
 
 
