@@ -119,6 +119,8 @@ kernels:
     m: 70
     layer: ["n=300,k=512,weights=e4m3,activations=e4m3,scales=f32", "n=300,k=512,weights=e4m3,activations=e4m3,scales=f32,group=128,block=128,x_group=128"]
     config: wgmma,tile=128x256x128,cluster=2x1
+  # TMA cannot take these rows of x_scales, so the producers copy them.
+  - {kernel: MixedGemm, target: sm_90a, m: 18, layer: "n=40,k=256,weights=e4m3,activations=e4m3,scales=f32,group=128,block=128,x_group=128", config: "wgmma,tile=32x64x256,stages=4,blocks=2,swap"}
 
   # Attention
   - {kernel: FlashAttention, targets: [sm_75, sm_80, sm_90a], seq_len: 150, head_dim: [64, 128], n_heads: 4, n_kv_heads: 2, causal: [false, true]}
