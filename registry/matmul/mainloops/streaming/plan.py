@@ -158,7 +158,9 @@ def _windows(p: Matmul, step: int, warps: int, ctas: int, splits: int) -> Iterat
         if -(-steps // size) == splits:
             yield from (Window(size * step, splits, warps, tiles, splits) for tiles in (8, 4)[p.m > 8 :])
         return
+    # A long round takes registers that two CTAs, or three formats beside a norm and many rows, cannot spare.
+    is_cramped = ctas > 1 or (p.m > 12 and bool(p.x.norm) and len(set(formats(p))) > 2)
     counts = {"any": range(1, steps + 1), "whole": [1], "chunks": [steps]}[p.gemv.x_in_shared]
     for size in sorted({-(-steps // count) for count in counts}, reverse=True):
-        for round_tiles in {1: [8], 2: [4]}.get(p.m, [4, 2] if ctas == 1 else [2]):
+        for round_tiles in {1: [8], 2: [4]}.get(p.m, [2] if is_cramped else [4, 2]):
             yield Window(size * step, -(-steps // size), warps, round_tiles)
