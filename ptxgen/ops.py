@@ -2,10 +2,11 @@
 
 from ptxgen.registry.ops.activations import quantize
 from ptxgen.registry.ops.attention import attention, cache_write, decode_attention
-from ptxgen.registry.ops.experts import moe, route
+from ptxgen.registry.ops.experts import moe
 from ptxgen.registry.ops.gemm import gemm
 from ptxgen.registry.ops.norms import layer_norm, rms_norm, softmax
 from ptxgen.registry.ops.pointwise import elementwise, rope, swiglu
+from ptxgen.registry.ops.routing import route
 from ptxgen.registry.ops.sampling import argmax, sample
 from ptxgen.registry.ops.warming import warm_up
 from ptxgen.registry.ops.weights import embedding, linear

@@ -1,7 +1,7 @@
 """Mixtures of experts (MoE): routing, the experts' products, and combining their results."""
 
 from ptxgen.registry.matmul.variants.quantized import BEST
-from ptxgen.registry.moe import experts, routing
+from ptxgen.registry.moe import experts, router, routing
 from ptxgen.variant import Variant
 
 VARIANTS = (
@@ -34,7 +34,7 @@ VARIANTS = (
     ),
     Variant(
         "TopKRouting",
-        routing.ROUTE,
+        router.ROUTE,
         ["experts", "top_k", "normalize", "dtype", "strided"],
         "ids = the top_k largest logits, best first; weights = their softmax",
         "a warp for each token",

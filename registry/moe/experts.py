@@ -11,7 +11,7 @@ from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.rows import RowLayout
 from ptxgen.registry.matmul.variants.family import matmul_family
 from ptxgen.registry.matmul.variants.quantized import QuantizedGemm
-from ptxgen.registry.moe.routing import MAX_TOP_K
+from ptxgen.registry.moe.router import MAX_TOP_K
 from ptxgen.registry.quantize.layer import MAX_MATRICES
 
 

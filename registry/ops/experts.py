@@ -24,14 +24,6 @@ _MATRICES = ("w_gate", "w_up", "w_down")
 _SHOWN = {"w": "w_down", "w_gate": "w_gate"}
 
 
-def route(logits: Any, top_k: int, *, normalize: bool = True, device: DeviceLike = "auto") -> Any:
-    """Each token's `top_k` best experts, best first: int32 `ids` and f32 `weights`, both `[..., top_k]`.
-
-    The weights are a softmax over the chosen experts' logits or, without `normalize`, over all.
-    """
-    return run(_route, (top_k, normalize), device, logits=logits)
-
-
 def moe(
     x: Any,
     ids: Any,
@@ -117,13 +109,6 @@ def _one_by_one(
         inputs = layers.activations(x, gate, device, "w_gate", **routing)
     hidden = multiply(gate, inputs, wide, factor=factor)
     return multiply(down, layers.activations(hidden, down, device, "w_down", routing["offsets"]), wide)
-
-
-def _route(call: Call, top_k: int, normalize: bool) -> Choice:
-    dtype, logits = call.dtype("logits"), call.rows("logits")
-    call.results = dict.fromkeys(("ids", "weights"), (*logits.leading, top_k))
-    sizes = {"experts": logits.columns, "top_k": top_k}
-    return "TopKRouting", sizes | {"normalize": normalize, "dtype": dtype, "strided": not logits.dense}
 
 
 def _sort(call: Call, experts: int) -> Choice:
