@@ -25,13 +25,11 @@ from ptxgen.registry.quantize.checkpoints import (
 )
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.packing import numbers, pack, shaped
+from ptxgen.registry.quantize.tensor_names import NOT_OF_WEIGHTS, by_own_names
 from ptxgen.utils.names import fold, look_up
 
 Config = Mapping[str, Any]
 
-_NOT_OF_WEIGHTS = {"input_scale", "input_zero_point", "input_global_scale", "input_scale_ub"}
-_NOT_OF_WEIGHTS |= {"activation_scale", "output_scale", "q_scale", "k_scale", "v_scale"}
-"""These say how activations and the KV cache may be quantised, which is left to the caller."""
 _NVFP4_GROUP, _MX_GROUP = 16, 32
 _NUMBER_NAMES = {"int4": "int4", "int8": "int8", "float4": "e2m1", "float8": "e4m3"}
 
@@ -49,7 +47,7 @@ def from_checkpoint(
     read = look_up("quant_method", _setting(config, "quant_method"), _READERS)
     source = _Source(tensors, sort_columns, settings)
     packed = read(source, config)
-    if unread := source.unread.keys() - _NOT_OF_WEIGHTS:
+    if unread := source.unread.keys() - NOT_OF_WEIGHTS:
         raise UsageError(f"the tensor {min(unread)!r:.80} has no meaning that ptxgen knows in this format.")
     return packed
 
@@ -116,9 +114,7 @@ class _Source:
 
     def __init__(self, tensors: Mapping[str, Any], sort_columns: bool, settings: dict[str, Any]) -> None:
         self.sort_columns, self.settings = sort_columns, settings
-        self.unread = {str(name).rpartition(".")[2]: t for name, t in tensors.items() if t is not None}
-        if len(self.unread) < sum(tensor is not None for tensor in tensors.values()):
-            raise UsageError("these tensors belong to several layers. Pass those of one.")
+        self.unread = by_own_names(tensors)
 
     def optional(self, name: str) -> Array | None:
         return numbers(name, self.unread.pop(name)) if name in self.unread else None
@@ -207,8 +203,6 @@ def _fp8(source: _Source, config: Config) -> Packed:
 
 def _mxfp4(source: _Source, config: Config) -> Packed:
     """gpt-oss names them as in `down_proj_blocks[experts, n, k / 32, 16]`."""
-    stems = [name.removesuffix("blocks") for name in source.unread if name.endswith("blocks")]
-    source.unread = {name.removeprefix(stems[0] if stems else ""): t for name, t in source.unread.items()}
     blocks = source.take("blocks")
     if blocks.ndim not in (3, 4):
         raise UsageError(f"blocks must be [n, k / 32, 16], with experts before that, not {blocks.shape}.")

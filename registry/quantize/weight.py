@@ -21,6 +21,7 @@ from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.placement import moved, on_host, placement_of
 from ptxgen.registry.quantize.quantization_config import declared_activations, from_checkpoint
 from ptxgen.registry.quantize.rounding import round_to
+from ptxgen.registry.quantize.tensor_names import split_experts
 from ptxgen.runtime.plan import inspect
 
 
@@ -78,7 +79,7 @@ class Weight:
     def from_checkpoint(
         tensors: Mapping[str, Any] | Sequence[Mapping[str, Any]], config: Mapping[str, Any], **settings: Any
     ) -> Weight:
-        """From one layer's tensors by their own names, or a list of those for each expert.
+        """From one layer's tensors by their own names. Experts come stacked, or as a list of such dicts.
 
         `config` is the model's `quantization_config`. `settings` overrule what it says of the activations, as
         `activations="f16"` does, or give `v1_zeros`. The result lies where the tensors do.
@@ -95,14 +96,16 @@ class Weight:
             )
         if "activations" not in settings:
             settings = declared_activations(config) | settings
-        layers = []
-        for each in experts:
-            arrays = {name: on_host(str(name), t) for name, t in each.items() if t is not None}
+
+        def read(arrays: Mapping[str, Array]) -> Stored:
             # An f32 output keeps the bias from being rounded.
-            layers.append(
-                _from_packed(from_checkpoint(arrays, config, sort_columns=True, output="f32", **settings))
-            )
-        stored = layers[0] if isinstance(tensors, Mapping) else stacked(layers)
+            return _from_packed(from_checkpoint(arrays, config, sort_columns=True, output="f32", **settings))
+
+        if isinstance(tensors, Mapping):
+            parts = split_experts(arrays := _on_host(tensors))
+            stored = read(arrays) if parts is None else stacked([read(each) for each in parts])
+        else:
+            stored = stacked([read(_on_host(each)) for each in experts])
         matrix = max(experts[0].values(), key=lambda tensor: len(getattr(tensor, "shape", ())))
         return weight_of(stored).to(placement_of(matrix))
 
@@ -236,6 +239,10 @@ def unstacked(stored: Stored) -> list[Stored]:
     layer = Layer.parse(stored.scheme)
     one = stored._replace(scheme=scheme_of(replace(layer, experts=0)))
     return [one.map(itemgetter(expert)).map(np.atleast_1d) for expert in range(layer.experts)]
+
+
+def _on_host(tensors: Mapping[str, Any]) -> dict[str, Array]:
+    return {name: on_host(str(name), tensor) for name, tensor in tensors.items() if tensor is not None}
 
 
 def _from_packed(packed: Packed) -> Stored:

@@ -102,6 +102,25 @@ def test_a_checkpoint_gives_the_weights_that_it_means(name):
     np.testing.assert_allclose(w.dequantize(), meant, rtol=2e-7)
 
 
+@pytest.mark.parametrize(("name", "prefix"), [("gptq", "w13_"), ("nvfp4", ""), ("fp8", "mlp.experts.")])
+def test_stacked_tensors_give_experts(name, prefix):
+    tensors, meant, config = checkpoints()[name]
+    scale = {"gptq": "scales", "nvfp4": "weight_scale_2", "fp8": "weight_scale_inv"}[name]
+    stack = {key: np.stack([t, 2 * t if key == scale else t]) for key, t in tensors.items()}
+    w = Weight.from_checkpoint({prefix + key: t for key, t in stack.items()}, config)
+    np.testing.assert_allclose(w.dequantize(), [meant, 2 * meant], rtol=2e-7)
+    with pytest.raises(UsageError, match=f"2 experts, but {scale} has the shape"):
+        Weight.from_checkpoint(stack | {scale: np.stack([tensors[scale]] * 3)}, config)
+
+
+def test_fp8_experts_under_the_names_of_transformers():
+    tensors, meant, config = checkpoints()["fp8"]
+    named = {"down_proj": tensors["weight"][None], "down_proj_scale_inv": tensors["weight_scale_inv"][None]}
+    np.testing.assert_allclose(Weight.from_checkpoint(named, config).dequantize(), [meant], rtol=2e-7)
+    with pytest.raises(UsageError, match="several layers"):
+        Weight.from_checkpoint(named | {key.replace("down", "up"): t for key, t in named.items()}, config)
+
+
 def test_a_list_of_layers_gives_experts():
     """One has no act-order, and one no zero points."""
     (first, a), (second, b), (third, _) = gptq(), gptq(seed=1, act_order=False), gptq(seed=2)
