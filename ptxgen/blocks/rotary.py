@@ -30,6 +30,12 @@ class Rotary:
     """Pairs are (i, i + size / 2), not (2i, 2i + 1)."""
     precise: bool = False
     """Sines and cosines come from f64 series, not from the hardware's approximations."""
+    magnitude: float = 1.0
+    """What multiplies the sines and cosines, and so the rotated elements (YaRN's attention factor)."""
+    sections: tuple[int, ...] = ()
+    """M-RoPE: a token has a position for each section, and this many pairs follow each position."""
+    interleaved: bool = False
+    """The sections take pairs in turn. Once one has had its share, its turns go to section 0."""
 
     @property
     def vector_size(self) -> int:
@@ -57,12 +63,15 @@ class Rotation(NamedTuple):
     cos: Value
     sin: Value
 
+    def apply(self, x: Value, y: Value) -> tuple[Value, Value]:
+        return fma(x, self.cos, -(y * self.sin)), fma(x, self.sin, y * self.cos)
+
 
 class Angles:
     """The angles of `count` neighbouring pairs from `first`. `count` is a power of two dividing `first`."""
 
     def __init__(self, rotary: Rotary, first: Value, count: int = 1) -> None:
-        self._first, self._precise = first, rotary.precise
+        self._first, self._rotary = first, rotary
 
         def decay(pairs: int) -> float:
             # Thirteen digits are plenty, and do not depend on the last bit of the host's `pow`.
@@ -76,20 +85,38 @@ class Angles:
         self._frequencies = [frequency, *(frequency * decay(i) for i in range(1, count))]
 
     def at(
-        self, position: Value, factors: Pointer | None = None, where: Value | None = None
+        self, positions: Sequence[Value], factors: Pointer | None = None, where: Value | None = None
     ) -> list[Rotation]:
-        """The rotations at an integer position. `factors` is f32 [size / 2], read where `where` holds."""
+        """The rotations of a token, which has one integer position, or one for each section.
+
+        `factors` is f32 [size / 2], and is read where `where` holds.
+        """
         frequencies = self._frequencies
         if factors is not None:
             divisors = load_floats(factors + self._first, len(frequencies), where)
             frequencies = [f * _reciprocal(d) for f, d in zip(frequencies, divisors, strict=True)]
-        wide = position.to(f64)
-        return [self._rotation(wide * frequency) for frequency in frequencies]
+        wide = [position.to(f64) for position in positions]
+        rotations = [self._rotation(self._position(wide, i) * f) for i, f in enumerate(frequencies)]
+        if (magnitude := self._rotary.magnitude) != 1:
+            return [Rotation(cos * magnitude, sin * magnitude) for cos, sin in rotations]
+        return rotations
+
+    def _position(self, positions: Sequence[Value], offset: int) -> Value:
+        """The position that pair `first + offset` follows."""
+        sections, chosen = self._rotary.sections, positions[0]
+        for section in range(1, len(sections)):
+            pair, period = self._first + offset, len(sections)
+            if self._rotary.interleaved:
+                inside = (pair % period == section) & (pair < period * sections[section])
+            else:
+                inside = pair >= sum(sections[:section])
+            chosen = select(inside, positions[section], chosen)
+        return chosen
 
     def _rotation(self, revolutions: Value) -> Rotation:
         code = revolutions.code
         fraction = revolutions - code.asm("cvt.rni.f64.f64", revolutions, returns=f64)
-        if self._precise:
+        if self._rotary.precise:
             angle = fraction * math.tau
             square = angle * angle
             return Rotation(_series(square, 0).to(f32), (_series(square, 1) * angle).to(f32))
@@ -122,17 +149,16 @@ class HeadFragment:
         for i, start in enumerate(self._starts):
             store_floats(head + start, values[i * vector_size : (i + 1) * vector_size], where)
 
-    def rotations(self, position: Value, factors: Pointer | None = None) -> list[Rotation]:
-        """The angles of an integer position, which serve every head. `factors` is f32 [size / 2]."""
-        return self._angles.at(position, factors, self._rotates)
+    def rotations(self, positions: Sequence[Value], factors: Pointer | None = None) -> list[Rotation]:
+        """The angles of a token, which serve every head: see `Angles.at`."""
+        return self._angles.at(positions, factors, self._rotates)
 
     def rotate(self, values: Sequence[Value], rotations: Sequence[Rotation]) -> list[Value]:
         """The result of `load`, rotated."""
         rotated = list(values)
-        for pair, (cos, sin) in enumerate(rotations):
+        for pair, rotation in enumerate(rotations):
             i, j = (pair, pair + len(rotations)) if self.rotary.neox else (2 * pair, 2 * pair + 1)
-            rotated[i] = fma(values[i], cos, -(values[j] * sin))
-            rotated[j] = fma(values[i], sin, values[j] * cos)
+            rotated[i], rotated[j] = rotation.apply(values[i], values[j])
         return self._where_rotated(rotated, values)
 
     def _where_rotated(self, inside: Sequence[Value], beyond: Sequence[Value]) -> list[Value]:

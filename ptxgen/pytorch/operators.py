@@ -92,6 +92,14 @@ def _routes(logits: Any, top_k: int, **_: Any) -> Any:
 
 _MASKS = "float? scale=None, int window=0, float soft_cap=0.0"
 _SCALES = "float? k_scale=None, float? v_scale=None"
+_ROPE = (
+    "int? rotary_size=None, Tensor? factors=None, float magnitude=1.0, int[]? sections=None,"
+    " bool interleave_sections=False"
+)
+_NEW_TOKENS = (
+    f'Tensor? positions=None, str rope="none", float theta=10000.0, {_ROPE}, Tensor? q_gamma=None,'
+    " Tensor? k_gamma=None, float eps=1e-6"
+)
 
 _define("rms_norm(Tensor x, Tensor? weight=None, float eps=1e-5) -> Tensor", ops.rms_norm, _alike)
 _define(
@@ -120,8 +128,7 @@ _define(
     weights.elementwise_result,
 )
 _define(
-    "rope(Tensor x, Tensor positions, float theta=10000.0, bool neox=False, int? rotary_size=None,"
-    " Tensor? factors=None) -> Tensor",
+    f"rope(Tensor x, Tensor positions, float theta=10000.0, bool neox=False, {_ROPE}) -> Tensor",
     ops.rope,
     _alike,
 )
@@ -183,6 +190,18 @@ _define(
     f"cache_write(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, {_SCALES}) -> ()",
     ops.cache_write,
     lambda k, **_: None,
+)
+_define(
+    "rope_cache_write(Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots,"
+    f" {_NEW_TOKENS}, {_SCALES}) -> Tensor",
+    ops.cache_write,
+    _alike,
+)
+_define(
+    "append_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor seq_len,"
+    f" Tensor? block_table=None, {_NEW_TOKENS}, {_MASKS}, {_SCALES}) -> Tensor",
+    ops.decode_attention,
+    _alike,
 )
 _define("route(Tensor logits, int top_k, bool normalize=True) -> (Tensor, Tensor)", ops.route, _routes)
 _define(

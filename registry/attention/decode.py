@@ -26,7 +26,7 @@ from ptxgen.registry.attention.buffers import (
 )
 from ptxgen.registry.attention.decode_merge import Merge
 from ptxgen.registry.attention.decode_warps import Rows, choose_warp
-from ptxgen.registry.attention.new_tokens import HeadInWarp, as_f32, declare_transform
+from ptxgen.registry.attention.new_tokens import HeadInWarp, as_f32, declare_positions, declare_transform
 from ptxgen.registry.attention.parameters import Decode
 from ptxgen.registry.attention.scores import Scores, dot
 from ptxgen.registry.common.indices import load_index
@@ -85,7 +85,8 @@ class DecodeKernel:
         self.seq_len = (
             declare_indices(b, p, "seq_len", (batch,), early) if p.indirect else b.scalar("seq_len", s32)
         )
-        self.transform = declare_transform(b, p, queries=True, early=early)
+        positions = declare_positions(b, p, shape=(batch,), read_early=early) if p.positions else None
+        self.transform = declare_transform(b, p, queries=True, early=early, positions=positions)
         self.k_scale, self.v_scale = cache_scales(b, p)
         self.y = per_head(b.output, "y", p.n_heads)
         self.lse = b.output("lse", f32, (batch, p.n_heads)) if p.lse else None
@@ -107,7 +108,7 @@ class DecodeKernel:
             warp.load_values(self._rows(self.caches.v, page, first_key, keys))
         next_page = b.var(u32, self._page(first_key + step, keys))
         position = maximum(given, 1) - 1
-        for_queries, for_keys = self.transform.at(self.head_in_warp, position)
+        for_queries, for_keys = self.transform.at(self.head_in_warp, position, [self.sequence])
         if p.constant_cache:
             b.wait_for_previous_kernel()
 

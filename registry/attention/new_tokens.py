@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
-from ptxgen.blocks.rotary import Angles, Rotary, Rotation
+from ptxgen.blocks.rotary import Angles, Rotation
 from ptxgen.dtypes import DType, f32, s32, s64, u32
 from ptxgen.epilogue import elements
 from ptxgen.expr import ceil_div
-from ptxgen.ptx import Builder, Operand, Pointer, Value, fma, minimum, rsqrt
+from ptxgen.ptx import Builder, Index, Operand, Pointer, Value, fma, minimum, rsqrt, select
 from ptxgen.registry.attention.buffers import cache_scales, run_time_strides
 from ptxgen.registry.attention.parameters import CacheWrite, NewTokens
 from ptxgen.registry.common.indices import load_index
 from ptxgen.registry.common.row_axes import RowAxes
+from ptxgen.registry.rope.parameters import Positions
 
 HeadFunction: TypeAlias = Callable[[Sequence[Value]], list[Value]]
 
@@ -28,6 +29,7 @@ class HeadInWarp:
     """A head spread over a warp so that each RoPE pair lies in one lane.
 
     Lane i holds pairs i, i + 32 and so on, as a list with each pair's two elements side by side.
+    Past `rotary_size`, a pair is two neighbours.
     """
 
     def __init__(self, b: Builder, p: NewTokens) -> None:
@@ -36,10 +38,23 @@ class HeadInWarp:
         self.pairs = [b.lane + first for first in range(0, count, 32)]
         self.columns: list[tuple[Value, Value | None]] = []
         """Each element's column, and whether the head has it."""
-        for pair in self.pairs:
-            for column in (pair, pair + count) if p.rope == "neox" else (pair * 2, pair * 2 + 1):
+        for i, pair in enumerate(self.pairs):
+            for column in self._columns(i):
                 exists = None if p.head_dim % 64 == 0 else (pair < count) & (column < p.head_dim)
                 self.columns.append((column, exists))
+
+    def _columns(self, i: int) -> Sequence[Value]:
+        pair, half = self.pairs[i], self.p.rotated_pairs
+        if self.p.rope != "neox" or 32 * i >= half:
+            return pair * 2, pair * 2 + 1
+        if (rotates := self.rotates(i)) is None:
+            return pair, pair + half
+        return select(rotates, pair, pair * 2), select(rotates, pair + half, pair * 2 + 1)
+
+    def rotates(self, i: int) -> Value | None:
+        """Whether a lane's ith pair rotates, where `rotary_size` ends among the warp's ith pairs."""
+        half = self.p.rotated_pairs
+        return self.pairs[i] < half if half < min(32 * i + 32, self.p.head_dim // 2) else None
 
     def load(self, head: Pointer) -> list[Value]:
         """The elements stay in the head's own type, because converting them would wait for the loads."""
@@ -55,20 +70,28 @@ class HeadInWarp:
 
 
 class Transform(NamedTuple):
-    """The buffers of QK-norm and of RoPE's frequency factors. Those that are turned off are None."""
+    """The buffers of QK-norm and of RoPE. Those that are turned off are None."""
 
     q_gamma: Pointer | None
     k_gamma: Pointer | None
     factors: Pointer | None
+    positions: Positions | None = None
 
-    def at(self, lanes: HeadInWarp, position: Operand) -> tuple[HeadFunction, HeadFunction]:
-        """Functions that transform a query head and a key head. All their loads are issued by this call."""
+    def at(
+        self, lanes: HeadInWarp, position: Operand, token: Sequence[Index] = ()
+    ) -> tuple[HeadFunction, HeadFunction]:
+        """Functions that transform a query head and a key head. All their loads are issued by this call.
+
+        They rotate by the entry of `token` in the buffer of positions, or without one by `position`.
+        """
         p, rotations = lanes.p, []
         if p.rotates:
-            rotary = Rotary(p.head_dim, p.head_dim, p.theta, p.dtype)
-            for pair in lanes.pairs:
-                angles = Angles(rotary, minimum(pair, p.head_dim // 2 - 1))
-                rotations += angles.at(lanes.b.value(position, s32), self.factors)
+            rotary = p.rotary(p.head_dim, p.dtype, p.rope == "neox")
+            given = [load_index(at) for at in self.positions.of(*token)] if self.positions else [position]
+            for i, pair in enumerate(lanes.pairs[: math.ceil(p.rotated_pairs / 32)]):
+                angles = Angles(rotary, minimum(pair, p.rotated_pairs - 1))
+                (rotation,) = angles.at([lanes.b.value(at, s32) for at in given], self.factors)
+                rotations.append((rotation, lanes.rotates(i)))
 
         def function(gamma: Pointer | None) -> HeadFunction:
             weights = lanes.load(gamma) if gamma else None
@@ -77,14 +100,21 @@ class Transform(NamedTuple):
         return function(self.q_gamma), function(self.k_gamma)
 
 
-def declare_transform(b: Builder, p: NewTokens, queries: bool, early: bool = False) -> Transform:
+def declare_positions(b: Builder, p: NewTokens, **layout: Any) -> Positions:
+    return Positions(b, p, "positions", s64 if "positions" in p.int64 else s32, **layout)
+
+
+def declare_transform(
+    b: Builder, p: NewTokens, queries: bool, early: bool = False, positions: Positions | None = None
+) -> Transform:
     def weights(name: str, dtype: DType, count: int, wanted: bool) -> Pointer | None:
         return b.input(name, dtype, (count,), read_early=early) if wanted else None
 
     return Transform(
         weights("q_gamma", p.gamma_dtype, p.head_dim, p.qk_norm and queries),
         weights("k_gamma", p.gamma_dtype, p.head_dim, p.qk_norm),
-        weights("factors", f32, p.head_dim // 2, p.rope_factors),
+        weights("factors", f32, p.rotated_pairs, p.rope_factors),
+        positions,
     )
 
 
@@ -95,11 +125,13 @@ def _normalised(head: list[Value], gamma: Sequence[Value] | None, p: NewTokens) 
     return [x * scale * weight for x, weight in zip(head, as_f32(gamma), strict=True)]
 
 
-def _rotated(head: list[Value], rotations: Sequence[Rotation]) -> list[Value]:
-    if not rotations:
-        return head
-    pairs = zip(head[::2], head[1::2], rotations, strict=True)
-    return [z for x, y, (cos, sin) in pairs for z in (fma(x, cos, -(y * sin)), fma(x, sin, y * cos))]
+def _rotated(head: list[Value], rotations: Sequence[tuple[Rotation, Value | None]]) -> list[Value]:
+    """Rotate a lane's first pairs, each where its predicate holds."""
+    result = list(head)
+    for i, (rotation, where) in enumerate(rotations):
+        for j, rotated in enumerate(rotation.apply(head[2 * i], head[2 * i + 1]), 2 * i):
+            result[j] = rotated if where is None else select(where, rotated, head[j])
+    return result
 
 
 def cache_write(b: Builder, p: CacheWrite) -> None:
@@ -111,13 +143,12 @@ def cache_write(b: Builder, p: CacheWrite) -> None:
         strides = [*along_tokens, *run_time_strides(b, name, ("head",), p.dtype, 0)]
         return {"shape": (*tokens.shape, count, p.head_dim), "strides": strides}
 
-    def indices(name: str) -> Pointer:
-        return b.input(name, s64 if name in p.int64 else s32, **tokens.layout(name))
-
     k, v = (b.input(name, p.dtype, **heads(name, p.n_kv_heads)) for name in "kv")
     q = b.input("q", p.dtype, **heads("q", p.n_heads)) if p.queries else None
-    slots, positions = indices("slots"), indices("positions") if p.rotates else None
-    transform, (k_scale, v_scale) = declare_transform(b, p, p.queries), cache_scales(b, p)
+    slots = b.input("slots", s64 if "slots" in p.int64 else s32, **tokens.layout("slots"))
+    positions = declare_positions(b, p, **tokens.layout("positions")) if p.rotates else None
+    transform = declare_transform(b, p, p.queries, positions=positions)
+    k_scale, v_scale = cache_scales(b, p)
     pages, page_size = b.size("pages"), b.size("page_size")
     shape = (pages, p.n_kv_heads, page_size, p.head_dim)
     strides = run_time_strides(b, "cache", ("page", "head", "key"), p.kv_dtype, 0)
@@ -139,7 +170,7 @@ def cache_write(b: Builder, p: CacheWrite) -> None:
         lanes.load(k[*token, kv_head]),
         lanes.load(v[*token, kv_head]),
     )
-    for_queries, for_keys = transform.at(lanes, load_index(positions[token]) if positions else 0)
+    for_queries, for_keys = transform.at(lanes, 0, token)
 
     if q and q_out:
         b.comment("The queries, a few heads at a time, so that their loads overlap.")

@@ -8,6 +8,7 @@ from ptxgen.dtypes import DType, bf16, e4m3, e5m2, f16, f32
 from ptxgen.errors import UsageError
 from ptxgen.options import choice, count, element_type, flag, options_of, parsed, real
 from ptxgen.registry.common.row_axes import row_axes_option
+from ptxgen.registry.rope.parameters import RopeOptions
 from ptxgen.utils.names import look_up
 
 MAX_HEAD_DIM = 256
@@ -114,22 +115,27 @@ class Scoring(Heads):
 
 
 @dataclass(frozen=True)
-class NewTokens(Heads):
+class NewTokens(RopeOptions, Heads):
     """What is done to a new token's query and key heads, in this order, before the key is stored."""
 
     qk_norm: bool = flag(False, "RMSNorm each query and key head, with `q_gamma` and `k_gamma`.")
     gamma_dtype: DType = element_type(f32, "Type of the gammas.")
     epsilon: float = real(1e-6, "Added to the mean square in qk_norm.")
-    rope: str = choice("none", "RoPE's pairs: (2i, 2i+1) or (i, i + head_dim/2).", ("none", "plain", "neox"))
-    theta: float = real(10000.0, "RoPE's base.", at_least=1.0)
+    rope: str = choice("none", "RoPE's pairs: (2i, 2i+1) or (i, i+rotary_size/2).", ("none", "plain", "neox"))
     rope_factors: bool = flag(False, "Divide each pair's frequency by its entry in `factors`.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.refuse_unless(self.qk_norm, "qk_norm", "gamma_dtype", "epsilon")
-        self.refuse_unless(self.rotates, "rope", "theta", "rope_factors")
+        self.refuse_unless(self.rotates, "rope", "rope_factors", *options_of(RopeOptions))
         if self.rotates and self.head_dim % 2:
             raise UsageError(f"RoPE rotates pairs, so head_dim must be even, not {self.head_dim}.")
+        if self.rotates:
+            self.rotary(self.head_dim, self.dtype, self.rope == "neox")  # refuses what does not suit the head
+
+    @property
+    def rotated_pairs(self) -> int:
+        return (self.rotary_size or self.head_dim) // 2
 
     @property
     def rotates(self) -> bool:
@@ -156,6 +162,7 @@ class Decode(Scoring, NewTokens):
     max_seq_len: int = count(4096, "The maximum number of keys in a sequence.")
     indirect: bool = flag(True, "Read `seq_len` on the device, so that one CUDA graph serves every token.")
     append: bool = flag(False, "Take the new token's `k` and `v`, and store them as key seq_len - 1.")
+    positions: bool = flag(False, "Rotate the new token by `positions`, not by seq_len - 1.")
     constant_cache: bool = flag(
         False, "Promise that no kernel in flight writes the caches, `seq_len` or the block table."
     )
@@ -165,7 +172,9 @@ class Decode(Scoring, NewTokens):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.refuse_unless(self.append, "append", "qk_norm", "rope")
-        self.refuse_other_indices(seq_len=True, block_table=self.page_size > 0)
+        self.refuse_unless(self.rotates, "rope", "positions")
+        self.refuse_unless(self.positions, "positions", "sections")
+        self.refuse_other_indices(seq_len=True, block_table=self.page_size > 0, positions=self.positions)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.registry.attention.parameters import CacheWrite, Decode, NewTokens, Prefill, Scoring
-from ptxgen.registry.rope.reference import rotate
+from ptxgen.registry.rope.reference import rotate_with
 
 _LARGEST_FP8 = {"e4m3": 448, "e5m2": 57344}
 
@@ -73,7 +73,7 @@ def _transformed(p: NewTokens, name: str, x: Array, positions: Array | int, give
     if p.qk_norm:
         x = x * given[f"{name}_gamma"] / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + p.epsilon)
     if p.rotates:
-        x = rotate(x, positions, p.theta, p.head_dim, p.rope == "neox", given.get("factors", 1.0))
+        x = rotate_with(p, x, positions, p.rope == "neox", given.get("factors", 1.0))
     return x
 
 
@@ -99,11 +99,12 @@ def decode(p: Decode, q: Array, seq_len: Array | int, **given: Any) -> dict[str,
     y, lse, table = np.zeros(q.shape), np.zeros(q.shape[:2]), given.get("block_table")
     for i, length in enumerate(np.broadcast_to(seq_len, len(q)).tolist()):
         position, page_size = max(length - 1, 0), given["k_cache"].shape[2]
+        rotary_position = given["positions"][..., i] if p.positions else position
         if p.append and 0 < length <= _capacity(given["k_cache"], table):
             page = i if table is None else table[i, position // page_size]
-            key = _transformed(p, "k", given["k"][i], position, given)
+            key = _transformed(p, "k", given["k"][i], rotary_position, given)
             _store(p, given, page, position % page_size, key, given["v"][i])
-        query = _transformed(p, "q", q[i], position, given)[:, None]
+        query = _transformed(p, "q", q[i], rotary_position, given)[:, None]
         k, v = _keys_and_values(given, i, length)
         y[i], lse[i] = (x[:, 0] for x in attend(p, query, k, v, causal=True))
     return given | {"y": y[0] if p.plain else y, "lse": lse}

@@ -40,7 +40,7 @@ def _scales(p: Heads) -> dict[str, Any]:
 
 
 def _factors(p: NewTokens, rng: "np.random.Generator") -> dict[str, Any]:
-    return {"factors": rng.uniform(1, 8, p.head_dim // 2).astype(np.float32)} if p.rope_factors else {}
+    return {"factors": rng.uniform(1, 8, p.rotated_pairs).astype(np.float32)} if p.rope_factors else {}
 
 
 def _caches(p: Scoring, rng: "np.random.Generator", batch: int, capacity: int) -> dict[str, Any]:
@@ -69,7 +69,8 @@ def decode(p: Decode, rng: "np.random.Generator") -> dict[str, Any]:
     lengths = np.array([max(capacity - 3, 1), *rng.integers(1, capacity + 1, batch - 1)])
     seq_len = {"seq_len": lengths if p.indirect else int(lengths[0])}
     layout = _scales(p) if p.plain else {"batch": batch} | _caches(p, rng, batch, capacity)
-    return _typed(p, seq_len | layout | _factors(p, rng))
+    positions = {"positions": rng.integers(0, 1 << 20, (*p.section_axis, batch))} if p.positions else {}
+    return _typed(p, seq_len | layout | positions | _factors(p, rng))
 
 
 def cache_write(p: CacheWrite, rng: "np.random.Generator") -> dict[str, Any]:
@@ -86,4 +87,5 @@ def cache_write(p: CacheWrite, rng: "np.random.Generator") -> dict[str, Any]:
         **_scales(p),
         **_factors(p, rng),
     }
-    return _typed(p, drawn | ({"positions": rng.integers(0, 1 << 20, shape)} if p.rotates else {}))
+    positions = {"positions": rng.integers(0, 1 << 20, (*p.section_axis, *shape))} if p.rotates else {}
+    return _typed(p, drawn | positions)

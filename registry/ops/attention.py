@@ -1,6 +1,6 @@
 """Attention over sequences and over caches, and the write to those caches."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ptxgen.dtypes import DType, bf16, f32, s32, s64
@@ -9,6 +9,7 @@ from ptxgen.options import LARGEST_COUNT
 from ptxgen.registry.attention.parameters import CACHE_TYPES, INDICES
 from ptxgen.registry.ops.call import Call
 from ptxgen.registry.ops.dispatch import Choice, run
+from ptxgen.registry.ops.pointwise import RopeValues, rope_options, rope_parameters
 from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
 from ptxgen.runtime.devices import DeviceLike
 
@@ -66,9 +67,14 @@ def decode_attention(
     splits: int = 0,
     k: Any = None,
     v: Any = None,
+    positions: Any = None,
     rope: str = "none",
     theta: float = 10000.0,
+    rotary_size: int | None = None,
     factors: Any = None,
+    magnitude: float = 1.0,
+    sections: Sequence[int] | None = None,
+    interleave_sections: bool = False,
     q_gamma: Any = None,
     k_gamma: Any = None,
     eps: float = 1e-6,
@@ -78,13 +84,22 @@ def decode_attention(
     """`q[batch, heads, head_dim]` over `seq_len[batch]` keys of caches `[batch, kv_heads, keys, head_dim]`.
 
     With `block_table[batch, width]` the caches are `[pages, kv_heads, page_size, head_dim]`. With `k` and `v`
-    the launch first does for token `seq_len - 1` what `cache_write` does. With `lse` the result is
-    `(y, lse)`. `splits` is the max CTAs that share a head's keys (split-KV); 0 fills the GPU.
+    the launch first does for token `seq_len - 1` what `cache_write` does; RoPE goes by that index unless
+    there are `positions`. With `lse` the result is `(y, lse)`. `splits` is the max CTAs that share a head's
+    keys (split-KV); 0 fills the GPU.
     """
-    options = (scale, window, soft_cap, lse, splits, rope, theta, eps)
+    rotary = rope_options(theta, rotary_size, magnitude, sections, interleave_sections)
+    options = (scale, window, soft_cap, lse, splits, rope, rotary, eps)
     scales = _scales(k_cache, k_scale, v_scale)
     caches = {"k_cache": k_cache, "v_cache": v_cache, "seq_len": seq_len, "block_table": block_table}
-    token = {"k": k, "v": v, "factors": factors, "q_gamma": q_gamma, "k_gamma": k_gamma}
+    token = {
+        "k": k,
+        "v": v,
+        "positions": positions,
+        "factors": factors,
+        "q_gamma": q_gamma,
+        "k_gamma": k_gamma,
+    }
     result = run(_choose_decode, options, device, scales, q=q, out=out, **caches, **token)
     return result if k is None else (result.y, result.lse) if lse else result.y
 
@@ -100,7 +115,11 @@ def cache_write(
     positions: Any = None,
     rope: str = "none",
     theta: float = 10000.0,
+    rotary_size: int | None = None,
     factors: Any = None,
+    magnitude: float = 1.0,
+    sections: Sequence[int] | None = None,
+    interleave_sections: bool = False,
     q_gamma: Any = None,
     k_gamma: Any = None,
     eps: float = 1e-6,
@@ -113,12 +132,13 @@ def cache_write(
 
     A token's slot is page * page_size + row; one out of range, such as -1, writes nothing. Keys first get an
     RMSNorm if there is a `k_gamma`, and RoPE at `positions` if `rope` is "plain" or "neox". A `q` gets the
-    same and is returned.
+    same and is returned. RoPE's other options are those of `rope`.
     """
     arrays = {"k": k, "v": v, "k_cache": k_cache, "v_cache": v_cache, "slots": slots, "positions": positions}
     weights = {"factors": factors, "q_gamma": q_gamma, "k_gamma": k_gamma}
     scales = _scales(k_cache, k_scale, v_scale)
-    result = run(_choose_write, (rope, theta, eps), device, scales, **arrays, q=q, out=out, **weights)
+    rotary = rope_options(theta, rotary_size, magnitude, sections, interleave_sections)
+    result = run(_choose_write, (rope, rotary, eps), device, scales, **arrays, q=q, out=out, **weights)
     return None if q is None else result.q_out
 
 
@@ -155,11 +175,11 @@ def _int64(call: Call) -> tuple[str, ...]:
     return tuple(name for name in INDICES if name in call and call.dtype(name, among=(s32, s64)) == s64)
 
 
-def _new_tokens(call: Call, rope: str, theta: float, eps: float) -> Options:
+def _new_tokens(call: Call, rope: str, rotary: RopeValues, eps: float, tokens: tuple[int, ...]) -> Options:
     _need(call, "k_gamma" in call and "q" in call, "with q and k_gamma", "q_gamma")
     return {
         "rope": rope,
-        "theta": theta,
+        **rope_parameters(call, rotary, tokens),
         "rope_factors": "factors" in call,
         "qk_norm": "k_gamma" in call,
         "epsilon": eps,
@@ -223,7 +243,7 @@ def _choose_decode(
     lse: bool,
     splits: int,
     rope: str,
-    theta: float,
+    rotary: RopeValues,
     eps: float,
 ) -> Choice:
     _, heads, head_dim = shape = _shape(call, "q", "batch", "heads", "head_dim")
@@ -231,7 +251,8 @@ def _choose_decode(
     call.result("out", "y", shape, axes=2)
     return "DecodeAttention", {
         **_caches(call, "k_cache"),
-        **_new_tokens(call, rope, theta, eps),
+        **_new_tokens(call, rope, rotary, eps, shape[:1]),
+        "positions": "positions" in call,
         "head_dim": head_dim,
         "n_heads": heads,
         "dtype": call.dtype("q"),
@@ -247,14 +268,12 @@ def _choose_decode(
     }
 
 
-def _choose_write(call: Call, rope: str, theta: float, eps: float) -> Choice:
+def _choose_write(call: Call, rope: str, rotary: RopeValues, eps: float) -> Choice:
     k = rows_of(call, "k", axes=2)
     call.whole("v", shape=k.shape)
     _need(call, str(rope).lower() != "none", 'with rope="plain" or "neox"', "positions")
-    for name in ("slots", "positions"):
-        if name in call:
-            call.whole(name, shape=k.leading)
-    options = _caches(call, "k_cache") | _new_tokens(call, rope, theta, eps)
+    call.whole("slots", shape=k.leading)
+    options = _caches(call, "k_cache") | _new_tokens(call, rope, rotary, eps, k.leading)
     if "q" in call:
         q = rows_of(call, "q", axes=2)
         output(call, "out", "q_out", q.shape)
@@ -270,6 +289,7 @@ def _choose_write(call: Call, rope: str, theta: float, eps: float) -> Choice:
         call.rows("q", axes=2)
         call.result("out", "q_out", q.shape, axes=2)
         arrays = arrays[:-2]
-    options["row_axes"] = pass_rows(call, k, arrays, unstrided)
+    stacked = ["positions"] if options["sections"] else []
+    options["row_axes"] = pass_rows(call, k, arrays, unstrided, stacked=stacked)
     sizes = {"head_dim": k.columns, "dtype": call.dtype("k"), "tokens": LARGEST_COUNT}
     return "CacheWrite", options | sizes | {"int64": _int64(call)}

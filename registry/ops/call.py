@@ -45,6 +45,17 @@ class FlatRows:
         return self.trailing[-1]
 
 
+def flattened(name: str, layout: Layout, split: int) -> Layout:
+    """The same array with its first `split` axes as one."""
+    leading, trailing = layout.shape[:split], layout.shape[split:]
+    steps = replace(layout, shape=leading, strides=layout.strides[:split]).steps
+    even = all(outer == extent * inner for (_, outer), (extent, inner) in pairwise(steps))
+    if not even and 0 not in layout.shape:
+        raise UsageError(f"the rows of {name} are not evenly spaced in memory. Pass a contiguous copy.")
+    stride = steps[-1][1] if steps else math.prod(trailing) * layout.dtype.bytes
+    return replace(layout, shape=(math.prod(leading), *trailing), strides=(stride, *layout.strides[split:]))
+
+
 class Call:
     """An array goes to the kernel's buffer of the same name, as it is, unless a method here says otherwise.
 
@@ -97,13 +108,7 @@ class Call:
         if split < 0:
             raise UsageError(f"{name} has shape {layout.shape}, but needs at least {axes} dimension(s).")
         leading, trailing = layout.shape[:split], layout.shape[split:]
-        steps = replace(layout, shape=leading, strides=layout.strides[:split]).steps
-        even = all(outer == extent * inner for (_, outer), (extent, inner) in pairwise(steps))
-        if not even and 0 not in layout.shape:
-            raise UsageError(f"the rows of {name} are not evenly spaced in memory. Pass a contiguous copy.")
-        stride = steps[-1][1] if steps else math.prod(trailing) * layout.dtype.bytes
-        shape, strides = (math.prod(leading), *trailing), (stride, *layout.strides[split:])
-        self.views[name] = replace(layout, shape=shape, strides=strides)
+        self.views[name] = flattened(name, layout, split)
         return FlatRows(layout.dtype, leading, trailing, layout.dense or layout.device is None)
 
     def result(self, name: str, buffer: str, shape: tuple[int, ...], axes: int = 1) -> None:

@@ -1,14 +1,15 @@
 """Elementwise maps, SwiGLU and rotary position embedding."""
 
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeAlias
 
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import f32, s32, s64
 from ptxgen.epilogue import Epilogue, Scalar
 from ptxgen.epilogue.epilogue import EpilogueLike
 from ptxgen.errors import UsageError
-from ptxgen.options import LARGEST_COUNT
+from ptxgen.options import LARGEST_COUNT, options_of
 from ptxgen.registry.ops.call import Call
 from ptxgen.registry.ops.codes import fused_codes_of
 from ptxgen.registry.ops.dispatch import Choice, run
@@ -17,7 +18,10 @@ from ptxgen.registry.ops.layers import result_type
 from ptxgen.registry.ops.norms import last_axis, row_layout
 from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
 from ptxgen.registry.quantize.fused import of_two_tensors, parse_gated
+from ptxgen.registry.rope.parameters import RopeOptions
 from ptxgen.runtime.devices import DeviceLike
+
+RopeValues: TypeAlias = tuple[Hashable, ...]
 
 
 def elementwise(
@@ -124,34 +128,57 @@ def rope(
     neox: bool = False,
     rotary_size: int | None = None,
     factors: Any = None,
+    magnitude: float = 1.0,
+    sections: Sequence[int] | None = None,
+    interleave_sections: bool = False,
     out: Any = None,
     device: DeviceLike = "auto",
 ) -> Any:
     """Rotate the pairs of `x[..., heads, head_dim]` by int32 or int64 `positions[...]`. `out` may be `x`.
 
     Pair i is (2i, 2i + 1), or with `neox` (i, i + rotary_size / 2). It rotates by
-    position * theta^(-2i / rotary_size) / factors[i]. Elements past `rotary_size` stay as they are.
+    position * theta^(-2i / rotary_size) / factors[i], and is multiplied by `magnitude` (YaRN). Elements past
+    `rotary_size` stay as they are. With `sections` (M-RoPE), `positions` is `[len(sections), ...]`, and that
+    many pairs follow each of a token's positions: in runs, or with `interleave_sections` in turn.
     """
-    options = (theta, neox, rotary_size)
+    options = (neox, rope_options(theta, rotary_size, magnitude, sections, interleave_sections))
     return run(_choose_rope, options, device, x=x, positions=positions, factors=factors, out=out)
 
 
-def _choose_rope(call: Call, theta: float, neox: bool, rotary_size: int | None) -> Choice:
+def rope_options(
+    theta: float, rotary_size: int | None, magnitude: float, sections: Sequence[int] | None, interleave: bool
+) -> RopeValues:
+    """The values of `RopeOptions`, in a form that can key a cache. A config's sections are a list."""
+    sections = tuple(sections) if isinstance(sections, list) else sections
+    return theta, rotary_size or 0, magnitude, () if sections is None else sections, interleave
+
+
+def rope_parameters(
+    call: Call, values: RopeValues, tokens: tuple[int, ...], buffer: str = ""
+) -> dict[str, Any]:
+    """The kernel's parameters for those options. It passes any `positions`, of tokens in this shape."""
+    options = zip(options_of(RopeOptions).values(), values, strict=True)
+    parameters = {option.name: option.read(value) for option, value in options}
+    if "positions" in call:
+        call.whole("positions", buffer, (*RopeOptions(**parameters).section_axis, *tokens))
+    return parameters
+
+
+def _choose_rope(call: Call, neox: bool, values: RopeValues) -> Choice:
     x = rows_of(call, "x", axes=2)
-    call.whole("positions", "position", x.leading)
+    options = rope_parameters(call, values, x.leading, "position")
+    stacked = ["positions"] if options["sections"] else []
     output(call, "out", "y", x.shape)
     if "factors" in call:
         call.dtype("factors", among=(f32,))
-    return "BatchedRope", {
+    return "BatchedRope", options | {
         "num_heads": x.trailing[0],
         "head_dim": x.columns,
-        "theta": theta,
-        "rotary_size": rotary_size or 0,
         "factors": "factors" in call,
         "dtype": call.dtype("x"),
         "batch_size": LARGEST_COUNT,
         "neox": neox,
         "position_dtype": call.dtype("positions", among=(s32, s64)),
         "strided": True,
-        "row_axes": pass_rows(call, x, ("x", "positions", "out"), unstrided=["positions"]),
+        "row_axes": pass_rows(call, x, ("x", "positions", "out"), ["positions"], stacked=stacked),
     }

@@ -1,12 +1,13 @@
 """Passing arrays that share their leading axes to a kernel that has the parameter `row_axes`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from ptxgen.errors import UsageError
 from ptxgen.options import LARGEST_COUNT
 from ptxgen.registry.common.row_axes import MAX_ROW_AXES
-from ptxgen.registry.ops.call import Call, FlatRows
+from ptxgen.registry.ops.call import Call, FlatRows, flattened
+from ptxgen.runtime.layout import Layout
 
 
 def rows_of(call: Call, name: str, axes: int = 1) -> FlatRows:
@@ -33,14 +34,29 @@ def pass_rows(
     names: Sequence[str],
     unstrided: Collection[str] = (),
     max_axes: int = MAX_ROW_AXES,
+    stacked: Collection[str] = (),
 ) -> int:
     """Pass those of these arrays that the call has, whose shapes have been checked, and give `row_axes`.
 
     That is 0 wherever it can be: the rows of each array are then evenly spaced, and those that the kernel
-    takes `unstrided` are dense.
+    takes `unstrided` are dense. A `stacked` array has one more axis in front, which it keeps.
     """
-    split = len(rows.leading)
+    stacked = [name for name in stacked if name in call]
     layouts = {name: call[name] for name in names if name in call}
+    for name in stacked:
+        layouts[name] = replace(call[name], shape=call[name].shape[1:], strides=call[name].strides[1:])
+    row_axes = _pass_layouts(call, rows, layouts, unstrided, max_axes)
+    for name in stacked:
+        whole, view = call[name], call.views[name]
+        shape, strides = (whole.shape[0], *view.shape), (whole.strides[0], *view.strides)
+        call.views[name] = replace(view, shape=shape, strides=strides)
+    return row_axes
+
+
+def _pass_layouts(
+    call: Call, rows: FlatRows, layouts: Mapping[str, Layout], unstrided: Collection[str], max_axes: int
+) -> int:
+    split = len(rows.leading)
     axes: list[tuple[int, list[int]]] = []  # an extent, and each array's stride along it
     for axis, extent in enumerate(rows.leading):
         strides = [layout.strides[axis] for layout in layouts.values()]
@@ -51,7 +67,7 @@ def pass_rows(
     has_gaps = any(layouts[name].device and not layouts[name].dense for name in unstrided if name in layouts)
     if not rows.count or (len(axes) <= 1 and not has_gaps):
         for name, layout in layouts.items():
-            call.rows(name, call.buffers[name], axes=len(layout.shape) - split)
+            call.views[name] = flattened(name, layout, split)
         return 0
     if len(axes) > max_axes:
         raise UsageError(

@@ -8,11 +8,11 @@ import numpy as np
 
 from ptxgen.blocks.rotary import HeadFragment, Rotary
 from ptxgen.dtypes import Array, DType, f32, s32, s64
-from ptxgen.errors import UsageError
-from ptxgen.options import count, element_type, flag, real
+from ptxgen.options import count, element_type, flag
 from ptxgen.ptx import Builder, Pointer, Value, fma
 from ptxgen.registry.common.row_axes import RowAxes, row_axes_option, sample_sizes
-from ptxgen.registry.rope.reference import rotate
+from ptxgen.registry.rope.parameters import Positions, RopeOptions
+from ptxgen.registry.rope.reference import rotate_with
 from ptxgen.variant import Family
 
 _MAX_THREADS = 128
@@ -21,11 +21,9 @@ _MAX_SAMPLE_POSITION = 2**20
 
 
 @dataclass(frozen=True)
-class Rope:
+class Rope(RopeOptions):
     num_heads: int = count(32, "heads of one token", at_most=65536)
     head_dim: int = count(128, "elements of a head", at_least=2, at_most=16384)
-    theta: float = real(10000.0, "the base of the frequencies", at_least=1.0)
-    rotary_size: int = count(0, "how many of a head's first elements rotate; 0 means all", at_least=0)
     factors: bool = flag(False, "take `factors`, f32 [rotary_size / 2], which divide the frequencies")
     dtype: DType = element_type(f32, "the type of x and y")
     batch_size: int = count(8, "the max tokens of one launch")
@@ -38,11 +36,7 @@ class Rope:
     precise: bool = False
 
     def __post_init__(self) -> None:
-        if self.head_dim % 2 or self.size % 2 or self.size > self.head_dim:
-            raise UsageError(
-                "RoPE rotates pairs: head_dim and rotary_size must be even, and rotary_size at most "
-                f"head_dim, not {self.head_dim} and {self.size}."
-            )
+        self.rotary(self.head_dim, self.dtype, self.neox)  # refuses options that do not suit the head
 
     @property
     def size(self) -> int:
@@ -50,14 +44,13 @@ class Rope:
 
 
 def rope(b: Builder, p: Rope) -> None:
-    rotary = Rotary(p.head_dim, p.size, p.theta, p.dtype, p.neox, p.precise)
+    rotary = p.rotary(p.head_dim, p.dtype, p.neox, p.precise)
     tokens = RowAxes(b, p.row_axes, "batch_size", p.batch_size) if p.batched else None
     x = b.input("x", p.dtype, **_layout(b, p, "x", tokens, rotary))
-    position: Pointer | Value
+    position: Positions | Value
     if p.indirect:
-        position = b.input(
-            "position", p.position_dtype, **(tokens.layout("position") if tokens else {"shape": (1,)})
-        )
+        layout = tokens.layout("position") if tokens else {"shape": (1,)}
+        position = Positions(b, p, "position", p.position_dtype, **layout)
     else:
         position = b.scalar("position", s32)
     factors = b.input("factors", f32, (p.size // 2,)) if p.factors else None
@@ -72,7 +65,7 @@ def rope(b: Builder, p: Rope) -> None:
 
     b.comment("this thread's pairs and their frequencies")
     token, worker = b.block.x // ctas, fma(b.block.x % ctas, threads, b.thread.x)
-    index = tokens.index(token) if tokens else token
+    index = tokens.index(token) if tokens else (token,)
     fragment, first_head = HeadFragment(rotary, worker % rotary.threads), worker // rotary.threads * heads
     b.wait_for_previous_kernel()
     if workers % threads:
@@ -81,9 +74,8 @@ def rope(b: Builder, p: Rope) -> None:
     b.comment("load, rotate, store")
     source, result = (_from_head(array[index] if p.batched else array, first_head) for array in (x, y))
     values = [fragment.load(source[head]) for head in range(heads)]
-    rotations = fragment.rotations(
-        position[index].load() if isinstance(position, Pointer) else position, factors
-    )
+    positions = [at.load() for at in position.of(*index)] if isinstance(position, Positions) else [position]
+    rotations = fragment.rotations(positions, factors)
     for head in range(heads):
         fragment.store(result[head], fragment.rotate(values[head], rotations))
 
@@ -106,12 +98,12 @@ def _from_head(heads: Pointer, first: Value) -> Pointer:
 
 def reference(p: Rope, x: Array, position: Array | int, factors: Array | float = 1.0) -> Array:
     positions = position if p.batched else np.reshape(position, ())
-    return rotate(x, positions, p.theta, p.size, p.neox, factors)
+    return rotate_with(p, x, positions, p.neox, factors)
 
 
 def sample(p: Rope, rng: np.random.Generator) -> dict[str, Any]:
     tokens = (p.batch_size if p.batch_size <= 4096 else 5) if p.batched else 1
-    shape = tuple(sample_sizes(p.row_axes, tokens).values())
+    shape = (*p.section_axis, *sample_sizes(p.row_axes, tokens).values())
     positions = rng.integers(1, _MAX_SAMPLE_POSITION, shape, p.position_dtype.numpy, endpoint=True)
     factors = {"factors": rng.uniform(1, 8, p.size // 2).astype(np.float32)} if p.factors else {}
     return {"position": positions if p.indirect else int(positions[0]), **factors}

@@ -128,6 +128,7 @@ kernels:
   - {kernel: FlashAttention, targets: [sm_89, sm_90a], seq_len: 150, head_dim: 64, causal: true, layout: cache, page_size: [0, 16], cache_dtype: e4m3}
   - {kernel: DecodeAttention, targets: [sm_75, sm_90a], max_seq_len: [100, 8192], head_dim: [64, 256], page_size: [0, 16]}
   - {kernel: DecodeAttention, targets: [sm_89, sm_90a], head_dim: 64, batch_size: 4, append: true, rope: [plain, neox], cache_dtype: [same, e4m3], window: 100, soft_cap: 30, lse: true}
+  - {kernel: CacheWrite, tokens: 5, rope: neox, rotary_size: 32, magnitude: 1.25, sections: "6,5,5"}
   - {kernel: CacheWrite, target: sm_89, tokens: 5, queries: [false, true], rope: [none, neox], cache_dtype: [same, e4m3]}
 
   # Rows
@@ -135,6 +136,7 @@ kernels:
   - {kernel: Softmax, dim: [33, 4096, 128256], dtype: [f32, f16]}
   - {kernel: BatchedArgMax, length: [33, 128256], dtype: [f32, bf16], index_dtype: s64}
   - {kernel: Sample, vocab_size: [1000, 128256], dtype: bf16, scalars: [top_k, "top_k,top_p"]}
+  - {kernel: BatchedRope, head_dim: 64, neox: true, rotary_size: 32, magnitude: 1.25, sections: "6,5,5", interleave_sections: [false, true]}
   - {kernel: BatchedRope, head_dim: 64, neox: [false, true], factors: [false, true], dtype: bf16, strided: true}
   - {kernel: Elementwise, n: [1001, 4096], dtype: [f32, bf16], epilogue: [bias_gelu, layer_norm_statistics]}
 

@@ -61,6 +61,10 @@ def cases(torch_device):
     def codes(y):
         return (y * 127 / y.abs().amax(-1, keepdim=True)).round()
 
+    def caches():
+        return k.contiguous(), v.contiguous()
+
+    token = q[:, :, 0], k[:, :, 0], v[:, :, 0]
     attend = F.scaled_dot_product_attention
     settings = (
         tensor([0.7] * 3),
@@ -97,6 +101,11 @@ def cases(torch_device):
             F.silu(x[0] @ dense.T) * (x[0] @ dense.T) @ dense.T / 4,
         ),
         "cache_write": ((k[:, :, 0], v[:, :, 0], k.contiguous(), v.contiguous(), tensor([1, 7])), None),
+        "rope_cache_write": (
+            (*token, *caches(), tensor([1, 7]), tensor([[0, 0], [0, 0]]), "neox", 1e4, 8, None, 2.0, [1, 3]),
+            token[0] * tensor([2] * 8 + [1] * 8),
+        ),
+        "append_attention": ((*token, *caches(), tensor([1, 1]), None, tensor([3, 4]), "plain"), token[2]),
     }
 
 
