@@ -56,6 +56,7 @@ FAMILIES: dict[str, list[General]] = {
     "Normalisation": [
         General("RmsNorm", "VectorizedRmsNorm BatchedVectorizedRmsNorm PreciseRmsNorm PerHeadRmsNorm"),
         General("FusedResidualRmsNorm", "BatchedFusedResidualRmsNorm"),
+        General("GatedRmsNorm"),
         General("LayerNorm"),
         General("Softmax"),
     ],

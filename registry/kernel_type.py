@@ -104,6 +104,7 @@ class KernelType(StrEnum):
     BATCHED_VECTORIZED_RMS_NORM = "BatchedVectorizedRmsNorm"
     PRECISE_RMS_NORM = "PreciseRmsNorm"
     PER_HEAD_RMS_NORM = "PerHeadRmsNorm"
+    GATED_RMS_NORM = "GatedRmsNorm"
     FUSED_RESIDUAL_RMS_NORM = "FusedResidualRmsNorm"
     BATCHED_FUSED_RESIDUAL_RMS_NORM = "BatchedFusedResidualRmsNorm"
 

@@ -100,6 +100,7 @@ kernels:
   - {kernel: BatchedVectorizedRmsNorm, hidden_size: 896, batch_size: 3, epsilon: 1e-5}
   - {kernel: PreciseRmsNorm, hidden_size: 896, epsilon: 1e-5}
   - {kernel: PerHeadRmsNorm, head_dim: 64, num_heads: 6, epsilon: 1e-5}
+  - {kernel: GatedRmsNorm, hidden_size: 96, batch_size: 3, dtype: bf16}
   - {kernel: BatchedFusedResidualRmsNorm, hidden_size: 896, batch_size: 3, epsilon: 1e-5}
   - {kernel: FusedResidualRmsNorm, hidden_size: 896, epsilon: 1e-5}
 

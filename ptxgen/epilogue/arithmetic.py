@@ -23,6 +23,7 @@ _OPCODES = {
     "sqrt": "sqrt.approx.f32",
     "rsqrt": "rsqrt.approx.f32",
     "exp2": "ex2.approx.ftz.f32",
+    "log2": "lg2.approx.f32",
     "rcp": "rcp.approx.ftz.f32",
     "quick_tanh": "tanh.approx.f32",
 }

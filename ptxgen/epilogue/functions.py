@@ -50,6 +50,18 @@ def exp(x: Operand) -> Term:
 
 
 @_function
+def log(x: Operand) -> Term:
+    """The natural logarithm."""
+    return apply("log", x)
+
+
+@_function
+def softplus(x: Operand) -> Term:
+    """log(1 + exp(x)), which neither overflows for a large x nor loses its digits for a very negative one."""
+    return apply("softplus", x)
+
+
+@_function
 def sqrt(x: Operand) -> Term:
     return apply("sqrt", x)
 

@@ -25,6 +25,9 @@ _TAIL = (0.0431459978, -0.179940017, 0.205937249, 0.0116229957, 0.142549037, 0.1
 TANH_SERIES = (-17 / 315, 2 / 15, -1 / 3, 1.0)
 TANH_SERIES_REACH = 0.25
 
+LOG_SERIES = (2 / 11, 2 / 9, 2 / 7, 2 / 5, 2 / 3, 2.0)
+"""log(1 + x) / z as a series in z², where z = x / (2 + x). It is enough for f32 from x = -1/2 to 1."""
+
 
 def _fma(a: Operand, b: Operand, c: Operand) -> Term:
     return apply("fma", a, b, c)
@@ -46,6 +49,13 @@ class _Formulas:
 
     def exp(self, x: Term) -> Term:
         return apply("exp2", x * LOG2_E)
+
+    def log(self, x: Term) -> Term:
+        """The hardware's error is absolute, so near 1 it would swamp the result."""
+        return select(abs(x - 1) < 0.5, _log1p(x - 1), apply("log2", x) * math.log(2))
+
+    def softplus(self, x: Term) -> Term:
+        return self.relu(x) + _log1p(self.exp(-abs(x)))
 
     def scaled(self, factor: Term, x: Term) -> Term:
         return select(factor == 0, 0, factor * x)
@@ -123,6 +133,11 @@ class _QuickFormulas(_Formulas):
 
 def _gelu_argument(x: Term) -> Callable[[float], Term]:
     return lambda c: x * _fma(x * x, c * _CUBIC, c * _LINEAR)
+
+
+def _log1p(x: Term) -> Term:
+    z = x * apply("rcp", x + 2)
+    return z * _polynomial(LOG_SERIES, z * z)
 
 
 def _bell(x: Term) -> Term:

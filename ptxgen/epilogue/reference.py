@@ -56,6 +56,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "maximum": np.maximum,
     "select": np.where,
     "exp": np.exp,
+    "log": np.log,
+    "softplus": lambda x: np.logaddexp(x, 0),
     "sqrt": np.sqrt,
     "tanh": np.tanh,
     "sigmoid": _sigmoid,

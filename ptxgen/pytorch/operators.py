@@ -103,6 +103,11 @@ _NEW_TOKENS = (
 
 _define("rms_norm(Tensor x, Tensor? weight=None, float eps=1e-5) -> Tensor", ops.rms_norm, _alike)
 _define(
+    "gated_rms_norm(Tensor x, Tensor gate, Tensor? weight=None, float eps=1e-5) -> Tensor",
+    ops.rms_norm,
+    _alike,
+)
+_define(
     "add_rms_norm(Tensor x, Tensor residual, Tensor? weight=None, float eps=1e-5) -> (Tensor, Tensor)",
     ops.rms_norm,
     lambda x, **_: (_alike(x), _alike(x)),

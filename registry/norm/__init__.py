@@ -55,6 +55,9 @@ VARIANTS = (
         _METHOD,
         {"hidden_size": itemgetter("head_dim"), "batch_size": itemgetter("num_heads")},
     ),
+    Variant(
+        "GatedRmsNorm", NORM, _BATCHED, f"{_RMS} * silu(gate)", _METHOD, {"gated": True, "batch_size": 16}
+    ),
     Variant("FusedResidualRmsNorm", NORM, _ONE, _FUSED, _METHOD, {"residual": True}),
     Variant(
         "BatchedFusedResidualRmsNorm", NORM, _BATCHED, _FUSED, _METHOD, {"residual": True, "batch_size": 16}

@@ -12,7 +12,7 @@ from ptxgen.blocks.reduction_group import State
 from ptxgen.blocks.row_tile import RowLaunch, RowTile
 from ptxgen.dtypes import Array, DType
 from ptxgen.errors import UsageError
-from ptxgen.ptx import Builder, Value, fma, rsqrt, shuffle_xor, sqrt
+from ptxgen.ptx import Builder, Value, fma, rsqrt, shuffle_xor, sigmoid, sqrt
 from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, Buffers, ElementsPerThread, RowOptions
 from ptxgen.variant import Family
 
@@ -31,6 +31,7 @@ class Norm(RowOptions):
     )
     centred: bool = False
     residual: bool = False
+    gated: bool = False
     precise: bool = False
 
     def __post_init__(self) -> None:
@@ -47,14 +48,17 @@ def norm(b: Builder, p: Norm) -> None:
     buffers = Buffers(b, p, p.hidden_size)
     names = ("x", "residual") if p.residual else ("x",)
     inputs = [buffers.input(name) for name in names]
+    gates = [buffers.input("gate")] if p.gated else []
     weights = [buffers.per_column(name, p.gamma_dtype or p.dtype) for name in p.weights]
-    outputs = [buffers.output(name, may_alias=names) for name in ("y", "residual_out")[: len(names)]]
+    aliases = (*names, *(gate.name for gate in gates))
+    outputs = [buffers.output(name, may_alias=aliases) for name in ("y", "residual_out")[: len(names)]]
     rows = RowLaunch(b, p.schedule(b, p.hidden_size, _PER_THREAD), buffers.rows.count)
     index = buffers.rows.index(rows.index)
 
     b.comment("Read the row")
     factors = [rows.load(weight, in_order=p.small_m) for weight in weights]
     x, *residual = (rows.load(matrix[index], in_order=p.small_m) for matrix in inputs)
+    gate = [rows.load(matrix[index], in_order=p.small_m) for matrix in gates]
     y = total = x.map(lambda v, r: v + r, *residual) if residual else x
     if p.centred:
         b.comment("Subtract its mean")
@@ -67,6 +71,8 @@ def norm(b: Builder, p: Norm) -> None:
     b.comment("Scale and store")
     if factors:
         y = y.map(fma if len(factors) == 2 else lambda v, gamma: v * gamma, *factors)
+    if gate:
+        y = y.map(lambda v, z: v * (z * sigmoid(z)), *gate)
     rows.store(*((matrix[index], tile) for matrix, tile in zip(outputs, (y, total), strict=False)))
 
 
@@ -104,11 +110,13 @@ def _two_sum(first: State, second: State) -> State:
 
 
 def reference(
-    p: Norm, x: Array, gamma: Any = 1.0, beta: Any = 0.0, residual: Any = 0.0, **strides: int
+    p: Norm, x: Array, gamma: Any = 1.0, beta: Any = 0.0, residual: Any = 0.0, gate: Any = 0.0, **strides: int
 ) -> dict[str, Array]:
     total = x + residual
     centred = total - total.mean(axis=-1, keepdims=True) if p.centred else total
     y = centred / np.sqrt(np.mean(centred**2, axis=-1, keepdims=True) + p.epsilon) * gamma + beta
+    if p.gated:
+        y = y * gate / (1 + np.exp(-gate))
     return {"y": y, "residual_out": total} if p.residual else {"y": y}
 
 

@@ -17,6 +17,7 @@ def rms_norm(
     weight: Any = None,
     eps: float = 1e-5,
     *,
+    gate: Any = None,
     residual: Any = None,
     quantize: Any = None,
     group: int = 0,
@@ -28,8 +29,13 @@ def rms_norm(
 
     With `residual`, it is the norm of x + residual, and the pair (y, residual_out) comes back: the norm and
     the sum. `residual_out` may be `residual`. With `quantize`, a type that `ops.quantize` takes, y is the
-    pair (codes, scales), with a scale for each row or for each `group` of it.
+    pair (codes, scales), with a scale for each row or for each `group` of it. With `gate`, which goes with
+    neither, the result is multiplied by silu(gate).
     """
+    if gate is not None:
+        if group or any(other is not None for other in (residual, residual_out, quantize)):
+            raise UsageError("gate does not go with residual or quantize. Do those in a call of their own.")
+        return run(_gated_rms_norm, (eps,), device, x=x, weight=weight, gate=gate, out=out)
     if quantize is not None or group:
         arrays = {"x": x, "weight": weight, "out": out, "residual": residual, "residual_out": residual_out}
         codes, scales, *total = run(_quantized_rms_norm, (eps, quantize, group), device, **arrays)
@@ -114,6 +120,12 @@ def _pass_residual(call: Call) -> None:
 
 def _rms_norm(call: Call, eps: float) -> Choice:
     return "BatchedVectorizedRmsNorm", _norm(call, eps)
+
+
+def _gated_rms_norm(call: Call, eps: float) -> Choice:
+    call.whole("gate", shape=call["x"].shape)
+    call.dtype("gate", [call.dtype("x")])
+    return "GatedRmsNorm", _norm(call, eps)
 
 
 def _fused_rms_norm(call: Call, eps: float) -> Choice:

@@ -26,7 +26,7 @@ PACKAGES = {
     """,
     "ptxgen.epilogue": """
         Epilogue READY_MADE option Tail Term Scalar DeviceScalar PerRow PerColumn Tensor
-        exp sqrt rsqrt minimum maximum clamp select scaled cast add_into derivative backward
+        exp log softplus sqrt rsqrt minimum maximum clamp select scaled cast add_into derivative backward
         identity relu leaky_relu squared_relu tanh sigmoid silu hardswish gelu gelu_erf
         even odd swiglu geglu sum amax amin logsumexp mean variance
     """,

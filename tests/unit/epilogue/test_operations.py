@@ -71,6 +71,16 @@ def test_far_out_nothing_is_nan_and_a_nan_stays_one(device, name, target):
     assert np.isnan(y[-1]) and np.isfinite(y[:-1]).all() and np.isfinite(slope[:-1]).all()
 
 
+def test_log_and_softplus_keep_their_digits_everywhere(device):
+    near_one = 1 + np.r_[np.geomspace(1e-7, 0.9, 40), -np.geomspace(1e-7, 0.9, 40)]
+    x = np.float32([*near_one, *np.linspace(-80, 100, 91), 1e-40, 3e38, -3e38, np.inf, -np.inf, np.nan])
+    both, wide = "dict(y=log(acc), z=softplus(acc))", x.astype(np.float64)
+    with np.errstate(all="ignore"):
+        expected = np.log(wide), np.where(wide > 200, wide, np.log1p(np.exp(wide)))
+    for results in (run(both, x, device), ep.Epilogue(both).reference(x, {}).values()):
+        np.testing.assert_allclose(list(results), expected, rtol=1e-5)
+
+
 @pytest.mark.parametrize("repeats", [1, 2, 4], ids=["bytes", "pairs", "words"])
 @pytest.mark.parametrize(
     ("dtype", "expected"),

@@ -36,6 +36,18 @@ def test_any_leading_dimensions(leading, device):
         np.testing.assert_array_equal(index, x.argmax(axis=-1), strict=True)
 
 
+def test_a_gated_norm_of_each_head(device):
+    x, weight, wide = normal(2, 3, 32), normal(32), normal(2, 6, 32) * 40
+    z = wide[:, 3:].astype(np.float64)
+    expected = rms(x) * weight * z * (1 + np.tanh(z / 2)) / 2
+    x, weight, wide = (ptxgen.to_device(array, device) for array in (x, weight, wide))
+    assert_close(ops.rms_norm(x, weight, gate=wide[:, 3:]), expected)
+    with pytest.raises(ptxgen.UsageError, match="gate must have shape"):
+        ops.rms_norm(x, weight, gate=wide)
+    with pytest.raises(ptxgen.UsageError, match="gate does not go with residual"):
+        ops.rms_norm(x, weight, gate=x, residual=x)
+
+
 def test_the_result_has_the_type_of_the_data(device):
     x, weight = normal(2, 64, dtype=bf16.numpy), normal(64)
     y = ops.rms_norm(x, weight, device=device)

@@ -75,6 +75,7 @@ def cases(torch_device):
     )
     return {
         "rms_norm": ((x, weight, 0.1), F.rms_norm(x, [64], weight, 0.1)),
+        "gated_rms_norm": ((x, other, weight), F.rms_norm(x, [64], weight, 1e-5) * F.silu(other)),
         "add_rms_norm": ((x, other), F.rms_norm(x + other, [64], eps=1e-5)),
         "layer_norm": ((x, weight, bias), F.layer_norm(x, [64], weight, bias)),
         "softmax": ((x.transpose(0, 1),), x.transpose(0, 1).softmax(-1)),
