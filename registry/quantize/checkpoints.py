@@ -4,6 +4,7 @@ GPTQ and AWQ hold unsigned integers in int32 words, the first in the lowest bits
 and `qzeros` is packed along n. GPTQ packs `qweight[k, n]` along k. AWQ packs it along n, even columns first.
 """
 
+import math
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -12,19 +13,22 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.errors import UsageError
+from ptxgen.registry.quantize.grouping import Grouping, find_grouping
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.numbers import FLOATS
 from ptxgen.registry.quantize.packing import numbers, pack, shaped
 
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)
 """Where in a word each of eight columns is."""
+_V1_OFFSETS = {2: [0x55555555], 3: [0x24924924, 0x92492492, 0x49249249], 4: [0x11111111], 8: [0x01010101]}
+"""A one in each field, as GPTQModel spelt that. For 3 bits it had the three words in reverse order."""
 
 
 class Packed(NamedTuple):
     layer: Layer
     buffers: dict[str, Array]
     order: Array | None = None
-    """If the weights' columns were sorted, the kernel must be given `x[:, order]`."""
+    """If the weights' columns were sorted, the kernel must be given `x[:, order]`. -1 marks padding."""
 
 
 def from_gptq(
@@ -45,17 +49,17 @@ def from_gptq(
 
     Zero points are stored less one, unless the checkpoint's format is gptq_v2. `v1_zeros` says whether the
     writer subtracted from the whole "word", as is assumed, or from each "field". With act-order, `g_idx`
-    scatters each group along k, and only `sort_columns` brings it together.
+    scatters each group along k, and only `sort_columns` brings it together. One rank's share is its rows of
+    `qweight` and `g_idx`, with the whole `qzeros` and `scales`.
     """
-    if not isinstance(bits, int | np.integer) or bits not in (4, 8):
-        raise UsageError(f"GPTQ weights of 4 and 8 bits can be packed, not those of {bits!r:.20}.")
+    if not isinstance(bits, int | np.integer) or bits not in _V1_OFFSETS:
+        raise UsageError(f"GPTQ weights of 2, 3, 4 and 8 bits can be packed, not those of {bits!r:.20}.")
     if v1_zeros not in (None, "word", "field"):
         raise UsageError(f'v1_zeros must be "word" or "field", not {v1_zeros!r:.20}.')
     codes = unpack_words("qweight", numbers("qweight", qweight).T, bits)
     zeros = unpack_words("qzeros", qzeros, bits) if v2 else _v1_zeros(qzeros, bits, v1_zeros)
-    group = group_of(group_size, codes.shape[1])
-    codes, order = in_group_order(codes, g_idx, group, sort_columns)
-    return _from_unsigned(codes, zeros, scales, bias, bits, group, settings)._replace(order=order)
+    grouping = find_grouping(codes.shape[1], group_size, g_idx, len(zeros), sort_columns)
+    return _from_unsigned(codes, zeros, scales, bias, bits, grouping, settings)
 
 
 def from_awq(
@@ -66,46 +70,29 @@ def from_awq(
         unpack_words(name, words, 4, _AWQ_FIELDS)
         for name, words in (("qweight", qweight), ("qzeros", qzeros))
     )
-    return _from_unsigned(codes.T, zeros, scales, bias, 4, group_of(group_size, len(codes)), settings)
-
-
-def group_of(size: object, k: int) -> int:
-    """The `group` of a layer. A checkpoint says -1, or k, for a whole row."""
-    if not isinstance(size, int | np.integer):
-        raise UsageError(f"group_size must be a whole number, not {size!r:.20}.")
-    return 0 if size in (-1, k) else int(size)
+    return _from_unsigned(codes.T, zeros, scales, bias, 4, find_grouping(len(codes), group_size), settings)
 
 
 def unpack_words(name: str, given: Any, bits: int, order: tuple[int, ...] = ()) -> Array:
-    """The unsigned fields along each row of a matrix of int32."""
+    """The unsigned fields along each row of a matrix of int32. A field may straddle two words."""
     words = numbers(name, given)
     if words.ndim != 2 or words.dtype not in (np.int32, np.uint32) or not words.size:
         raise UsageError(f"{name} must be a matrix of int32, not {words.dtype} of the shape {words.shape}.")
-    fields = [(words >> bits * at).astype(np.uint8) & (1 << bits) - 1 for at in order or range(32 // bits)]
-    return np.stack(fields, -1).reshape(len(words), -1)
+    (rows, count), period = words.shape, math.lcm(bits, 32) // 32
+    runs = np.pad(words.view(np.uint32), ((0, 0), (0, -count % period))).reshape(rows, -1, period)
+
+    def field(index: int) -> Array:
+        word, at = divmod(index * bits, 32)
+        rest = runs[..., word + 1] << 32 - at if at + bits > 32 else 0
+        return np.asarray(runs[..., word] >> at | rest, np.uint8) & (1 << bits) - 1
+
+    fields = np.stack([field(index) for index in order or range(32 * period // bits)], -1)
+    return fields.reshape(rows, -1)[:, : 32 * count // bits]
 
 
 def signed(codes: Array, bits: int) -> Array:
     """The integers that were stored with half their range added."""
     return (codes - np.uint8(1 << bits - 1)).view(np.int8)
-
-
-def in_group_order(codes: Array, g_idx: Any, group: int, sort_columns: bool) -> tuple[Array, Array | None]:
-    """`codes[n, k]` with each group's columns together, and their order if that took sorting."""
-    if g_idx is None:
-        return codes, None
-    k, order = codes.shape[1], None
-    groups = shaped("g_idx", numbers("g_idx", g_idx), (k,))
-    if (groups[1:] < groups[:-1]).any():
-        if not sort_columns:
-            raise UsageError(
-                "this checkpoint uses act-order. Pass sort_columns=True, and give the kernel x[:, order]."
-            )
-        order = np.argsort(groups, kind="stable")
-        codes, groups = codes[:, order], groups[order]
-    if (groups != np.arange(k) // (group or k)).any():
-        raise UsageError(f"g_idx does not make groups of {group or k}; check group_size.")
-    return codes, order
 
 
 def scale_type(scales: Array) -> str:
@@ -121,15 +108,21 @@ def layer_of(read: Mapping[str, Any], settings: Mapping[str, Any]) -> Layer:
 
 
 def _v1_zeros(qzeros: Any, bits: int, rule: str | None) -> Array:
-    """GPTQModel long subtracted 0x11111111 (0x01010101 for 8 bits) from each word, so a zero point of 0
-    borrows from the next field. Its later releases wrap each field alone. A file does not say which it has.
+    """GPTQModel long subtracted `_V1_OFFSETS` from whole words, so a zero point of 0 borrows from the next
+    field. Its later releases wrap each field alone. A file does not say which it has.
     """
     mask = (1 << bits) - 1
     by_field = unpack_words("qzeros", qzeros, bits) + np.uint8(1) & mask
     if rule == "field":
         return by_field
-    words = numbers("qzeros", qzeros).astype(np.uint32) + np.uint32(0xFFFFFFFF // mask)
-    by_word = unpack_words("qzeros", words, bits)
+    words = numbers("qzeros", qzeros).astype(np.uint32)
+    by_word = unpack_words(
+        "qzeros", words + np.resize(np.array(_V1_OFFSETS[bits], np.uint32), words.shape[1]), bits
+    )
+    if rule is None and bits == 3:
+        # Here the two readings differ throughout, and only true zero points gather in the middle.
+        word_spread, field_spread = (abs(zeros - mask / 2).mean() for zeros in (by_word, by_field))
+        return by_word if 2 * word_spread < field_spread else by_field
     if rule is None and (by_word != by_field).any():
         warnings.warn(
             "this GPTQ v1 layer has zero points of 0, which writers store in two ways. It is read as if one "
@@ -140,26 +133,29 @@ def _v1_zeros(qzeros: Any, bits: int, rule: str | None) -> Array:
 
 
 def _from_unsigned(
-    codes: Array, zeros: Array, scales: Any, bias: Any, bits: int, group: int, settings: dict[str, Any]
+    codes: Array,
+    zeros: Array,
+    scales: Any,
+    bias: Any,
+    bits: int,
+    grouping: Grouping,
+    settings: dict[str, Any],
 ) -> Packed:
     """A symmetric checkpoint has every zero point in the middle of the range, and needs none of them."""
     (n, k), scales, zeros = codes.shape, numbers("scales", scales), signed(zeros, bits)
+    for name, table in (("scales", scales), ("qzeros, once unpacked,", zeros)):
+        shaped(
+            f"for {n} x {k} weights in groups of {grouping.given or k}, {name}", table, (grouping.stored, n)
+        )
+    values, scales, points = grouping.apply(signed(codes, bits), scales.T, zeros.T if zeros.any() else None)
     read = {
         "n": n,
-        "k": k,
+        "k": values.shape[1],
         "weights": f"int{bits}",
-        "group": group,
+        "group": grouping.size,
         "scales": scale_type(scales),
-        "zeros": "int8" if zeros.any() else "none",
+        "zeros": "none" if points is None else "int8",
         "bias": bias is not None,
     }
     layer = layer_of(read, settings)
-    for name, table in (("scales", scales), ("qzeros, once unpacked,", zeros)):
-        shaped(
-            f"for {n} x {k} weights in groups of {layer.group or k}, {name}",
-            table,
-            (layer.groups(layer.group), n),
-        )
-    return Packed(
-        layer, pack(layer, signed(codes, bits), scales.T, zeros.T if zeros.any() else None, bias=bias)
-    )
+    return Packed(layer, pack(layer, values, scales, points, bias=bias), grouping.order)

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 from ptxgen.dtypes import DType, bf16
 from ptxgen.options import choice, count, flag
-from ptxgen.registry.quantize.numbers import FLOATS, NUMBERS, SCALE_TYPES, ZERO_TYPES, Number
+from ptxgen.registry.quantize.numbers import FLOATS, INTEGERS, NUMBERS, SCALE_TYPES, ZERO_TYPES, Number
 from ptxgen.registry.quantize.settings import Settings
 
 MAX_MATRICES = 1024
 """The max experts, or groups of rows, in one product."""
 
+_UP_TO_INT4 = (*INTEGERS,)[:4]
 _WEIGHTS_FOR = {
-    **dict.fromkeys(("f16", "bf16"), ("int4", "int8", "e2m1", "e4m3", "e5m2")),
-    **dict.fromkeys(("e4m3", "e5m2"), ("int4", "e2m1", "e4m3", "e5m2")),
-    "int8": ("int4", "int8"),
-    "int4": ("int4",),
+    **dict.fromkeys(("f16", "bf16"), (*INTEGERS, "e2m1", "e4m3", "e5m2")),
+    **dict.fromkeys(("e4m3", "e5m2"), (*_UP_TO_INT4, "e2m1", "e4m3", "e5m2")),
+    "int8": (*INTEGERS,),
+    "int4": _UP_TO_INT4,
 }
 """The weights whose every value a matrix instruction on these activations can take exactly."""
 _MAX_SIDE = 2**22
@@ -42,9 +43,10 @@ class Layer(Settings):
 
     def _refusals(self) -> Mapping[str, object]:
         x, least, fitting = self.activations, self.mma_k, _WEIGHTS_FOR[self.activations]
+        usual = " or ".join(name for name in fitting if NUMBERS[name].bits in (4, 8))
         return {
-            f"{x} activations take {' or '.join(fitting)} weights: no matrix instruction on them can hold "
-            f"{self.weights} values.": self.weights not in fitting,
+            f"{x} activations take {usual} weights, or narrower integers: no matrix instruction on them "
+            f"can hold {self.weights} values.": self.weights not in fitting,
             f"with {x} activations a group is a power of two from {least}, "
             "which is how many one matrix instruction sums.": any(
                 size and (size < least or size & size - 1) for size in (self.group, self.x_group)
@@ -94,7 +96,7 @@ class Layer(Settings):
     @property
     def padded_k(self) -> int:
         """k, padded so that a packed row of weights is a multiple of 16 bytes."""
-        return self.k + -self.k % (128 // self.w.bits)
+        return self.k + -self.k % self.w.run
 
     @property
     def padded_n(self) -> int:

@@ -93,13 +93,20 @@ def shaped(name: str, array: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _pack_weights(layer: Layer, weights: Array) -> Array:
-    """Each 16 bytes hold a word for each of four lanes. `codes.py` says what is in a word."""
-    rows, bits, fields = (*layer.matrices, layer.n), layer.w.bits, layer.x.bits // layer.w.bits
+    """In the layout that `matmul/operands/packed.py` describes, with elements as wide as an activation."""
+    rows, bits, width = (*layer.matrices, layer.n), layer.w.bits, layer.x.bits
     codes = np.zeros((*rows, layer.padded_k), np.uint8)
     codes[..., : layer.k] = _codes(layer, weights)
-    by_field = codes.reshape(-1, fields, 128 // layer.x.bits)
-    ordered = by_field.swapaxes(1, 2).reshape(*rows, -1)
-    return np.ascontiguousarray(ordered if bits == 8 else ordered[..., ::2] | ordered[..., 1::2] << 4)
+    each = 128 // width
+    by_field = codes.reshape(-1, layer.w.run // each, each)
+    elements = np.zeros((len(by_field), layer.w.run * bits // 128, each), "<u2" if width == 16 else np.uint8)
+    for field in range(by_field.shape[1]):
+        (chunk, at), code = divmod(field * bits, width), by_field[:, field].astype(elements.dtype)
+        elements[:, chunk] |= code << at
+        if at + bits > width:
+            elements[:, chunk + 1] |= code >> width - at
+    packed = elements.reshape(*rows, -1).view(np.uint8)
+    return packed if width > 4 else packed[..., ::2] & 15 | packed[..., 1::2] << 4
 
 
 def _codes(layer: Layer, weights: Array) -> Array:

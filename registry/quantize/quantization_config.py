@@ -16,14 +16,14 @@ from ptxgen.registry.quantize.checkpoints import (
     Packed,
     from_awq,
     from_gptq,
-    group_of,
-    in_group_order,
     layer_of,
     scale_type,
     signed,
     unpack_words,
 )
+from ptxgen.registry.quantize.grouping import find_grouping, group_of
 from ptxgen.registry.quantize.layer import Layer
+from ptxgen.registry.quantize.numbers import INTEGERS
 from ptxgen.registry.quantize.packing import numbers, pack, shaped
 from ptxgen.registry.quantize.tensor_names import NOT_OF_WEIGHTS, by_own_names
 from ptxgen.utils.names import fold, look_up
@@ -31,7 +31,7 @@ from ptxgen.utils.names import fold, look_up
 Config = Mapping[str, Any]
 
 _NVFP4_GROUP, _MX_GROUP = 16, 32
-_NUMBER_NAMES = {"int4": "int4", "int8": "int8", "float4": "e2m1", "float8": "e4m3"}
+_NUMBER_NAMES = {name: name for name in INTEGERS} | {"float4": "e2m1", "float8": "e4m3"}
 
 
 def from_checkpoint(
@@ -221,7 +221,7 @@ def _modelopt(source: _Source, config: Config) -> Packed:
 def _compressed_tensors(source: _Source, config: Config) -> Packed:
     scheme = _weight_scheme(config)
     kind = _one_of("weights' type", scheme.get("type", "int"), "int", "float")
-    bits = _one_of("num_bits", _setting(scheme, "num_bits"), 4, 8)
+    bits = _one_of("num_bits", _setting(scheme, "num_bits"), *(range(1, 9) if kind == "int" else (4, 8)))
     scales, size = source.take("weight_scale"), scheme.get("group_size")
     if (kind, bits) == ("float", 4):
         weights = source.take("weight_packed", axes=2)
@@ -234,11 +234,14 @@ def _compressed_tensors(source: _Source, config: Config) -> Packed:
     weights, zeros = _compressed_values(source, bits)
     if zeros is None and not scheme.get("symmetric", True):
         raise UsageError("the weights are not symmetric, so the layer needs its 'weight_zero_point'.")
-    group = group_of(size or -1, weights.shape[1])
-    weights, order = in_group_order(weights, source.optional("weight_g_idx"), group, source.sort_columns)
+    g_idx, stored = source.optional("weight_g_idx"), scales.shape[1] if scales.ndim == 2 else 0
+    grouping = find_grouping(weights.shape[1], size or -1, g_idx, stored, source.sort_columns)
+    if zeros is not None and g_idx is not None:
+        shaped("weight_zero_point, once unpacked,", zeros, (len(weights), grouping.stored))
+    weights, scales, zeros = grouping.apply(weights, scales, zeros)
     name = f"int{bits}" if kind == "int" else _fp8_type(weights)
-    block = scheme.get("block_structure") or ((1, size) if group else None)
-    return _scaled(source, weights, scales, name, block, zeros)._replace(order=order)
+    block = scheme.get("block_structure") or ((1, grouping.size) if grouping.size else None)
+    return _scaled(source, weights, scales, name, block, zeros)._replace(order=grouping.order)
 
 
 def _weight_scheme(config: Config) -> Config:

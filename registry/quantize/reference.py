@@ -10,7 +10,7 @@ from ptxgen.dtypes import Array
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.packing import E2M1, E8M0_BIAS
 
-SPREADS = {"int8": 74.0, "int4": 4.6, "e2m1": 3.0}
+SPREADS = {f"int{bits}": 2**bits / 12**0.5 for bits in range(1, 9)} | {"int8": 74.0, "int4": 4.6, "e2m1": 3.0}
 """The root mean square of a type's samples, where it is not 1."""
 
 
@@ -22,12 +22,20 @@ def along_k(layer: Layer, table: Array, group: int) -> Array:
     return table[..., np.arange(layer.k) // (group or layer.k)].astype(np.float64)
 
 
+def _codes(layer: Layer, w: Array) -> Array:
+    """A byte for each weight."""
+    bits, width, run, k = layer.w.bits, layer.x.bits, layer.w.run, np.arange(layer.k)
+    elements = nibbles(w) if width == 4 else np.ascontiguousarray(w).view(f"<u{width // 8}")
+    field, element = divmod(k % run, 128 // width)
+    first, at = (k - k % run) * bits + field * bits // width * 128, (field * bits % width).astype(np.uint8)
+    last = first + 128 * (at + bits > width)
+    low, high = (elements.take(start // width + element, axis=-1) for start in (first, last))
+    return np.asarray((low >> at | high << 1 << width - 1 - at) & (1 << bits) - 1, np.uint8)
+
+
 def dequantize(layer: Layer, buffers: Mapping[str, Any]) -> Array:
     """The weights `[n, k]`, in float64, from the buffers that `pack` made."""
-    w = buffers["w"]
-    fields, chunk, k = layer.x.bits // layer.w.bits, 128 // layer.w.bits, np.arange(layer.k)
-    field, element = divmod(k % chunk, chunk // fields)
-    codes = (nibbles(w) if layer.w.bits == 4 else w)[..., k - k % chunk + element * fields + field]
+    codes = _codes(layer, buffers["w"])
     half = 1 << layer.w.bits - 1
     if layer.w.mantissa:
         values = (E2M1[codes] if layer.w.bits == 4 else codes.view(layer.w.stored.numpy)).astype(np.float64)

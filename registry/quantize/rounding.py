@@ -5,7 +5,7 @@ import numpy as np
 from ptxgen.dtypes import Array
 from ptxgen.errors import UsageError
 from ptxgen.registry.quantize.layer import Layer
-from ptxgen.registry.quantize.numbers import LARGEST, SCALE_TYPES, ZERO_TYPES
+from ptxgen.registry.quantize.numbers import FLOATS, LARGEST, SCALE_TYPES, ZERO_TYPES
 from ptxgen.registry.quantize.packing import E8M0_BIAS, pack
 
 
@@ -13,17 +13,28 @@ def round_to(layer: Layer, matrix: Array) -> dict[str, Array]:
     """The packed buffers of a layer without experts, from f32 `[n, k]`."""
     starts = range(0, layer.n, layer.block), range(0, layer.k, layer.group or layer.k)
 
-    def extreme(reduce: np.ufunc) -> Array:
-        """The min or max of each block's weights and of 0, which a zero point must be able to stand for."""
-        found = reduce.reduceat(reduce.reduceat(matrix, starts[1], axis=1), starts[0], axis=0)
+    def each_block(reduce: np.ufunc, values: Array) -> Array:
+        """With 0 among the values, since a zero point must be able to stand for it."""
+        found = reduce.reduceat(reduce.reduceat(values, starts[1], axis=1), starts[0], axis=0)
         return np.asarray(reduce(found, 0), np.float64)
 
     def spread(table: Array) -> Array:
         rows, groups = np.arange(layer.n) // layer.block, np.arange(layer.k) // starts[1].step
         return table.astype(np.float32)[rows][:, groups]
 
-    low, high, largest = extreme(np.minimum), extreme(np.maximum), LARGEST[layer.weights]
-    wanted = np.maximum(high, -low) / largest if layer.zeros == "none" else (high - low) / (2 * largest + 1)
+    low, high, largest = (
+        each_block(np.minimum, matrix),
+        each_block(np.maximum, matrix),
+        LARGEST[layer.weights],
+    )
+    if layer.weights == "int1" and layer.zeros in FLOATS:
+        # Of all levels ±a, those at the mean magnitude have the least squared error.
+        sums, counts = (each_block(np.add, a) for a in (abs(matrix), np.ones_like(matrix)))
+        low, high = -sums / counts, sums / counts
+    if layer.zeros == "none":
+        wanted = np.maximum(high, -low) / max(largest, 1)
+    else:
+        wanted = (high - low) / (2 * largest + 1)
     tensor_scale = np.float32(wanted.max() / LARGEST.get(layer.scales, 1)) if layer.tensor_scale else None
     common = float(tensor_scale or 1)
     scales = None if layer.scales == "none" else _rounded_up(wanted / common, layer.scales)

@@ -9,6 +9,7 @@ import numpy as np
 from ptxgen.dtypes import Array
 from ptxgen.errors import UsageError
 from ptxgen.formats.base import parse_format
+from ptxgen.registry.quantize.grouping import SHARE_GROUP, padded_shares, places_of
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.packing import pack
 from ptxgen.registry.quantize.placement import placement_of
@@ -25,7 +26,6 @@ from ptxgen.registry.quantize.weight import (
 )
 
 _MIN_COLUMNS = 32
-"""A layer's codes are packed in runs of 16 bytes, which hold up to this many columns."""
 
 
 def shard_range(size: int, rank: int, ranks: int, multiple_of: int = 1) -> slice:
@@ -56,7 +56,8 @@ def shard_columns(w: Any, rank: int, ranks: int, format: str | None = None) -> A
     """A copy of a rank's columns of `w`, cut between blocks. The ranks' products add up to the whole.
 
     It multiplies the columns `shard_range(k, rank, ranks, block)` of x. Quantised rows need a `format`.
-    For a `Weight` with separate scales, the block is the largest of its group, its x_group and 32.
+    For a `Weight` with separate scales, the block is the largest of its group, its x_group and 32;
+    and of 64 for weights of 2 or 6 bits, or 128 for an odd number.
     """
     if isinstance(w, Weight):
         return _beside(w, _columns_of(stored_in(w, format).to_host(), w.shape[-1], rank, ranks))
@@ -101,7 +102,7 @@ def _columns_of(stored: Stored, k: int, rank: int, ranks: int) -> Stored:
     if (layer := layer_in(stored.scheme)) is None:
         part = shard_columns(stored.w.reshape(-1, stored.w.shape[-1]), rank, ranks, stored.scheme)
         return stored._replace(w=part.reshape(*stored.w.shape[:-1], -1))
-    columns = shard_range(k, rank, ranks, max(layer.group, layer.x_group, _MIN_COLUMNS))
+    columns = shard_range(k, rank, ranks, max(layer.group, layer.x_group, layer.w.run, _MIN_COLUMNS))
     stored = stored._replace(bias=None) if rank else stored  # the ranks' sum must hold it once
     if stored.order is not None:
         return _scattered_columns(stored, layer, columns)
@@ -117,28 +118,21 @@ def _scattered_columns(stored: Stored, layer: Layer, columns: slice) -> Stored:
 
     Each share is padded to whole smaller groups, which repeat its scales. Padding meets zeros in place of x.
     """
-    size = min(layer.group or _MIN_COLUMNS, max(layer.mma_k, _MIN_COLUMNS))
-    experts, span = unstacked(stored) if layer.experts else [stored], layer.group or layer.k
-    picks = []  # for each expert, the stored column that each new one comes from, or -1
-    for expert in experts:
-        own = np.flatnonzero((expert.order >= columns.start) & (expert.order < columns.stop))
-        shares = np.split(own, np.flatnonzero(np.diff(own // span)) + 1)
-        picks.append(np.concatenate([np.pad(s, (0, -len(s) % size), constant_values=-1) for s in shares]))
-    part = replace(layer, k=max(map(len, picks)), group=size, experts=0)
+    size, span = min(layer.group or SHARE_GROUP, max(layer.mma_k, SHARE_GROUP)), layer.group or layer.k
     bare = replace(layer, scales="none", zeros="none", group=0, block=1, tensor_scale=False, experts=0)
-    parts = []
-    for expert, pick in zip(experts, picks, strict=True):
-        pick = np.pad(pick, (0, part.k - len(pick)), constant_values=-1)
-        order = np.where(pick < 0, -1, expert.order[pick] - columns.start).astype(np.int32)
-        parts.append(
-            _with_groups(expert, pick[::size] // span)._replace(
-                scheme=scheme_of(part),
-                w=pack(replace(bare, k=part.k), dequantize(bare, {"w": expert.w})[:, pick])["w"],
-                order=order,
-                places=np.argsort(order)[np.count_nonzero(pick < 0) :].astype(np.int32),
-            )
+
+    def share(expert: Stored) -> Stored:
+        own = np.flatnonzero((expert.order >= columns.start) & (expert.order < columns.stop))
+        picks = padded_shares(own, own // span, size)
+        order = np.where(picks < 0, -1, expert.order[picks] - columns.start).astype(np.int32)
+        return _with_groups(expert, picks[::size] // span)._replace(
+            scheme=scheme_of(replace(layer, k=len(picks), group=size, experts=0)),
+            w=pack(replace(bare, k=len(picks)), dequantize(bare, {"w": expert.w})[:, picks])["w"],
+            order=order,
+            places=places_of(order),
         )
-    return stacked(parts) if layer.experts else parts[0]
+
+    return stacked([share(expert) for expert in unstacked(stored)]) if layer.experts else share(stored)
 
 
 def _with_groups(stored: Stored, groups: slice | Array) -> Stored:

@@ -17,6 +17,7 @@ from ptxgen.formats import FORMATS, WeightFormat
 from ptxgen.formats.base import parse_format
 from ptxgen.registry.quantize import reference
 from ptxgen.registry.quantize.checkpoints import Packed
+from ptxgen.registry.quantize.grouping import places_of
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.placement import moved, on_host, placement_of
 from ptxgen.registry.quantize.quantization_config import declared_activations, from_checkpoint
@@ -124,6 +125,8 @@ class Weight:
         if isinstance(kind, WeightFormat):
             return Weight(kind.encode(values), kind.name).to(placement_of(matrix))
         layer = replace(kind, n=values.shape[-2], k=values.shape[-1], experts=0)
+        if layer.weights == "int1" and layer.zeros == "none" and layer.scales != "none":
+            layer = replace(layer, zeros="f16")  # its values are -1 and 0, which cannot keep signs
         layers = [
             _from_packed(Packed(layer, round_to(layer, each)))
             for each in values.reshape(-1, layer.n, layer.k)
@@ -215,6 +218,9 @@ def scheme_of(layer: Layer) -> str:
 
 def stacked(experts: Sequence[Stored]) -> Stored:
     """Layers on the host as one with an axis of experts. Any that lacks zero points or an order gets one."""
+    if all(each.order is not None and each.places.shape == experts[0].places.shape for each in experts):
+        k = max(len(each.order) for each in experts)
+        experts = [_padded(each, k) for each in experts]
     layers = [Layer.parse(expert.scheme) for expert in experts]
     layer = next((each for each in layers if each.zeros != "none"), layers[0])
     if any(each.experts for each in layers):
@@ -234,6 +240,22 @@ def stacked(experts: Sequence[Stored]) -> Stored:
     return Stored(scheme_of(replace(layer, experts=len(experts))), **columns)
 
 
+def _padded(stored: Stored, k: int) -> Stored:
+    """With more padding, up to `k` stored columns: the experts' act-order shares differ in length."""
+    layer = replace(Layer.parse(stored.scheme), k=k)
+
+    def longer(table: Array | None) -> Array | None:
+        return None if table is None else np.pad(table, ((0, layer.groups(layer.group) - len(table)), (0, 0)))
+
+    return stored._replace(
+        scheme=scheme_of(layer),
+        w=np.pad(stored.w, ((0, 0), (0, layer.padded_k * layer.w.bits // 8 - stored.w.shape[1]))),
+        scales=longer(stored.scales),
+        zeros=longer(stored.zeros),
+        order=np.pad(stored.order, (0, k - len(stored.order)), constant_values=-1),
+    )
+
+
 def unstacked(stored: Stored) -> list[Stored]:
     """Each expert of a layer on the host, as views."""
     layer = Layer.parse(stored.scheme)
@@ -249,9 +271,7 @@ def _from_packed(packed: Packed) -> Stored:
     stored = Stored(scheme_of(packed.layer), **packed.buffers)
     if packed.order is None:
         return stored
-    return stored._replace(
-        order=packed.order.astype(np.int32), places=np.argsort(packed.order).astype(np.int32)
-    )
+    return stored._replace(order=packed.order.astype(np.int32), places=places_of(packed.order))
 
 
 def _shape(array: Any) -> tuple[int, ...]:

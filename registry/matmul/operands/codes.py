@@ -1,4 +1,4 @@
-"""A `Layer`'s weights: int4, int8, FP4 or FP8 codes, with scales and zero points in tensors of their own.
+"""A `Layer`'s weights: integers of 1 to 8 bits, FP4 or FP8, with scales and zero points in other tensors.
 
 Codes are widened to the activations' width, exactly but for a power of two, and scaled after the MMA or,
 with `scale_first`, before it. Masking one field out of every element of a word gives a whole register at
@@ -120,8 +120,8 @@ class ScaledCodes(PackedRows):
             scales = {row: widening.twice(scale * widening.scale_gain) for row, scale in given.items()}
             offsets = {row: widening.twice(-zero * given[row]) for row, zero in left_over.items()}
 
-            def register(word: Value, field: int, row: int) -> Value:
-                pair = widening.register(word, field, addends[row]).view(scales[row].dtype)
+            def register(word: Value, at: int, row: int) -> Value:
+                pair = widening.register(word, at, addends[row]).view(scales[row].dtype)
                 return fma(pair, scales[row], offsets.get(row, -0.0)).view(u32)
 
             return Unpacking(register)
@@ -129,7 +129,7 @@ class ScaledCodes(PackedRows):
             unit, base = widening.unit, -widening.excess * widening.unit
             shifts = RowValues({r: fma(zeros[r], -unit, base) for r in rows})
         factors = Factors(entries.get("scales"), shifts)
-        return Unpacking(lambda word, field, row: widening.register(word, field, addends[row]), factors)
+        return Unpacking(lambda word, at, row: widening.register(word, at, addends[row]), factors)
 
     def value(self, code: Value, entries: Mapping[str, Value]) -> Value:
         w, half = self.layer.w, 1 << self.bits - 1
@@ -186,14 +186,15 @@ class _Widening:
             return 2.0 ** (operand.bits - source.bits)
         return 2.0 ** ((source.bias if source.mantissa else 1 - operand.mantissa) - operand.bias)
 
-    def register(self, word: Value, field: int, addend: Value | float) -> Value:
-        source, operand, at, gain = self.source, self.operand, field * self.source.bits, self._gain
+    def register(self, word: Value, at: int, addend: Value | float) -> Value:
+        source, operand, gain = self.source, self.operand, self._gain
         if source.bits == operand.bits:
             return word
         if self._to_sign_and_magnitude:
-            # Code c stands for c - 8. Below 8 its magnitude is (c ^ 7) + 1, and from 8 on it is c & 7.
-            is_negative = _move(~word, at + 3, 1, 0, operand)
-            return (_move(word, at, 3, 0, operand) ^ is_negative * 0x87) + is_negative
+            # An int4 code c stands for c - 8. Below 8 its magnitude is (c ^ 7) + 1, and from 8 on c & 7.
+            size = source.bits - 1
+            is_negative = _move(~word, at + size, 1, 0, operand)
+            return (_move(word, at, size, 0, operand) ^ is_negative * (0x7F + (1 << size))) + is_negative
         if (source.operand, operand.operand) == ("e2m1", "bf16"):
             # One multiplication puts a copy of the code at the sign, and another at the exponent's low bits.
             copies = (word >> at // 8 * 8 & 0x000F000F << at % 8) * (0x1040 >> at % 8)
@@ -202,7 +203,8 @@ class _Widening:
             placed = _widen_floats(word, at, source, operand)
         elif operand.bits == 16:
             # A code counts in subnormals anywhere in the low byte, which spares a shift.
-            placed, gain = _move(word, at, source.bits, at % 8, operand), gain / 2 ** (at % 8)
+            to = at % 8 if at % 8 + source.bits <= 8 else 0
+            placed, gain = _move(word, at, source.bits, to, operand), gain / 2**to
         else:
             to = 0 if operand.mantissa else operand.bits - source.bits
             placed = _move(word, at, source.bits, to, operand)

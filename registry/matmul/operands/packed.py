@@ -3,9 +3,11 @@
 A subclass says how wide a code is, which tables there are, and how a code becomes a number. Its buffers, its
 stages and its way through every main loop follow from that.
 
-The codes are `w[n, bytes]`, each row padded to whole 16 bytes. A lane gets one 32-bit word of each 16 bytes,
-which makes `fields` registers for the MMA. So within 16 bytes, code `e * fields + f` is weight `f * each +
-e`, where `each` is how many values 16 bytes of an MMA operand hold. A table is `[groups, padded n]`.
+The codes are `w[n, bytes]`, in runs of the fewest 16-byte chunks that hold a whole number of them: one, or
+three for codes of 3 or 6 bits, and so on. A chunk has `each` elements as wide as the MMA's. Element `e` of
+the run's chunks, read in turn from the lowest bit, holds the weights `e`, `each + e`, `2 * each + e` and so
+on: its `fields`. So a lane, which gets one 32-bit word of each chunk, masks a whole register for the MMA out
+of one word, or out of two where a field straddles chunks. A table is `[groups, padded n]`.
 """
 
 import math
@@ -49,7 +51,7 @@ class Unpacking(NamedTuple):
     """How one group of each of a lane's rows reaches the MMA, and what is left to apply after it."""
 
     register: Callable[[Value, int, int], Value]
-    """From a word of codes, a field of it and the row."""
+    """From a word of codes, the bit of each element at which the field starts, and the row."""
     factors: Factors = Factors()
 
 
@@ -58,7 +60,7 @@ class PackedRows(WeightOperand):
     @property
     @abstractmethod
     def bits(self) -> int:
-        """Of a code: a power of two."""
+        """Of a code."""
 
     @property
     @abstractmethod
@@ -97,7 +99,7 @@ class PackedRows(WeightOperand):
 
     @property
     def fields(self) -> int:
-        return self.mma_bits // self.bits
+        return self.slice_columns * self.mma_bits // (8 * CHUNK_BYTES)
 
     @property
     def row_bytes(self) -> int:
@@ -105,7 +107,7 @@ class PackedRows(WeightOperand):
 
     @property
     def codes(self) -> GlobalMatrix:
-        return GlobalMatrix("w", u8, -(-self.k // self.slice_columns) * CHUNK_BYTES)
+        return GlobalMatrix("w", u8, -(-self.k // self.slice_columns) * self.slice_columns * self.bits // 8)
 
     @property
     def names(self) -> Sequence[str]:
@@ -122,7 +124,7 @@ class PackedRows(WeightOperand):
 
     def rules(self, c: GemmConfig) -> Rules:
         mma_k = 8 * FRAGMENT_BYTES // self.mma_bits
-        least = max(2 * mma_k, 8 * FRAGMENT_BYTES // self.bits)
+        least = max(2 * mma_k, self.slice_columns, min(8 * FRAGMENT_BYTES // self.bits, 64))
         most = max(least, mma_k * (16 if c.engine == "wgmma" and c.tile_m <= LOW_TILE else 8))
         depths = [least << i for i in range(4) if least << i <= most]
         yield c.tile_k in depths, f"tile_k is one of {depths}"
@@ -137,22 +139,36 @@ class PackedRows(WeightOperand):
 
     @property
     def slice_columns(self) -> int:
-        return 8 * CHUNK_BYTES // self.bits
+        return math.lcm(self.bits, 8 * CHUNK_BYTES) // self.bits
+
+    def field(self, index: int, word_of: Callable[[int], Value]) -> tuple[Value, int]:
+        """A word that has this field of each element, and at which bit. `word_of` takes a chunk's number."""
+        chunk, at = divmod(index * self.bits, self.mma_bits)
+        if (left := self.mma_bits - at) >= self.bits:
+            return word_of(chunk), at
+        low = sum((1 << left) - 1 << start for start in range(0, 32, self.mma_bits))
+        return word_of(chunk) >> at & low | word_of(chunk + 1) << left & (low ^ 0xFFFFFFFF), 0
 
     def row_reader(self, buffers: Mapping[str, Pointer], row: Value) -> RowReader:
         start, each = buffers[self.codes.name][row], self.slice_columns // self.fields
         length, scale = math.gcd(self.k, 16), self.final_scale(buffers, on_tensor_cores=False)
+        nbytes = self.slice_columns * self.bits // 8
 
         def read(index: Value) -> Iterator[WeightRun]:
-            words = load_words(start + index * CHUNK_BYTES, 4)
+            run = start + index * nbytes
+            words = [word for at in range(0, nbytes, CHUNK_BYTES) for word in load_words(run + at, 4)]
+
+            def code(column: int) -> Value:
+                lane, element_at = divmod(column % each * self.mma_bits, 32)
+                word, at = self.field(column // each, lambda chunk: words[4 * chunk + lane])
+                return word >> element_at + at & (1 << self.bits) - 1
+
             for first in range(0, self.slice_columns, length):
                 column = index * self.slice_columns + first
                 if first % (self.group or self.slice_columns) == 0:
                     group = minimum(column, self.k - 1) // self.group if self.group else 0
                     entries = {name: t.load(buffers[name][group, row]) for name, t in self.tables.items()}
-                places = (j % each * self.fields + j // each for j in range(first, first + length))
-                starts = (place * self.bits for place in places)
-                codes = [words[at // 32] >> at % 32 & (1 << self.bits) - 1 for at in starts]
+                codes = [code(j) for j in range(first, first + length)]
                 yield WeightRun(column, [_scaled(self.value(code, entries), scale) for code in codes])
 
         return read
@@ -172,7 +188,7 @@ class PackedDecoder(WeightDecoder):
 
     @abstractmethod
     def read_words(self, byte: int) -> Fragments:
-        """32 bytes of each row of the k-tile."""
+        """32 bytes of each row of the k-tile. If only 16 are left, both halves are those."""
 
     @abstractmethod
     def find_entries(self, table: str, k: int) -> Entries:
@@ -198,13 +214,12 @@ class PackedDecoder(WeightDecoder):
         return self._groups[group]
 
     def decode(self, k: int) -> Fragments:
-        fields, unpacking = self.w.fields, self.unpacking(k)
-        index, first = divmod(k * self.w.mma_bits // (8 * FRAGMENT_BYTES), fields)
-        words = self.words(index * FRAGMENT_BYTES)
+        w, unpacking = self.w, self.unpacking(k)
+        first = k * w.mma_bits // (8 * CHUNK_BYTES)
 
         def register(row: int, half: int) -> Value:
-            word, field = divmod(2 * first + half, fields)
-            return unpacking.register(words[row, word], field, row)
+            word, at = w.field(first + half, lambda i: self.words(i // 2 * FRAGMENT_BYTES)[row, i % 2])
+            return unpacking.register(word, at, row)
 
         return Fragments.of(self.rows.stop, register)
 
@@ -225,11 +240,19 @@ class _TileDecoder(PackedDecoder):
         self._tiles, self._reader = codes.tiles, FragmentReader(b, codes.tiles, "a", tile.n, tile.first_n)
         self._tables = {t.table.name: t for t in tables if isinstance(t, TablePlane)}
         self._work, self._own = tile.work, tile.first_n + b.lane // 4
+        if self._tiles.panel_bytes == CHUNK_BYTES:
+            self._last_chunk = self._tiles.offset_of(tile.first_n + b.lane % 16)
         if not w.group:
             self.unpacking(0)
 
     def peek(self, stage: Index) -> Fragments:
-        return self._reader.read(self._tiles.stage(stage), 0)
+        return self._read(stage, 0)
+
+    def _read(self, stage: Index, byte: int) -> Fragments:
+        tile, column = self._tiles.stage(stage), byte // self._tiles.dtype.bytes
+        if column + tile.chunk_columns < tile.columns:
+            return self._reader.read(tile, column)
+        return Fragments.load({row: tile.at(self._last_chunk, row, column) for row in self.rows[::2]}, "a")
 
     def take(self, stage: Index, k_tile: Value, peeked: Fragments | None = None) -> None:
         self._stage, self._k_tile, self._words = stage, k_tile, {0: peeked} if peeked else {}
@@ -237,7 +260,7 @@ class _TileDecoder(PackedDecoder):
             self._groups = {}
 
     def read_words(self, byte: int) -> Fragments:
-        return self._reader.read(self._tiles.stage(self._stage), byte // self._tiles.dtype.bytes)
+        return self._read(self._stage, byte)
 
     def find_entries(self, table: str, k: int) -> Entries:
         if self.w.group:

@@ -141,7 +141,7 @@ VARIANTS = (
         "MixedGemm",
         matmul_family(MixedGemm),
         tuple(options_of(MixedGemm)),
-        "y = epilogue(x @ w.T), with scaled int4, int8, FP4 or FP8 weights and x of 4 to 16 bits",
+        "y = epilogue(x @ w.T), with scaled int1 to int8, FP4 or FP8 weights and x of 4 to 16 bits",
         "weights widened in registers for wgmma or mma; each group's accumulators are scaled after the MMA",
     ),
 )

@@ -24,9 +24,9 @@ class TwoBits(PackedRows):
         return {"steps": TableType(f16, lambda entry: entry.load().to(f32))}
 
     def unpack(self, entries, b, rows):
-        def register(word, field, row):
+        def register(word, at, row):
             # Under the exponent of 256, a code counts in quarters.
-            quarters = (word >> 2 * field & 0x00030003 | 0x5C005C00).view(f16x2)
+            quarters = (word >> at & 0x00030003 | 0x5C005C00).view(f16x2)
             return fma(quarters - 256.0, 4.0, -1.5).view(u32)
 
         return Unpacking(register, Factors(scales=entries["steps"]))

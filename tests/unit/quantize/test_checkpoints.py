@@ -130,7 +130,9 @@ def test_the_byte_of_a_nan_is_refused():
         mixed.pack("n=1,k=2,scales=e4m3", [[0, 0]], np.uint8([[0x7F]]))
 
 
-@pytest.mark.parametrize(("bits", "group", "act_order"), [(4, GROUP, False), (4, GROUP, True), (8, K, False)])
+@pytest.mark.parametrize(
+    ("bits", "group", "act_order"), [(4, GROUP, False), (4, GROUP, True), (8, K, False), (5, GROUP, False)]
+)
 def test_packed_integers_of_compressed_tensors(bits, group, act_order):
     rng, half = np.random.default_rng(0), 1 << bits - 1
     q, zeros = rng.integers(-half, half, (N, K)), rng.integers(-half, half, (N, K // group))
@@ -217,7 +219,7 @@ def test_torch_tensors_of_types_that_numpy_lacks():
             compressed() | {"config_groups": {"a": {"weights": NVFP4}, "b": {"weights": {"num_bits": 8}}}},
             "one kind",
         ),
-        ({}, compressed(num_bits=3), "num_bits is 4 or 8"),
+        ({}, compressed(num_bits=3, type="float"), "num_bits is 4 or 8"),
         ({}, {"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "W4A8_AWQ"),
         ({}, {"quant_method": "awq", "version": "gemv"}, "gemv"),
         ({}, {"quant_method": "bitsandbytes"}, "bitsandbytes"),

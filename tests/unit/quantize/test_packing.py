@@ -37,11 +37,10 @@ def test_plain_arrays(scheme):
 
 def words(values, bits, order=None):
     """Each row's values in int32 words: field i holds value `order[i]`."""
-    each = 32 // bits
-    packed = np.zeros((len(values), values.shape[1] // each), np.uint32)
-    for field, source in enumerate(order or range(each)):
-        packed |= values[:, source::each].astype(np.uint32) << np.uint32(bits * field)
-    return packed.view(np.int32)
+    ordered = values.reshape(len(values), -1, len(order))[..., order] if order else values
+    stream = (ordered[..., None] >> np.arange(bits) & 1).reshape(len(values), -1)
+    padded = np.ascontiguousarray(np.pad(stream, ((0, 0), (0, -stream.shape[1] % 32))))
+    return np.packbits(padded, axis=1, bitorder="little").view(np.int32)
 
 
 def quantised(bits):
@@ -118,7 +117,7 @@ def test_arrays_that_do_not_fit_are_refused(layer, arrays, reason):
         ({"g_idx": np.arange(K) % 4}, "act-order"),
         ({"g_idx": np.arange(K) // 32}, "check group_size"),
         ({"group_size": 128}, "in groups of 128"),
-        ({"bits": 3}, "4 and 8 bits"),
+        ({"bits": 5}, "2, 3, 4 and 8 bits"),
         ({"bits": 8}, "must have the shape"),
         ({"qweight": np.zeros((32, N))}, "matrix of int32"),
         ({"n": 8}, "the checkpoint decides n"),

@@ -198,7 +198,7 @@ def test_the_ranks_products_make_the_whole(act_order, device):
         (lambda: Weight(MATRIX, "q4_k"), "must be uint8"),
         (lambda: Weight([[1.0]]), "rows must be an array"),
         (lambda: Weight.quantize(MATRIX, "q4"), "unknown format"),
-        (lambda: Weight.quantize(MATRIX, "weights=int3"), "weights"),
+        (lambda: Weight.quantize(MATRIX, "weights=int9"), "weights"),
         (lambda: Weight.quantize(MATRIX, "group=32,bias"), "no bias or output"),
         (lambda: Weight.quantize(MATRIX[0], "q8_0"), r"must be \[n, k\]"),
         (lambda: Weight.quantize(MATRIX[:, :100], "q8_0"), "multiple of 32"),

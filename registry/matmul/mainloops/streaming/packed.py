@@ -25,7 +25,7 @@ from ptxgen.registry.matmul.mainloops.streaming.plan import packed_plan
 from ptxgen.registry.matmul.mainloops.tiled import fits_shared, lane_columns, load_x_scales, ones, scaled
 from ptxgen.registry.matmul.operands.base import Rules
 from ptxgen.registry.matmul.operands.dense import to_tf32
-from ptxgen.registry.matmul.operands.packed import FRAGMENT_BYTES, PackedDecoder, PackedRows
+from ptxgen.registry.matmul.operands.packed import PackedDecoder, PackedRows
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.stages import BARRIER_BYTES, Entries
 from ptxgen.targets import Target
@@ -42,7 +42,7 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     assert isinstance(w, PackedRows)
     yield target.sm >= 80, "mma with swap needs sm_80"
     yield c.tile_m in (8, 16) and c.tile_n == ROWS, f"mma with swap has a tile of 8 or 16 x {ROWS}"
-    least = max(_LINE // w.mma_bits, FRAGMENT_BYTES // w.bits, 1) * 8 * WARPS
+    least = max(8 * _LINE // w.mma_bits, w.slice_columns) * WARPS
     depths = [depth for depth in (256, 512, 1024, 2048, 4096, 8192) if least <= depth <= 32768 // w.mma_bits]
     yield c.tile_k in depths, f"tile_k is one of {depths}"
     yield w.k % own == 0, f"mma with swap needs a multiple of {own} for k"
@@ -173,7 +173,9 @@ class _StreamDecoder(PackedDecoder):
         self._entries = {name: t[self._half, k_tile, 0, self.b.lane // 4] for name, t in self.tables.items()}
 
     def read_words(self, byte: int) -> Fragments:
-        return Fragments.load({0: self._stage + byte}, "a")
+        is_last = byte + CHUNK_BYTES == self.cta.config.tile_k // WARPS * self.w.bits // 8
+        offset = byte - self.b.lane // 16 * CHUNK_BYTES if is_last else byte
+        return Fragments.load({0: self._stage + offset}, "a")
 
     def find_entries(self, table: str, k: int) -> Entries:
         group = k // self.w.group if self.w.group else 0
