@@ -45,7 +45,8 @@ FAMILIES: dict[str, list[General]] = {
         General("MixedGemm"),
     ],
     "Mixture of experts (MoE)": [
-        General(name) for name in ("TopKRouting", "ExpertSort", "ExpertGemm", "ExpertGemv", "ExpertCombine")
+        General(name)
+        for name in "TopKRouting LinearRouting ExpertSort ExpertGemm ExpertGemv ExpertCombine".split()
     ],
     "Attention": [
         General("FlashAttention", "AttentionTensorCore", "Attention MultiHeadAttention"),

@@ -6,7 +6,7 @@ from ptxgen.registry.ops.experts import moe
 from ptxgen.registry.ops.gemm import gemm
 from ptxgen.registry.ops.norms import layer_norm, rms_norm, softmax
 from ptxgen.registry.ops.pointwise import elementwise, rope, swiglu
-from ptxgen.registry.ops.routing import route
+from ptxgen.registry.ops.routing import linear_route, route
 from ptxgen.registry.ops.sampling import argmax, sample
 from ptxgen.registry.ops.warming import warm_up
 from ptxgen.registry.ops.weights import embedding, linear
@@ -21,6 +21,7 @@ __all__ = [
     "gemm",
     "layer_norm",
     "linear",
+    "linear_route",
     "moe",
     "quantize",
     "rms_norm",

@@ -32,6 +32,7 @@ class KernelType(StrEnum):
     EXPERT_GEMM = "ExpertGemm"
     EXPERT_GEMV = "ExpertGemv"
     TOP_K_ROUTING = "TopKRouting"
+    LINEAR_ROUTING = "LinearRouting"
     EXPERT_SORT = "ExpertSort"
     EXPERT_COMBINE = "ExpertCombine"
 

@@ -91,6 +91,10 @@ def _routes(logits: Any, top_k: int, **_: Any) -> Any:
 
 
 _MASKS = "float? scale=None, int window=0, float soft_cap=0.0"
+_ROUTING = (
+    'int top_k, bool normalize=True, str scoring="softmax", Tensor? bias=None, int groups=1, int top_groups=1,'
+    " float scale=1.0"
+)
 _SCALES = "float? k_scale=None, float? v_scale=None"
 _ROPE = (
     "int? rotary_size=None, Tensor? factors=None, float magnitude=1.0, int[]? sections=None,"
@@ -208,7 +212,18 @@ _define(
     ops.decode_attention,
     _alike,
 )
-_define("route(Tensor logits, int top_k, bool normalize=True) -> (Tensor, Tensor)", ops.route, _routes)
+_define(f"route(Tensor logits, {_ROUTING}) -> (Tensor, Tensor)", ops.route, _routes)
+_define(
+    f"linear_route(Tensor x, Tensor w, {_ROUTING}, Tensor? w_bias=None) -> (Tensor, Tensor)",
+    ops.linear_route,
+    _routes,
+)
+_define(
+    f"rms_norm_linear_route(Tensor x, Tensor gamma, Tensor w, {_ROUTING}, Tensor? w_bias=None, float eps=1e-05)"
+    " -> (Tensor, Tensor, Tensor)",
+    ops.linear_route,
+    lambda x, **named: (*_routes(x, **named), _alike(x)),
+)
 _define(
     "moe(Tensor x, Tensor ids, Tensor weights, Tensor w_gate, Tensor w_up, Tensor w_down, str? format=None,"
     " str? down_format=None, str? up_format=None, Tensor?[]? tables=None) -> Tensor",

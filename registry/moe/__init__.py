@@ -1,8 +1,10 @@
 """Mixtures of experts (MoE): routing, the experts' products, and combining their results."""
 
 from ptxgen.registry.matmul.variants.quantized import BEST
-from ptxgen.registry.moe import experts, router, routing
+from ptxgen.registry.moe import experts, linear_router, router, routing
 from ptxgen.variant import Variant
+
+_ROUTING = "experts top_k normalize dtype strided scoring bias bias_dtype groups top_groups scale".split()
 
 VARIANTS = (
     Variant(
@@ -35,9 +37,16 @@ VARIANTS = (
     Variant(
         "TopKRouting",
         router.ROUTE,
-        ["experts", "top_k", "normalize", "dtype", "strided"],
-        "ids = the top_k largest logits, best first; weights = their softmax",
+        _ROUTING,
+        "ids = the top_k best experts by the softmax or sigmoid of logits; weights = their scores",
         "a warp for each token",
+    ),
+    Variant(
+        "LinearRouting",
+        linear_router.LINEAR_ROUTE,
+        [*_ROUTING, "m", "k", "w_dtype", "w_bias", "w_bias_dtype", "norm", "gamma_dtype", "epsilon"],
+        "TopKRouting on the logits x @ w.T, with RMSNorm first if it is asked for",
+        "a CTA for a few logits of each token; the last to finish makes the choice",
     ),
     Variant(
         "ExpertSort",

@@ -82,6 +82,8 @@ kernels:
   - {kernel: ExpertGemm, m: [16, 512], n: 1536, k: 2048, experts: 128, routing: [contiguous, indexed], dtype: bf16}
   - {kernel: ExpertGemv, m: 2, n: 37, k: 512, experts: 3, format: [q4_k, q8_0, mxfp4, f16], index_dtype: [s32, s64]}
   - {kernel: TopKRouting, experts: [8, 256], top_k: 8, normalize: [false, true], dtype: bf16}
+  - {kernel: TopKRouting, experts: 256, top_k: 8, scoring: [softmax, sigmoid], bias: true, groups: 8, top_groups: 4, scale: 2.5}
+  - {kernel: LinearRouting, m: [1, 4], k: 2880, experts: 128, top_k: 4, dtype: bf16, w_dtype: bf16, w_bias: true, norm: [false, true]}
   - {kernel: ExpertCombine, n: 70, top_k: 3, sorted: [false, true], dtype: [f32, bf16]}
 
   # Weights with separate scales: W4A16, AWQ, W8A16, W4A8, W8A8 in int8 and FP8, MXFP4, NVFP4 and W4A4

@@ -21,8 +21,8 @@ PACKAGES = {
         PtxgenError UsageError EmitError UnsupportedError DeviceError SimulatorError
     """,
     "ptxgen.ops": """
-        linear embedding gemm moe route rms_norm layer_norm softmax rope swiglu quantize elementwise
-        attention decode_attention cache_write argmax sample warm_up
+        linear embedding gemm moe route linear_route rms_norm layer_norm softmax rope swiglu quantize
+        elementwise attention decode_attention cache_write argmax sample warm_up
     """,
     "ptxgen.epilogue": """
         Epilogue READY_MADE option Tail Term Scalar DeviceScalar PerRow PerColumn Tensor

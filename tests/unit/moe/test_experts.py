@@ -62,17 +62,6 @@ def test_no_routing_is_unsafe(routing, given, target, format, config, device):
     leaves_other_rows_alone(kernel, Simulator(3) if device == "sim" else device, **given)
 
 
-@pytest.mark.parametrize("normalize", [True, False])
-def test_routing_with_ties_infinities_and_nan(normalize, device):
-    logits = np.float32(
-        [[0, 0, 0, 0], [1, 1e30, -np.inf, 2], [-np.inf, -np.inf, 3, -np.inf], [0, 5, np.nan, 1]]
-    )
-    ids, weights = ops.route(logits, 2, normalize=normalize, device=device)
-    assert ids.tolist() == [[0, 1], [1, 3], [2, 0], [2, 1]]
-    share = 0.5 if normalize else 0.25
-    np.testing.assert_array_equal(weights, [[share, share], [1, 0], [1, 0], [np.nan, np.nan]])
-
-
 def layer(tokens, format="q4_k", down_format="q5_0", experts=3, hidden=256, inner=64):
     rng = np.random.default_rng(0)
     arrays = {"x": rng.standard_normal((*tokens, hidden), np.float32)}

@@ -96,7 +96,9 @@ def cases(torch_device):
             (q[:, :, 0], k.contiguous(), v.contiguous(), tensor([5, 5])),
             attend(q[:, :, :1].float(), k.float(), v.float())[:, :, 0],
         ),
-        "route": ((x, 2), x.topk(2).indices),
+        "route": ((x, 2, True, "sigmoid", weight, 1, 1, 2.5), (x.sigmoid() + weight).topk(2).indices),
+        "linear_route": ((x[0], other[0], 2), (x[0] @ other[0].T).topk(2).indices),
+        "rms_norm_linear_route": ((x[0], weight, other[0], 2), (x[0] * weight @ other[0].T).topk(2).indices),
         "moe": (
             (x[0], *routes, experts, experts, experts, "q8_0"),
             F.silu(x[0] @ dense.T) * (x[0] @ dense.T) @ dense.T / 4,
