@@ -45,8 +45,8 @@ FAMILIES: dict[str, list[General]] = {
         General("MixedGemm"),
     ],
     "Mixture of experts (MoE)": [
-        General(name)
-        for name in "TopKRouting LinearRouting ExpertSort ExpertGemm ExpertGemv ExpertCombine".split()
+        *(General(name) for name in ("TopKRouting", "LinearRouting", "ExpertSort", "ExpertMatmul")),
+        *(General(name) for name in ("ExpertGemm", "ExpertGemv", "ExpertCombine")),
     ],
     "Attention": [
         General("FlashAttention", "AttentionTensorCore", "Attention MultiHeadAttention"),

@@ -116,6 +116,11 @@ def element_type(default: DType, help: str, among: Sequence[DType] = (f32, f16, 
     return parsed(default, help, parse, [dtype.name for dtype in among])
 
 
+def optional_type(help: str) -> DType | None:
+    """The type of an array of floats that a kernel may do without."""
+    return choice(None, help, {"none": None, **{dtype.name: dtype for dtype in (f32, f16, bf16)}})
+
+
 def _number(given: object, expected: str) -> float:
     try:
         number = (

@@ -29,6 +29,7 @@ class KernelType(StrEnum):
     MIXED_GEMM = "MixedGemm"
 
     # Mixture of experts
+    EXPERT_MATMUL = "ExpertMatmul"
     EXPERT_GEMM = "ExpertGemm"
     EXPERT_GEMV = "ExpertGemv"
     TOP_K_ROUTING = "TopKRouting"

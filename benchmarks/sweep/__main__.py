@@ -12,12 +12,13 @@ from typing import Any, TextIO
 
 from benchmarks.sweep.cases import OURS, SweepCase, SweepFamily
 from benchmarks.sweep.matmul import MATMUL_FAMILIES
+from benchmarks.sweep.moe import MOE_FAMILIES
 from benchmarks.sweep.report import WORST_SHOWN, record, summary
 from benchmarks.sweep.workers import CaseResult, measure
 from ptxgen import PtxgenError
 from ptxgen.runtime import resolve_device
 
-FAMILIES = {family.name: family for family in MATMUL_FAMILIES}
+FAMILIES = {family.name: family for family in (*MATMUL_FAMILIES, *MOE_FAMILIES)}
 _MAX_JOBS = 16
 """Each worker holds a CUDA context and the buffers of one case."""
 

@@ -20,6 +20,8 @@ class ModelShapes(NamedTuple):
     """0 for latent attention (MLA), which has no heads of keys and values."""
     head_size: int
     vocabulary: int
+    experts: int = 0
+    top_k: int = 0
 
     def matrices(self) -> dict[str, tuple[int, int]]:
         """The n and k of each linear layer."""
@@ -43,11 +45,11 @@ MODELS = (
     ModelShapes("Qwen2.5-7B", 3584, 18944, 28, 4, 128, 152064),
     ModelShapes("Phi-3-mini", 3072, 8192, 32, 32, 96, 32064),
     ModelShapes("Gemma-3-12B", 3840, 15360, 16, 8, 256, 262144),
-    ModelShapes("gpt-oss-20b", 2880, 2880, 64, 8, 64, 201088),
-    ModelShapes("Qwen3-30B-A3B", 2048, 768, 32, 4, 128, 151936),
-    ModelShapes("Qwen3.5-35B-A3B", 2048, 512, 16, 2, 256, 248320),
-    ModelShapes("GLM-4.7-Flash", 2048, 1536, 20, 0, 576, 154880),
-    ModelShapes("DeepSeek-V3", 7168, 2048, 128, 0, 576, 129280),
+    ModelShapes("gpt-oss-20b", 2880, 2880, 64, 8, 64, 201088, 32, 4),
+    ModelShapes("Qwen3-30B-A3B", 2048, 768, 32, 4, 128, 151936, 128, 8),
+    ModelShapes("Qwen3.5-35B-A3B", 2048, 512, 16, 2, 256, 248320, 256, 8),
+    ModelShapes("GLM-4.7-Flash", 2048, 1536, 20, 0, 576, 154880, 64, 4),
+    ModelShapes("DeepSeek-V3", 7168, 2048, 128, 0, 576, 129280, 256, 8),
 )
 
 
@@ -89,6 +91,8 @@ class SweepFamily:
     """From a case and the command's options to the inputs that all entrants share."""
     entrants: Mapping[str, str]
     """From those inputs to an `Entrant`, for `OURS` and for each peer."""
+    footprint: Callable[[SweepCase], float] | None = None
+    """The bytes of GPU memory that checking a case takes, if that can be a large part of a card's."""
 
     def cases(self, seed: int, count: int) -> list[SweepCase]:
         """More cases of one seed begin with the same ones."""

@@ -1,6 +1,7 @@
 """The peers of `ops.linear`, each set up as a server would, so that it takes its fast path."""
 
 import json
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -8,9 +9,11 @@ from torch.nn import functional
 from benchmarks.sweep.cases import Entrant
 from benchmarks.sweep.products import PERIOD, QUANTIZED, LinearInputs, on_tensors, repeated
 from ptxgen import ops
+from ptxgen.mixed import Layer
 from ptxgen.registry.quantize.weight import layer_in
 
 _HUMMING_TYPES = {"e2m1": "float4e2m1", "e4m3": "float8e4m3", "e8m0": "float8e8m0", "bf16": "bfloat16"}
+_HUMMING_TYPES["f32"] = "float32"
 _FP8_BLOCK = 128
 _SCALE_ALIGNMENT = 4
 """Both FP8 peers want each run of f32 scales to be a multiple of 16 bytes."""
@@ -30,12 +33,10 @@ def llama_cpp(p: LinearInputs) -> Entrant:
     )
 
 
-def humming(p: LinearInputs) -> Entrant:
-    from humming.forward import humming_forward
+def humming_layer(ours: Layer, n: int, distinct: torch.Tensor, **more: Any) -> Any:
+    """With our scheme, and as yet without weights."""
     from humming.layer import HummingLayer
-    from humming.tune import get_heuristics_config
 
-    ours, (m, k) = layer_in(p.w.scheme), p.x.shape
     weights, scales, activations = (
         _HUMMING_TYPES.get(name, name)
         for name in (ours.weights, ours.scales, ours.activations if ours.scales_x else "bf16")
@@ -43,16 +44,26 @@ def humming(p: LinearInputs) -> Entrant:
     scheme = {"dtype": weights, "scale_dtype": scales, "group_size": ours.group}
     if ours.tensor_scale:
         scheme["scale_2_type"] = "tensor"
-    with p.x.device:
-        layer = HummingLayer(
-            shape_n=p.n,
-            shape_k=k,
+    if ours.block > 1:
+        scheme["group_size_n"] = ours.block
+    with distinct.device:
+        return HummingLayer(
+            shape_n=n,
+            shape_k=distinct.shape[1],
             weight_config=scheme,
-            input_config={"dtype": activations},
+            input_config={"dtype": activations, "group_size": ours.x_group},
             pad_n_to_multiple=256,  # its tiles must divide n and k
             pad_k_to_multiple=128,
-            torch_dtype=p.x.dtype,
+            torch_dtype=torch.bfloat16,
+            **more,
         )
+
+
+def humming(p: LinearInputs) -> Entrant:
+    from humming.forward import humming_forward
+    from humming.tune import get_heuristics_config
+
+    layer, m = humming_layer(layer_in(p.w.scheme), p.n, p.distinct), len(p.x)
     schema = layer.weight_schema
     few = schema.quant_tensor(p.distinct, schema, p.x.dtype)
     distinct = schema.dequant_tensors(few)

@@ -50,11 +50,19 @@ class LinearInputs:
             raise ValueError(f"the result has the shape {tuple(y.shape)}.")
         weights = self.distinct if distinct is None else distinct.float()
         for rows, got in zip(self.x.split(_ROWS_AT_ONCE), y.split(_ROWS_AT_ONCE), strict=True):
-            expected = repeated(rows.float() @ weights.T, self.n, axis=1)
-            errors = (got.float() - expected).abs() / expected.square().mean(1, keepdim=True).sqrt()
-            row, element = errors.square().mean(1).sqrt().max().item(), errors.max().item()
-            if not (row <= limit and element <= _OUTLIER * limit):
-                raise ValueError(f"wrong numbers: a row errs by {row:.2g}, and an element by {element:.2g}.")
+            require_close(got, repeated(rows.float() @ weights.T, self.n, axis=1), limit)
+
+
+def require_close(got: torch.Tensor, expected: torch.Tensor, limit: float) -> None:
+    errors = (got.float() - expected).abs_() / expected.square().mean(1, keepdim=True).sqrt()
+    row, element = errors.square().mean(1).sqrt().max().item(), errors.max().item()
+    if not (row <= limit and element <= _OUTLIER * limit):
+        raise ValueError(f"wrong numbers: a row errs by {row:.2g}, and an element by {element:.2g}.")
+
+
+def picked(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """`tensor[rows]`. It moves bits: torch cannot index every FP8 type."""
+    return tensor.view(_INTEGERS[tensor.itemsize])[rows].view(tensor.dtype)
 
 
 def repeated(tensor: torch.Tensor, count: int, axis: int = 0) -> torch.Tensor:
@@ -64,7 +72,7 @@ def repeated(tensor: torch.Tensor, count: int, axis: int = 0) -> torch.Tensor:
 
 
 @functools.cache
-def _distinct_rows(kind: str, k: int) -> tuple[Weight, np.ndarray]:
+def distinct_rows(kind: str, k: int) -> tuple[Weight, np.ndarray]:
     rng = np.random.default_rng(k)
     if kind in SCHEMES:
         weight = Weight.quantize(rng.standard_normal((PERIOD, k), np.float32) * 0.05, SCHEMES[kind])
@@ -75,7 +83,7 @@ def _distinct_rows(kind: str, k: int) -> tuple[Weight, np.ndarray]:
 
 def prepare(case: SweepCase, options: Mapping[str, Any], device: str = "cuda") -> LinearInputs:
     m, n, k = case.sizes
-    weight, values = _distinct_rows(case.kind, k)
+    weight, values = distinct_rows(case.kind, k)
     w = stored_in(weight.to(torch.device(device)))
     w = w._replace(w=repeated(w.w, n))
     if layer := layer_in(w.scheme):

@@ -10,10 +10,11 @@ import pkgutil
 import queue
 import statistics
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -23,6 +24,8 @@ from benchmarks.sweep.cases import OURS, SweepCase, SweepFamily
 
 PATIENCE_SECONDS = 120
 """How long one entrant may take over one step, compiling included."""
+_SHARED_GIGABYTES = 44
+"""What the large cases that are checked at one time may take together."""
 
 
 @dataclass
@@ -148,12 +151,21 @@ def measure(cases: Sequence[CaseResult], options: Mapping[str, Any], jobs: int) 
     for worker in workers:
         idle.put(worker)
 
+    gigabytes, in_turn = threading.Semaphore(_SHARED_GIGABYTES), threading.Lock()
+
     def warm_up(case: CaseResult) -> tuple[SweepWorker, CaseResult]:
+        footprint = case.family.footprint(case.case) if case.family.footprint else 0
+        shares = min(int(footprint // 1e9), _SHARED_GIGABYTES)
+        with in_turn if shares else nullcontext():
+            for _ in range(shares):
+                gigabytes.acquire()
         worker = idle.get()
         try:
             return worker, worker.run(case)
         finally:
             idle.put(worker)
+            if shares:
+                gigabytes.release(shares)
 
     try:
         with ThreadPoolExecutor(jobs) as threads:

@@ -46,15 +46,19 @@ class TileCopy:
         starts: Sequence[Pointer],
         exist: Sequence[Value | None],
         columns: Index | None = None,
+        among: range | None = None,
     ) -> None:
         """Copy rows that may lie anywhere. `starts` point to `column` in each of this thread's `rows`.
 
         Leave `columns` out if it is at least the tile's. It is signed: a negative count copies nothing.
+        With `among`, only those of the `rows` that are in it are copied.
         """
         left = None if columns is None else (self.b.value(columns) - self.column) * tile.dtype.bytes
         for panel in range(0, tile.columns, tile.panel_columns):
             nbytes = None if left is None else left - panel * tile.dtype.bytes
             for first, start, exists in zip(self.rows, starts, exist, strict=True):
+                if among is not None and first not in among:
+                    continue
                 with self.b.when(self._has_last if first == self.rows[-1] else None):
                     copy_chunk(self.b, self.chunk(tile, first, panel), start + panel, exists, nbytes)
 

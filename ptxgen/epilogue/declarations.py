@@ -34,6 +34,8 @@ class Frame:
     """Gives every buffer a leading axis. Each input's stride along it is a run-time size, which may be 0."""
     groups: Size | None = None
     """Gives per-column vectors and device scalars a leading axis, for rows that come in groups."""
+    group_strides: bool = False
+    """Makes each per-column vector's stride along that axis a run-time size."""
     row_strides: bool = False
     """Makes each tensor's row stride a run-time size."""
     period: int = 0
@@ -150,7 +152,7 @@ class Declarations:
             shape = [1]
         align = self._alignment(axes, shape, span, dtype)
         strides = list(dense_strides(shape))
-        if frame.row_strides and axes == "mn" and len(shape) == 2:
+        if len(shape) == 2 and (frame.row_strides if axes == "mn" else frame.group_strides):
             strides[0] = self.b.size(f"{name}_stride", multiple_of=align // dtype.bytes)
         if frame.batch is not None:
             shape = [frame.batch, *shape]

@@ -13,6 +13,7 @@ READY_MADE = {
     "bias_residual": "acc + bias + residual",
     "swiglu": "swiglu(acc)",
     "geglu": "geglu(acc)",
+    "clamped_swiglu": "g = minimum(gate, 7); g * sigmoid(1.702 * g) * (clamp(up, -7, 7) + 1)",
     "linear": _LINEAR,
     "linear_clamp": f"low: Scalar; high: Scalar; clamp({_LINEAR}, low, high)",
     "linear_bias": f"{_LINEAR} + bias",

@@ -223,6 +223,7 @@ class MemorySystem:
             raise m.finding("invalid", f"{buffer.label} is read-only.", ids[0], buffer.label)
         if self._early:
             self._require_grid_wait(ids, access, buffer, offsets, size)
+        m.environment.chain.note(buffer, access.writes)
         if access.writes and buffer.constant:
             m.environment.chain.record(buffer, offsets, size)
         if m.profile and buffer.writable:
@@ -251,7 +252,7 @@ class MemorySystem:
         self, ids: Array, access: Access, buffer: HeapBuffer, offsets: Array, size: int
     ) -> None:
         m, ordering = self.m, self.m.ordering
-        if access.writes or not buffer.constant:
+        if access.writes or not (buffer.constant or buffer.address in m.environment.chain.settled):
             waited = ordering.waited_for_grids(ids)
             if not waited.all():
                 problem = (

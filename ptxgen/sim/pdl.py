@@ -16,7 +16,7 @@ def _bytes(offsets: Array, size: int) -> Array:
 
 
 class GridChain:
-    """Tracks writes to constant buffers only, since no other buffer may be read before the wait at all."""
+    """Tracks writes to constant buffers only, since no other may be read before the wait unless settled."""
 
     def __init__(self) -> None:
         self._in_flight: dict[int, dict[str, Array]] = {}
@@ -24,10 +24,19 @@ class GridChain:
         self._written: dict[int, Array] = {}
         self.waited = False
         """Whether some CTA of the current grid waits before it lets the next grid start."""
+        self.released = False
+        """Whether any of its threads has run `griddepcontrol.launch_dependents`."""
+        self.settled: set[int] = set()
+        """The buffers that a grid read, after which it let the next one start, and that none wrote since."""
+        self._reads: set[int] = set()
+        self._writes: set[int] = set()
 
     def drain(self) -> None:
         """All earlier grids are over, as they are before a copy or a launch that is not dependent."""
         self._in_flight.clear()
+
+    def note(self, buffer: HeapBuffer, writes: bool) -> None:
+        (self._writes if writes else self._reads).add(buffer.address)
 
     def record(self, buffer: HeapBuffer, offsets: Array, size: int) -> None:
         if buffer.address not in self._written:
@@ -43,6 +52,8 @@ class GridChain:
         """The current grid becomes an earlier one."""
         if self.waited:
             self.drain()
+        self.settled = (self._reads if self.waited and self.released else self.settled) - self._writes
+        self._reads, self._writes, self.released = set(), set(), False
         for address, mask in self._written.items():
             masks = self._in_flight.setdefault(address, {})
             masks[entry] = mask | masks.get(entry, False)

@@ -20,6 +20,6 @@ def matmul(b: Builder, p: Matmul) -> None:
         elif argument == "indices":
             rows.declare_indices()
         else:
-            rows.declare_groups()
+            rows.declare_groups(p.w.n)
             workspaces = p.w.declare_workspaces(b, rows, c)
     MAIN_LOOPS[main_loop(c)].emit(b, p, c, Inputs(rows, x, w, workspaces))

@@ -27,6 +27,7 @@ _WORDS: dict[str, tuple[str, Any]] = {
     **{engine: ("engine", engine) for engine in ENGINES},
     "pingpong": ("pingpong", True),
     "swap": ("swap", True),
+    "trim": ("trim", True),
     **{scheduler: ("scheduler", scheduler) for scheduler in SCHEDULERS},
 }
 
@@ -63,6 +64,8 @@ class GemmConfig:
     split_k: int = 1
     blocks: int = 1
     """The CTAs that an SM must have room for."""
+    trim: bool = False
+    """A tile that its group of rows fills only in part takes fewer copies, and narrower MMAs."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -115,6 +118,13 @@ class GemmConfig:
     def sides(self) -> tuple[int, int]:
         """The tile as `wgmma` sees it: the side that it takes 64 at a time, and its width."""
         return (self.tile_n, self.tile_m) if self.swap else (self.tile_m, self.tile_n)
+
+    @property
+    def heights(self) -> range:
+        """The rows of x that a tile's MMAs may take. Each height has a main loop of its own."""
+        steps = (n for n in (4, 3, 2) if self.trim and self.tile_m % (16 * n) == 0)
+        step = self.tile_m // next(steps, 1)
+        return range(step, self.tile_m + 1, step)
 
     @property
     def consumers(self) -> int:

@@ -63,7 +63,7 @@ def _tiled(
     broken = {loop: first_broken(instruction_rules(p, loop, target)) for loop in loops}
     for loop in (loop for loop in loops if not broken[loop]):
         shapes = dict.fromkeys([*_shapes(p, loop, target), *(c for c in more if c.engine == loop)])
-        fitting = [c for c in shapes if _fits(p, c, target) and wanted(c)]
+        fitting = [c for c in shapes if fits(p, c, target) and wanted(c)]
         if valid := [c for shape in fitting for c in _schedules(p, shape) if is_valid(p, c, target)]:
             return [*_streaming(p, target), *sorted(valid, key=lambda c: sort_key(p, c, target))]
     if p.rows.gathered and is_valid(p, plain := simt.config(8), target):
@@ -72,10 +72,12 @@ def _tiled(
     raise UnsupportedError(f"no main loop takes this problem on {target}. {reasons}.")
 
 
-def _fits(p: Matmul, c: GemmConfig, target: Target) -> bool:
+def fits(p: Matmul, c: GemmConfig, target: Target) -> bool:
     if not is_valid(p, c, target):
         return False
-    return main_loop(c) == "streaming" or footprint(p, c, target) <= target.shared_bytes_each(c.blocks)
+    return main_loop(c) in ("streaming", "simt") or footprint(p, c, target) <= target.shared_bytes_each(
+        c.blocks
+    )
 
 
 def _was_released(p: Matmul, c: GemmConfig, target: Target) -> bool:
@@ -96,12 +98,12 @@ def _is_quick(p: Matmul, c: GemmConfig, target: Target) -> bool:
     return p.stages(c, target).x.takes_tma and not p.w.has_shifts
 
 
-def _with_stages(p: Matmul, c: GemmConfig, target: Target, most: int = 8) -> GemmConfig:
-    return next((d for n in range(most, 2, -1) if _fits(p, d := replace(c, stages=n), target)), c)
+def with_stages(p: Matmul, c: GemmConfig, target: Target, most: int = 8) -> GemmConfig:
+    return next((d for n in range(most, 2, -1) if fits(p, d := replace(c, stages=n), target)), c)
 
 
 def _for_small_m(p: Matmul, target: Target) -> list[GemmConfig]:
-    fitting = (c for c in _small_m_shapes(p, target) if _fits(p, c, target))
+    fitting = (c for c in _small_m_shapes(p, target) if fits(p, c, target))
     return sorted(fitting, key=lambda c: round(small_m_cycles(p, c)))
 
 
@@ -113,17 +115,17 @@ def _small_m_shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
         yield blocks.config(p.m)
     elif p.m <= 16:
         for k in (2048, 1024):
-            yield _with_stages(p, GemmConfig("mma", 8 if p.m <= 8 else 16, ROWS, k, swap=True), target, 16)
+            yield with_stages(p, GemmConfig("mma", 8 if p.m <= 8 else 16, ROWS, k, swap=True), target, 16)
     height = next(rows for rows in (8, 16, 32, 48, 64) if p.m <= rows)
     k = K_TILE if p.w.rescales else 1024 // p.x.bits if p.w.is_direct else 256 if height <= LOW_TILE else 128
     for m, (n, ctas) in product({height, min(height, 32)}, ((128, 1), (128, 2), (64, 2), (64, 3))):
         plain = GemmConfig("wgmma", m, n, k, swap=True, blocks=ctas)
         if not (is_valid(p, plain, target) and _is_quick(p, plain, target)):
             continue
-        tiles, deep = -(-p.w.n // n) * -(-p.m // m), _with_stages(p, plain, target)
+        tiles, deep = -(-p.w.n // n) * -(-p.m // m), with_stages(p, plain, target)
         if p.w.rescales and _NEARLY_ALL_SMS <= -(-p.w.n // 128) <= SMS_IN_CLUSTERS[1]:
             # Decoding sets the pace, so neither a deeper ring nor a second CTA on each SM helps.
-            yield from [_with_stages(p, plain, target, 4 if m <= 32 else 3)] * (ctas == 1)
+            yield from [with_stages(p, plain, target, 4 if m <= 32 else 3)] * (ctas == 1)
             continue
         yield deep
         if ctas == 1:
@@ -131,7 +133,7 @@ def _small_m_shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
         for splits in (2, 3, 4, 8):
             if tiles * splits <= ctas * SMS_IN_CLUSTERS[splits] and (splits != 3 or ctas == 1):
                 split = replace(plain, split_k=splits, scheduler="in_cluster")
-                yield _with_stages(p, split, target, deep.stages)
+                yield with_stages(p, split, target, deep.stages)
 
 
 def _wide_shapes(p: Matmul, target: Target) -> list[GemmConfig]:
@@ -145,7 +147,7 @@ def _wide_shapes(p: Matmul, target: Target) -> list[GemmConfig]:
     swapped = ((128, 256),) if p.x.bits == 8 else ((192, 64), (256, 64))
     shapes += [GemmConfig("wgmma", m, 128, k, cluster_n=j, swap=True) for m, k in swapped for j in (1, 2)]
     useful = (c for c in shapes if (c.cluster_m - 1) * c.tile_m < p.m and c.tile_m // 2 < p.m)
-    deep = (_with_stages(p, c, target, 6) for c in useful if is_valid(p, c, target))
+    deep = (with_stages(p, c, target, 6) for c in useful if is_valid(p, c, target))
     return [c for c in deep if c.stages > 2]
 
 
@@ -161,8 +163,8 @@ def _cluster_splits(p: Matmul, c: GemmConfig, target: Target) -> list[GemmConfig
     split = replace(c, split_k=splits, scheduler="in_cluster")
     if splits == 1 or not is_valid(p, replace(split, stages=3), target):
         return []
-    deep = _with_stages(p, split, target)
-    return [deep] if _fits(p, deep, target) else []
+    deep = with_stages(p, split, target)
+    return [deep] if fits(p, deep, target) else []
 
 
 def _schedules(p: Matmul, c: GemmConfig) -> Iterator[GemmConfig]:
@@ -242,8 +244,8 @@ def _coded_shapes(p: Matmul, loop: str) -> Iterator[GemmConfig]:
     elif loop == "wgmma" and not p.batch_invariant:
         for m, stages in product((8, 16, 32, 64, 96, 128, 192, 256), (6, 4, 3)):
             for k, cluster_n in (depth, 1), (2 * depth, 1) if m <= LOW_TILE else (depth, 2):
-                fits = k * stages <= _MAX_DEPTHS_AHEAD * depth and k <= 4 * (p.x.group or k)
-                if fits and m // 2 < max(p.m, 8):
+                is_short = k * stages <= _MAX_DEPTHS_AHEAD * depth and k <= 4 * (p.x.group or k)
+                if is_short and m // 2 < max(p.m, 8):
                     yield GemmConfig("wgmma", m, 128, k, stages, cluster_n=cluster_n, swap=True)
 
 

@@ -1,7 +1,8 @@
 """A product's inputs in global memory: how x is described, and the buffers of a kernel."""
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from ptxgen.blocks.tiles import CHUNK_BYTES
@@ -10,6 +11,7 @@ from ptxgen.expr import Size
 from ptxgen.ptx import Builder, Index, Pointer
 from ptxgen.ptx.pointers import dense_strides
 from ptxgen.registry.matmul.rows import Rows
+from ptxgen.registry.quantize.numbers import NUMBERS
 
 T = TypeVar("T")
 
@@ -28,6 +30,15 @@ class GlobalMatrix:
     """Whether the strides of its rows and matrices are arguments."""
     k_major: bool = True
     """Whether neighbours in memory are neighbours along k."""
+    span: int = 1
+    """The accumulator's columns for each step along the outer axis: 2 for one side of a gated pair."""
+    is_half: bool = False
+    """Whether it is half of an array whose outer axis is twice as long."""
+
+    @staticmethod
+    def of_rows(name: str, dtype: DType, nbytes: int, strided: bool = False) -> "GlobalMatrix":
+        """Rows of `nbytes` along k, each as aligned as it is when they lie end to end."""
+        return GlobalMatrix(name, dtype, nbytes // dtype.bytes, math.gcd(nbytes, CHUNK_BYTES), strided)
 
     def stored(self, outer: T, k: T) -> tuple[T, T]:
         """As row and column."""
@@ -35,12 +46,27 @@ class GlobalMatrix:
 
     def declare(self, b: Builder, matrices: Sequence[Size], outer: Size, read_early: bool = False) -> Pointer:
         shape = [*matrices, *self.stored(outer, self.depth)]
-        strides, align = list(dense_strides(shape)), self.alignment
+        whole = [*matrices, *self.stored(2 * outer if self.is_half else outer, self.depth)]
+        strides, align = list(dense_strides(whole)), self.alignment
         if self.strided:
             each = align // self.dtype.bytes
             axes = ("matrix_stride", "stride")[1 - len(matrices) :]
             strides[:-1] = [b.size(f"{self.name}_{axis}", multiple_of=each) for axis in axes]
         return b.input(self.name, self.dtype, shape, strides=strides, align=align, read_early=read_early)
+
+
+class Side(NamedTuple):
+    """Which of a gated pair some weights are, if either."""
+
+    name: str = ""
+    is_half: bool = False
+
+    def named(self, buffer: str) -> str:
+        return f"{buffer}_{self.name}" if self.name else buffer
+
+    def of(self, matrix: GlobalMatrix) -> GlobalMatrix:
+        span = 2 if self.name else 1
+        return replace(matrix, name=self.named(matrix.name), span=span, is_half=self.is_half)
 
 
 class FusedNorm(NamedTuple):
@@ -61,9 +87,14 @@ class Activations:
     group: int = 0
     """The columns that share a scale; 0 for a whole row."""
     norm: FusedNorm | None = None
+    codes: str | None = None
+    """The number type that the kernel converts the values to, with scales that it finds by itself."""
 
     @property
     def bits(self) -> int:
+        """As the MMA takes them."""
+        if self.codes:
+            return NUMBERS[self.codes].bits
         return 4 if self.mma_type == "s4" else self.values.dtype.bits
 
     @property
@@ -77,7 +108,7 @@ class Activations:
             buffers = [vector.cast(vector.dtype, (1, *vector.shape)) for vector in vectors]
         else:
             count = rows.declare_x_rows(self.values.name)
-            buffers = [a.declare(b, rows.matrices * rows.layout.has_leading_axis, count) for a in arrays]
+            buffers = [a.declare(b, rows.matrices * rows.layout.x_has_leading_axis, count) for a in arrays]
         if self.norm:
             buffers.append(b.input("gamma", self.norm.dtype, (self.values.depth,), align=CHUNK_BYTES))
         return {buffer.name: buffer for buffer in buffers}
@@ -94,7 +125,7 @@ class Inputs:
 
     def x_of(self, name: str, matrix: Index) -> Pointer:
         """The rows of x, or of its scales, among which are those that meet this matrix."""
-        return self.x[name][matrix] if self.rows.layout.has_leading_axis else self.x[name]
+        return self.x[name][matrix] if self.rows.layout.x_has_leading_axis else self.x[name]
 
     def w_of(self, matrix: Index) -> dict[str, Pointer]:
         """One matrix's part of each buffer of the weights."""

@@ -54,6 +54,8 @@ class Matmul:
     """Other weights that meet the same x in the same launch, as k's and v's do beside q's."""
     strided: bool = False
     """Whether the row strides of the epilogue's tensors are arguments."""
+    group_strides: bool = False
+    """Whether those between the matrices' own vectors, such as their biases, are."""
     alignment: int = 16
     """Of those tensors, in the tiled loops."""
     batch_invariant: bool = False
@@ -71,7 +73,9 @@ class Matmul:
 
     @property
     def all_rows(self) -> int:
-        return self.m * (self.rows.matrices if self.rows.has_leading_axis else self.rows.top_k)
+        """Those that meet a matrix, at most."""
+        has_all = self.rows.kind in ("batched", "masked")
+        return self.m * (self.rows.matrices if has_all else self.rows.top_k)
 
     @property
     def flops(self) -> int:
@@ -106,7 +110,8 @@ class Matmul:
 
     def frame(self, inputs: Inputs) -> dict[str, Any]:
         """What `Epilogue.declare` needs to know, whatever the main loop."""
-        return {**inputs.rows.frame, "columns": self.w.n, "dtype": self.result, "row_strides": self.strided}
+        strides = {"row_strides": self.strided, "group_strides": self.group_strides}
+        return {**inputs.rows.frame, "columns": self.w.n, "dtype": self.result, **strides}
 
     def warp_atom(self, target: Target) -> Atom:
         """The `mma.sync`, with the weights as its `a` or, both being of one type, as either operand."""

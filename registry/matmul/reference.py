@@ -8,6 +8,7 @@ from ptxgen.blocks import q8
 from ptxgen.checking.samples import random_array
 from ptxgen.dtypes import Array, s32
 from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.registry.quantize import activations
 from ptxgen.registry.quantize.reference import nibbles
 
 _NO_MATRIX = -1
@@ -20,7 +21,9 @@ def reference(p: Matmul, **inputs: Any) -> dict[str, Array]:
     x, layout, outputs = _rows_of_x(p, inputs), p.rows, dict[str, Array]()
     matrices = _matrix_of_each_row(p, x, inputs)
     for w, epilogue in p.projections:
-        if matrices is None:
+        if layout.kind == "summed":
+            product = _weighted_sum(p, x, inputs)
+        elif matrices is None:
             product = w.multiply(x, inputs)
         else:
             product = np.zeros((*matrices.shape, w.n))
@@ -29,9 +32,9 @@ def reference(p: Matmul, **inputs: Any) -> dict[str, Array]:
                 product[own] = w.multiply(x[own], {name: inputs[name][index] for name in w.names})
         if p.result == s32:
             return dict.fromkeys(epilogue.outputs, product.astype(np.int64).astype(np.int32))
-        groups = None if matrices is None or layout.has_leading_axis else matrices.clip(0)
+        groups = None if matrices is None or layout.y_has_leading_axis else matrices.clip(0)
         outputs |= epilogue.reference(product, inputs, groups)
-    if matrices is None or not layout.is_ragged:
+    if matrices is None or not layout.has_unused_tiles:
         return outputs
     for name, y in outputs.items():
         unmet = (matrices if y.ndim == matrices.ndim else matrices[..., None]) < 0
@@ -39,13 +42,27 @@ def reference(p: Matmul, **inputs: Any) -> dict[str, Array]:
     return outputs
 
 
+def _weighted_sum(p: Matmul, x: Array, inputs: dict[str, Any]) -> Array:
+    ids, total = inputs["ids"], np.zeros((x.shape[1], p.w.n))
+    for index in np.intersect1d(ids, range(p.rows.matrices)):
+        shares = np.where(ids == index, inputs["weights"], 0).sum(-1)
+        product = p.w.multiply(x[index, shares != 0], {name: inputs[name][index] for name in p.w.names})
+        product += inputs["matrix_bias"][index] if p.rows.bias_dtype else 0
+        total[shares != 0] += product * shares[shares != 0, None]
+    return total
+
+
 def _rows_of_x(p: Matmul, inputs: dict[str, Any]) -> Array:
     """In float64, one for each row of the product."""
     values, scales, k = p.x.values, p.x.scales, p.w.k
     x: Array = inputs[values.name] if values.k_major else inputs[values.name].swapaxes(-1, -2)
+    factors = inputs[scales.name] if scales else None
+    if p.x.codes:
+        converted = activations.reference(activations.Quantize(k=k, to=p.x.codes, group=p.x.group), x)
+        x, factors = converted["codes"], converted["scales"]
     x = (nibbles(x) ^ 8) - 8.0 if p.x.bits == 4 else x.astype(np.float64, copy=False)
-    if scales:
-        x = x * inputs[scales.name][..., np.arange(k) // (p.x.group or k)].astype(np.float64)
+    if factors is not None:
+        x = x * factors[..., np.arange(k) // (p.x.group or k)].astype(np.float64)
     if p.x.norm:
         x = x * inputs["gamma"] / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + p.x.norm.epsilon)
     if p.gemv.arithmetic == "dp4a" and not scales:
@@ -53,16 +70,20 @@ def _rows_of_x(p: Matmul, inputs: dict[str, Any]) -> Array:
     if p.rows.gathered:
         indices = inputs["indices"]
         x = np.vstack([x, np.zeros(k)])[np.where((indices >= 0) & (indices < len(x)), indices, -1)]
+    if p.rows.kind == "chosen":
+        return np.broadcast_to(x, (p.rows.matrices, *x.shape))
     return x.repeat(p.rows.top_k, axis=0) if p.rows.kind == "routed" and not p.rows.row_per_id else x
 
 
 def _matrix_of_each_row(p: Matmul, x: Array, inputs: dict[str, Any]) -> Array | None:
     kind, count = p.rows.kind, p.rows.matrices
-    if kind == "dense":
+    if kind in ("dense", "summed"):
         return None
     rows = np.arange(x.shape[-2])
-    if p.rows.has_leading_axis:
+    if p.rows.y_has_leading_axis:
         used = inputs["counts"][:, None] if kind == "masked" else len(rows)
+        if kind == "chosen":
+            used = used * np.isin(range(count), inputs["ids"])[:, None]
         return np.where(rows < used, np.arange(len(x))[:, None], _NO_MATRIX)
     if kind == "routed":
         found = inputs["ids"].reshape(-1)
@@ -79,7 +100,7 @@ def sample(p: Matmul, rng: "np.random.Generator") -> dict[str, Any]:
         inputs |= epilogue.sample(rng)
     rows, index_type = p.m // 2 + 1 if layout.gathered else p.m, layout.index_dtype.numpy
     if x.scales:
-        axes = [*[layout.matrices] * layout.has_leading_axis, rows] if layout.size_name else []
+        axes = [*[layout.matrices] * layout.x_has_leading_axis, rows] if layout.size_name else []
         shape = (*axes, x.scales.depth)
         inputs[x.scales.name] = (rng.uniform(0.5, 2, shape) / _SPREADS.get(x.mma_type, 1)).astype(np.float32)
     if layout.kind == "grouped":
@@ -89,6 +110,9 @@ def sample(p: Matmul, rng: "np.random.Generator") -> dict[str, Any]:
         inputs["counts"] = np.full(layout.matrices, p.m, np.int32)
     elif layout.kind == "routed":
         inputs["ids"] = rng.integers(0, layout.matrices, (p.m, layout.top_k), np.int32).astype(index_type)
+    elif layout.is_unsorted:
+        in_turn = np.resize(rng.permutation(layout.matrices), (p.m, layout.top_k))
+        inputs["ids"] = in_turn.astype(index_type)
     if layout.gathered:
         inputs[x.values.name] = random_array(rng, x.values.dtype, (rows, x.values.depth))
         inputs["indices"] = rng.integers(0, rows, p.m, np.int32).astype(index_type)

@@ -5,14 +5,16 @@ of which spans two matrices. Every index is read on the device, and no value of 
 """
 
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple, TypeVar, cast
 
-from ptxgen.blocks.reduce import warp_scan
-from ptxgen.dtypes import DType, s32, u32
-from ptxgen.expr import Size, ceil_div
+from ptxgen.blocks.reduce import tree_reduce, warp_scan
+from ptxgen.dtypes import DType, f32, s32, u32
+from ptxgen.expr import Size, at_most, ceil_div
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select, shuffle
 from ptxgen.registry.common.indices import load_index
 from ptxgen.registry.common.strides import row_strides
+from ptxgen.registry.matmul import choices
 
 S = TypeVar("S", bound=Size)
 
@@ -28,9 +30,11 @@ class RowLayout:
     | grouped | `[m, ·]`           | matrix g, where `offsets[g] <= i < offsets[g + 1]`      |
     | masked  | `[matrices, m, ·]` | matrix g, if `i < counts[g]`                            |
     | routed  | y is `[m * top_k]` | matrix `ids[i // top_k, i % top_k]`, in no sorted order |
+    | chosen  | y has `matrices`   | every matrix that any token's `ids` name                |
+    | summed  | x has `matrices`   | its own `ids`, whose products it adds up by `weights`   |
     """
 
-    kind: Literal["dense", "batched", "grouped", "masked", "routed"] = "dense"
+    kind: Literal["dense", "batched", "grouped", "masked", "routed", "chosen", "summed"] = "dense"
     matrices: int = 0
     gathered: bool = False
     """Row i of the product takes row `indices[i]` of x, or zeros if there is no such row."""
@@ -41,6 +45,10 @@ class RowLayout:
     row_per_id: bool = False
     """Whether routed x has a row for each id, and not for each token."""
     strided_ids: bool = False
+    bias_dtype: DType | None = None
+    """That of `matrix_bias[matrices, n]`, which summed rows add to each product before they weight it."""
+    settled: bool = False
+    """Whether no kernel in flight writes the ids or the offsets, as after another product that read them."""
 
     @property
     def is_ragged(self) -> bool:
@@ -48,8 +56,22 @@ class RowLayout:
         return self.kind in ("grouped", "masked")
 
     @property
-    def has_leading_axis(self) -> bool:
-        return self.kind in ("batched", "masked")
+    def has_unused_tiles(self) -> bool:
+        """Whether there may be fewer rows of tiles than `max_tile_rows`."""
+        return self.is_ragged or self.kind == "chosen"
+
+    @property
+    def is_unsorted(self) -> bool:
+        """Whether all the tokens make one row of tiles, which meets the matrices that they chose."""
+        return self.kind in ("chosen", "summed")
+
+    @property
+    def x_has_leading_axis(self) -> bool:
+        return self.kind in ("batched", "masked", "summed")
+
+    @property
+    def y_has_leading_axis(self) -> bool:
+        return self.kind in ("batched", "masked", "chosen")
 
     @property
     def table_shape(self) -> tuple[int, int]:
@@ -59,6 +81,8 @@ class RowLayout:
     @property
     def shared_bytes(self) -> int:
         """The table, and what aligning it may waste."""
+        if self.is_unsorted:
+            return choices.shared_bytes(self.matrices)
         entries, words = self.table_shape
         return (entries + 1) * words * u32.bytes if self.is_ragged else 0
 
@@ -67,9 +91,11 @@ class RowLayout:
         count, tiles = self.matrices if matrices is None else matrices, ceil_div(m, height)
         if self.kind == "routed":
             return cast(S, m * self.top_k)
+        if self.is_unsorted:
+            return cast(S, at_most(m * self.top_k, count) if self.kind == "chosen" else 1)
         if self.kind == "grouped":
             return cast(S, tiles + (count - 1))
-        return cast(S, tiles * count if self.has_leading_axis else tiles)
+        return cast(S, tiles * count if self.y_has_leading_axis else tiles)
 
     def declare(self, b: Builder, m: int) -> "Rows":
         return _KINDS[self.kind](b, self, m)
@@ -92,9 +118,9 @@ class Rows:
     """The dense layout, which the others extend."""
 
     def __init__(self, b: Builder, layout: RowLayout, m: int) -> None:
-        self.b, self.layout = b, layout
+        self.b, self.layout, self.most = b, layout, m
         self.m: Size = b.size(layout.size_name, at_most=m) if layout.size_name else 1
-        self.count: Size = self.m * layout.top_k
+        self.count: Size = self.m * (layout.top_k if layout.kind == "routed" else 1)
         """The rows of y."""
         self.matrices: list[Size] = [layout.matrices] if layout.matrices else []
         """The leading axis of the weights, if they have one."""
@@ -108,18 +134,23 @@ class Rows:
         if self.layout.gathered:
             self.indices = self.b.input("indices", self.layout.index_dtype, (self.count,))
 
-    def declare_groups(self) -> None:
+    def declare_groups(self, n: int) -> None:
         """The buffer that gives the rows their matrices."""
 
     @property
     def frame(self) -> dict[str, Any]:
         """What `Epilogue.declare` needs to know of the rows."""
-        axis = "batch" if self.layout.has_leading_axis else "groups"
+        axis = "batch" if self.layout.y_has_leading_axis else "groups"
         matrices = self.matrices[0] if self.matrices else None
         return {"rows": self.count if self.layout.size_name else None, axis: matrices}
 
     def max_tile_rows(self, height: int) -> Size:
         return self.layout.max_tile_rows(self.m, height, *self.matrices)
+
+    def wait_for_routing(self) -> None:
+        """Wait for earlier kernels before the next one may start (PDL), which leaves the routing `settled`."""
+        self.b.wait_for_previous_kernel()
+        self.b.release_next_kernel()
 
     def count_tile_rows(self, height: int) -> Value:
         """The whole CTA calls this before `find`, once earlier kernels have finished."""
@@ -132,7 +163,7 @@ class Rows:
     def take(self, index: Value, height: int) -> TileRow:
         """Both steps, for a CTA that has one row of tiles to itself. It ends if there is no such row."""
         count = self.count_tile_rows(height)
-        if self.layout.is_ragged:
+        if self.layout.has_unused_tiles:
             self.b.exit(where=index >= count)
         return self.find(index)
 
@@ -157,24 +188,24 @@ class BatchedRows(Rows):
 class GroupedRows(Rows):
     """Offsets are clamped to the rows and to the offsets before them."""
 
-    def declare_groups(self) -> None:
-        self._offsets = self.b.input("offsets", self.layout.index_dtype, (self.layout.matrices + 1,))
+    def declare_groups(self, n: int) -> None:
+        layout = self.layout
+        self._offsets = self.b.input(
+            "offsets", layout.index_dtype, (layout.matrices + 1,), read_early=layout.settled
+        )
 
     def count_tile_rows(self, height: int) -> Value:
         """This also notes each group's first row and first row of tiles."""
         b, groups = self.b, self.layout.matrices
         self._height, self._table = height, b.shared("groups", u32, self.layout.table_shape, align=8)
-        b.comment("One warp works out where each group's tiles start")
+        b.comment("One warp works out where each group's tiles start. Each lane takes a run of groups")
         with b.when(b.thread.x < 32):
-            row, tiles = b.var(s32, 0), b.var(u32, 0)
-            for first in b.range(0, groups + 1, 32, name="groups"):
-                group = first + b.lane
-                start, end = self._bounds(group, row)
-                own = ((end - start).view(u32) + (height - 1)) // height
-                so_far = warp_scan(own, b.lane) + tiles
-                self._table[group].store([start.view(u32), so_far - own], group <= groups)
-                row.set(shuffle(end, 31))
-                tiles.set(shuffle(so_far, 31))
+            each = -(-(groups + 1) // 32)
+            own = [b.lane * each + i for i in range(each + 1)]
+            starts = [start.view(u32) for start in self._starts(own)]
+            tiles = [(end - start + (height - 1)) // height for start, end in pairwise(starts)]
+            for group, start, before in zip(own[:-1], starts, _sums_before(tiles, b.lane), strict=False):
+                self._table[group].store([start, before], group <= groups)
         b.barrier()
         return self._table[groups, 1].load()
 
@@ -188,19 +219,25 @@ class GroupedRows(Rows):
         start, first_tile = entry.load_vector(2)
         return TileRow(group, start + (index - first_tile) * self._height, (entry + 2).load())
 
-    def _bounds(self, group: Value, taken: Value) -> tuple[Value, Value]:
-        """Each lane's group's first row and its end, when the groups before lane 0's end at `taken`."""
-        last_row, groups = self.b.value(self.count).view(s32), self.layout.matrices
-        offsets = (load_index(self._offsets[g], g <= groups) for g in (group, group + 1))
-        first, end = (minimum(offset, last_row) for offset in offsets)
-        start = warp_scan(maximum(first, taken), self.b.lane, maximum)
-        return start, maximum(end, start)
+    def _starts(self, groups: list[Value]) -> list[Value]:
+        """The first row of each of a lane's groups. The last of these is the next lane's first."""
+        b, last_row = self.b, self.b.value(self.count).view(s32)
+        offsets = [minimum(load_index(self._offsets[g], g <= self.layout.matrices), last_row) for g in groups]
+        own = list(accumulate(offsets, maximum, initial=b.value(0, s32)))[1:]
+        earlier = select(b.lane > 0, shuffle(warp_scan(own[-1], b.lane, maximum), (b.lane - 1) & 31), 0)
+        return [maximum(start, earlier) for start in own]
+
+
+def _sums_before(counts: list[Value], lane: Value) -> list[Value]:
+    """Before each of a lane's counts and after its last, the sum so far through the whole warp."""
+    total = tree_reduce(counts)
+    return list(accumulate(counts, initial=warp_scan(total, lane) - total))
 
 
 class MaskedRows(GroupedRows):
     """The table counts rows as if those in use lay end to end."""
 
-    def declare_groups(self) -> None:
+    def declare_groups(self, n: int) -> None:
         self._counts = self.b.input("counts", s32, (self.layout.matrices,))
 
     def find(self, index: Value) -> TileRow:
@@ -208,11 +245,10 @@ class MaskedRows(GroupedRows):
         start = self._table[group, 0].load()
         return TileRow(group, row - start, row_end - start)
 
-    def _bounds(self, group: Value, taken: Value) -> tuple[Value, Value]:
-        given = self._counts[group].load(group < self.layout.matrices)
-        used = minimum(maximum(given, 0), self.b.value(self.count).view(s32))
-        end = warp_scan(used, self.b.lane) + taken
-        return end - used, end
+    def _starts(self, groups: list[Value]) -> list[Value]:
+        given = [self._counts[group].load(group < self.layout.matrices) for group in groups[:-1]]
+        last_row = self.b.value(self.count).view(s32)
+        return _sums_before([minimum(maximum(count, 0), last_row) for count in given], self.b.lane)
 
 
 class RoutedRows(Rows):
@@ -221,13 +257,12 @@ class RoutedRows(Rows):
     def declare_x_rows(self, name: str) -> Size:
         return self.count if self.layout.row_per_id else self.m
 
-    def declare_groups(self) -> None:
-        b, layout = self.b, self.layout
-        strides = row_strides(b, "ids", layout.strided_ids)
-        self._ids = b.input("ids", layout.index_dtype, (self.m, layout.top_k), strides=strides)
+    def declare_groups(self, n: int) -> None:
+        layout = self.layout
+        self._ids = choices.declare_ids(self.b, layout.index_dtype, self.m, layout.top_k, layout.strided_ids)
 
     def find(self, index: Value) -> TileRow:
-        wanted = load_index(id_of_pair(self._ids, index)).view(u32)
+        wanted = load_index(choices.id_of_pair(self._ids, index)).view(u32)
         self._is_routed = wanted < self.layout.matrices
         return TileRow(select(self._is_routed, wanted, 0), index, index + 1)
 
@@ -235,10 +270,42 @@ class RoutedRows(Rows):
         return row if self.layout.row_per_id else row // self.layout.top_k, (row < row_end) & self._is_routed
 
 
-def id_of_pair(ids: Pointer, pair: Value) -> Pointer:
-    """In `ids[tokens, top_k]`, counted token by token. Rows that lie end to end need no division."""
-    top_k = ids.shape[1]
-    return ids + pair if isinstance(ids.strides[0], int) else ids[pair // top_k, pair % top_k]
+class ChosenRows(Rows):
+    def declare_groups(self, n: int) -> None:
+        layout = self.layout
+        sizes = self.m, layout.top_k, layout.strided_ids, layout.settled
+        self.ids = choices.declare_ids(self.b, layout.index_dtype, *sizes)
+
+    def count_tile_rows(self, height: int) -> Value:
+        self.chosen = choices.ChosenMatrices(
+            self.b, self.ids, self.layout.matrices, self.most * self.layout.top_k
+        )
+        return self.chosen.count
+
+    def find(self, index: Value) -> TileRow:
+        return TileRow(self.chosen[index], 0, self.count)
+
+
+class SummedRows(ChosenRows):
+    """The chosen matrices lie end to end along k, as far as the scheduler is concerned."""
+
+    def declare_groups(self, n: int) -> None:
+        super().declare_groups(n)
+        b, layout = self.b, self.layout
+        strides = row_strides(b, "weights", layout.strided_ids)
+        self.weights = b.input("weights", f32, self.ids.shape, strides=strides)
+        self.bias = layout.bias_dtype and b.input("matrix_bias", layout.bias_dtype, (layout.matrices, n))
+
+    @property
+    def frame(self) -> dict[str, Any]:
+        return {"rows": self.count}
+
+    def count_tile_rows(self, height: int) -> Value:
+        super().count_tile_rows(height)
+        return self.b.value(1)
+
+    def find(self, index: Value) -> TileRow:
+        return TileRow(0, 0, self.count)
 
 
 _KINDS = {
@@ -247,4 +314,6 @@ _KINDS = {
     "grouped": GroupedRows,
     "masked": MaskedRows,
     "routed": RoutedRows,
+    "chosen": ChosenRows,
+    "summed": SummedRows,
 }

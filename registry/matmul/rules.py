@@ -4,10 +4,12 @@ Each main loop and each operand states its own rules, beside the code that needs
 """
 
 from ptxgen.errors import UnsupportedError, UsageError
+from ptxgen.registry.matmul.choices import MAX_TOKENS
 from ptxgen.registry.matmul.config import GemmConfig, main_loop
 from ptxgen.registry.matmul.mainloops import mma, sgemm, simt, streaming, wgmma
 from ptxgen.registry.matmul.operands.base import Rules
 from ptxgen.registry.matmul.operands.blocks import BlockWeights
+from ptxgen.registry.matmul.operands.paired import Paired
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.targets import Target
 
@@ -41,6 +43,7 @@ def instruction_rules(p: Matmul, loop: str, target: Target) -> Rules:
     """Whether the target has the instructions that a main loop would use on these types."""
     x_type = p.w.x_mma_type(p.x)
     if loop in ("sgemm", "simt"):
+        yield not p.x.codes or isinstance(p.w, BlockWeights), "CUDA cores take x as it is"
         yield p.x.mma_type in ("f32", "f16", "bf16"), f"CUDA cores take f32, f16 and bf16, not {p.x.mma_type}"
         return
     if loop == "streaming" and isinstance(p.w, BlockWeights):  # It has an engine for every type and target.
@@ -63,13 +66,24 @@ def _rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
             not hopper_only,
             "pingpong, cluster, dynamic and in_cluster are for wgmma, and swap is not for fma",
         )
+    if c.trim:
+        is_plain = loop == "wgmma" and c.swap and c.cluster == 1 and not c.splits
+        yield is_plain and p.rows.is_ragged, "trim is for rows in groups, on wgmma with swap and no splits"
     yield 2 <= c.stages <= _MAX_STAGES, f"there are 2 to {_MAX_STAGES} stages"
     is_whole = p.rows.kind != "batched" or not isinstance(p.w, BlockWeights) or p.w.row_bytes % 16 == 0
     yield is_whole, "a batch of GGUF blocks needs rows of whole 16 bytes"
+    if p.rows.is_unsorted:
+        yield p.m <= min(c.tile_m, MAX_TOKENS), f"unsorted rows fit in one tile, and are at most {MAX_TOKENS}"
+        has_loop = loop != "sgemm" and (loop != "streaming" or isinstance(p.w, BlockWeights))
+        yield (
+            has_loop and (loop != "streaming" or p.rows.kind == "chosen"),
+            "that loop takes no unsorted rows",
+        )
+    yield not isinstance(p.w, Paired) or loop != "streaming", "mma with swap takes gate and up only in blocks"
     yield from MAIN_LOOPS[loop].rules(p, c, target)
     if loop in ("streaming", "simt"):
         return
-    yield p.rows.kind != "routed", "unsorted rows take the streaming loop, or fma without a part"
+    yield p.rows.kind != "routed", "routed rows take the streaming loop, or fma without a part"
     if c.splits:
         k_tiles = -(-p.w.k // c.tile_k)
         yield (
@@ -77,7 +91,7 @@ def _rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
             "splitting k would make a row's bits depend on m, against batch_invariant",
         )
         yield c.split_k == 1 or c.scheduler != "stream_k", "stream_k splits k by itself, without split_k"
-        yield c.split_k <= k_tiles, f"k has {k_tiles} k-tiles to split"
+        yield c.split_k <= k_tiles or p.rows.kind == "summed", f"k has {k_tiles} k-tiles to split"
         yield k_tiles <= _MAX_SPLIT_K_TILES, "k has too many k-tiles to split"
         is_whole = c.math_threads % 32 == 0 and c.accumulators % 4 == 0
         yield is_whole, "splitting k needs whole warps, and a multiple of 4 accumulators"

@@ -4,8 +4,8 @@ The work is a list of items. *Workers*, which are clusters or else single CTAs, 
 an atomic counter (`DynamicScheduler`). Nothing here knows of operands or instructions.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from ptxgen.blocks.pipeline import Ring, arrive_remote
@@ -13,7 +13,7 @@ from ptxgen.dtypes import u32
 from ptxgen.expr import RESIDENT_CLUSTERS, Size, at_most
 from ptxgen.ptx import Builder, Index, Value, maximum, minimum, select
 from ptxgen.registry.matmul.config import GemmConfig
-from ptxgen.registry.matmul.rows import Rows, TileRow
+from ptxgen.registry.matmul.rows import Rows, SummedRows, TileRow
 
 MIN_STREAM_K_TILES = 4
 """Stream-K leaves workers idle rather than give them fewer k-tiles."""
@@ -32,7 +32,10 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class Work:
-    """One item, as this CTA sees it. It has at least one k-tile; its tile may lie past the last row."""
+    """One item, as this CTA sees it. It has at least one k-tile; its tile may lie past the last row.
+
+    With summed rows its k-tiles count through all the chosen matrices, and only its `parts` are like that.
+    """
 
     matrix: Index
     row: Value
@@ -63,23 +66,39 @@ class Schedule:
         self.split_counters: Size = RESIDENT_CLUSTERS if self._is_stream_k else max_tiles
         self.split_slots: Size = self.split_counters * (2 if self._is_stream_k else config.split_k)
 
-    def start(self) -> None:
-        """The whole CTA calls this. It lets the next kernel start, and waits for earlier ones (PDL)."""
+    def start(self, prefetch: Callable[[], None] = lambda: None) -> None:
+        """The whole CTA calls this. It lets the next kernel start, and waits for earlier ones (PDL).
+
+        If the work is known before that wait, `prefetch` is called then.
+        """
+        b, layout = self.b, self.rows.layout
+        if layout.settled or layout.kind in ("dense", "batched"):
+            b.release_next_kernel()
+            self._count_items()
+            prefetch()
+            b.wait_for_previous_kernel()
+        else:
+            self.rows.wait_for_routing()
+            self._count_items()
+
+    def _count_items(self) -> None:
         b, c = self.b, self.config
-        b.release_next_kernel()
-        b.wait_for_previous_kernel()
         self.worker, self.workers = b.block.x // c.cluster, b.grid.x // c.cluster
         self.rank = b.block.x % c.cluster if c.cluster > 1 else 0
         """Ranks count down a cluster's first column of tiles, then its next."""
         self._tile_rows = self.rows.count_tile_rows(self._height)
         tiles = self._tile_rows * self._tile_columns
-        self.items = tiles * c.split_k
+        self.items, self._depth = tiles * c.split_k, self._matrices() * self.k_tiles
         if self._is_stream_k:
             left_over = tiles % self.workers
-            self._whole_tiles, self._shared_k_tiles = tiles - left_over, left_over * self.k_tiles
+            self._whole_tiles, self._shared_k_tiles = tiles - left_over, left_over * self._depth
             even = (self._shared_k_tiles + (self.workers - 1)) // self.workers
             self._share = maximum(even, min(MIN_STREAM_K_TILES, self.k_tiles))
             self.items = self._whole_tiles + 2 * self.workers
+
+    def _matrices(self) -> Index:
+        """How many lie end to end along k. Where none was chosen, a tile must still be written."""
+        return maximum(self.rows.chosen.count, 1) if isinstance(self.rows, SummedRows) else 1
 
     def works(self, items: Iterable[Value] | None = None) -> Iterator[Work]:
         """A run-time loop over this CTA's work: the given items, or by default its round-robin share."""
@@ -88,10 +107,24 @@ class Schedule:
                 yield from self._stream_k(item)
             elif (splits := self.config.split_k) > 1:
                 tile, own = item // splits, item % splits
-                first, end = own * self.k_tiles // splits, (own + 1) * self.k_tiles // splits
+                first, end = own * self._depth // splits, (own + 1) * self._depth // splits
                 yield self._work(tile, first, end, Split(tile, item - own, own, splits))
             else:
-                yield self._work(item, 0, self.k_tiles, None)
+                yield self._work(item, 0, self._depth, None)
+
+    def parts(self, work: Work) -> Iterator[Work]:
+        """The work's k-tiles in each matrix. For summed rows this is a run-time loop, which may be empty."""
+        b, each = self.b, self.k_tiles
+        if not isinstance(self.rows, SummedRows):
+            yield work
+            return
+        done, end = b.var(u32, work.first_k_tile), minimum(self.rows.chosen.count * each, work.end_k_tile)
+        with b.loop("matrices") as leave:
+            leave(done >= end)
+            first = done % each
+            last = minimum(first + (end - done), each)
+            yield replace(work, matrix=self.rows.chosen[done // each], first_k_tile=first, end_k_tile=last)
+            done += last - first
 
     def bounds(self, work: Work) -> dict[str, Any]:
         """What an epilogue's `patch` needs to know of the work."""
@@ -101,12 +134,12 @@ class Schedule:
         if self._is_persistent:
             yield from self.b.range(self.worker, self.items, self.workers, name="tiles")
         else:
-            with self.b.when(self.worker < self.items if self.rows.layout.is_ragged else None):
+            with self.b.when(self.worker < self.items if self.rows.layout.has_unused_tiles else None):
                 yield self.worker
 
     def _stream_k(self, item: Value) -> Iterator[Work]:
         """Whole tiles while every worker gets one. Then its share of k-tiles, which may span two tiles."""
-        each, share, is_whole = self.k_tiles, self._share, item < self._whole_tiles
+        each, share, is_whole = self._depth, self._share, item < self._whole_tiles
         begin = self.worker * share
         tile = begin // each + select(item >= self._whole_tiles + self.workers, 1, 0)
         origin = tile * each

@@ -51,13 +51,23 @@ class Plane(ABC):
     def allocate(self, stages: int) -> None:
         """Declare `stages * pitch + fixed_bytes` bytes. `b` and `inputs` have been set."""
 
+    def allocate_rest(self) -> None:  # noqa: B027
+        """Any of those that need little alignment can wait until now."""
+
+    def arriving_bytes(self, work: Work) -> Index:
+        """What `load` brings for one stage."""
+        return self.stage_bytes
+
     def use_tma(self, schedule: Schedule) -> Sequence[tma.TmaDescriptor]:
         """Prepare for `load`, and give any tensor maps that it needs."""
         return []
 
-    @abstractmethod
     def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
         """One thread starts filling a stage, whose bytes `full` counts."""
+        raise AssertionError("this plane does not come by TMA.")
+
+    def prefetch(self, work: Work, k_tile: Value) -> None:  # noqa: B027
+        """Bring what `load` would copy as far as L2, if this plane can."""
 
     def use_copies(self, thread: Value, threads: int) -> None:
         """Prepare for `begin` and `copy`, which `threads` threads will call together."""
@@ -91,11 +101,14 @@ class Tiles(TilePlane):
     def __init__(self, matrix: GlobalMatrix, c: GemmConfig, bits: int, is_x: bool, gathered: bool = False):
         """`bits` is that of one value, of which an element of the buffer may hold several."""
         self.matrix, self.config, self.is_x = matrix, c, is_x
-        self.outer, self.depth = c.tile_m if is_x else c.tile_n, c.tile_k * bits // matrix.dtype.bits
+        self.outer = c.tile_m if is_x else c.tile_n // matrix.span
+        self.depth = c.tile_k * bits // matrix.dtype.bits
         self.stage_bytes = self.outer * self.depth * matrix.dtype.bytes
         self.takes_tma = matrix.alignment == CHUNK_BYTES and not gathered
         self.sharers = c.cluster_n if is_x else c.cluster_m
         """The CTAs of a cluster that need the same tile. Each copies a slice of it to all, by multicast."""
+        self._step = c.heights.step if is_x and c.trim else 0
+        """Under `trim`, x comes in slices of so many rows, and those past the matrix's last stay behind."""
 
     def allocate(self, stages: int) -> None:
         matrix = self.matrix
@@ -113,14 +126,28 @@ class Tiles(TilePlane):
     def use_tma(self, schedule: Schedule) -> list[tma.TmaDescriptor]:
         tiles, buffer, self._schedule = self.tiles, self._buffer, schedule
         self._by_panels = tiles.columns // tiles.panel_columns % self.sharers == 0
-        box_rows = tiles.rows // (1 if self._by_panels else self.sharers)
+        box_rows = self._step or tiles.rows // (1 if self._by_panels else self.sharers)
         self._map = tma.TmaDescriptor.declare(self.b, f"{buffer.name}_map", buffer, tiles, box_rows)
         return [self._map]
 
+    def arriving_bytes(self, work: Work) -> Index:
+        if not self._step:
+            return self.stage_bytes
+        slices = (minimum(work.row_end - work.row, self.outer) + (self._step - 1)) // self._step
+        return slices * (self.stage_bytes * self._step // self.outer)
+
+    def prefetch(self, work: Work, k_tile: Value) -> None:
+        corner = _corner(self._buffer, self.matrix, work, self.is_x, k_tile * self.depth)
+        self._map.prefetch_to_l2(self.tiles, corner)
+
     def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
         c, rank, tile = self.config, self._schedule.rank, self.tiles.stage(stage)
-        within = self.matrix.stored(work.row if self.is_x else work.column, k_tile * self.depth)
-        corner = [*[work.matrix] * (len(self._buffer.shape) - 2), *within]
+        corner = _corner(self._buffer, self.matrix, work, self.is_x, k_tile * self.depth)
+        if self._step:
+            for first in range(0, tile.rows, self._step):
+                own, row = tile.row_slice(first, self._step), work.row + first
+                self._map.load(own, [*corner[:-2], row, corner[-1]], full, where=row < work.row_end)
+            return
         if self.sharers == 1:
             self._map.load(tile, corner, full)
             return
@@ -149,27 +176,29 @@ class Tiles(TilePlane):
         k_end = matrix.depth if work.split is None else minimum(work.end_k_tile * self.depth, matrix.depth)
         self._k_left = b.var(u32, k_end - k)
         row, column = matrix.stored(origin, k)
-        self._stride, self._exist, own_rows = source.strides[0], None, [copy.row + row]
+        self._stride, self._indices, first = source.strides[0], None, copy.row + row
         if self.is_x and rows.layout.gathered:
-            found = [rows.source(source, own_rows[0] + offset, end) for offset in copy.rows]
-            own_rows, self._exist = [index for index, _ in found], [exists for _, exists in found]
-        starts = [source[index] + (copy.column + column) for index in own_rows]
-        self._cursors = [(start, b.var(u64, start.address)) for start in starts]
+            self._indices = [rows.source(source, first + offset, end)[0] for offset in copy.rows]
+            first, self._x_rows = b.value(0), source.shape[0]
+        self._start = source[first] + (copy.column + column)
+        self._cursor = b.var(u64, self._start.address)
 
     def copy(self, work: Work, k_tile: Value, stage: Index) -> None:
         self.copy_next(stage)
 
     def copy_next(self, stage: Index) -> None:
         """Past the work's last k-tile, this writes zeros."""
-        matrix, copy = self.matrix, self._copy
+        matrix, copy, tile = self.matrix, self._copy, self.tiles.stage(stage)
         k_left = self._k_left.multiple_of(math.gcd(matrix.depth, self.depth))
         rows, columns = matrix.stored(self._outer_left, k_left)
-        starts = [start.at(cursor.multiple_of(start.alignment)) for start, cursor in self._cursors]
-        each_row = starts if self._exist else [starts[0] + offset * self._stride for offset in copy.rows]
-        copy.start_rows(self.tiles.stage(stage), each_row, self._exist or copy.rows_within(rows), columns)
-        nbytes = (self.depth if matrix.k_major else self.depth * self._stride) * matrix.dtype.bytes
-        for _, cursor in self._cursors:
-            cursor += nbytes
+        start = self._start.at(self._cursor.multiple_of(self._start.alignment))
+        each_row = [start + row * self._stride for row in self._indices or copy.rows]
+        exist = [i < self._x_rows for i in self._indices] if self._indices else copy.rows_within(rows)
+        step = max(self._step, copy.rows.step) if self._step else tile.rows
+        for first in range(0, tile.rows, step):
+            with self.b.when(rows > first if rows is not None and first else None):
+                copy.start_rows(tile, each_row, exist, columns, among=range(first, first + step))
+        self._cursor += (self.depth if matrix.k_major else self.depth * self._stride) * matrix.dtype.bytes
         self._k_left -= self.depth
 
 
@@ -178,7 +207,13 @@ def locate(inputs: Inputs, matrix: GlobalMatrix, work: Work, is_x: bool) -> tupl
     if is_x:
         return inputs.x_of(matrix.name, work.matrix), work.row, work.row_end
     source = inputs.w_of(work.matrix)[matrix.name]
-    return source, work.column, source.shape[0 if matrix.k_major else 1]
+    return source, work.column // matrix.span, source.shape[0 if matrix.k_major else 1]
+
+
+def _corner(buffer: Pointer, matrix: GlobalMatrix, work: Work, is_x: bool, k: Value) -> list[Index]:
+    """A box's coordinates, for TMA."""
+    within = matrix.stored(work.row if is_x else work.column // matrix.span, k)
+    return [*[work.matrix] * (len(buffer.shape) - 2), *within]
 
 
 def unswizzled(start: Pointer, rows: int, columns: int) -> SharedTile:
@@ -197,7 +232,7 @@ class TablePlane(Plane):
         least = CHUNK_BYTES // table.dtype.bytes if is_x and c.engine == "wgmma" else 1
         self.groups = max(c.tile_k // group, least)
         """A row of a TMA box has at least 16 bytes, so several k-tiles may each load the same groups."""
-        self.shape = table.stored(c.tile_m if is_x else c.tile_n, self.groups)
+        self.shape = table.stored(c.tile_m if is_x else c.tile_n // table.span, self.groups)
         self.stage_bytes = math.prod(self.shape) * table.dtype.bytes
         self.takes_tma = table.alignment == CHUNK_BYTES and not gathered
 
@@ -223,9 +258,12 @@ class TablePlane(Plane):
         self._map = tma.TmaDescriptor(b, address, self.shape[0])
         return [self._map]
 
+    def prefetch(self, work: Work, k_tile: Value) -> None:
+        corner = _corner(self._buffer, self.table, work, self.is_x, self._first_group(k_tile))
+        self._map.prefetch_to_l2(unswizzled(self._memory[0], *self.shape), corner)
+
     def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
-        within = self.table.stored(work.row if self.is_x else work.column, self._first_group(k_tile))
-        corner = [*[work.matrix] * (len(self._buffer.shape) - 2), *within]
+        corner = _corner(self._buffer, self.table, work, self.is_x, self._first_group(k_tile))
         self._map.load(unswizzled(self._memory[stage], *self.shape), corner, full)
 
     def begin(self, work: Work) -> None:
@@ -276,6 +314,7 @@ class Stages:
         """The planes that have a stage for each k-tile, x's own aside."""
         self.planes = [x, *self.with_w]
         self.takes_tma = all(plane.takes_tma for plane in self.planes)
+        self.copied_bytes = sum(plane.stage_bytes for plane in self.planes if not plane.takes_tma)
         w_bytes = sum(plane.stage_bytes for plane in w if not isinstance(plane, TablePlane))
         self.tile_bytes = x.parts * x.stage_bytes + w_bytes
         """What arrives for one k-tile, the tables aside."""
@@ -299,3 +338,4 @@ class Stages:
         for plane in sorted(self.planes, key=lambda plane: not isinstance(plane, TilePlane)):
             plane.b, plane.inputs = b, inputs
             plane.allocate(self.x_stages if plane is self.x else self.w_stages)
+        self.x.allocate_rest()

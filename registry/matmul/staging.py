@@ -113,7 +113,7 @@ class _Slots:
 
     def corner(self, own: WarpOutput, index: int) -> list[Value]:
         """A subtile's coordinates in the tensor."""
-        batch = [self.b.value(own.work.matrix)] if self.schedule.rows.layout.has_leading_axis else []
+        batch = [self.b.value(own.work.matrix)] if self.schedule.rows.layout.y_has_leading_axis else []
         top, left = own.subtiles[index]
         return [*batch, own.row + top, (own.column + left) // self.span]
 

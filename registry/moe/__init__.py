@@ -1,12 +1,21 @@
 """Mixtures of experts (MoE): routing, the experts' products, and combining their results."""
 
+from ptxgen.options import options_of
 from ptxgen.registry.matmul.variants.quantized import BEST
-from ptxgen.registry.moe import experts, linear_router, router, routing
+from ptxgen.registry.moe import experts, linear_router, product, router, routing
 from ptxgen.variant import Variant
 
-_ROUTING = "experts top_k normalize dtype strided scoring bias bias_dtype groups top_groups scale".split()
+_SCORING = ("scoring", "bias", "bias_dtype", "groups", "top_groups", "scale")
+_ROUTING = ("experts", "top_k", "normalize", "dtype", "strided", *_SCORING)
 
 VARIANTS = (
+    Variant(
+        "ExpertMatmul",
+        product.PRODUCT,
+        tuple(options_of(product.ExpertMatmul)),
+        "y = epilogue(x @ w[e].T) for the experts e that routing on the device names, or their weighted sum",
+        "any weights; few tokens meet every chosen expert unsorted, and many are gathered in the main loop",
+    ),
     Variant(
         "ExpertGemm",
         experts.GEMM,
@@ -58,7 +67,7 @@ VARIANTS = (
     Variant(
         "ExpertCombine",
         routing.COMBINE,
-        ["n", "top_k", "sorted", "dtype", "f32_x", "strided"],
+        ["n", "top_k", "sorted", "dtype", "f32_x", "strided", "residual"],
         "y[t] = the sum over j of weights[t, j] * x[places[t, j]]",
         "a thread for each four outputs",
     ),

@@ -10,21 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from ptxgen.blocks.reduce import warp_reduce, warp_scan
+from ptxgen.blocks.reduce import warp_reduce
 from ptxgen.blocks.vectors import VECTOR_BYTES, load_floats, store_floats
 from ptxgen.dtypes import Array, DType, f32, s32, s64, u32
 from ptxgen.expr import ceil_div
-from ptxgen.options import count, element_type, flag
+from ptxgen.options import count, element_type, flag, optional_type
 from ptxgen.ptx import Builder, Value, fma, minimum, select
+from ptxgen.ptx.functions import WHOLE_WARP, count_ones
 from ptxgen.registry.common.indices import load_index
 from ptxgen.registry.common.strides import row_strides, strided_option
-from ptxgen.registry.matmul.rows import id_of_pair
+from ptxgen.registry.matmul.choices import id_of_pair
 from ptxgen.registry.moe.router import MAX_TOP_K
 from ptxgen.registry.quantize.layer import MAX_MATRICES
 from ptxgen.variant import Family
 
 _THREADS = 256
 _WARPS = _THREADS // 32
+_LOADS_IN_FLIGHT = 16
 
 
 @dataclass(frozen=True)
@@ -46,34 +48,38 @@ def sort(b: Builder, p: Sorting) -> None:
     places = b.output("places", s32, (tokens, p.top_k))
     b.launch(p.experts + 1, _THREADS)
     b.release_next_kernel()
-    expert, each = b.block.x, b.value(ceil_div(pairs, _THREADS))
+    expert, warp, each = b.block.x, b.thread.x // 32, b.value(ceil_div(pairs, _THREADS)) * 32
+    end = minimum(warp * each + each, pairs)
     b.wait_for_previous_kernel()
 
     def own_pairs(name: str) -> Iterator[tuple[Value, Value]]:
-        first = b.thread.x * each
-        for pair in b.range(first, minimum(first + each, pairs), name=name, unroll=True):
-            yield pair, minimum(load_index(id_of_pair(ids, pair)).view(u32), p.experts)
+        """A warp takes a run of pairs, 32 at a time. One past the end counts as no expert's."""
+        for first in b.range(warp * each, end, 32 * _LOADS_IN_FLIGHT, name=name):
+            own = [first + b.lane + 32 * i for i in range(_LOADS_IN_FLIGHT)]
+            found = [load_index(id_of_pair(ids, pair), pair < end).view(u32) for pair in own]
+            for pair, wanted in zip(own, found, strict=True):
+                yield pair, select(pair < end, minimum(wanted, p.experts), p.experts + 1)
 
     b.comment("Count the pairs of earlier experts, and those of this expert")
     earlier, found = b.var(u32, 0), b.var(u32, 0)
     for _, wanted in own_pairs("count"):
         earlier += (wanted < expert).to(u32)
         found += (wanted == expert).to(u32)
-    counts, so_far = b.shared("counts", u32, (_WARPS, 2)), warp_scan(found, b.lane)
-    counts[b.thread.x // 32].store([warp_reduce(earlier), so_far], where=b.lane == 31)
+    counts = b.shared("counts", u32, (_WARPS, 2))
+    counts[warp].store([warp_reduce(earlier), warp_reduce(found)], where=b.lane == 0)
     b.barrier()
     theirs = counts[b.lane % _WARPS].load_vector(2)
     start = warp_reduce(theirs[0], lanes=_WARPS)
-    before = warp_reduce(select(b.lane < b.thread.x // 32, theirs[1], 0))
+    row = b.var(u32, start + warp_reduce(select(b.lane % _WARPS < warp, theirs[1], 0), lanes=_WARPS))
     offsets[expert].store(start.view(s32), where=b.thread.x == 0)
 
     b.comment("Give each of this expert's pairs its sorted row")
-    row = b.var(u32, start + before + so_far - found)
     for pair, wanted in own_pairs("scatter"):
-        with b.when(wanted == expert):
-            indices[row].store((pair // p.top_k).view(s32))
-            (places + pair).store(select(expert < p.experts, row.view(s32), -1))
-            row += 1
+        lanes = b.asm("vote.sync.ballot.b32", wanted == expert, WHOLE_WARP, returns=u32)
+        own = row + count_ones(lanes & b.special("lanemask_lt"))
+        indices[own].store((pair // p.top_k).view(s32), wanted == expert)
+        (places + pair).store(select(expert < p.experts, own.view(s32), -1), wanted == expert)
+        row += count_ones(lanes)
 
 
 def _sort_reference(p: Sorting, ids: Array) -> dict[str, Array]:
@@ -99,7 +105,8 @@ class Combination:
     )
     dtype: DType = element_type(f32, "the type of x and y")
     f32_x: bool = flag(False, "x is f32 whatever dtype is, so that only the weighted sum must fit in dtype")
-    strided: bool = strided_option("weights and of y")
+    strided: bool = strided_option("weights, of residual and of y")
+    residual: DType | None = optional_type("the type of a residual[tokens, n] that is added, if there is one")
 
 
 def combine(b: Builder, p: Combination) -> None:
@@ -109,15 +116,20 @@ def combine(b: Builder, p: Combination) -> None:
     places = b.input("places", s32, (tokens, p.top_k)) if p.sorted else None
     rows = b.size("rows")
     x = b.input("x", f32 if p.f32_x else p.dtype, (rows, p.n), align=VECTOR_BYTES)
-    strides = row_strides(b, "y", p.strided, multiple_of=width)
-    y = b.output("y", p.dtype, (tokens, p.n), strides=strides, align=width * p.dtype.bytes)
+
+    def layout(name: str, dtype: DType) -> dict[str, Any]:
+        strides = row_strides(b, name, p.strided, multiple_of=width)
+        return {"shape": (tokens, p.n), "strides": strides, "align": width * dtype.bytes}
+
+    residual = p.residual and b.input("residual", p.residual, **layout("residual", p.residual))
+    y = b.output("y", p.dtype, may_alias=["residual"] * (p.residual == p.dtype), **layout("y", p.dtype))
     b.launch((tokens, ceil_div(p.n, _THREADS * width)), _THREADS)
     b.release_next_kernel()
     token, column = b.block.x, (b.block.y * _THREADS + b.thread.x) * width
     b.wait_for_previous_kernel()
     b.exit(where=column >= p.n)
 
-    acc = [b.value(0.0, f32)] * width
+    acc = load_floats(residual[token, column], width) if residual else [b.value(0.0, f32)] * width
     for rank in range(p.top_k):
         row = places[token, rank].load().view(u32) if places else token * p.top_k + rank
         exists = row < rows
@@ -126,12 +138,14 @@ def combine(b: Builder, p: Combination) -> None:
     store_floats(y[token, column], acc)
 
 
-def _combine_reference(p: Combination, x: Array, weights: Array, places: Array | None = None) -> Array:
+def _combine_reference(
+    p: Combination, x: Array, weights: Array, places: Array | None = None, residual: Array | None = None
+) -> Array:
     rows = np.arange(weights.size).reshape(weights.shape) if places is None else places
     exists = (rows >= 0) & (rows < len(x))
     picked = np.vstack([x, np.zeros(p.n)])[np.where(exists, rows, -1)]
     combined: Array = np.einsum("tk,tkn->tn", np.where(exists, weights, 0), picked)
-    return combined
+    return combined if residual is None else combined + residual
 
 
 def _combine_sample(p: Combination, rng: "np.random.Generator") -> dict[str, Any]:

@@ -10,17 +10,39 @@ from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.device import Device
 from ptxgen.dtypes import DType, bf16, f16, f32
 from ptxgen.errors import UsageError
+from ptxgen.registry.ops.placeholders import Placeholder
 from ptxgen.runtime import native_target, resolve_device
 from ptxgen.runtime.devices import DeviceLike
+from ptxgen.runtime.frameworks import BY_TYPE
 from ptxgen.runtime.layout import Layout
 from ptxgen.runtime.plan import inspect
 
 FLOATS = (f32, f16, bf16)
 
+_MAX_LAYOUTS = 4096
+_layouts: dict[Any, Layout] = {}
+
 
 def size_class(count: int, classes: Sequence[int]) -> int:
     """The first of `classes` that holds `count`, or else the last."""
     return next((size for size in classes if count <= size), classes[-1])
+
+
+def layout_of(name: str, array: Any) -> tuple[Layout, int]:
+    """An array's layout and address, quickly enough for every call of an op."""
+    framework = BY_TYPE.get(type(array)) or inspect(name, array)[0]
+    try:
+        signature, address = framework.peek(array)
+    except Exception:
+        inspect(name, array)  # says what is wrong with it
+        raise
+    if type(array) is Placeholder:
+        return array.layout, address
+    if (layout := _layouts.get(signature)) is None:
+        if len(_layouts) >= _MAX_LAYOUTS:
+            _layouts.clear()
+        layout = _layouts[signature] = inspect(name, array)[1]
+    return layout, int(address)
 
 
 @dataclass(frozen=True)
@@ -117,6 +139,10 @@ class Call:
             self.rows(name, buffer, shape, axes)
         else:
             self.results[buffer] = shape
+
+    def widen(self, name: str, layout: Layout) -> None:
+        """Take an array to be part of a larger one at the same address, which the caller has checked."""
+        self._layouts[name] = self.views[name] = layout
 
     def address(self, name: str) -> int:
         return self._addresses[name]

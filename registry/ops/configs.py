@@ -65,6 +65,7 @@ def best_config(name: str, parameters: Parameters, target: Target, gpu: str) -> 
     """The tuned one, if there is one and it is still valid, or else the cost model's favourite."""
     from ptxgen.registry.matmul import heuristics, rules
     from ptxgen.registry.matmul.config import GemmConfig
+    from ptxgen.registry.moe import tiles
     from ptxgen.registry.tuning.winners import usual_tuning
 
     p = _matmul(name, parameters)
@@ -72,6 +73,8 @@ def best_config(name: str, parameters: Parameters, target: Target, gpu: str) -> 
         with suppress(UsageError):
             rules.check(p, config := GemmConfig.parse(tuned), target)
             return config
+    if p.rows.matrices:
+        return tiles.configurations(p, target)[0]
     return heuristics.best(p, target)
 
 

@@ -37,21 +37,19 @@ def activations(
 
     Tensor cores take no f32, so such rows go as f16, each with a power of two that keeps it in range.
     """
-    routing = {} if offsets is None else {"offsets": offsets}
     if (layer := layer_in(w.scheme)) is None:
-        return {"x": x, **routing, "indices": indices, **w.buffers}
+        return {"x": x, "indices": indices, **w.buffers}
     narrows = not layer.scales_x and type_of(x) is f32
     if w.order is not None:
         options = (name, w.places.shape[-1])
-        x, indices = run(_sorting, options, device, x=x, order=w.order, indices=indices, **routing), None
-    elif narrows and indices is not None:  # the epilogue reads the rows' scales in the order of y
-        x, indices = run(gathering, (), device, x=x, indices=indices), None
-    if indices is not None:
-        routing["indices"] = indices
+        x, indices = (
+            run(_sorting, options, device, x=x, order=w.order, indices=indices, offsets=offsets),
+            None,
+        )
     if not narrows and not layer.scales_x:
-        return {"x": x, **routing, **w.buffers}
+        return {"x": x, "indices": indices, **w.buffers}
     codes, scales = run(_quantizing, (name, w.scheme), device, x=x)
-    return {"x": codes, "x_row_scale" if narrows else "x_scales": scales, **routing, **w.buffers}
+    return {"x": codes, "x_row_scale" if narrows else "x_scales": scales, "indices": indices, **w.buffers}
 
 
 def quantized_activations(pair: tuple[Any, ...], w: Stored | None) -> dict[str, Any]:
@@ -117,9 +115,8 @@ def mixed_gemm(call: Call, scheme: str, epilogue: Epilogue, result: DType) -> di
     if "x_row_scale" in call:
         epilogue = epilogue.after("x_row_scale: PerRow[f32]; acc * x_row_scale")
     x = call.rows("x")
-    rows = call.rows("indices", axes=0) if "indices" in call else x
-    epilogue = hand_over(call, epilogue, Accumulator(rows.leading, layer.n, groups=layer.experts), result)
-    problem = {"m": rows.count, "layer": replace(layer, output=result.name)}
+    epilogue = hand_over(call, epilogue, Accumulator(x.leading, layer.n), result)
+    problem = {"m": x.count, "layer": replace(layer, output=result.name)}
     strided = {"strided": True} if are_apart(call, "x", *tensors_of(call, epilogue)) else {}
     return problem | {"epilogue": epilogue} | strided
 

@@ -8,6 +8,7 @@ from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import f32, s32, s64
 from ptxgen.epilogue import Epilogue, Scalar
 from ptxgen.epilogue.epilogue import EpilogueLike
+from ptxgen.epilogue.gated import of_two_tensors, parse_gated
 from ptxgen.errors import UsageError
 from ptxgen.options import LARGEST_COUNT, options_of
 from ptxgen.registry.ops.call import Call
@@ -17,7 +18,6 @@ from ptxgen.registry.ops.epilogues import Accumulator, hand_over, sort_operands,
 from ptxgen.registry.ops.layers import result_type
 from ptxgen.registry.ops.norms import last_axis, row_layout
 from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
-from ptxgen.registry.quantize.fused import of_two_tensors, parse_gated
 from ptxgen.registry.rope.parameters import RopeOptions
 from ptxgen.runtime.devices import DeviceLike
 

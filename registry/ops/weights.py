@@ -116,13 +116,13 @@ def _choose_mixed(
     problem = layers.mixed_gemm(call, scheme, epilogue, result)
     computation = "batch_invariant" if batch_invariant else "form=dense"
     rows, layer = problem["m"], problem["layer"]
-    scale_first = not batch_invariant and _suits_scale_first(layer, rows, epilogue, result)
+    scale_first = not batch_invariant and suits_scale_first(layer, rows, epilogue, result)
     problem |= {"computation": computation, "constant_weights": constant_weights}
     problem |= _flags(scale_first=scale_first)
     return "MixedGemm", with_few_kernels(call, "MixedGemm", problem, rows)
 
 
-def _suits_scale_first(layer: Layer, rows: int, epilogue: Epilogue, result: DType) -> bool:
+def suits_scale_first(layer: Layer, rows: int, epilogue: Epilogue, result: DType) -> bool:
     """Where it is quicker, no scale can overflow, and the weights are rounded no more coarsely than y."""
     if layer.scales_x or not layer.group or (layer.group >= 128 and rows <= _PROMOTING_ROWS):
         return False

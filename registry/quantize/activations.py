@@ -1,7 +1,7 @@
 """Dynamic quantisation of activations: a scale for each row, or for each group of a row, and the codes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -127,17 +127,26 @@ def quantize(b: Builder, p: Quantize) -> None:
     (values,) = groups.inputs
 
     b.comment("Find its amax")
-    amax = amax_of(values)
-    if p.to == "f16":
+    scale, ratio = scaling(p.to, amax_of(values))
+    groups.store(values.map(ratio), scale)
+
+
+def scaling(to: str, amax: Value) -> tuple[Value, Callable[[Value], Value]]:
+    """The scale for values with these bits as their amax, and what brings one of them into range."""
+    if to == "f16":
         scale = maximum((amax & _EXPONENT).view(f32) * _F16_POWER, 2.0**-126)
         inverse = 1 / scale
-        ratios = values.map(lambda v: v * inverse)
-    else:
-        scale = amax.view(f32) / LARGEST[p.to]
-        ratios = _divide(values, select(scale == 0, 1.0, scale))
-    if p.to == "int4":  # a subnormal scale is coarse enough to put a ratio out of range
-        ratios = ratios.map(lambda v: minimum(maximum(v, -8.0), 7.0))
-    groups.store(ratios, scale)
+        return scale, lambda value: value * inverse
+    scale = amax.view(f32) / LARGEST[to]
+    divide = _divider(select(scale == 0, 1.0, scale))
+    if to == "int4":  # a subnormal scale is coarse enough to put a ratio out of range
+        return scale, lambda value: minimum(maximum(divide(value), -8.0), 7.0)
+    return scale, divide
+
+
+def store_codes(pointer: Pointer, to: str, ratios: Sequence[Value], where: Value | None = None) -> None:
+    """Round the ratios to neighbouring codes."""
+    (_store_int4 if to == "int4" else store)(pointer, ratios, where)
 
 
 def _schedule(b: Builder, p: Quantize) -> RowSchedule:
@@ -161,7 +170,7 @@ def amax_of(x: RowTile) -> Value:
     return x.reduce(lambda values: [thread_amax(values)], merge_each(maximum))[0]
 
 
-def _divide(x: RowTile, scale: Value) -> RowTile:
+def _divider(scale: Value) -> Callable[[Value], Value]:
     """One reciprocal serves the group. Markstein's correction makes it round as a division does."""
     boost = select(scale < _TINY, 1 / _TINY, 1.0)
     divisor = scale * boost
@@ -172,7 +181,7 @@ def _divide(x: RowTile, scale: Value) -> RowTile:
         estimate = dividend * inverse
         return fma(-fma(estimate, divisor, -dividend), inverse, estimate)
 
-    return x.map(divide)
+    return divide
 
 
 def _store_int4(pointer: Pointer, values: Sequence[Value], where: Value | None) -> None:

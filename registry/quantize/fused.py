@@ -12,11 +12,11 @@ from ptxgen.blocks.reduce import warp_reduce
 from ptxgen.blocks.reduction_group import WARP, State, reduce_lanes
 from ptxgen.blocks.row_tile import RowLaunch, RowTile, RowVector, RowVectors, sum_of_squares
 from ptxgen.dtypes import Array, DType, f32
-from ptxgen.epilogue import Epilogue, Tensor
+from ptxgen.epilogue import Epilogue
 from ptxgen.epilogue.arithmetic import compute
-from ptxgen.epilogue.graph import TermGraph
+from ptxgen.epilogue.gated import GATED_INPUTS, of_two_tensors, parse_gated
 from ptxgen.epilogue.lowering import lower
-from ptxgen.epilogue.terms import ACCUMULATOR, HALVES, Input, Term, apply, in_order
+from ptxgen.epilogue.terms import Term, in_order
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Value, fma, maximum, rsqrt, select
 from ptxgen.registry.common.row_options import Buffers, ElementsPerThread, RowOptions
@@ -41,7 +41,6 @@ _MIN_AMAX = np.float32(2.0**-100)
 """A smaller amax counts as this one, so that the largest code divided by it stays finite."""
 _GATED_LIMITS = {"int8": 2e-2, "e4m3": 5e-2, "e5m2": 5e-2, "int4": 0.1}
 """An activation is approximate, so a rare near-tie rounds the other way. Two int4 codes count as one byte."""
-_GATED_INPUTS = ("gate", "up")
 
 
 @dataclass(frozen=True)
@@ -160,36 +159,6 @@ def norm_reference(
     return results | {"residual_out": total} if p.residual else results
 
 
-def parse_gated(given: Any) -> Epilogue:
-    """A gated epilogue that gives one value from `gate` and `up` alone."""
-    epilogue = Epilogue(given)
-    first, *others = epilogue.graph.outputs.values()
-    if first.span != 2 or others or epilogue.inputs or first.dtype or first.adds:
-        raise UsageError(
-            "an activation gives one value from gate and up alone, as swiglu, geglu and relu(gate) * up do. "
-            f"`{epilogue!s:.80}` does not."
-        )
-    return epilogue
-
-
-def of_two_tensors(gated: Epilogue) -> Epilogue:
-    """The activation with tensors `gate` and `up` in the place of the accumulator's even and odd columns."""
-    halves = {ACCUMULATOR: [apply("input", detail=Input(name, Tensor)) for name in _GATED_INPUTS]}
-    for term in gated.graph.terms:
-        if term.op in HALVES:
-            halves[term] = 2 * [halves[term.operands[0]][HALVES.index(term.op)]]
-        elif term is not ACCUMULATOR:
-            halves[term] = [
-                apply(term.op, *(halves[operand][half] for operand in term.operands), detail=term.detail)
-                for half in (0, 1)
-            ]
-    (result,) = gated.graph.results.values()
-    rewritten = Epilogue(TermGraph({"y": halves[result][0]}))
-    if len(rewritten.inputs) < len(_GATED_INPUTS):
-        raise UsageError(f"an activation must use both gate and up, but `{gated!s:.80}` does not.")
-    return rewritten
-
-
 @dataclass(frozen=True)
 class GatedQuantize(_Fused):
     activation: Epilogue = options.parsed(
@@ -199,8 +168,8 @@ class GatedQuantize(_Fused):
 
 def gated_quantize(b: Builder, p: GatedQuantize) -> None:
     (result,) = lower(of_two_tensors(p.activation).graph, quick=False).values()
-    steps, groups = in_order([result]), GroupLaunch(b, p, _GATED_INPUTS)
-    tiles = dict(zip(_GATED_INPUTS, groups.inputs, strict=True))
+    steps, groups = in_order([result]), GroupLaunch(b, p, GATED_INPUTS)
+    tiles = dict(zip(GATED_INPUTS, groups.inputs, strict=True))
 
     def activate(vector: RowVector) -> list[Value]:
         def read(leaf: Term) -> Sequence[Value]:

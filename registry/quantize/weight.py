@@ -25,6 +25,9 @@ from ptxgen.registry.quantize.rounding import round_to
 from ptxgen.registry.quantize.tensor_names import split_experts
 from ptxgen.runtime.plan import inspect
 
+ROW_AXES = {"w": 0, "scales": 1, "zeros": 1, "bias": 0}
+"""The arrays that have something for each row of a matrix, and along which of that matrix's axes."""
+
 
 class Stored(NamedTuple):
     """What a `Weight` holds. The first four arrays are as `mixed.pack` gives them."""
@@ -173,6 +176,37 @@ class Weight:
         """
         return weight_of(self._stored.map(lambda array: moved(array, device)))
 
+    def __getitem__(self, index: Any) -> Weight:
+        """Some rows of each matrix, with no copy: `w[:, :n]` and `w[:, n:]`, or `w[:, ::2]` and `w[:, 1::2]`.
+
+        These are how `ops.moe` takes the gate and the up of a fused array. For one matrix, write `w[:n]`.
+        """
+        stored, whole = self._stored, (slice(None),) * (len(self.shape) - 2)
+        *matrices, rows = index if isinstance(index, tuple) and index else (index,)
+        if not all(isinstance(each, slice) for each in (*matrices, rows)) or tuple(matrices) != whole:
+            raise UsageError(
+                f"a Weight {self.shape} is sliced only by rows, as in w[{':, ' * len(whole)}:16]."
+            )
+        picked: range = range(self.shape[-2])[rows]
+        layer = layer_in(stored.scheme)
+        if not picked or picked.step < 0:
+            raise UsageError(
+                f"a slice of a Weight has at least one row, in their order, but this has {picked}."
+            )
+        if layer and (len(picked) % 16 or picked.start % 16 >= picked.step):
+            raise UsageError(
+                f"a slice of these weights takes whole 16s of rows, not {picked}. Use shard_rows."
+            )
+        rows = slice(picked.start, picked[-1] + 1, picked.step)
+        arrays = {name: getattr(stored, name) for name in ROW_AXES}
+        views = {
+            n: a[(*whole, *[slice(None)] * ROW_AXES[n], rows)] for n, a in arrays.items() if a is not None
+        }
+        if layer:
+            keeps_blocks = picked.step == 1 and picked.start % layer.block == 0
+            views["scheme"] = _resized(stored.scheme, len(picked), keeps_blocks)
+        return weight_of(stored._replace(**views))
+
     def __repr__(self) -> str:
         return f"Weight({self._stored.scheme!r}, shape={self.shape})"
 
@@ -197,6 +231,13 @@ def layer_in(scheme: str) -> Layer | None:
 
 
 _parse_layer = lru_cache(maxsize=1024)(Layer.parse)
+
+
+@lru_cache(maxsize=1024)
+def _resized(scheme: str, n: int, keeps_blocks: bool) -> str:
+    """The tables have an entry for each row, so a layer need not know that some rows share theirs."""
+    layer = Layer.parse(scheme)
+    return scheme_of(replace(layer, n=n, block=layer.block if keeps_blocks else 1))
 
 
 def parse_scheme(scheme: object) -> WeightFormat | Layer:

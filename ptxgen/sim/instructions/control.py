@@ -84,7 +84,12 @@ def _wait_for_grid(d: StepDecoder) -> None:
 
 def _launch_dependents(d: StepDecoder) -> None:
     d.operands(0)
-    d.emit(lambda m, t: m.ordering.release_next_grid(t))
+
+    def release(m: Machine, t: Threads) -> None:
+        m.environment.chain.released = True
+        m.ordering.release_next_grid(t)
+
+    d.emit(release)
 
 
 def _nanosleep(d: StepDecoder) -> None:

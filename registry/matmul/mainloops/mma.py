@@ -82,16 +82,25 @@ class Multistage(TiledLoop):
         self.first_m, self.first_n = warp % warps_m * c.part_m, warp // warps_m * c.part_n
         self.schedule.start()
         for work in self.schedule.works():
-            if self.p.w.is_direct:
-                acc = self.in_runs(work, (c.part_m, c.part_n), self._multiply_direct)
+            corner = work.row + self.first_m, work.column + self.first_n
+            if is_summed := self.p.rows.kind == "summed":
+                blocks = RegisterTile.of(c.part_m, c.part_n, lambda *_: ()).blocks
+                acc = self.over_matrices(work, corner, list(blocks), lambda w: self._as_y(self._multiply(w)))
             else:
-                acc = self._multiply_decoded(work)
+                acc = self._multiply(work)
             with partials.reduced(work, warp, acc.registers):
-                corner = work.row + self.first_m, work.column + self.first_n
-                self.output.write(work, warp, *corner, acc if self.p.w.is_direct else acc.transposed())
+                self.output.write(work, warp, *corner, acc if is_summed else self._as_y(acc))
             if c.scheduler == "stream_k":
                 b.barrier()
         self.output.epilogue.finish_reductions()
+
+    def _multiply(self, work: Work) -> RegisterTile:
+        if self.p.w.is_direct:
+            return self.in_runs(work, (self.config.part_m, self.config.part_n), self._multiply_direct)
+        return self._multiply_decoded(work)
+
+    def _as_y(self, acc: RegisterTile) -> RegisterTile:
+        return acc if self.p.w.is_direct else self.p.w.by_rows_of_x(acc)
 
     def _multiply_direct(self, work: Work) -> RegisterTile:
         """Each MMA's fragments are read while those before are multiplied, even across k-tiles."""
@@ -159,7 +168,9 @@ class Multistage(TiledLoop):
 
         b.comment("Multiply one k-tile, and refill the stage of the one before")
         for k_tile in work.k_tiles(b, "k_tiles"):
-            decoder.take(reading, k_tile, carried[0])
+            accumulators.take(reading, k_tile, carried[0])
+            if p.w.rescales:
+                decoder.rescale(accumulators.acc)
             present = carried[1]
             for k in range(0, c.tile_k, mma_k):
                 weights, ends_span = decoder.decode(k), p.promotes and (k + mma_k) % span == 0
@@ -203,7 +214,7 @@ class Multistage(TiledLoop):
                             plane.copy(work, k_tile + 1, 0)
                 commit_copies(b)
                 if part == 0:
-                    decoder.take(0, k_tile)
+                    accumulators.take(0, k_tile)
                     decoder.rescale(accumulators.acc)
                 for k in range(0, columns, 8 * FRAGMENT_BYTES // self.atom.bits):
                     fragments = reader.read(x.tiles.stage(reading), k)

@@ -11,11 +11,12 @@ from ptxgen.blocks.vectors import load_floats
 from ptxgen.dtypes import f32
 from ptxgen.epilogue import Tail
 from ptxgen.ptx import Builder, Value, fma, minimum, select
+from ptxgen.registry.matmul.choices import Shares, weighted
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Inputs
 from ptxgen.registry.matmul.operands.base import Rules
 from ptxgen.registry.matmul.problem import Matmul
-from ptxgen.registry.matmul.rows import TileRow
+from ptxgen.registry.matmul.rows import SummedRows, TileRow
 from ptxgen.targets import Target
 
 MAX_ROWS = 32
@@ -40,11 +41,26 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
     epilogue = p.epilogue.declare(b, **p.frame(inputs))
     ctas = rows.max_tile_rows(c.tile_m) * column_tiles
     b.launch(ctas, 32 * _WARPS, resident_blocks=5 if p.rows.kind == "routed" else 2)
-    b.release_next_kernel()
-    b.wait_for_previous_kernel()
+    rows.wait_for_routing()
     tile_row, left = rows.take(b.block.x // column_tiles, c.tile_m), b.block.x % column_tiles * _COLUMNS
-    _finish(b, epilogue, _multiply(b, p, inputs, tile_row, c.tile_m, left), tile_row, left)
+    multiply = _weighted_sum if isinstance(rows, SummedRows) else _multiply
+    _finish(b, epilogue, multiply(b, p, inputs, tile_row, c.tile_m, left), tile_row, left)
     epilogue.finish_reductions()
+
+
+def _weighted_sum(
+    b: Builder, p: Matmul, inputs: Inputs, tile_row: TileRow, count: int, left: Value
+) -> list[Value]:
+    rows, totals, column = inputs.rows, [b.var(f32, 0) for _ in range(count)], left + b.lane // 4
+    assert isinstance(rows, SummedRows)
+    shares = Shares(b, rows.ids, rows.weights, map(b.value, range(count)), lanes=32)
+    for position in b.range(rows.chosen.count, name="matrices"):
+        matrix, adds_bias = rows.chosen[position], (b.thread.x < 32) & (b.lane % 4 == 0) & (column < p.w.n)
+        bias = rows.bias[matrix, column].load(adds_bias).to(f32) if rows.bias else 0.0
+        products = _multiply(b, p, inputs, tile_row._replace(matrix=matrix), count, left)
+        for total, product, share in zip(totals, products, shares.of(matrix), strict=True):
+            total += weighted(product + bias, share)
+    return list(totals)
 
 
 def _multiply(

@@ -1,29 +1,44 @@
 """What the `mma` and `wgmma` loops have in common: their setup, and the accumulators of decoded weights."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from ptxgen.blocks import wgmma
 from ptxgen.blocks.mma import Atom
-from ptxgen.blocks.register_tile import Block, ColumnValues, Fragments, RegisterTile
+from ptxgen.blocks.register_tile import Block, ColumnValues, Fragments, RegisterTile, RowValues
 from ptxgen.dtypes import f32
 from ptxgen.ptx import Builder, Index, Value, fma, minimum
+from ptxgen.registry.matmul.choices import Shares, weighted
 from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.converted import MAX_ROWS, ConvertedRows
 from ptxgen.registry.matmul.inputs import Inputs
 from ptxgen.registry.matmul.operands.base import Factors, Rules, WarpTile
 from ptxgen.registry.matmul.output import Output
 from ptxgen.registry.matmul.problem import LONGEST_RUN, Matmul
-from ptxgen.registry.matmul.rows import TileRow
+from ptxgen.registry.matmul.rows import SummedRows, TileRow
 from ptxgen.registry.matmul.scheduler import Schedule, Work
 from ptxgen.registry.matmul.stages import Stages
 from ptxgen.targets import Target
 
+Multiply: TypeAlias = Callable[[Work], RegisterTile]
+
+_EARLY_X_SCALES = 32
+"""Up to this many rows of x, there are registers to load their scales before the main loop."""
 _ONES = {"f16": 0x3C003C00, "bf16": 0x3F803F80, "e4m3": 0x38383838, "s8": 0x01010101, "s4": 0x11111111}
 
 
 def tiled_rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     yield from p.w.rules(c)
+    if p.rows.is_unsorted:
+        yield c.cluster_m == 1, "unsorted rows make one row of tiles, which no cluster_m can share"
+    if p.x.codes or (p.rows.is_unsorted and p.w.rescales):
+        yield p.rows.is_unsorted and c.tile_m <= MAX_ROWS, f"a kernel converts up to {MAX_ROWS} unsorted rows"
+        yield not p.is_direct(c) and c.cluster == 1, "converted rows need decoded weights, and no cluster"
+        yield c.tile_k >= max(p.x.group, 64), "a k-tile of converted rows has whole groups, and 64 columns"
+    if p.rows.kind == "summed":
+        yield not c.pingpong and c.accumulators <= 32, "summed rows take no pingpong, and 32 accumulators"
     yield p.w.is_direct or p.x.values.k_major, "decoded weights need the rows of x to run along k"
     has_room = not p.promotes_long_k or p.promotes_with(c) or c.accumulators <= 64
     yield has_room, "so long a k leaves registers for 64 accumulators"
@@ -49,9 +64,25 @@ class TiledLoop:
         b.comment(f"Configuration: {c}")
         self.stages.allocate(b, inputs)
 
-    def in_runs(
-        self, work: Work, shape: tuple[int | range, int], multiply: Callable[[Work], RegisterTile]
+    def over_matrices(
+        self, work: Work, corner: tuple[Value, Value], blocks: Sequence[Block], multiply: Multiply
     ) -> RegisterTile:
+        """The weighted sum for summed rows, in these `blocks` of y. `multiply` gives one matrix's product."""
+        b, rows, (top, left) = self.b, self.schedule.rows, corner
+        assert isinstance(rows, SummedRows)
+        total = RegisterTile({block: [b.var(f32, 0), b.var(f32, 0)] for block in blocks})
+        shares = Shares(b, rows.ids, rows.weights, [top + b.lane // 4 + row for row in total.rows], lanes=4)
+        for part in self.schedule.parts(work):
+            bias, own = None, left + b.lane % 4 * 2
+            if rows.bias:  # The split that has a matrix's first k-tile adds its bias.
+                wanted = {c: (own + c < self.p.w.n) & (part.first_k_tile == 0) for c in total.columns}
+                bias = ColumnValues({c: rows.bias[part.matrix, own + c].load(ok) for c, ok in wanted.items()})
+            factors = RowValues(zip(total.rows, shares.of(part.matrix), strict=True))
+            product = multiply(part).map(lambda acc, more: acc if more is None else acc + more.to(f32), bias)
+            total.update(operator.add, product.map(weighted, factors))
+        return total
+
+    def in_runs(self, work: Work, shape: tuple[int | range, int], multiply: Multiply) -> RegisterTile:
         """`multiply` the work, a run of k at a time if it is too long for the tensor cores' own additions."""
         if not self.p.promotes_long_k:
             return multiply(work)
@@ -72,6 +103,33 @@ class Accumulators:
         self.b, self.p, self.stages, self.atom, self.tile = b, p, stages, atom, tile
         self.decoder = p.w.decoder(b, stages, tile)
         self._promoted = RegisterTile.zeros(b, f32, tile.n, tile.m) if promotes else None
+        self._x_scales = self._load_x_scales() if tile.m <= _EARLY_X_SCALES else None
+        self._staged = stages.x if isinstance(stages.x, ConvertedRows) else stages.x_scales
+        """Where a stage has scales of x."""
+        if self._staged and not p.x.group:
+            self._x_scales = ColumnValues({column: b.var(f32, 0) for column in lane_columns(tile.m)})
+
+    def take(self, stage: Index, k_tile: Value, peeked: Fragments | None = None) -> None:
+        """Turn to the next k-tile, which has arrived in `stage`."""
+        self.decoder.take(stage, k_tile, peeked)
+        if self._x_scales and (staged := self._read_x_scales(stage, k_tile, 0)):
+            for column, variable in self._x_scales.items():
+                self.b.move(variable, staged[column])
+
+    def _read_x_scales(self, stage: Index, k_tile: Value, k: int) -> ColumnValues | None:
+        if not self._staged:
+            return None
+        own = self.tile.first_m + self.b.lane % 4 * 2
+        entries = self._staged.entries(stage, k_tile, k, own, lane_columns(self.tile.m))
+        return ColumnValues({column: entry.load() for column, entry in entries.items()})
+
+    def _load_x_scales(self) -> ColumnValues | None:
+        """Those that are the same all along k."""
+        p, work = self.p, self.tile.work
+        if not p.x.scales or p.x.group:
+            return None
+        tile_row = TileRow(work.matrix, work.row + self.tile.first_m, work.row_end)
+        return load_x_scales(self.b, p, self.stages.inputs, tile_row, self.tile.m)
 
     def clear(self) -> None:
         """Give the MMA new accumulators."""
@@ -102,10 +160,8 @@ class Accumulators:
 
     def promotion(self, stage: Index, k_tile: Value, k: int) -> Callable[[], None]:
         """Read the scales of the group that column `k` is in, and give the function that promotes by them."""
-        x_scales, factors, own = None, self.decoder.factors(k), self.tile.first_m + self.b.lane % 4 * 2
-        if self.stages.x_scales:
-            entries = self.stages.x_scales.entries(stage, k_tile, k, own, lane_columns(self.tile.m))
-            x_scales = ColumnValues({column: entry.load() for column, entry in entries.items()})
+        factors = self.decoder.factors(k)
+        x_scales = self._read_x_scales(stage, k_tile, k) if self.p.x.group else None
 
         def promote() -> None:
             assert self._promoted
@@ -117,12 +173,8 @@ class Accumulators:
 
     def result(self) -> RegisterTile:
         self.b.comment("Apply the scales that are the same all along k")
-        p, work = self.p, self.tile.work
-        acc = self.decoder.finish(self._promoted or scaled(self.acc, self.decoder.factors(0), self._x_sums))
-        if not p.x.scales or p.x.group:
-            return acc
-        tile_row = TileRow(work.matrix, work.row + self.tile.first_m, work.row_end)
-        return acc.map(operator.mul, load_x_scales(self.b, p, self.stages.inputs, tile_row, self.tile.m))
+        acc = self._promoted or scaled(self.acc, self.decoder.factors(0), self._x_sums)
+        return self.decoder.finish(acc, self._x_scales or self._load_x_scales())
 
 
 def ones(b: Builder, atom: Atom) -> Fragments:

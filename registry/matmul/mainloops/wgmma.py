@@ -7,6 +7,7 @@ Others are decoded into registers, while the tensor cores work on the columns be
 import operator
 from collections.abc import Iterator
 from itertools import product
+from typing import NamedTuple
 
 from ptxgen.blocks import tma, wgmma
 from ptxgen.blocks.mbarrier import MBarrier
@@ -17,6 +18,7 @@ from ptxgen.blocks.tile_copy import commit_copies, wait_for_copies
 from ptxgen.dtypes import f32, pred, u32
 from ptxgen.ptx import Builder, Index, Value, minimum
 from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.converted import ConvertedRows
 from ptxgen.registry.matmul.inputs import Inputs
 from ptxgen.registry.matmul.mainloops.tiled import Accumulators, TiledLoop, multiply_add, tiled_rules
 from ptxgen.registry.matmul.operands.base import Rules, WarpTile
@@ -24,11 +26,16 @@ from ptxgen.registry.matmul.operands.packed import PackedRows
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.scheduler import DynamicScheduler, Work
 from ptxgen.registry.matmul.split_k import Partials
-from ptxgen.registry.matmul.stages import BARRIER_BYTES, TablePlane, TilePlane, Tiles
+from ptxgen.registry.matmul.stages import BARRIER_BYTES, Plane, Stages, TablePlane, TilePlane, Tiles
 from ptxgen.targets import Target
 
 _REGISTERS = {False: (40, 232), True: (56, 224)}
 """Of a producer's thread and of a consumer's, by whether the producers make copies of their own."""
+_PREFETCH_BYTES = 96_000
+"""What an SM brings into L2 while it waits for earlier kernels."""
+_WARP_COPIES = 8192
+"""The most bytes of a stage that one warp copies by itself."""
+_CONVERTERS = 64
 _BATCH = 4
 """The MMAs whose weights are decoded together, while those of the batch before are multiplied."""
 _SLAB = 128
@@ -84,16 +91,26 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
     WarpSpecialised(b, p, c, inputs).emit()
 
 
+class Producers(NamedTuple):
+    threads: int
+    copiers: int
+    """Those of them, the last ones, that fill the planes which do not come by TMA."""
+
+    @staticmethod
+    def of(stages: Stages, c: GemmConfig) -> "Producers":
+        """A lone warp leaves room for more CTAs, but only a warpgroup can hand over its registers."""
+        if isinstance(stages.x, ConvertedRows):  # It waits for its loads, so TMA gets a warp of its own.
+            return Producers(32 + _CONVERTERS, _CONVERTERS)
+        threads = 32 if c.blocks > 1 and stages.copied_bytes <= _WARP_COPIES else WARPGROUP
+        return Producers(threads, threads)
+
+
 class WarpSpecialised(TiledLoop):
     def __init__(self, b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
-        warp_tile = (c.tile_m, 16) if c.swap else (16, c.tile_n)
-        # A lone producer warp leaves room for more CTAs, but only a warpgroup can hand over its registers.
-        producers = 32 if c.blocks > 1 and p.stages(c, b.target).takes_tma else WARPGROUP
-        super().__init__(b, p, c, inputs, warp_tile, WARPGROUP * c.consumers + producers)
-        stages, warps, like = self.stages, 4 * c.consumers, p.warp_atom(b.target)
-        self.atom = find_atom(f"m64n{c.sides[1]}k{256 // like.bits}", p.w.mma_type, p.w.x_mma_type(p.x))
-        self._shape = range(0, c.accumulators * WARPGROUP // c.sides[1], 64), c.sides[1]
-        """Of a warp's accumulators, as `wgmma` sees them: 16 rows of each 64."""
+        warp_tile = (c.heights.step, 16) if c.swap else (16, c.tile_n)
+        self.roles = Producers.of(p.stages(c, b.target), c)
+        super().__init__(b, p, c, inputs, warp_tile, WARPGROUP * c.consumers + self.roles.threads)
+        stages, warps = self.stages, 4 * c.consumers
         self.maps = [m for plane in stages.planes if plane.takes_tma for m in plane.use_tma(self.schedule)]
         in_ring = stages.with_w if stages.x.parts > 1 else stages.planes
         self.loaded = [plane for plane in in_ring if plane.takes_tma]
@@ -101,7 +118,10 @@ class WarpSpecialised(TiledLoop):
         self.partials = Partials(b, self.schedule)
         used = b.entry.shared_bytes + BARRIER_BYTES + p.rows.shared_bytes
         self.output.stage_by_tma(warps, b.target.shared_bytes_each(c.blocks) - used)
-        consumers, producers = c.math_threads // 32, bool(self.loaded) + 2 * WARPGROUP * bool(self.copied)
+        consumers, producers = (
+            c.math_threads // 32,
+            bool(self.loaded) + 2 * self.roles.copiers * bool(self.copied),
+        )
         self.ring = Ring.declare(b, "ring", c.stages, consumers=consumers * c.cluster, producers=producers)
         self.x_ring = self.ring
         if stages.x.parts > 1:
@@ -118,20 +138,27 @@ class WarpSpecialised(TiledLoop):
             for tensor_map in self.maps:
                 tensor_map.prefetch()
         publish_barriers(b)
-        self.schedule.start()
+        self.schedule.start(lambda: self._prefetch(warp))
+        hands_over = c.consumers > 1 and c.blocks == 1 and self.roles.threads == WARPGROUP
         with b.when(warp >= producer):
-            if c.consumers > 1 and c.blocks == 1:
+            if hands_over:
                 wgmma.set_registers(b, few, more=False)
-            if self.copied:
-                self._produce(b.thread.x - 32 * producer)
+            copier = b.thread.x - (b.threads - self.roles.copiers)
+            if self.copied and self.roles.copiers == self.roles.threads:
+                self._produce(self.loaded, self.copied, copier)
             else:
-                with b.when(warp == producer), b.when(tma.elect(b)):
-                    self._produce()
+                with b.when(warp == producer):
+                    if self.loaded:
+                        with b.when(tma.elect(b)):
+                            self._produce(self.loaded, [])
+                if self.copied:
+                    with b.when(warp > producer):
+                        self._produce([], self.copied, copier)
             if self.dynamic:
                 with b.when(warp == producer + 1), b.when(tma.elect(b)):
                     self.dynamic.serve()
         with b.otherwise():
-            if c.consumers > 1 and c.blocks == 1:
+            if hands_over:
                 wgmma.set_registers(b, many, more=True)
             self._consume(warp)
         if self.dynamic and c.cluster > 1:
@@ -142,31 +169,51 @@ class WarpSpecialised(TiledLoop):
     def _works(self, whole_warp: bool) -> Iterator[Work]:
         return self.schedule.works(self.dynamic.items(whole_warp) if self.dynamic else None)
 
+    def _parts(self, works: Iterator[Work]) -> Iterator[Work]:
+        return (part for work in works for part in self.schedule.parts(work))
+
+    def _prefetch(self, warp: Value) -> None:
+        """Earlier kernels may yet be writing the weights, so the first of them come only as far as L2."""
+        b, planes = self.b, [plane for plane in self.stages.w if plane.takes_tma]
+        count = _PREFETCH_BYTES // (self.config.blocks * sum(plane.stage_bytes for plane in self.stages.w))
+        if not (planes and count and self.p.rows.settled):
+            return
+        with b.when(warp == 4 * self.config.consumers), b.when(tma.elect(b)):
+            left = b.var(u32, count)
+            with b.loop("prefetch") as leave:
+                for work in self._parts(self.schedule.works()):
+                    for k_tile in work.k_tiles(b, "prefetch"):
+                        for plane in planes:
+                            plane.prefetch(work, k_tile)
+                        left -= 1
+                        leave(left == 0)
+                leave(b.value(1, pred))
+
     def _slots(self) -> tuple[Slot, Slot]:
         """A new position in the ring, and in x's, which may be the same."""
         slot = self.ring.slot()
         return slot, slot if self.x_ring is self.ring else self.x_ring.slot()
 
-    def _produce(self, thread: Value | None = None) -> None:
-        """One thread does this if all comes by TMA. Otherwise each `thread` of the warpgroup does."""
+    def _produce(self, loaded: list[Plane], copied: list[Plane], thread: Value | None = None) -> None:
+        """One thread does this for the planes that come by TMA, and each `thread` for those that do not."""
         b, x, leads = self.b, self.stages.x, None if thread is None else thread == 0
         b.comment("Producer: keep the ring full")
         slot, x_slot = self._slots()
-        for plane in self.copied:
+        for plane in copied:
             assert thread is not None
-            plane.use_copies(thread, WARPGROUP)
-        for work in self._works(whole_warp=False):
-            for plane in self.copied + [x] * (x_slot is not slot):
+            plane.use_copies(thread, self.roles.copiers)
+        for work in self._parts(self._works(whole_warp=False)):
+            for plane in copied + [x] * (x_slot is not slot):
                 plane.begin(work)
             for k_tile in work.k_tiles(b, "load"):
                 slot.wait_empty()
-                if self.loaded:
+                if loaded:
                     with b.when(leads):
-                        slot.full.arrive_expecting(sum(plane.stage_bytes for plane in self.loaded))
-                        for plane in self.loaded:
+                        slot.full.arrive_expecting(sum(plane.arriving_bytes(work) for plane in loaded))
+                        for plane in loaded:
                             plane.load(work, k_tile, slot.stage, slot.full)
-                if self.copied:
-                    for plane in self.copied:
+                if copied:
+                    for plane in copied:
                         plane.copy(work, k_tile, slot.stage)
                     # One arrival waits for this thread's `cp.async`s, and the other publishes its stores.
                     slot.full.arrive_after_copies()
@@ -175,7 +222,7 @@ class WarpSpecialised(TiledLoop):
                 if x_slot is not slot:
                     with b.when(leads):
                         self._load_x_parts(work, k_tile, x_slot)
-        if self.copied:
+        if copied:
             commit_copies(b)
             wait_for_copies(b)
         if self.config.cluster > 1:
@@ -211,19 +258,43 @@ class WarpSpecialised(TiledLoop):
         self.output.finish()
 
     def _tile(self, work: Work, warp: Value, first: Index) -> None:
+        """With the least height that holds the tile's rows."""
+        b, c, like = self.b, self.config, self.p.warp_atom(self.b.target)
+        steps = minimum(work.row_end - work.row - 1, c.tile_m - 1) // c.heights.step if c.trim else None
+        for index, height in enumerate(c.heights):
+            width = height if c.swap else c.tile_n
+            self.atom = find_atom(
+                f"m64n{width}k{256 // like.bits}", self.p.w.mma_type, self.p.w.x_mma_type(self.p.x)
+            )
+            self._shape = range(0, c.accumulators * WARPGROUP // c.sides[1], 64), width
+            """Of a warp's accumulators, as `wgmma` sees them: 16 rows of each 64."""
+            with b.when(None if steps is None else steps == index):
+                self._multiply_and_write(work, warp, first)
+
+    def _multiply_and_write(self, work: Work, warp: Value, first: Index) -> None:
         """The warpgroup's rows of `wgmma`'s `a` start at `first`. The epilogue's inputs set out early."""
         c, own = self.config, warp % 4 * 16 + first
         row, column = (work.row, work.column + own) if c.swap else (work.row + own, work.column)
-        blocks = RegisterTile.of(*self._shape, lambda *_: ()).blocks
-        self.output.begin(work, warp, row, column, [(j, i) if c.swap else (i, j) for i, j in blocks])
+        blocks = [
+            (j, i) if c.swap else (i, j) for i, j in RegisterTile.of(*self._shape, lambda *_: ()).blocks
+        ]
+        self.output.begin(work, warp, row, column, blocks)
         if self.order is not None:
             self.order[self.consumer].wait(self.order_phase)
             self.order_phase.set(self.order_phase ^ 1)
-        acc = self._multiply(work, first)
+        if is_summed := self.p.rows.kind == "summed":
+            acc = self.over_matrices(
+                work, (row, column), blocks, lambda w: self._as_y(self._multiply(w, first))
+            )
+        else:
+            acc = self._multiply(work, first)
         if self.order is not None:
             self.order[self.consumer ^ 1].arrive(self.b.lane == 0)
         with self.partials.reduced(work, warp % (c.math_threads // 32), acc.registers):
-            self.output.write(work, warp, row, column, acc.transposed() if c.swap else acc)
+            self.output.write(work, warp, row, column, acc if is_summed else self._as_y(acc))
+
+    def _as_y(self, acc: RegisterTile) -> RegisterTile:
+        return self.p.w.by_rows_of_x(acc) if self.config.swap else acc
 
     def _multiply(self, work: Work, first: Index) -> RegisterTile:
         promotes = self.p.promotes_with(self.config)
@@ -233,8 +304,8 @@ class WarpSpecialised(TiledLoop):
             return self.in_runs(work, self._shape, lambda run: self._multiply_direct(run, first))
         if self.p.is_direct(self.config):
             return self._scale_direct(work, first, self._multiply_direct(work, first))
-        b, tile_m = self.b, self.config.tile_m
-        tile = WarpTile(work, b.thread.x // 32 % 4 * 16 + first, 16, 0, tile_m)
+        b = self.b
+        tile = WarpTile(work, b.thread.x // 32 % 4 * 16 + first, 16, 0, self._shape[1])
         accumulators = Accumulators(b, self.p, self.stages, self.atom, tile, promotes)
         accumulators.clear()
         (self._multiply_promoting if promotes else self._multiply_pipelined)(work, accumulators)
@@ -348,7 +419,7 @@ class WarpSpecialised(TiledLoop):
         in_use = b.var(u32, 0)
         for k_tile in work.k_tiles(b, "multiply"):
             self._wait_full()
-            decoder.take(slot.stage, k_tile)
+            accumulators.take(slot.stage, k_tile)
             if x_slot is not slot:
                 self._finish_reads()
                 self._release(self.ring, slot.stage)
@@ -383,7 +454,7 @@ class WarpSpecialised(TiledLoop):
         span = self.p.promotion_span(c.tile_k)
         for k_tile in work.k_tiles(b, "multiply"):
             self._wait_full()
-            accumulators.decoder.take(slot.stage, k_tile)
+            accumulators.take(slot.stage, k_tile)
             accumulators.decoder.read_ahead(c.tile_k)
             x = wgmma.Descriptor.of(self.stages.x.tiles).stage(slot.stage)
             for first in range(0, c.tile_k, span):

@@ -18,12 +18,13 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from ptxgen.blocks.register_tile import Fragments, RegisterTile, RowValues
+from ptxgen.blocks.register_tile import ColumnValues, Fragments, RegisterTile, RowValues
 from ptxgen.dtypes import Array
 from ptxgen.expr import Size
 from ptxgen.formats.base import WeightRun
 from ptxgen.ptx import Builder, Index, Pointer, Value
 from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.converted import ConvertedRows
 from ptxgen.registry.matmul.inputs import Activations
 from ptxgen.registry.matmul.rows import RowLayout, Rows
 from ptxgen.registry.matmul.scheduler import Work
@@ -79,8 +80,8 @@ class WeightDecoder(ABC):
         return Factors()
 
     @abstractmethod
-    def finish(self, acc: RegisterTile) -> RegisterTile:
-        """The true products, from the f32 accumulators at the end of k."""
+    def finish(self, acc: RegisterTile, x_scales: ColumnValues | None) -> RegisterTile:
+        """The true products, from the f32 accumulators at the end of k and any scales of whole rows of x."""
 
 
 @dataclass(frozen=True)
@@ -149,6 +150,8 @@ class WeightOperand(ABC):
         """What the operand asks of a configuration for the `mma` or the `wgmma` loop."""
 
     def x_plane(self, x: Activations, c: GemmConfig, layout: RowLayout) -> TilePlane:
+        if x.codes:
+            return ConvertedRows(x, c)
         return Tiles(x.values, c, x.bits, is_x=True, gathered=layout.gathered)
 
     @abstractmethod
@@ -157,6 +160,10 @@ class WeightOperand(ABC):
     @abstractmethod
     def decoder(self, b: Builder, stages: Stages, tile: WarpTile) -> WeightDecoder:
         """`stages.w` are the `planes`."""
+
+    def by_rows_of_x(self, acc: RegisterTile) -> RegisterTile:
+        """From accumulators whose rows are the weights' to the layout of y. The whole warp takes part."""
+        return acc.transposed()
 
     @property
     @abstractmethod

@@ -8,18 +8,18 @@ accumulators are rescaled when a larger one turns up. x is brought into line by 
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from ptxgen.blocks import tma
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.reduce import tree_reduce
-from ptxgen.blocks.register_tile import Fragments, RegisterTile, RowValues
+from ptxgen.blocks.register_tile import ColumnValues, Fragments, RegisterTile, RowValues
 from ptxgen.blocks.tile_copy import copy_chunk, copy_chunk_now, wait_for_copies
-from ptxgen.blocks.tiles import CHUNK_BYTES
+from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile
 from ptxgen.dtypes import Array, f32, pred, u8, u32, u64
 from ptxgen.expr import Size
 from ptxgen.formats import Group, QuantizedFormat, WeightFormat
@@ -27,13 +27,15 @@ from ptxgen.formats.base import PART_COLUMNS, WeightRun
 from ptxgen.formats.halves import RowScaling, max_scale
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum
 from ptxgen.ptx.functions import WHOLE_WARP
+from ptxgen.ptx.pointers import dense_strides
 from ptxgen.registry.matmul.config import GemmConfig, main_loop
+from ptxgen.registry.matmul.converted import ConvertedRows
 from ptxgen.registry.matmul.inputs import Activations
 from ptxgen.registry.matmul.operands.base import RowReader, Rules, WarpTile, WeightDecoder, WeightOperand
 from ptxgen.registry.matmul.operands.narrowed import K_TILE, NarrowedRows, declare_narrowed
-from ptxgen.registry.matmul.rows import RowLayout, Rows
+from ptxgen.registry.matmul.rows import RowLayout, Rows, S
 from ptxgen.registry.matmul.scheduler import Schedule, Work
-from ptxgen.registry.matmul.stages import BOX_ALIGNMENT, Plane, Stages, unswizzled
+from ptxgen.registry.matmul.stages import BOX_ALIGNMENT, Plane, Stages, TilePlane, unswizzled
 
 PLAIN_RULE = "only quantised weights are decoded for tensor cores; use Gemm for f32, f16 and bf16"
 
@@ -49,6 +51,8 @@ class BlockWeights(WeightOperand):
     """Of the buffers. With two, such as gate and up, their rows make the accumulator's columns in turn."""
     interleaved: bool = False
     """Whether the buffer is `[k / 256, n, bytes]`, so that a tile's k-tile is one run of memory."""
+    halves: bool = False
+    """Whether two buffers are the halves of one array, which has twice the rows in each matrix."""
 
     rescales = True
     mma_type = "f16"
@@ -57,6 +61,15 @@ class BlockWeights(WeightOperand):
     def rows(self) -> int:
         """Of each buffer."""
         return self.n // len(self.names)
+
+    @property
+    def spacing(self) -> int:
+        """The rows from the start of one matrix to that of the next."""
+        return self.n if self.halves else self.rows
+
+    def rows_spanned(self, matrices: S) -> S:
+        """From a buffer's first row to its last."""
+        return cast(S, matrices * self.spacing - (self.spacing - self.rows))
 
     @property
     def row_bytes(self) -> int:
@@ -78,13 +91,17 @@ class BlockWeights(WeightOperand):
         format, shape = self.format, (*matrices, *self.format.shape(self.rows, self.k))
         if self.interleaved:
             shape = (self.k // K_TILE, *format.shape(self.rows, K_TILE))
+        strides = dense_strides((*shape[:-2], self.spacing, shape[-1]))
         return {
-            name: b.input(name, format.storage, shape, align=CHUNK_BYTES, read_early=read_early)
+            name: b.input(
+                name, format.storage, shape, strides=strides, align=CHUNK_BYTES, read_early=read_early
+            )
             for name in self.names
         }
 
     def declare_workspaces(self, b: Builder, rows: Rows, c: GemmConfig) -> dict[str, Pointer]:
-        return declare_narrowed(b, rows, c.tile_m, self.k) if main_loop(c) in ("mma", "wgmma") else {}
+        is_narrowed = main_loop(c) in ("mma", "wgmma") and not rows.layout.is_unsorted
+        return declare_narrowed(b, rows, c.tile_m, self.k) if is_narrowed else {}
 
     def rules(self, c: GemmConfig) -> Rules:
         yield isinstance(self.format, QuantizedFormat), PLAIN_RULE
@@ -94,15 +111,17 @@ class BlockWeights(WeightOperand):
             has_room = c.part_n <= 32 and c.accumulators <= 64
             yield has_room, "a thread has registers for a part of 64x32 or 128x16"
 
-    def x_plane(self, x: Activations, c: GemmConfig, layout: RowLayout) -> NarrowedRows:
+    def x_plane(self, x: Activations, c: GemmConfig, layout: RowLayout) -> TilePlane:
         assert isinstance(self.format, QuantizedFormat)
+        if layout.is_unsorted:
+            return ConvertedRows(replace(x, codes="f16"), c, self.format)
         return NarrowedRows(x.values, c.tile_m, self.format)
 
     def planes(self, c: GemmConfig) -> list[Plane]:
         return [RawRows(self, c.tile_n)]
 
     def decoder(self, b: Builder, stages: Stages, tile: WarpTile) -> WeightDecoder:
-        assert isinstance(stages.x, NarrowedRows) and isinstance(stages.w[0], RawRows)
+        assert isinstance(stages.w[0], RawRows)
         return _BlockDecoder(b, stages.w[0], stages.x, tile)
 
     @property
@@ -178,21 +197,29 @@ class RawRows(Plane):
 
     def use_tma(self, schedule: Schedule) -> list[tma.TmaDescriptor]:
         """The maps count words, since a box is at most 256 elements wide."""
-        b, (*outer, nbytes) = self.b, self._buffers[0].shape
-        dims, box = (nbytes // 4, math.prod(outer)), (self.row_pitch // 4, self.rows)
+        b, (*outer, _, nbytes) = self.b, self._buffers[0].shape
+        dims, box = (nbytes // 4, self.w.rows_spanned(math.prod(outer))), (self.row_pitch // 4, self.rows)
         addresses = [b.tensor_map(f"{w.name}_map", w.cast(u32), dims, [nbytes], box) for w in self._buffers]
         self._maps = [tma.TmaDescriptor(b, address, self.rows) for address in addresses]
         return self._maps
 
     def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
-        row = work.column // self.span + work.matrix * self.w.rows
-        if self.w.interleaved:
-            corner: list[Index] = [k_tile * self.w.rows + row, 0]
-        else:
-            corner = [row, k_tile * self.nbytes // CHUNK_BYTES * 4]
+        corner = self._corner(work, k_tile)
         for index, tensor_map in enumerate(self._maps):
-            box = unswizzled(self._stages[stage, index].cast(u32), self.rows, self.row_pitch // 4)
-            tensor_map.load(box, corner, full)
+            tensor_map.load(self._box(stage, index), corner, full)
+
+    def prefetch(self, work: Work, k_tile: Value) -> None:
+        for tensor_map in self._maps:
+            tensor_map.prefetch_to_l2(self._box(0, 0), self._corner(work, k_tile))
+
+    def _box(self, stage: Index, index: int) -> SharedTile:
+        return unswizzled(self._stages[stage, index].cast(u32), self.rows, self.row_pitch // 4)
+
+    def _corner(self, work: Work, k_tile: Value) -> list[Index]:
+        row = work.column // self.span + work.matrix * self.w.spacing
+        if self.w.interleaved:
+            return [k_tile * self.w.rows + row, 0]
+        return [row, k_tile * self.nbytes // CHUNK_BYTES * 4]
 
     def copy(self, work: Work, k_tile: Value, stage: Index) -> None:
         b, w, together = self.b, self.w, _COPIERS * CHUNK_BYTES
@@ -222,7 +249,7 @@ class RawRows(Plane):
     def _copy_chunk(self, to: Pointer, w: Pointer, start: Value, offset: int, nbytes: Value | None) -> None:
         """`cp.async` can read part of a chunk, but at a buffer's end compute-sanitizer counts all of it."""
         b, source = self.b, w + start + offset
-        total = max(self.inputs.rows.layout.matrices, 1) * self.w.rows * self.w.row_bytes
+        total = self.w.rows_spanned(max(self.inputs.rows.layout.matrices, 1)) * self.w.row_bytes
         if total % CHUNK_BYTES == 0 or not b.supports("cp.async"):
             copy_chunk(b, to, source, None, nbytes)
             return
@@ -246,7 +273,7 @@ class RawRows(Plane):
     def _row(self, work: Work, local_row: Value) -> Value:
         """Counted through all the matrices. A matrix's last row stands in for any beyond it."""
         row, rows = work.column // self.span + local_row, self.w.rows
-        return (minimum(row, rows - 1) if rows % self.rows else row) + work.matrix * rows
+        return (minimum(row, rows - 1) if rows % self.rows else row) + work.matrix * self.w.spacing
 
     def _skew(self, row: Value, k_tile: Value) -> Index:
         """How far into its first chunk a row's k-tile starts."""
@@ -258,7 +285,7 @@ class RawRows(Plane):
 
 
 class _BlockDecoder(WeightDecoder):
-    def __init__(self, b: Builder, w: RawRows, x: NarrowedRows, tile: WarpTile) -> None:
+    def __init__(self, b: Builder, w: RawRows, x: TilePlane, tile: WarpTile) -> None:
         self.b, self.w, self.x, self.tile = b, w, x, tile
         self._own = tile.first_n + b.lane // 4
         self._amax = {row: b.var(f32, 0) for row in range(0, tile.n, 8)}
@@ -283,8 +310,10 @@ class _BlockDecoder(WeightDecoder):
     def decode(self, k: int) -> Fragments:
         return Fragments.of(self.tile.n, lambda row, _: next(self._pairs[row]))
 
-    def finish(self, acc: RegisterTile) -> RegisterTile:
-        x_scales = self.x.row_scales(self.tile.work, self.tile.first_m, self.tile.m)
+    def finish(self, acc: RegisterTile, x_scales: ColumnValues | None) -> RegisterTile:
+        if x_scales is None:
+            assert isinstance(self.x, NarrowedRows)
+            x_scales = self.x.row_scales(self.tile.work, self.tile.first_m, self.tile.m)
         scalings = {row: RowScaling(self.w.format, amax) for row, amax in self._amax.items()}
 
         def unscaled(row: int, first: int) -> list[Value]:

@@ -109,7 +109,7 @@ class ScaledCodes(PackedRows):
     def declare(self, b: Builder, matrices: Sequence[Size], read_early: bool) -> dict[str, Pointer]:
         buffers = super().declare(b, matrices, read_early)
         if self.layer.tensor_scale:
-            buffers["tensor_scale"] = b.input("tensor_scale", f32, matrices or (1,))
+            buffers["tensor_scale"] = b.input(self.side.named("tensor_scale"), f32, matrices or (1,))
         return buffers
 
     def unpack(self, entries: Mapping[str, RowValues], b: Builder, rows: Sequence[int]) -> Unpacking:

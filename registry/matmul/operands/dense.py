@@ -67,6 +67,13 @@ class DenseWeights(PackedRows):
         return w if self.matrix.k_major else w.T
 
 
+@dataclass(frozen=True)
+class RegisterWeights(DenseWeights):
+    """They reach the MMA through registers, as decoded weights do, and so x may have scales."""
+
+    is_direct = False
+
+
 def to_tf32(word: Value) -> Value:
     """`mma.sync` would cut off the low bits of an f32, and this rounds them."""
     return word.code.asm("cvt.rna.tf32.f32", word, returns=u32)

@@ -90,7 +90,7 @@ class NarrowedRows(TilePlane):
     def _tile(self, matrix: Index, top: Value) -> Value:
         """In the workspace. A group may start in the tile where the last ends, so each moves on by one."""
         rows = self.inputs.rows
-        each = self.b.value(ceil_div(rows.count, self.tile_m)) if rows.layout.has_leading_axis else 1
+        each = self.b.value(ceil_div(rows.count, self.tile_m)) if rows.layout.x_has_leading_axis else 1
         return top // self.tile_m + matrix * each
 
     def allocate(self, stages: int) -> None:

@@ -11,12 +11,13 @@ of one word, or out of two where a field straddles chunks. A table is `[groups, 
 """
 
 import math
+import operator
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
 
-from ptxgen.blocks.register_tile import FragmentReader, Fragments, RegisterTile, RowValues
+from ptxgen.blocks.register_tile import ColumnValues, Fragments, RegisterTile, RowValues
 from ptxgen.blocks.tiles import CHUNK_BYTES
 from ptxgen.blocks.vectors import load_words
 from ptxgen.dtypes import DType, u8
@@ -24,7 +25,7 @@ from ptxgen.expr import Size
 from ptxgen.formats.base import WeightRun
 from ptxgen.ptx import Builder, Index, Pointer, Value, minimum
 from ptxgen.registry.matmul.config import GemmConfig
-from ptxgen.registry.matmul.inputs import GlobalMatrix
+from ptxgen.registry.matmul.inputs import GlobalMatrix, Side
 from ptxgen.registry.matmul.operands.base import (
     Factors,
     RowReader,
@@ -34,6 +35,8 @@ from ptxgen.registry.matmul.operands.base import (
     WeightOperand,
 )
 from ptxgen.registry.matmul.stages import Entries, Plane, Stages, TablePlane, Tiles
+
+T = TypeVar("T")
 
 FRAGMENT_BYTES = 2 * CHUNK_BYTES
 """What one MMA takes of each row, and what one `ldmatrix` reads of it."""
@@ -57,6 +60,9 @@ class Unpacking(NamedTuple):
 
 @dataclass(frozen=True)
 class PackedRows(WeightOperand):
+    side: Side = field(default=Side(), kw_only=True)
+    """The kernel's buffers are named for it. Every method here knows them by their plain `names`."""
+
     @property
     @abstractmethod
     def bits(self) -> int:
@@ -118,9 +124,12 @@ class PackedRows(WeightOperand):
         return GlobalMatrix(name, self.tables[name].dtype, groups, k_major=False)
 
     def declare(self, b: Builder, matrices: Sequence[Size], read_early: bool) -> dict[str, Pointer]:
-        buffers, padded = [self.codes.declare(b, matrices, self.n, read_early)], self.n + -self.n % 16
-        buffers += [self.table(name).declare(b, matrices, padded, read_early) for name in self.tables]
-        return {buffer.name: buffer for buffer in buffers}
+        rows = {self.codes: self.n} | {self.table(name): self.n + -self.n % 16 for name in self.tables}
+        return {m.name: self.side.of(m).declare(b, matrices, n, read_early) for m, n in rows.items()}
+
+    def own(self, buffers: Mapping[str, T]) -> dict[str, T]:
+        """Those of a kernel's buffers that are this side's."""
+        return {name: buffers[self.side.named(name)] for name in self.names}
 
     def rules(self, c: GemmConfig) -> Rules:
         mma_k = 8 * FRAGMENT_BYTES // self.mma_bits
@@ -131,11 +140,11 @@ class PackedRows(WeightOperand):
 
     def planes(self, c: GemmConfig) -> list[Plane]:
         staged = self.tables if self.group else ()
-        tables = [TablePlane(self.table(name), c, self.group, is_x=False) for name in staged]
-        return [Tiles(self.codes, c, self.bits, is_x=False), *tables]
+        tables = [TablePlane(self.side.of(self.table(name)), c, self.group, is_x=False) for name in staged]
+        return [Tiles(self.side.of(self.codes), c, self.bits, is_x=False), *tables]
 
     def decoder(self, b: Builder, stages: Stages, tile: WarpTile) -> WeightDecoder:
-        return _TileDecoder(b, self, stages, tile)
+        return TileDecoder(b, [self], stages, tile)
 
     @property
     def slice_columns(self) -> int:
@@ -226,33 +235,62 @@ class PackedDecoder(WeightDecoder):
     def factors(self, k: int) -> Factors:
         return self.unpacking(k).factors
 
-    def finish(self, acc: RegisterTile) -> RegisterTile:
-        return acc.map(_scaled, self.w.final_scale(self.buffers, on_tensor_cores=True))
+    def final_scale(self, row: int) -> Value | float:
+        return self.w.final_scale(self.buffers, on_tensor_cores=True)
+
+    def finish(self, acc: RegisterTile, x_scales: ColumnValues | None) -> RegisterTile:
+        scales = {row: self.final_scale(row) for row in acc.rows}
+        acc = RegisterTile({at: [_scaled(v, scales[at[0]]) for v in pair] for at, pair in acc.blocks.items()})
+        return acc.map(operator.mul, x_scales) if x_scales else acc
 
 
-class _TileDecoder(PackedDecoder):
-    """For the tiled loops. Entries that are the same all along k come straight from global memory."""
+class TileDecoder(PackedDecoder):
+    """For the tiled loops. Entries that are the same all along k come straight from global memory.
 
-    def __init__(self, b: Builder, w: PackedRows, stages: Stages, tile: WarpTile) -> None:
-        super().__init__(b, w, stages.inputs.w_of(tile.work.matrix), tile.n)
-        codes, *tables = stages.w
-        assert isinstance(codes, Tiles)
-        self._tiles, self._reader = codes.tiles, FragmentReader(b, codes.tiles, "a", tile.n, tile.first_n)
-        self._tables = {t.table.name: t for t in tables if isinstance(t, TablePlane)}
-        self._work, self._own = tile.work, tile.first_n + b.lane // 4
+    With two sides, each 16 rows are eight of the first and eight of the second. Each eight come in the order
+    0, 4, 1, 5 and so on, so that transposing them leaves lane j with the rows j and 4 + j of both.
+    """
+
+    def __init__(self, b: Builder, sides: Sequence[PackedRows], stages: Stages, tile: WarpTile) -> None:
+        self._span, matrix = len(sides), stages.inputs.w_of(tile.work.matrix)
+        self._sides = [(w.side, w.own(matrix)) for w in sides]
+        super().__init__(b, sides[0], self._sides[0][1], tile.n)
+        codes = [plane.tiles for plane in stages.w if isinstance(plane, Tiles)]
+        self._tables = {t.table.name: t for t in stages.w if isinstance(t, TablePlane)}
+        self._tiles, self._column, first = (
+            codes[0],
+            tile.work.column // self._span,
+            tile.first_n // self._span,
+        )
+        self._own = first + self._in_order(b.lane // 4)
+        row, further = first + self._in_order(b.lane % (16 // self._span)), b.value(0)
+        if self._span > 1:
+            further = (codes[1].start.address - codes[0].start.address) * (b.lane // 8 % 2)
+
+        def offset(column: Value | int) -> Value:
+            return (self._tiles.offset_of(row, column) + further).multiple_of(CHUNK_BYTES)
+
+        self._two_chunks = offset(b.lane // 16 * self._tiles.chunk_columns)
         if self._tiles.panel_bytes == CHUNK_BYTES:
-            self._last_chunk = self._tiles.offset_of(tile.first_n + b.lane % 16)
-        if not w.group:
+            self._last_chunk = offset(0)
+        if not self.w.group:
             self.unpacking(0)
+        self._final_scales = [self.w.final_scale(own, on_tensor_cores=True) for _, own in self._sides]
+
+    def _in_order(self, row: Value) -> Value:
+        return row if self._span == 1 else row % 2 * 4 + row // 2
+
+    def _locate(self, row: int) -> tuple[int, int]:
+        """Which side one of the lane's rows is in, and how far from its first row there."""
+        return row // 8 % self._span, row // (8 * self._span) * 8
 
     def peek(self, stage: Index) -> Fragments:
         return self._read(stage, 0)
 
     def _read(self, stage: Index, byte: int) -> Fragments:
         tile, column = self._tiles.stage(stage), byte // self._tiles.dtype.bytes
-        if column + tile.chunk_columns < tile.columns:
-            return self._reader.read(tile, column)
-        return Fragments.load({row: tile.at(self._last_chunk, row, column) for row in self.rows[::2]}, "a")
+        offset = self._two_chunks if column + tile.chunk_columns < tile.columns else self._last_chunk
+        return Fragments.load({r: tile.at(offset, r // self._span, column) for r in self.rows[::2]}, "a")
 
     def take(self, stage: Index, k_tile: Value, peeked: Fragments | None = None) -> None:
         self._stage, self._k_tile, self._words = stage, k_tile, {0: peeked} if peeked else {}
@@ -263,7 +301,15 @@ class _TileDecoder(PackedDecoder):
         return self._read(self._stage, byte)
 
     def find_entries(self, table: str, k: int) -> Entries:
-        if self.w.group:
-            return self._tables[table].entries(self._stage, self._k_tile, k, self._own, self.rows)
-        own = self._work.column + self._own
-        return {row: self.buffers[table] + minimum(own + row, self.w.n - 1) for row in self.rows}
+        offsets, by_side = range(0, self.rows.stop // self._span, 8), []
+        for side, buffers in self._sides:
+            if self.w.group:
+                plane = self._tables[side.named(table)]
+                by_side.append(plane.entries(self._stage, self._k_tile, k, self._own, offsets))
+            else:
+                own = self._column + self._own
+                by_side.append({i: buffers[table] + minimum(own + i, self.w.n - 1) for i in offsets})
+        return {row: by_side[side][offset] for row in self.rows for side, offset in [self._locate(row)]}
+
+    def final_scale(self, row: int) -> Value | float:
+        return self._final_scales[self._locate(row)[0]]

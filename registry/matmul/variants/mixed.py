@@ -1,12 +1,10 @@
 """The mixed-precision GEMM, on a `Layer`: `x[m, k]` · `w`ᵀ → `y[m, n]`."""
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ptxgen import epilogue as ep
-from ptxgen.blocks.vectors import VECTOR_BYTES
-from ptxgen.dtypes import DType, f32
+from ptxgen.dtypes import f32
 from ptxgen.errors import UsageError
 from ptxgen.options import choice, count, flag, options_of, parsed
 from ptxgen.registry.common.strides import strided_option
@@ -112,8 +110,12 @@ class MixedGemm:
     @property
     def matmul(self) -> Matmul:
         layer, form = self.layer, self.computation.form
-        values = _rows("x", layer.x.stored, layer.x_bytes, self.strided)
-        scales = _rows("x_scales", f32, layer.groups(layer.x_group) * f32.bytes) if layer.scales_x else None
+        values = GlobalMatrix.of_rows("x", layer.x.stored, layer.x_bytes, self.strided)
+        scales = (
+            GlobalMatrix.of_rows("x_scales", f32, layer.groups(layer.x_group) * f32.bytes)
+            if layer.scales_x
+            else None
+        )
         kind: Any = "masked" if form == "masked" else "grouped" if layer.experts else "dense"
         return Matmul(
             m=self.m,
@@ -130,10 +132,6 @@ class MixedGemm:
             fast_accumulation=self.fast_accumulation,
             argument_order=("indices", "w", "groups"),
         )
-
-
-def _rows(name: str, dtype: DType, nbytes: int, strided: bool = False) -> GlobalMatrix:
-    return GlobalMatrix(name, dtype, nbytes // dtype.bytes, math.gcd(nbytes, VECTOR_BYTES), strided)
 
 
 VARIANTS = (

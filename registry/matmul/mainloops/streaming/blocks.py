@@ -104,7 +104,7 @@ class _BlockConsumers:
             k_tiles = replace(k_tiles, format=self.with_codebooks.get(k_tiles.format, k_tiles.format))
             holds_x = is_whole and self.engine.hold_x(k_tiles, spare_registers)
             unrolled = holds_x or (is_whole and k_tiles.count <= _MAX_UNROLLED_K_TILES)
-            for round in self.walk.rounds(matrix.tiles, self._bring_x):
+            for round in self.walk.rounds(self.cta.tiles(matrix), self._bring_x):
                 with self._adding_up(matrix, round) as publish:
                     for tile in self.walk.tiles(round):
                         publish(self._multiply(matrix, k_tiles, round, tile, unrolled))
@@ -113,7 +113,8 @@ class _BlockConsumers:
         self, matrix: StreamedMatrix, k_tiles: BlockKTiles, round: Round, tile: Value, unrolled: bool
     ) -> list[Var]:
         b, engine, stream, acc = self.b, self.engine, self.cta.stream, self.engine.zeros()
-        starts = [matrix.start(self.tile_row.matrix, tile, slot, wide=False) for slot in self.slots]
+        tile_row, tile = self.cta.locate(matrix, tile)
+        starts = [matrix.start(tile_row.matrix, tile, slot, wide=False) for slot in self.slots]
         for k_tile, first in k_tiles.listed() if unrolled else self.walk.k_tiles(k_tiles, round):
             b.comment(f"Multiply a stage of {k_tiles.format} weights")
             rows = [skewed(r, s + k_tile * k_tiles.nbytes) for r, s in zip(self.rows, starts, strict=True)]
@@ -134,8 +135,9 @@ class _BlockConsumers:
             exists = (position < window.round_tiles) & (tile < round.end)
             finishes = row % window.splits == round.window if self.arrived else is_last
             where = exists if finishes is None else exists & finishes
-            corner = token + self.tile_row.row, (tile * outputs + row) * span
-            bounds = self.tile_row.bounds if self.p.rows.matrices else {}
+            tile_row, tile = self.cta.locate(matrix, tile)
+            corner = token + tile_row.row, (tile * outputs + row) * span
+            bounds = tile_row.bounds if self.p.rows.matrices else {}
             shares.append((position, token, row, exists, matrix.epilogue.run(*corner, where=where, **bounds)))
         published = b.var(u32, 0)
 

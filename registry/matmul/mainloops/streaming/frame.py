@@ -1,6 +1,5 @@
 """The streaming loop's launch, its producers, and the order in which both they and the consumers go."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from ptxgen.registry.matmul.inputs import Inputs
 from ptxgen.registry.matmul.operands.base import WeightOperand
 from ptxgen.registry.matmul.operands.packed import PackedRows
 from ptxgen.registry.matmul.problem import Matmul
-from ptxgen.registry.matmul.rows import TileRow
+from ptxgen.registry.matmul.rows import ChosenRows, TileRow
 
 PANEL_TILES = 8
 """Each of several windows of x serves a *panel* of so many tiles. Shared memory holds their partials."""
@@ -128,7 +127,11 @@ class StreamedMatrix:
     def nbytes(self) -> int:
         """Of a buffer, if it may end inside a unit. A batch, whose size is an argument, has aligned rows."""
         buffer = self.buffers[0]
-        return math.prod(extent for extent in buffer.shape if isinstance(extent, int)) * buffer.dtype.bytes
+        axes = zip(buffer.shape, buffer.strides, strict=True)
+        reaches = [
+            (extent - 1) * step for extent, step in axes if isinstance(extent, int) and isinstance(step, int)
+        ]
+        return (sum(reaches) + 1) * buffer.dtype.bytes
 
 
 class Round(NamedTuple):
@@ -149,12 +152,12 @@ class Walk:
         self.worker, self.workers = b.block.x // window.splits, b.grid.x // window.splits
         self.own_window: Index = b.block.x % window.splits if window.splits > 1 else 0
 
-    def rounds(self, tiles: int, on_window: Callable[[Index], None] = lambda _: None) -> Iterator[Round]:
+    def rounds(self, tiles: Index, on_window: Callable[[Index], None] = lambda _: None) -> Iterator[Round]:
         """For the next matrix. If there are several windows, `on_window` is called at the start of each."""
         b, ctas, each = self.b, self.workers, self.window.round_tiles
         # Each matrix starts with the CTA at which the one before it stopped.
         own = (self.worker + ctas - b.value(self._dealt) % ctas) % ctas if self._dealt else self.worker
-        self._dealt += tiles
+        self._dealt += tiles if isinstance(tiles, int) else 0
         if not self.window.loops:
             for first in b.range(own, tiles, ctas * each, name="round"):
                 yield Round(first, tiles, self.own_window, 0)
@@ -188,18 +191,24 @@ class StreamingCta:
         self.b, self.p, self.config, self.inputs, self.plan = b, p, c, inputs, plan
         self.matrices = [self._declare(*each, k) for each, k in zip(p.projections, plan.k_tiles, strict=True)]
         self._transport, warps = RowStream.kind(b.target), plan.window.warps
-        tiles = sum(matrix.tiles for matrix in self.matrices)
+        is_chosen, passes = p.rows.kind == "chosen", p.rows.max_tile_rows(p.m, c.tile_m)
+        tiles = sum(matrix.tiles for matrix in self.matrices) * (passes if is_chosen else 1)
         cluster, workers = 2 if plan.paired else plan.window.splits, -(-tiles // (1 + plan.paired))
         ctas = cluster * at_most(workers, RESIDENT_CLUSTERS if cluster > 1 else MULTIPROCESSORS)
-        grid = ctas, inputs.rows.max_tile_rows(c.tile_m)
+        grid = ctas, 1 if is_chosen else inputs.rows.max_tile_rows(c.tile_m)
         threads = 32 * (warps + self._transport.producer_warps)
         b.launch(grid, threads, cluster=cluster if cluster > 1 else None, resident_blocks=plan.resident_ctas)
-        b.release_next_kernel()
         self.consumers = b.named_barrier(32 * warps)
         self._found = None
-        if p.rows.kind != "dense":
-            b.wait_for_previous_kernel()
-            self._found = inputs.rows.take(b.block.y, c.tile_m)
+        if p.rows.kind == "dense":
+            b.release_next_kernel()
+        else:
+            inputs.rows.wait_for_routing()
+            if is_chosen:
+                inputs.rows.count_tile_rows(c.tile_m)
+            self._found = (
+                TileRow(0, 0, inputs.rows.count) if is_chosen else inputs.rows.take(b.block.y, c.tile_m)
+            )
 
     def _declare(self, w: WeightOperand, epilogue: Epilogue, k_tiles: KTiles) -> StreamedMatrix:
         """Packed rows stream only their codes, in which gate and up stay neighbours."""
@@ -214,6 +223,17 @@ class StreamingCta:
         """The rows of x that this CTA serves."""
         first = self.b.block.y * self.config.tile_m if self.p.m > self.config.tile_m else 0
         return self._found or TileRow(0, first, self.inputs.rows.count)
+
+    def tiles(self, matrix: StreamedMatrix) -> Index:
+        """With chosen rows they count through all the chosen matrices, so the stream never stops between."""
+        rows = self.inputs.rows
+        return rows.chosen.count * matrix.tiles if isinstance(rows, ChosenRows) else matrix.tiles
+
+    def locate(self, matrix: StreamedMatrix, tile: Value) -> tuple[TileRow, Value]:
+        """For one of those: what it meets, and which of its own matrix's tiles it is."""
+        if not isinstance(rows := self.inputs.rows, ChosenRows):
+            return self.tile_row, tile
+        return rows.find(minimum(tile // matrix.tiles, rows.chosen.count - 1)), tile % matrix.tiles
 
     def run(self, consume: Callable[[], None]) -> None:
         b, plan, warps = self.b, self.plan, self.plan.window.warps
@@ -249,14 +269,14 @@ class StreamingCta:
 
     def _produce(self) -> None:
         stream, walk = self.stream, Walk(self.b, self.plan.window)
-        index = self._found.matrix if self._found else 0
         with stream.producing(self.plan.stages_in_flight):
             slot = minimum(stream.row(), stream.rows - 1)
             for matrix in self.matrices:
                 k_tiles, buffer = matrix.k_tiles, matrix.buffer(slot)
-                for round in walk.rounds(matrix.tiles):
+                for round in walk.rounds(self.tiles(matrix)):
                     for tile in walk.tiles(round):
-                        start = matrix.start(index, tile, slot, wide=True)
+                        tile_row, own = self.locate(matrix, tile)
+                        start = matrix.start(tile_row.matrix, own, slot, wide=True)
                         for k_tile, _ in walk.k_tiles(k_tiles, round):
                             offset = start + (k_tile * k_tiles.nbytes).to(u64)
                             stream.fill(buffer, matrix.nbytes, offset, k_tiles.nbytes_of(k_tile))

@@ -5,7 +5,6 @@ panel of tiles goes by. It adds to its own accumulators in shared memory, which 
 """
 
 import math
-import operator
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -121,7 +120,7 @@ class _WindowOfX:
             own, count = b.lane * WARPS + cta.warp, self._count()
             self.arrived.arrive_expecting(count * (self.length * self.dtype.bytes), b.thread.x == 0)
             box = self.lines.row_slice(own * self.lines_each, self.map.box_rows)
-            corner = [*[matrix] * cta.p.rows.has_leading_axis, own + top, first // self.line, 0]
+            corner = [*[matrix] * cta.p.rows.x_has_leading_axis, own + top, first // self.line, 0]
             self.map.load(box, corner, self.arrived, where=own < count)
             return
         x, own = cta.inputs.x_of(cta.p.x.values.name, matrix), b.thread.x * self.lines.chunk_columns
@@ -300,8 +299,7 @@ class _PackedConsumers:
         x_scales = p.x.scales and not p.x.group and load_x_scales(b, p, cta.inputs, tile_row, self.x.rows)
         cta.consumers.sync()
         first, *others = (self._load_acc(warp, cta.warp, tile < self.tiles) for warp in range(WARPS))
-        acc = self.decoder.finish(first.map(lambda *values: tree_reduce(values), *others))
-        acc = acc.map(operator.mul, x_scales) if x_scales else acc
+        acc = self.decoder.finish(first.map(lambda *values: tree_reduce(values), *others), x_scales or None)
         for element, run in runs.items():
             # Gate and up are neighbouring rows of weights, which lie four lanes apart.
             run.finish([acc[element], shuffle_xor(acc[element], 4)] if is_gated else [acc[element]])

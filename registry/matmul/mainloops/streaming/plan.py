@@ -109,7 +109,7 @@ def _split_k(p: Matmul, c: GemmConfig, units: int, target: Target) -> list[tuple
     """
     if target.sm != 90 or p.more or p.x.norm or p.gemv != GemvOptions(p.gemv.arithmetic) or c.tile_n != ROWS:
         return []
-    tiles = -(-p.w.n // ROWS)
+    tiles = -(-p.w.n // ROWS) * _matrices(p)
     allowed = [1, *(s for s in (2, 4) if p.w.k >= _MIN_SPLIT_K * s)]
     rounds = {s: -(-tiles // (SMS_IN_CLUSTERS[s] // s)) / s for s in allowed}
     splits = min(rounds, key=rounds.__getitem__)
@@ -130,7 +130,12 @@ def _has_registers_to_hoist(p: Matmul, k_tiles: Sequence[BlockKTiles], window: W
 
 
 def _is_small(p: Matmul) -> bool:
-    return sum(w.n * w.row_bytes for w, _ in p.projections) <= SMALL_WEIGHTS
+    return sum(w.n * w.row_bytes for w, _ in p.projections) * _matrices(p) <= SMALL_WEIGHTS
+
+
+def _matrices(p: Matmul) -> int:
+    """How many one CTA may go through."""
+    return p.rows.max_tile_rows(p.m, p.m) if p.rows.kind == "chosen" else 1
 
 
 def _suits_two_ctas(p: Matmul, target: Target) -> bool:
