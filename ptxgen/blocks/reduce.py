@@ -4,7 +4,9 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from ptxgen.ptx import Value, select, shuffle, shuffle_xor
+from ptxgen.dtypes import u32
+from ptxgen.ptx import Builder, Value, select, shuffle, shuffle_xor
+from ptxgen.ptx.functions import WHOLE_WARP
 
 Combine: TypeAlias = Callable[[Value, Value], Value]
 
@@ -32,3 +34,10 @@ def warp_scan(value: Value, lane: Value, combine: Combine = operator.add) -> Val
     for distance in (1, 2, 4, 8, 16):
         value = select(lane >= distance, combine(shuffle(value, (lane - distance) & 31), value), value)
     return value
+
+
+def count_lanes(b: Builder, condition: Value) -> tuple[Value, Value]:
+    """In how many lower lanes a condition holds, and in how many in all. The whole warp must take part."""
+    lanes = b.asm("vote.sync.ballot.b32", condition, WHOLE_WARP, returns=u32)
+    lower = lanes & b.special("lanemask_lt")
+    return b.asm("popc.b32", lower, returns=u32), b.asm("popc.b32", lanes, returns=u32)

@@ -38,18 +38,20 @@ class Patch:
         group: Index = 0,
         where: Value | None = None,
         row_end: Index | None = None,
+        row_mask: Value | None = None,
         check_rows: bool = True,
         check_columns: bool = True,
     ) -> None:
         """`column` counts the accumulator's columns, and `width` must divide it.
 
         Nothing is touched outside `where`, nor past the last row (or from `row_end` on) or the last column.
-        Turn a check off where the kernel has made it, or where no run can cross that edge.
+        Turn a check off where the kernel has made it, or where no run can cross that edge. With a
+        `row_mask`, there are at most 32 rows, and only those whose bits are set count.
         """
         frame = epilogue.frame
         self.epilogue, self.b, self.width = epilogue, epilogue.b, width or epilogue.width
         self.row, self.column = row, self.b.value(column).multiple_of(self.width)
-        self.batch, self.group, self.where = batch, group, where
+        self.batch, self.group, self.where, self.row_mask = batch, group, where, row_mask
         self.row_end = (frame.rows if row_end is None else row_end) if check_rows else None
         self.check_columns = check_columns
         self.vector_size = math.gcd(self.width, frame.columns if check_columns else 0, frame.period)
@@ -108,6 +110,9 @@ class Patch:
             conditions.append(
                 self._once(("row", row_offset), lambda: self.b.value(self.row) + row_offset < end)
             )
+        if row_offset is not None and (mask := self.row_mask) is not None:
+            row = self.b.value(self.row) + row_offset
+            conditions.append(self._once(("mask", row_offset), lambda: (mask >> row & 1) != 0))
         if column_offset is not None and self.check_columns:
             left = max(self.epilogue.frame.columns - column_offset, 0)
             conditions.append(self._once(("column", column_offset), lambda: self.column < left))

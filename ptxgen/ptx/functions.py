@@ -126,10 +126,6 @@ def tanh(x: Value) -> Value:
     return select(abs(x) < _TANH_SERIES_REACH, x * series, far)
 
 
-def count_ones(word: Value) -> Value:
-    return word.code.asm("popc.b32", word, returns=u32)
-
-
 def permute_bytes(low: Value, high: Operand, selector: Operand) -> Value:
     """Each hex digit of `selector`, lowest first, picks a byte: 0 to 3 from `low`, 4 to 7 from `high`."""
     code = low.code

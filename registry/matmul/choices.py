@@ -1,27 +1,25 @@
 """The router's choices for a few tokens, as a kernel reads them. Nothing is sorted.
 
-An MMA takes at least eight rows of x for the price of one. So a matrix that any token chose meets every token,
-and the products that nobody asked for are dropped when the rest are weighted and added up.
+An MMA takes at least eight rows of x for the price of one. So each matrix that any token chose meets all
+the tokens where they lie, and the products that nobody asked for are dropped.
 """
 
 from collections.abc import Iterable
 
-from ptxgen.blocks.reduce import tree_reduce, warp_reduce, warp_scan
+from ptxgen.blocks.reduce import count_lanes, tree_reduce, warp_reduce
 from ptxgen.dtypes import DType, f32, u32
 from ptxgen.expr import Size
-from ptxgen.ptx import Builder, Index, Pointer, Value, select, shuffle
-from ptxgen.ptx.functions import count_ones
+from ptxgen.ptx import Builder, Index, Pointer, Value, select
 from ptxgen.registry.common.indices import load_index
 from ptxgen.registry.common.strides import row_strides
 
-MAX_TOKENS = 64
-_WORDS = 32
-"""Of the bitmap of matrices, which are at most 1024."""
+MAX_TOKENS = 32
+"""The tokens that chose a matrix are the bits of one word."""
 
 
-def shared_bytes(listed: int) -> int:
-    """The bitmap, the list and its length, and what aligning them may waste."""
-    return (_WORDS + listed + 1 + 8) * u32.bytes
+def shared_bytes(matrices: int) -> int:
+    """Those words, the list and its length, and what aligning them may waste."""
+    return (2 * matrices + 32 + 1 + 8) * u32.bytes
 
 
 def declare_ids(
@@ -41,33 +39,35 @@ class ChosenMatrices:
     """The distinct ids that are in range, in rising order. The whole CTA makes this list."""
 
     def __init__(self, b: Builder, ids: Pointer, matrices: int, most_pairs: int) -> None:
-        longest = min(matrices, most_pairs)
-        bitmap, self._list = b.shared("named", u32, (_WORDS,)), b.shared("chosen", u32, (longest + 1,))
-        b.comment("One warp lists the matrices that the ids name")
+        longest, firsts, top_k = min(matrices, most_pairs), range(0, matrices, 32), ids.shape[1]
+        self._tokens = b.shared("choosers", u32, (32 * len(firsts),))
+        self._list = b.shared("chosen", u32, (longest + 1,))
+        b.comment("One warp notes which tokens chose each matrix, and lists the matrices that have any")
         with b.when(b.thread.x < 32):
-            count, pairs = b.value(ids.shape[0] * ids.shape[1]), range(0, most_pairs, 32)
-            found = [load_index(id_of_pair(ids, b.lane + i), b.lane + i < count, -1).view(u32) for i in pairs]
-            bitmap[b.lane].store(0)
+            count, pairs = b.value(ids.shape[0] * top_k), [b.lane + i for i in range(0, most_pairs, 32)]
+            found = [load_index(id_of_pair(ids, pair), pair < count, -1).view(u32) for pair in pairs]
+            for first in firsts:
+                self._tokens[b.lane + first].store(0)
             b.sync_warp()
-            before = [b.var(u32, 0xFFFFFFFF) for _ in found]
-            for old, each in zip(before, found, strict=True):
-                b.asm("atom.shared.or.b32", old, bitmap[each // 32], _bit(each), where=each < matrices)
+            for pair, matrix in zip(pairs, found, strict=True):
+                token = b.value(1) << pair // top_k
+                b.asm("red.shared.or.b32", self._tokens[matrix], token, where=matrix < matrices)
             b.sync_warp()
-            word = bitmap[b.lane].load()
-            so_far = warp_scan(own := count_ones(word), b.lane)
-            for old, each in zip(before, found, strict=True):
-                first, bits = (shuffle(value, each // 32 % 32) for value in (so_far - own, word))
-                self._list[first + count_ones(bits & _bit(each) - 1)].store(each, (old & _bit(each)) == 0)
-            self._list[longest].store(so_far, b.lane == 31)
+            listed = b.value(0)
+            for matrix, tokens in [(b.lane + first, self.tokens(b.lane + first)) for first in firsts]:
+                before, total = count_lanes(b, tokens != 0)
+                self._list[listed + before].store(matrix, tokens != 0)
+                listed = listed + total
+            self._list[longest].store(listed, b.lane == 0)
         b.barrier()
         self.count = self._list[longest].load()
 
     def __getitem__(self, position: Index) -> Value:
         return self._list[position].load()
 
-
-def _bit(index: Value) -> Value:
-    return index.code.value(1) << index % 32
+    def tokens(self, matrix: Index) -> Value:
+        """Those that chose it, as bits."""
+        return self._tokens[matrix].load()
 
 
 class Shares:

@@ -1,34 +1,36 @@
 """A few rows of x that the kernel itself narrows or quantises, on their way into shared memory.
 
-Each CTA repeats that work, which for a few rows costs less than a launch of its own. The codes are those that
-`Quantize` gives. Each stage holds their scales too.
+Each CTA repeats that work, but only for the tokens that chose its matrix, so it costs less than a launch of its
+own. The codes are those that `Quantize` gives. Each stage holds their scales too.
 """
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
-from ptxgen.blocks.reduce import tree_reduce, warp_reduce
-from ptxgen.blocks.tiles import SharedTile
-from ptxgen.blocks.vectors import load_floats, narrow
-from ptxgen.dtypes import f16, f32, pred, u32
+from ptxgen.blocks.reduce import warp_reduce
+from ptxgen.blocks.reduction_group import reduce_lanes
+from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile
+from ptxgen.blocks.vectors import load_floats, narrow, store_words
+from ptxgen.dtypes import f16, f32, u8, u32
 from ptxgen.formats import QuantizedFormat
 from ptxgen.formats.halves import powers_of_two
-from ptxgen.ptx import Index, Pointer, Value, maximum
+from ptxgen.ptx import Index, Value, maximum, minimum, select, shuffle
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Activations
+from ptxgen.registry.matmul.rows import ChosenRows
 from ptxgen.registry.matmul.scheduler import Work
 from ptxgen.registry.matmul.stages import Entries, TilePlane
 from ptxgen.registry.quantize.activations import scaling, store_codes, thread_amax
 from ptxgen.registry.quantize.numbers import NUMBERS
 
-MAX_ROWS = 32
 MAX_GROUP = 128
 
 _VECTOR = 8
-_LANES = 8
-"""So many lanes share a row, and each takes a vector of every step."""
-_STEP = _LANES * _VECTOR
-_STEPS_IN_FLIGHT = 16
+_STEP = 32 * _VECTOR
+"""The columns that a warp converts at a time."""
+_STEPS_IN_FLIGHT = 8
+_LINE_BYTES = 128
 
 
 class ConvertedRows(TilePlane):
@@ -54,7 +56,14 @@ class ConvertedRows(TilePlane):
         self._stages = stages
 
     def allocate_rest(self) -> None:
-        self._scales = self.b.shared("x_scales", f32, (self._stages, self.config.tile_m, self.groups))
+        """Rows that are never converted still go through the MMA, so they start as zeros."""
+        b = self.b
+        self._scales = b.shared("x_scales", f32, (self._stages, self.config.tile_m, self.groups))
+        for start, nbytes in (self.tiles.start, self.stage_bytes), (self._scales, self._scale_bytes):
+            for at in b.range(
+                b.thread.x * CHUNK_BYTES, self._stages * nbytes, b.threads * CHUNK_BYTES, name="clear"
+            ):
+                store_words(start.cast(u8) + at.multiple_of(CHUNK_BYTES), [b.value(0)] * 4)
 
     def entries(self, stage: Index, k_tile: Value, k: int, first: Value, offsets: Iterable[int]) -> Entries:
         """The scales for column `k` of the k-tile, at these offsets from row `first`."""
@@ -62,78 +71,87 @@ class ConvertedRows(TilePlane):
         return {offset: own + offset * self.groups for offset in offsets}
 
     def use_copies(self, thread: Value, threads: int) -> None:
-        b, self._lane, height = self.b, thread % _LANES, self.config.tile_m
-        self._rows = [thread // _LANES + first for first in range(0, height, threads // _LANES)]
-        self._takes_part = self._rows[-1] < height if height % (threads // _LANES) else None
-        self._amax, self._is_stale = [b.var(u32, 0) for _ in self._rows], b.var(pred, 1)
+        """The warps take the k-tiles in turn. In each, lane i holds the amax of row i once it is `_measured`."""
+        self._warp, self._warps = thread // 32, threads // 32
+        self._amax, self._measured = self.b.var(u32, 0), self.b.var(u32, 0)
 
     def begin(self, work: Work) -> None:
         """A scale for the whole row needs a pass over it first."""
-        b, x = self.b, self.inputs.x_of(self.x.values.name, work.matrix)
-        self._sources = [(x[row], row < work.row_end) for row in self._rows]
+        b, rows = self.b, self.inputs.rows
+        assert isinstance(rows, ChosenRows)
+        self._x, self._live = (
+            self.inputs.x_of(self.x.values.name, work.matrix),
+            rows.chosen.tokens(work.matrix),
+        )
         if self.x.group:
             return
-        with b.when(self._is_stale):
-            b.comment("Find each row's amax")
-            steps = -(-self.x.values.depth // _STEP)
-            together = -(-steps // -(-steps * len(self._rows) * x.dtype.bytes // (2 * _STEPS_IN_FLIGHT)))
-            for amax in self._amax:
-                amax.set(0)
+        steps = -(-self.x.values.depth // _STEP)
+        together = -(-steps // -(-steps * self._x.dtype.bytes // (2 * _STEPS_IN_FLIGHT)))
+        for row in self._each_row(self._live & ~self._measured, 0, min(steps, together) * _STEP):
+            b.comment("Find the row's amax")
+            amax = b.var(u32, 0)
             for first in b.range(0, steps * _STEP, together * _STEP, name="measure"):
-                columns = [first + self._lane * _VECTOR + i * _STEP for i in range(together)]
-                for amax, source in zip(self._amax, self._sources, strict=True):
-                    amax.set(maximum(amax, thread_amax([v for c in columns for v in self._read(*source, c)])))
-            for amax in self._amax:
-                amax.set(warp_reduce(amax, maximum, _LANES))
-            if not self.inputs.rows.layout.x_has_leading_axis:
-                self._is_stale.set(0)
+                vectors = [self._read(row, first + b.lane * _VECTOR + i * _STEP) for i in range(together)]
+                amax.set(maximum(amax, thread_amax(list(chain(*vectors)))))
+            self._amax.set(reduce_lanes([amax], maximum, 32), where=b.lane == row)
+        if not rows.layout.x_has_leading_axis:
+            self._measured |= self._live
 
-    def _read(self, row: Pointer, exists: Value, column: Value) -> list[Value]:
-        k = self.x.values.depth
+    def _each_row(self, rows: Value, first: Index, columns: int) -> Iterator[Value]:
+        """A run-time loop over the set bits. If there are several, these columns of all set out at once."""
+        b, left, each = self.b, self.b.var(u32, rows), _LINE_BYTES // self._x.dtype.bytes
+        with b.when(((rows & rows - 1) != 0) & ((rows >> b.lane & 1) != 0)):
+            for column in b.range(first, minimum(b.value(first) + columns, self.x.values.depth), each):
+                b.asm("prefetch.global.L1", self._x[b.lane, column])
+        with b.loop("rows") as leave:
+            leave(left == 0)
+            row = b.asm("bfind.u32", left, returns=u32)
+            yield row
+            left ^= b.value(1) << row
+
+    def _read(self, row: Value, column: Value) -> list[Value]:
+        k, start = self.x.values.depth, self._x[row, column]
         each = math.gcd(k, _VECTOR)
-        vectors = (
-            load_floats(row + column + i, each, exists & (column + i < k)) for i in range(0, _VECTOR, each)
-        )
-        return [value for vector in vectors for value in vector]
+        return [v for i in range(0, _VECTOR, each) for v in load_floats(start + i, each, column + i < k)]
 
     def copy(self, work: Work, k_tile: Value, stage: Index) -> None:
-        columns = [k_tile * self.config.tile_k + column for column in self._columns()]
-        for row, source, amax in zip(self._rows, self._sources, self._amax, strict=True):
-            with self.b.when(self._takes_part if row is self._rows[-1] else None):
-                self._convert(stage, row, [self._read(*source, column) for column in columns], amax)
+        b, depth = self.b, self.config.tile_k
+        # Beside a shallow k-tile the upper lanes repeat the work of the lower ones, and store nothing.
+        lane, stores = (
+            (b.lane, None) if depth >= _STEP else (b.lane % (depth // _VECTOR), b.lane < depth // _VECTOR)
+        )
+        own = (
+            self.order.run_column(lane % 4, lane // 8) + lane // 4 % 2 * _VECTOR
+            if self.order
+            else lane * _VECTOR
+        )
+        rows = select(k_tile % self._warps == self._warp, self._live, 0)
+        for row in self._each_row(rows, k_tile * depth, depth):
+            vectors = {
+                first: self._read(row, k_tile * depth + own + first) for first in range(0, depth, _STEP)
+            }
+            for first, values in vectors.items():
+                size = self.x.group or depth
+                if self.x.group:
+                    amax = warp_reduce(thread_amax(values), maximum, size // _VECTOR)
+                else:
+                    amax = shuffle(self._amax, row)
+                scale, ratio = _as_for_blocks(amax) if self.order else scaling(self.to, amax)
+                column = lane * _VECTOR + first
+                with b.when(stores):
+                    self._scales[stage, row, column // size].store(scale, column % size == 0)
+                    self._store(self.tiles.stage(stage), row, column, [ratio(value) for value in values])
 
-    def _columns(self) -> Iterator[Value]:
-        """Where in a k-tile each of this lane's vectors starts."""
-        for step in range(self.config.tile_k // _STEP):
-            if self.order:
-                yield self.order.run_column(self._lane % 4, step) + self._lane // 4 * _VECTOR
-            else:
-                yield self._lane * _VECTOR + step * _STEP
-
-    def _convert(self, stage: Index, row: Value, vectors: list[list[Value]], amax: Value) -> None:
-        size, tile = self.x.group or self.config.tile_k, self.tiles.stage(stage)
-        steps, lanes = max(size // _STEP, 1), min(size // _VECTOR, _LANES)
-        for first in range(0, len(vectors), steps):
-            own = vectors[first : first + steps]
-            if self.x.group:
-                amax = warp_reduce(tree_reduce([thread_amax(each) for each in own], maximum), maximum, lanes)
-            scale, ratio = _as_for_blocks(amax) if self.order else scaling(self.to, amax)
-            group = (first * _STEP + self._lane * _VECTOR) // size
-            self._scales[stage, row, group].store(scale, self._lane % lanes == 0)
-            for step, values in enumerate(own, first):
-                self._store(tile, row, step, [ratio(value) for value in values])
-
-    def _store(self, tile: SharedTile, row: Value, step: int, ratios: list[Value]) -> None:
-        each = _VECTOR * self.x.bits // tile.dtype.bits
+    def _store(self, tile: SharedTile, row: Value, column: Value, ratios: list[Value]) -> None:
         if not self.order:
             store_codes(
-                tile.at(tile.offset_of(row, self._lane * each), 0, step * _LANES * each), self.to, ratios
+                tile.at(tile.offset_of(row, column // (tile.dtype.bits // self.x.bits))), self.to, ratios
             )
             return
-        # Each pair is one register of an MMA's x, and goes where `ldmatrix` gives it to the lane that wants it.
-        offset = tile.offset_of(row, self._lane // 4 * (4 * _VECTOR) + self._lane % 4 * 2)
+        # Each pair is a register of an MMA's x, and goes where the lane that decodes its weights will find it.
+        offset = tile.offset_of(row, column // 32 * 32 + column // _VECTOR % 4 * 2)
         for chunk, word in enumerate(narrow(ratios, f16)):
-            tile.at(offset, 0, step * _STEP + chunk * _VECTOR).cast(u32).store(word)
+            tile.at(offset, 0, chunk * _VECTOR).cast(u32).store(word)
 
 
 def _as_for_blocks(amax: Value) -> tuple[Value, Callable[[Value], Value]]:

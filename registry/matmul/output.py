@@ -40,7 +40,7 @@ class Output:
         """Declare shared memory for inputs and results. Each `write` then needs a `begin`."""
         b, schedule, (rows, columns) = self.b, self.schedule, self.warp_tile
         # TMA stops at the array's last row, not at a group's; and any CTA may come to write a split tile.
-        by_tma = not schedule.rows.layout.is_ragged
+        by_tma = not schedule.rows.layout.has_unused_tiles
         fetches = by_tma and not schedule.config.splits
         count = 32 * schedule.config.accumulators // (rows * columns)
         if plan := plan_staging(self.epilogue, self.warp_tile, count, max_bytes // warps, fetches):

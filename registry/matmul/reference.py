@@ -82,9 +82,9 @@ def _matrix_of_each_row(p: Matmul, x: Array, inputs: dict[str, Any]) -> Array | 
     rows = np.arange(x.shape[-2])
     if p.rows.y_has_leading_axis:
         used = inputs["counts"][:, None] if kind == "masked" else len(rows)
-        if kind == "chosen":
-            used = used * np.isin(range(count), inputs["ids"])[:, None]
-        return np.where(rows < used, np.arange(len(x))[:, None], _NO_MATRIX)
+        own = np.arange(len(x))[:, None]
+        meets = (inputs["ids"] == own[..., None]).any(-1) if kind == "chosen" else rows < used
+        return np.where(meets, own, _NO_MATRIX)
     if kind == "routed":
         found = inputs["ids"].reshape(-1)
     else:
@@ -113,6 +113,10 @@ def sample(p: Matmul, rng: "np.random.Generator") -> dict[str, Any]:
     elif layout.is_unsorted:
         in_turn = np.resize(rng.permutation(layout.matrices), (p.m, layout.top_k))
         inputs["ids"] = in_turn.astype(index_type)
+    if layout.kind == "chosen":  # Most rows stay as they were, which the reference marks by NaN.
+        for name, output in p.epilogue.graph.outputs.items():
+            shape = layout.matrices, p.m, p.w.n // output.span
+            inputs[name] = np.full(shape, np.nan, (output.dtype or p.result).numpy)
     if layout.gathered:
         inputs[x.values.name] = random_array(rng, x.values.dtype, (rows, x.values.depth))
         inputs["indices"] = rng.integers(0, rows, p.m, np.int32).astype(index_type)

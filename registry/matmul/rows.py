@@ -30,7 +30,7 @@ class RowLayout:
     | grouped | `[m, ·]`           | matrix g, where `offsets[g] <= i < offsets[g + 1]`      |
     | masked  | `[matrices, m, ·]` | matrix g, if `i < counts[g]`                            |
     | routed  | y is `[m * top_k]` | matrix `ids[i // top_k, i % top_k]`, in no sorted order |
-    | chosen  | y has `matrices`   | every matrix that any token's `ids` name                |
+    | chosen  | y has `matrices`   | each matrix g among its `ids`, and gives `y[g, i]`      |
     | summed  | x has `matrices`   | its own `ids`, whose products it adds up by `weights`   |
     """
 
@@ -108,11 +108,6 @@ class TileRow(NamedTuple):
     row: Index
     row_end: Index
 
-    @property
-    def bounds(self) -> dict[str, Index]:
-        """For an epilogue's `patch`, whose frame has either groups or a batch."""
-        return {"row_end": self.row_end, "group": self.matrix, "batch": self.matrix}
-
 
 class Rows:
     """The dense layout, which the others extend."""
@@ -143,6 +138,10 @@ class Rows:
         axis = "batch" if self.layout.y_has_leading_axis else "groups"
         matrices = self.matrices[0] if self.matrices else None
         return {"rows": self.count if self.layout.size_name else None, axis: matrices}
+
+    def bounds(self, tile_row: TileRow) -> dict[str, Any]:
+        """For an epilogue's `patch`, whose frame has either groups or a batch."""
+        return {"row_end": tile_row.row_end, "group": tile_row.matrix, "batch": tile_row.matrix}
 
     def max_tile_rows(self, height: int) -> Size:
         return self.layout.max_tile_rows(self.m, height, *self.matrices)
@@ -284,6 +283,12 @@ class ChosenRows(Rows):
 
     def find(self, index: Value) -> TileRow:
         return TileRow(self.chosen[index], 0, self.count)
+
+    def bounds(self, tile_row: TileRow) -> dict[str, Any]:
+        only_choosers = (
+            {"row_mask": self.chosen.tokens(tile_row.matrix)} if self.layout.kind == "chosen" else {}
+        )
+        return super().bounds(tile_row) | only_choosers
 
 
 class SummedRows(ChosenRows):

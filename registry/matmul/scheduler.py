@@ -128,7 +128,9 @@ class Schedule:
 
     def bounds(self, work: Work) -> dict[str, Any]:
         """What an epilogue's `patch` needs to know of the work."""
-        return {**TileRow(work.matrix, work.row, work.row_end).bounds, "check_columns": self._overhangs}
+        return self.rows.bounds(TileRow(work.matrix, work.row, work.row_end)) | {
+            "check_columns": self._overhangs
+        }
 
     def _round_robin(self) -> Iterator[Value]:
         if self._is_persistent:

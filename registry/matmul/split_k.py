@@ -18,6 +18,8 @@ from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.scheduler import Schedule, Split, Work
 
 _VECTOR = 4
+_LOADS_IN_FLIGHT = 40
+"""The registers that partials may take on their way. With few accumulators, several splits come at once."""
 
 
 def inbox_shape(c: GemmConfig) -> tuple[int, int, int]:
@@ -102,10 +104,15 @@ class Partials:
         b.sync_warp()
         with b.when(is_last):
             counter.store(0, leads)
-            for index in b.range(first_to_add, split.total, name="splits"):
-                theirs = slot(index)
-                for start, vector in vectors.items():
-                    loaded = (theirs + start).load_vector(_VECTOR, hint="cg")
+            together = max(_LOADS_IN_FLIGHT // len(acc), 1)
+            for index in b.range(first_to_add, split.total, together, name="splits"):
+                theirs = [(slot(index + i), index + i < split.total if i else None) for i in range(together)]
+                loads = [
+                    (vector, (first + start).load_vector(_VECTOR, exists, hint="cg"))
+                    for first, exists in theirs
+                    for start, vector in vectors.items()
+                ]
+                for vector, loaded in loads:
                     for register, value in zip(vector, loaded, strict=True):
                         b.move(register, register + value)
         return is_last

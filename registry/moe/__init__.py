@@ -60,7 +60,7 @@ VARIANTS = (
     Variant(
         "ExpertSort",
         routing.SORT,
-        ["experts", "top_k", "index_dtype", "strided"],
+        ["experts", "top_k", "index_dtype", "strided", "warps"],
         "a stable sort of ids: the experts' offsets, each row's token in indices, each id's row in places",
         "a CTA for each expert",
     ),

@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from ptxgen.blocks.reduce import warp_reduce
+from ptxgen.blocks.reduce import count_lanes, warp_reduce
 from ptxgen.blocks.vectors import VECTOR_BYTES, load_floats, store_floats
 from ptxgen.dtypes import Array, DType, f32, s32, s64, u32
 from ptxgen.expr import ceil_div
-from ptxgen.options import count, element_type, flag, optional_type
+from ptxgen.options import choice, count, element_type, flag, optional_type
 from ptxgen.ptx import Builder, Value, fma, minimum, select
-from ptxgen.ptx.functions import WHOLE_WARP, count_ones
 from ptxgen.registry.common.indices import load_index
 from ptxgen.registry.common.strides import row_strides, strided_option
 from ptxgen.registry.matmul.choices import id_of_pair
@@ -25,8 +24,7 @@ from ptxgen.registry.quantize.layer import MAX_MATRICES
 from ptxgen.variant import Family
 
 _THREADS = 256
-_WARPS = _THREADS // 32
-_LOADS_IN_FLIGHT = 16
+_LOADS_IN_FLIGHT = 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +35,7 @@ class Sorting:
     top_k: int = count(2, "the experts that each token is routed to", at_most=MAX_TOP_K)
     index_dtype: DType = element_type(s32, "the type of ids", (s32, s64))
     strided: bool = strided_option("the input")
+    warps: int = choice(8, "those of a CTA, which share out the ids", (8, 32))
 
 
 def sort(b: Builder, p: Sorting) -> None:
@@ -46,9 +45,9 @@ def sort(b: Builder, p: Sorting) -> None:
     pairs = tokens * p.top_k
     offsets, indices = b.output("offsets", s32, (p.experts + 1,)), b.output("indices", s32, (pairs,))
     places = b.output("places", s32, (tokens, p.top_k))
-    b.launch(p.experts + 1, _THREADS)
+    b.launch(p.experts + 1, 32 * p.warps)
     b.release_next_kernel()
-    expert, warp, each = b.block.x, b.thread.x // 32, b.value(ceil_div(pairs, _THREADS)) * 32
+    expert, warp, each = b.block.x, b.thread.x // 32, b.value(ceil_div(pairs, b.threads)) * 32
     end = minimum(warp * each + each, pairs)
     b.wait_for_previous_kernel()
 
@@ -65,21 +64,21 @@ def sort(b: Builder, p: Sorting) -> None:
     for _, wanted in own_pairs("count"):
         earlier += (wanted < expert).to(u32)
         found += (wanted == expert).to(u32)
-    counts = b.shared("counts", u32, (_WARPS, 2))
+    counts = b.shared("counts", u32, (p.warps, 2))
     counts[warp].store([warp_reduce(earlier), warp_reduce(found)], where=b.lane == 0)
     b.barrier()
-    theirs = counts[b.lane % _WARPS].load_vector(2)
-    start = warp_reduce(theirs[0], lanes=_WARPS)
-    row = b.var(u32, start + warp_reduce(select(b.lane % _WARPS < warp, theirs[1], 0), lanes=_WARPS))
+    theirs = counts[b.lane % p.warps].load_vector(2)
+    start = warp_reduce(theirs[0], lanes=p.warps)
+    row = b.var(u32, start + warp_reduce(select(b.lane % p.warps < warp, theirs[1], 0), lanes=p.warps))
     offsets[expert].store(start.view(s32), where=b.thread.x == 0)
 
     b.comment("Give each of this expert's pairs its sorted row")
     for pair, wanted in own_pairs("scatter"):
-        lanes = b.asm("vote.sync.ballot.b32", wanted == expert, WHOLE_WARP, returns=u32)
-        own = row + count_ones(lanes & b.special("lanemask_lt"))
+        before, total = count_lanes(b, wanted == expert)
+        own = row + before
         indices[own].store((pair // p.top_k).view(s32), wanted == expert)
         (places + pair).store(select(expert < p.experts, own.view(s32), -1), wanted == expert)
-        row += count_ones(lanes)
+        row += total
 
 
 def _sort_reference(p: Sorting, ids: Array) -> dict[str, Array]:

@@ -30,8 +30,10 @@ def _shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
     for k in (256, 128, 64):
         for n, ctas in ((64, 3), (128, 1)):
             c = GemmConfig("wgmma", height, n, k, swap=True, blocks=ctas)
+            if p.rows.is_ragged:
+                c = replace(c, trim=height > 16)
             if p.rows.kind == "summed":
-                c = replace(c, split_k=4, scheduler="in_cluster")
+                c = replace(c, split_k=8, scheduler="in_cluster")
             if is_valid(p, c, target):
                 yield heuristics.with_stages(p, c, target)
     for k in (256, 128, 64):

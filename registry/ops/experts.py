@@ -16,6 +16,8 @@ from ptxgen.registry.ops.layers import are_apart
 from ptxgen.registry.quantize.weight import Stored, Weight, stored_in
 from ptxgen.runtime.devices import DeviceLike
 
+_FEW_PAIRS = 2048
+
 
 def moe(
     x: Any,
@@ -99,7 +101,11 @@ def _check_shapes(x: Any, ids: Any, weights: Any, given: dict[str, Stored | None
 def _sort(call: Call, experts: int) -> Choice:
     index_dtype, ids = call.dtype("ids", (s32, s64)), call.rows("ids")
     call.results["places"] = ids.shape
-    sizes = {"experts": experts, "top_k": ids.columns}
+    sizes = {
+        "experts": experts,
+        "top_k": ids.columns,
+        "warps": 8 if math.prod(ids.shape) <= _FEW_PAIRS else 32,
+    }
     return "ExpertSort", sizes | {"index_dtype": index_dtype, "strided": not ids.dense}
 
 

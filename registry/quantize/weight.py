@@ -187,7 +187,7 @@ class Weight:
             raise UsageError(
                 f"a Weight {self.shape} is sliced only by rows, as in w[{':, ' * len(whole)}:16]."
             )
-        picked: range = range(self.shape[-2])[rows]
+        picked = range(*rows.indices(self.shape[-2]))
         layer = layer_in(stored.scheme)
         if not picked or picked.step < 0:
             raise UsageError(

@@ -16,7 +16,7 @@ from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Inputs
 from ptxgen.registry.matmul.operands.base import Rules
 from ptxgen.registry.matmul.problem import Matmul
-from ptxgen.registry.matmul.rows import SummedRows, TileRow
+from ptxgen.registry.matmul.rows import Rows, SummedRows, TileRow
 from ptxgen.targets import Target
 
 MAX_ROWS = 32
@@ -44,7 +44,7 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
     rows.wait_for_routing()
     tile_row, left = rows.take(b.block.x // column_tiles, c.tile_m), b.block.x % column_tiles * _COLUMNS
     multiply = _weighted_sum if isinstance(rows, SummedRows) else _multiply
-    _finish(b, epilogue, multiply(b, p, inputs, tile_row, c.tile_m, left), tile_row, left)
+    _finish(b, epilogue, multiply(b, p, inputs, tile_row, c.tile_m, left), rows, tile_row, left)
     epilogue.finish_reductions()
 
 
@@ -86,7 +86,9 @@ def _multiply(
     return list(acc)
 
 
-def _finish(b: Builder, epilogue: Tail, acc: Sequence[Value], tile_row: TileRow, left: Value) -> None:
+def _finish(
+    b: Builder, epilogue: Tail, acc: Sequence[Value], rows: Rows, tile_row: TileRow, left: Value
+) -> None:
     b.comment("Add up the threads' shares, and finish each output in a thread of its own")
     partials, width = b.shared("shares", f32, (len(acc), _COLUMNS, _WARPS)), epilogue.width
     for row, partial in enumerate(acc):
@@ -95,5 +97,5 @@ def _finish(b: Builder, epilogue: Tail, acc: Sequence[Value], tile_row: TileRow,
     b.barrier()
     for first in b.range(b.thread.x * width, len(acc) * _COLUMNS, b.threads * width, name="outputs"):
         values = [tree_reduce(load_floats(partials + (first + i) * _WARPS, _WARPS)) for i in range(width)]
-        run = epilogue.run(first // _COLUMNS + tile_row.row, left + first % _COLUMNS, **tile_row.bounds)
+        run = epilogue.run(first // _COLUMNS + tile_row.row, left + first % _COLUMNS, **rows.bounds(tile_row))
         run.finish(values)

@@ -12,7 +12,7 @@ from ptxgen.dtypes import f32
 from ptxgen.ptx import Builder, Index, Value, fma, minimum
 from ptxgen.registry.matmul.choices import Shares, weighted
 from ptxgen.registry.matmul.config import GemmConfig
-from ptxgen.registry.matmul.converted import MAX_ROWS, ConvertedRows
+from ptxgen.registry.matmul.converted import ConvertedRows
 from ptxgen.registry.matmul.inputs import Inputs
 from ptxgen.registry.matmul.operands.base import Factors, Rules, WarpTile
 from ptxgen.registry.matmul.output import Output
@@ -34,7 +34,7 @@ def tiled_rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     if p.rows.is_unsorted:
         yield c.cluster_m == 1, "unsorted rows make one row of tiles, which no cluster_m can share"
     if p.x.codes or (p.rows.is_unsorted and p.w.rescales):
-        yield p.rows.is_unsorted and c.tile_m <= MAX_ROWS, f"a kernel converts up to {MAX_ROWS} unsorted rows"
+        yield p.rows.is_unsorted, "a kernel converts only unsorted rows"
         yield not p.is_direct(c) and c.cluster == 1, "converted rows need decoded weights, and no cluster"
         yield c.tile_k >= max(p.x.group, 64), "a k-tile of converted rows has whole groups, and 64 columns"
     if p.rows.kind == "summed":

@@ -137,7 +137,7 @@ class _BlockConsumers:
             where = exists if finishes is None else exists & finishes
             tile_row, tile = self.cta.locate(matrix, tile)
             corner = token + tile_row.row, (tile * outputs + row) * span
-            bounds = tile_row.bounds if self.p.rows.matrices else {}
+            bounds = self.cta.inputs.rows.bounds(tile_row) if self.p.rows.matrices else {}
             shares.append((position, token, row, exists, matrix.epilogue.run(*corner, where=where, **bounds)))
         published = b.var(u32, 0)
 

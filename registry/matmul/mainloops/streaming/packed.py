@@ -294,7 +294,7 @@ class _PackedConsumers:
         tile_row, is_gated = cta.tile_row, epilogue.graph.span > 1
         first_row, first_column = b.lane % 4 * 2 + tile_row.row, tile * ROWS + b.lane // 4
         column, where = (first_column // 2 * 2, (b.lane & 4) == 0) if is_gated else (first_column, None)
-        patch = epilogue.patch(first_row, column, where=where, **tile_row.bounds)
+        patch = epilogue.patch(first_row, column, where=where, **cta.inputs.rows.bounds(tile_row))
         runs = {(row, token): patch.run(token, row) for token in lane_columns(self.x.rows) for row in (0, 8)}
         x_scales = p.x.scales and not p.x.group and load_x_scales(b, p, cta.inputs, tile_row, self.x.rows)
         cta.consumers.sync()
