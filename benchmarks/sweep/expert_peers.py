@@ -64,7 +64,7 @@ def _humming_product(p: MoeInputs, w: Experts, top_k: int) -> tuple[Callable[...
     values = schema.dequant_tensors(few)
     for name, parameter in layer.named_parameters():
         rows = w.rows[:, :: ours.block] // ours.block if name == "weight_scale" else w.rows
-        parameter.data = picked(few[name], rows) if few[name].ndim == 2 else few[name].repeat(experts, 1)
+        parameter.data = picked(few[name], rows) if few[name].ndim == 2 else few[name].repeat(experts)
     layer.transform()
     config, locks = layer.humming_config, layer.locks
     tuning = get_heuristics_config(config, shape_m=p.ids.numel(), gemm_type="indexed")

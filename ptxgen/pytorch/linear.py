@@ -15,7 +15,16 @@ from ptxgen.pytorch.weights import TABLES, is_scheme
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.numbers import SCALE_TYPES, ZERO_TYPES
 from ptxgen.registry.quantize.placement import moved, placement_of
-from ptxgen.registry.quantize.weight import Stored, Weight, parse_scheme, scheme_of, stored_in, weight_of
+from ptxgen.registry.quantize.weight import (
+    Stored,
+    Weight,
+    layer_in,
+    parse_scheme,
+    scheme_of,
+    stored_in,
+    surveyed,
+    weight_of,
+)
 from ptxgen.runtime import Gpu
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
@@ -91,7 +100,8 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
 
     def _layout(self) -> bytes:
         """Two schemes may pack tensors of one shape differently, so a `state_dict` names its own."""
-        return f"{_LAYOUT_VERSION}:{self.format}".encode()
+        layer = layer_in(self.format)
+        return f"{_LAYOUT_VERSION}:{replace(layer, modest_scales=False) if layer else self.format}".encode()
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -113,6 +123,12 @@ class QuantizedLinear(torch.nn.Module):  # type: ignore[misc]
                 given, own = state.get(prefix + name), getattr(self, name)
                 if given is None or own is None:
                     setattr(self, name, None if given is None else given.to(self.weight.device, copy=True))
+        if (
+            is_scheme(self.format)
+            and (scales := state.get(f"{prefix}scales")) is not None
+            and not scales.is_meta
+        ):
+            self.format = surveyed(Stored(self.format, None, scales)).scheme
         super()._load_from_state_dict(state, prefix, *more)
 
     def extra_repr(self) -> str:

@@ -125,7 +125,8 @@ class Inputs:
 
     def x_of(self, name: str, matrix: Index) -> Pointer:
         """The rows of x, or of its scales, among which are those that meet this matrix."""
-        return self.x[name][matrix] if self.rows.layout.x_has_leading_axis else self.x[name]
+        x = self.x[name] if name in self.x else self.workspaces[name]
+        return x[matrix] if self.rows.layout.x_has_leading_axis else x
 
     def w_of(self, matrix: Index) -> dict[str, Pointer]:
         """One matrix's part of each buffer of the weights."""

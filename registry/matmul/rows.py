@@ -120,10 +120,13 @@ class Rows:
         self.matrices: list[Size] = [layout.matrices] if layout.matrices else []
         """The leading axis of the weights, if they have one."""
         self.indices: Pointer | None = None
+        self.x_rows: Size = self.count
 
     def declare_x_rows(self, name: str) -> Size:
         """How many rows the array `name` has."""
-        return self.b.size(f"{name}_rows") if self.layout.gathered else self.count
+        if self.layout.gathered:
+            self.x_rows = self.b.size(f"{name}_rows")
+        return self.x_rows
 
     def declare_indices(self) -> None:
         if self.layout.gathered:

@@ -112,7 +112,9 @@ class Tiles(TilePlane):
 
     def allocate(self, stages: int) -> None:
         matrix = self.matrix
-        self._buffer = (self.inputs.x if self.is_x else self.inputs.w)[matrix.name]
+        self._buffer = ({**self.inputs.workspaces, **self.inputs.x} if self.is_x else self.inputs.w)[
+            matrix.name
+        ]
         shape = matrix.stored(self.outer, self.depth)
         self.tiles = SharedTile.declare(self.b, matrix.name, matrix.dtype, *shape, stages)
 

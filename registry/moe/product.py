@@ -168,7 +168,9 @@ class ExpertMatmul:
             assert isinstance(self.scheme, WeightFormat)
             self.scheme.for_rows_of(self.k)
             names = ("w_gate", "w_up") if self._is_paired else ("w",)
-            return BlockWeights(self.n * self.epilogue.span, self.k, self.scheme, names, halves=is_halved)
+            return BlockWeights(
+                self.n * self.epilogue.span, self.k, self.scheme, names, halves=is_halved, x_by_rows=True
+            )
         return Paired.of(each, is_halved) if self._is_paired else each
 
 

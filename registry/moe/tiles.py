@@ -1,41 +1,102 @@
-"""The configurations for the experts' products."""
+"""The configurations for the experts' products.
+
+How many experts and rows there will be is known only on the device, so these go by what even routing would
+give, and keep to schedules that skewed routing does not upset.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
 from ptxgen.errors import UnsupportedError
-from ptxgen.registry.matmul import heuristics
 from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.heuristics import fits, with_stages
 from ptxgen.registry.matmul.mainloops import simt
 from ptxgen.registry.matmul.mainloops.streaming import blocks
 from ptxgen.registry.matmul.operands.blocks import BlockWeights
+from ptxgen.registry.matmul.operands.narrowed import K_TILE
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.rules import is_valid
+from ptxgen.registry.matmul.scheduler import SMS_IN_CLUSTERS
 from ptxgen.targets import Target
+
+_HEIGHTS = {4: 16, 16: 32, 32: 64, 256: 128}
+"""A tile's rows, by the most that an expert gets on average. Beyond the last it has 256."""
+_MOST_PADDING = 1.1
+"""How much a last k-tile that is partly empty may add to k."""
+_SHORT_RUN = 12
+"""Up to this many k-tiles for each CTA, a cluster's quick sum gains more than stream-K's even shares."""
+_SLOW_DECODING = 450
+"""With more `decode_cycles`, a short ring is enough, and leaves room for the next launch to start."""
 
 
 def configurations(p: Matmul, target: Target) -> list[GemmConfig]:
     """The valid ones that are worth considering, the most promising first."""
-    valid = [c for c in _shapes(p, target) if heuristics.fits(p, c, target)]
+    shapes = (c for c in _shapes(p, target) if is_valid(p, replace(c, stages=2), target))
+    deepest = (c if c.stages > 2 or c.engine == "fma" else with_stages(p, c, target) for c in shapes)
+    valid = [c for c in dict.fromkeys(deepest) if fits(p, c, target)]
     if not valid:
         raise UnsupportedError(f"no main loop takes these experts on {target}.")
-    return valid
+    return sorted(valid, key=lambda c: c.engine == "fma" or (c.stages == 2 and c.blocks > 1))
 
 
 def _shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
-    rows = p.m if p.rows.is_unsorted else min(2 * p.m // p.rows.matrices, 128)
-    height = next(h for h in (8, 16, 32, 64, 128) if h >= rows)
+    """Those that leave `stages` at its default take as many as fit."""
+    mean = p.m // p.rows.matrices
+    if p.rows.is_unsorted:
+        height = next(rows for rows in (8, 16, 32, p.m) if rows >= p.m)
+    else:
+        height = next((rows for most, rows in _HEIGHTS.items() if mean <= most), 256)
     if isinstance(p.w, BlockWeights) and p.rows.kind == "chosen":
         yield blocks.config(p.m)
-    for k in (256, 128, 64):
-        for n, ctas in ((64, 3), (128, 1)):
-            c = GemmConfig("wgmma", height, n, k, swap=True, blocks=ctas)
-            if p.rows.is_ragged:
-                c = replace(c, trim=height > 16)
-            if p.rows.kind == "summed":
-                c = replace(c, split_k=8, scheduler="in_cluster")
-            if is_valid(p, c, target):
-                yield heuristics.with_stages(p, c, target)
-    for k in (256, 128, 64):
-        yield GemmConfig("mma", max(min(height, 64), 16), 64, k, 3, max(min(height, 32), 16), 16)
+    if target.name == "sm_90a":
+        for depth in _depths(p, height):
+            yield from (_unsorted if p.rows.is_unsorted else _sorted)(p, height, depth)
+        if height == 256:  # promoted accumulators leave no room for so many rows
+            yield from (c for depth in _depths(p, 128) for c in _sorted(p, 128, depth))
+    rows = min(max(height, 16), 64)
+    for n, part_m, part_n in ((128, rows, 16), (128, 32, 32), (64, min(rows, 32), 16))[2 * (rows < 64) :]:
+        for depth in _depths(p, 128):
+            c = GemmConfig("mma", rows, n, depth, 3, part_m, part_n)
+            yield replace(c, scheduler="stream_k") if p.rows.kind == "summed" else c
     yield simt.config(p.m if p.rows.is_unsorted else 8)
+
+
+def _depths(p: Matmul, height: int) -> list[int]:
+    """The best first. Low tiles have room for deep ones, which read longer runs of each row of weights."""
+    if p.w.rescales:
+        return [K_TILE]
+    x_bytes, w_bytes = 512 if height <= 32 else 256 if height <= 128 else 128, 256 if height <= 64 else 128
+    most = min(8 * x_bytes // p.x.bits, w_bytes * p.w.k // p.w.row_bytes)
+    depths = [depth for depth in (1024, 512, 256, 128, 64, 32) if depth <= most]
+    depths = [*depths, *(depth for depth in (128, 256, 512, 1024) if depth > most)]
+    return sorted(depths, key=lambda depth: depth > 64 and p.w.k + -p.w.k % depth > _MOST_PADDING * p.w.k)
+
+
+def _unsorted(p: Matmul, height: int, depth: int) -> Iterator[GemmConfig]:
+    """Several CTAs share an SM, since one warpgroup cannot decode as fast as memory delivers."""
+    narrow = GemmConfig("wgmma", height, 64, depth, swap=True, blocks=3)
+    wide, tiles = replace(narrow, tile_n=128, blocks=2), -(-p.w.n // 64)
+    matrices = min(p.m * p.rows.top_k, p.rows.matrices)
+    shared = replace(narrow, scheduler="stream_k", stages=3 if p.w.decode_cycles > _SLOW_DECODING else 2)
+    if p.rows.kind == "summed":
+        splits = next((n for n in (8, 4, 3, 2) if tiles * n <= 3 * SMS_IN_CLUSTERS[n]), 0)
+        if matrices * -(-p.w.k // depth) <= _SHORT_RUN * splits:
+            yield replace(narrow, split_k=splits, scheduler="in_cluster")
+        yield replace(shared, stages=3)
+        return
+    if 2 * tiles * matrices <= 3 * SMS_IN_CLUSTERS[2]:
+        yield replace(narrow, split_k=2, scheduler="in_cluster")
+    if p.x.codes:  # A matrix that many tokens chose takes longer, so the hardware deals out small pieces.
+        yield replace(wide, split_k=2, scheduler="in_cluster")
+    if tiles * matrices <= 3 * SMS_IN_CLUSTERS[1]:
+        yield narrow
+    yield from (wide, shared) if height > 8 else (shared, wide)
+
+
+def _sorted(p: Matmul, height: int, depth: int) -> Iterator[GemmConfig]:
+    c = GemmConfig("wgmma", height, 128, depth, swap=True, trim=height > 16)
+    if p.x.is_fp8 and height >= 128:  # FP8 that needs no decoding is promoted more cheaply without swap.
+        yield GemmConfig("wgmma", 128, 256, 128)
+    if height <= 32 and p.x.bits == 16:
+        yield replace(c, blocks=2)
+    yield c

@@ -40,6 +40,7 @@ class Layer(Settings):
     x_group: int = count(0, "the activations in a row that share a scale; 0 for all", 0, _MAX_SIDE)
     bias: bool = flag(False, "add a vector to each row of y")
     experts: int = count(0, "how many matrices of weights there are; 0 for no such axis", 0, MAX_MATRICES)
+    modest_scales: bool = flag(False, "a promise that every e8m0 scale is 2^-127, or from 2^-100 to 2^16")
 
     def _refusals(self) -> Mapping[str, object]:
         x, least, fitting = self.activations, self.mma_k, _WEIGHTS_FOR[self.activations]
@@ -53,6 +54,7 @@ class Layer(Settings):
             ),
             f"{x} activations have no scales, so no x_group.": self.x_group and not self.scales_x,
             "int4 activations come two a byte, so k must be even.": self.x.bits == 4 and self.k % 2,
+            "modest_scales is about e8m0 scales.": self.modest_scales and self.scales != "e8m0",
             "zero points are for integer weights.": self.zeros != "none" and self.w.mantissa,
             "group, block and zeros describe the scales, so those cannot be none.": self.scales == "none"
             and (self.group or self.block > 1 or self.zeros != "none"),

@@ -28,6 +28,8 @@ from ptxgen.runtime.plan import inspect
 ROW_AXES = {"w": 0, "scales": 1, "zeros": 1, "bias": 0}
 """The arrays that have something for each row of a matrix, and along which of that matrix's axes."""
 
+_MODEST_EXPONENTS = range(127 - 100, 127 + 16 + 1)
+
 
 class Stored(NamedTuple):
     """What a `Weight` holds. The first four arrays are as `mixed.pack` gives them."""
@@ -111,7 +113,7 @@ class Weight:
         else:
             stored = stacked([read(_on_host(each)) for each in experts])
         matrix = max(experts[0].values(), key=lambda tensor: len(getattr(tensor, "shape", ())))
-        return weight_of(stored).to(placement_of(matrix))
+        return weight_of(surveyed(stored)).to(placement_of(matrix))
 
     @staticmethod
     def quantize(matrix: Any, scheme: str | Layer | Mapping[str, Any]) -> Weight:
@@ -134,7 +136,9 @@ class Weight:
             _from_packed(Packed(layer, round_to(layer, each)))
             for each in values.reshape(-1, layer.n, layer.k)
         ]
-        return weight_of(stacked(layers) if values.ndim == 3 else layers[0]).to(placement_of(matrix))
+        return weight_of(surveyed(stacked(layers) if values.ndim == 3 else layers[0])).to(
+            placement_of(matrix)
+        )
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -302,6 +306,16 @@ def unstacked(stored: Stored) -> list[Stored]:
     layer = Layer.parse(stored.scheme)
     one = stored._replace(scheme=scheme_of(replace(layer, experts=0)))
     return [one.map(itemgetter(expert)).map(np.atleast_1d) for expert in range(layer.experts)]
+
+
+def surveyed(stored: Stored) -> Stored:
+    """With `modest_scales` wherever they are so, as every trained model's are. That speeds up MXFP4."""
+    layer = Layer.parse(stored.scheme)
+    if layer.scales != "e8m0":
+        return stored
+    used = np.flatnonzero(np.bincount(on_host("scales", stored.scales).view(np.uint8).reshape(-1))[1:]) + 1
+    is_modest = used.size > 0 and used[0] in _MODEST_EXPONENTS and used[-1] in _MODEST_EXPONENTS
+    return stored._replace(scheme=scheme_of(replace(layer, modest_scales=bool(is_modest))))
 
 
 def _on_host(tensors: Mapping[str, Any]) -> dict[str, Array]:

@@ -36,6 +36,7 @@ _PREFETCH_BYTES = 96_000
 _WARP_COPIES = 8192
 """The most bytes of a stage that one warp copies by itself."""
 _CONVERTERS = 64
+_DENSE = False
 _BATCH = 4
 """The MMAs whose weights are decoded together, while those of the batch before are multiplied."""
 _SLAB = 128
@@ -125,7 +126,8 @@ class WarpSpecialised(TiledLoop):
         self.ring = Ring.declare(b, "ring", c.stages, consumers=consumers * c.cluster, producers=producers)
         self.x_ring = self.ring
         if stages.x.parts > 1:
-            self.x_ring = Ring.declare(b, "x_ring", stages.x_stages, consumers=consumers)
+            producers = 1 if stages.x.takes_tma else self.roles.copiers
+            self.x_ring = Ring.declare(b, "x_ring", stages.x_stages, consumers=consumers, producers=producers)
         self.order = MBarrier.array(b, "order", 2, 4) if c.pingpong else None
         """Under ping-pong, each warpgroup waits here until the other has left its main loop."""
         self.dynamic = DynamicScheduler(b, self.schedule, warps + 1) if c.scheduler == "dynamic" else None
@@ -133,7 +135,7 @@ class WarpSpecialised(TiledLoop):
     def emit(self) -> None:
         b, c = self.b, self.config
         warp, producer = b.warp_index(), 4 * c.consumers
-        few, many = _REGISTERS[bool(self.copied)]
+        few, many = _REGISTERS[not self.stages.takes_tma]
         with b.when(warp == producer), b.when(tma.elect(b)):
             for tensor_map in self.maps:
                 tensor_map.prefetch()
@@ -144,7 +146,7 @@ class WarpSpecialised(TiledLoop):
             if hands_over:
                 wgmma.set_registers(b, few, more=False)
             copier = b.thread.x - (b.threads - self.roles.copiers)
-            if self.copied and self.roles.copiers == self.roles.threads:
+            if not self.stages.takes_tma and self.roles.copiers == self.roles.threads:
                 self._produce(self.loaded, self.copied, copier)
             else:
                 with b.when(warp == producer):
@@ -176,7 +178,7 @@ class WarpSpecialised(TiledLoop):
         """Earlier kernels may yet be writing the weights, so the first of them come only as far as L2."""
         b, planes = self.b, [plane for plane in self.stages.w if plane.takes_tma]
         count = _PREFETCH_BYTES // (self.config.blocks * sum(plane.stage_bytes for plane in self.stages.w))
-        if not (planes and count and self.p.rows.settled):
+        if not (planes and count and (self.p.rows.settled or _DENSE)):
             return
         with b.when(warp == 4 * self.config.consumers), b.when(tma.elect(b)):
             left = b.var(u32, count)
@@ -199,7 +201,8 @@ class WarpSpecialised(TiledLoop):
         b, x, leads = self.b, self.stages.x, None if thread is None else thread == 0
         b.comment("Producer: keep the ring full")
         slot, x_slot = self._slots()
-        for plane in copied:
+        copiers = copied + [x] * (x_slot is not slot and not x.takes_tma)
+        for plane in copiers:
             assert thread is not None
             plane.use_copies(thread, self.roles.copiers)
         for work in self._parts(self._works(whole_warp=False)):
@@ -220,9 +223,9 @@ class WarpSpecialised(TiledLoop):
                     slot.full.arrive()
                 slot.advance()
                 if x_slot is not slot:
-                    with b.when(leads):
-                        self._load_x_parts(work, k_tile, x_slot)
-        if copied:
+                    with b.when(leads if x.takes_tma else None):
+                        self._bring_x_parts(work, k_tile, x_slot)
+        if copiers:
             commit_copies(b)
             wait_for_copies(b)
         if self.config.cluster > 1:
@@ -231,12 +234,16 @@ class WarpSpecialised(TiledLoop):
                 slot.wait_empty()
                 slot.advance()
 
-    def _load_x_parts(self, work: Work, k_tile: Value, slot: Slot) -> None:
+    def _bring_x_parts(self, work: Work, k_tile: Value, slot: Slot) -> None:
         x = self.stages.x
         for part in range(x.parts):
             slot.wait_empty()
-            slot.full.arrive_expecting(x.stage_bytes)
-            x.load(work, k_tile * x.parts + part, slot.stage, slot.full)
+            if x.takes_tma:
+                slot.full.arrive_expecting(x.stage_bytes)
+                x.load(work, k_tile * x.parts + part, slot.stage, slot.full)
+            else:
+                x.copy(work, k_tile * x.parts + part, slot.stage)
+                slot.full.arrive_after_copies()
             slot.advance()
 
     def _consume(self, warp: Value) -> None:
@@ -435,6 +442,8 @@ class WarpSpecialised(TiledLoop):
                     decoder.rescale(accumulators.acc)
                 if k % part == 0 and x_slot is not slot:
                     x_slot.wait_full()
+                    if not self.stages.x.takes_tma:
+                        tma.publish_writes(b)
                 start()
                 if not drains:
                     wgmma.wait(b, pending=1)

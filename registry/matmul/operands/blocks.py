@@ -32,7 +32,7 @@ from ptxgen.registry.matmul.config import GemmConfig, main_loop
 from ptxgen.registry.matmul.converted import ConvertedRows
 from ptxgen.registry.matmul.inputs import Activations
 from ptxgen.registry.matmul.operands.base import RowReader, Rules, WarpTile, WeightDecoder, WeightOperand
-from ptxgen.registry.matmul.operands.narrowed import K_TILE, NarrowedRows, declare_narrowed
+from ptxgen.registry.matmul.operands.narrowed import K_TILE, NarrowedRows, NarrowedTiles
 from ptxgen.registry.matmul.rows import RowLayout, Rows, S
 from ptxgen.registry.matmul.scheduler import Schedule, Work
 from ptxgen.registry.matmul.stages import BOX_ALIGNMENT, Plane, Stages, TilePlane, unswizzled
@@ -53,6 +53,8 @@ class BlockWeights(WeightOperand):
     """Whether the buffer is `[k / 256, n, bytes]`, so that a tile's k-tile is one run of memory."""
     halves: bool = False
     """Whether two buffers are the halves of one array, which has twice the rows in each matrix."""
+    x_by_rows: bool = False
+    """Whether the tiled loops take x as `NarrowedRows`, and not as `NarrowedTiles`."""
 
     rescales = True
     mma_type = "f16"
@@ -101,7 +103,11 @@ class BlockWeights(WeightOperand):
 
     def declare_workspaces(self, b: Builder, rows: Rows, c: GemmConfig) -> dict[str, Pointer]:
         is_narrowed = main_loop(c) in ("mma", "wgmma") and not rows.layout.is_unsorted
-        return declare_narrowed(b, rows, c.tile_m, self.k) if is_narrowed else {}
+        return (
+            (NarrowedRows if self.x_by_rows else NarrowedTiles).declare(b, rows, c.tile_m, self.k)
+            if is_narrowed
+            else {}
+        )
 
     def rules(self, c: GemmConfig) -> Rules:
         yield isinstance(self.format, QuantizedFormat), PLAIN_RULE
@@ -115,7 +121,9 @@ class BlockWeights(WeightOperand):
         assert isinstance(self.format, QuantizedFormat)
         if layout.is_unsorted:
             return ConvertedRows(replace(x, codes="f16"), c, self.format)
-        return NarrowedRows(x.values, c.tile_m, self.format)
+        if self.x_by_rows:
+            return NarrowedRows(x.values, c, self.format, layout.gathered)
+        return NarrowedTiles(x.values, c.tile_m, self.format)
 
     def planes(self, c: GemmConfig) -> list[Plane]:
         return [RawRows(self, c.tile_n)]
@@ -312,7 +320,7 @@ class _BlockDecoder(WeightDecoder):
 
     def finish(self, acc: RegisterTile, x_scales: ColumnValues | None) -> RegisterTile:
         if x_scales is None:
-            assert isinstance(self.x, NarrowedRows)
+            assert isinstance(self.x, NarrowedRows | NarrowedTiles)
             x_scales = self.x.row_scales(self.tile.work, self.tile.first_m, self.tile.m)
         scalings = {row: RowScaling(self.w.format, amax) for row, amax in self._amax.items()}
 

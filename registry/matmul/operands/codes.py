@@ -16,7 +16,7 @@ from ptxgen.blocks.register_tile import RowValues
 from ptxgen.blocks.vectors import narrow
 from ptxgen.dtypes import Array, bf16, bf16x2, f16, f16x2, f32, s8, s32, u8, u32
 from ptxgen.expr import Size
-from ptxgen.ptx import Builder, Pointer, Value, fma, maximum
+from ptxgen.ptx import Builder, Pointer, Value, fma, maximum, permute_bytes
 from ptxgen.registry.matmul.operands.base import Factors
 from ptxgen.registry.matmul.operands.packed import PackedRows, TableType, Unpacking
 from ptxgen.registry.quantize import reference
@@ -25,6 +25,7 @@ from ptxgen.registry.quantize.numbers import NUMBERS, SCALE_TYPES, ZERO_TYPES, N
 from ptxgen.registry.quantize.packing import pack
 
 _F32 = Number(32, "f32", f32, 23)
+_SCALE_GAIN = 110
 _MIN_E8M0 = 0x00400000
 """2 ** -127, which f32 holds as a subnormal."""
 
@@ -59,7 +60,9 @@ class ScaledCodes(PackedRows):
     def tables(self) -> Mapping[str, TableType]:
         kinds = {"scales": (SCALE_TYPES, self.layer.scales), "zeros": (ZERO_TYPES, self.layer.zeros)}
         return {
-            name: TableType(types[kind], partial(_load_entry, kind=kind))
+            name: TableType(
+                types[kind], partial(_load_entry, kind=kind, flushes=self._widening.moves_exponents)
+            )
             for name, (types, kind) in kinds.items()
             if kind != "none"
         }
@@ -86,6 +89,8 @@ class ScaledCodes(PackedRows):
     @property
     def decode_cycles(self) -> float:
         of_integers = 320 if self.mma_bits == 16 else 460
+        if self._widening.moves_exponents:
+            return 460
         widening = 255 if self.fields == 1 else 500 if self.layer.w.mantissa else of_integers
         return widening + (10 if self.scale_first else 50) * max(256 // (self.group or 256) - 2, 0)
 
@@ -117,7 +122,7 @@ class ScaledCodes(PackedRows):
         addends = {row: widening.addend(zeros[row] if self._subtracts_zeros else None) for row in rows}
         if self.scale_first:
             given, left_over = entries["scales"], {} if self._subtracts_zeros else zeros
-            scales = {row: widening.twice(scale * widening.scale_gain) for row, scale in given.items()}
+            scales = {row: widening.gained(scale) for row, scale in given.items()}
             offsets = {row: widening.twice(-zero * given[row]) for row, zero in left_over.items()}
 
             def register(word: Value, at: int, row: int) -> Value:
@@ -169,9 +174,11 @@ class _Widening:
             self._gain = min(max(1 / (placed * largest), 1), 2.0**x.bias)
         self.scale_gain = 1 / (placed * self._gain)
         """What a scale is multiplied by, if it is applied before the MMA."""
-        if scale_first and w.mantissa and x.stored == bf16 and layer.scales in ("e4m3", "f16", "uint8"):
+        has_room = layer.scales in ("e4m3", "f16", "uint8") or layer.modest_scales
+        if scale_first and w.mantissa and x.stored == bf16 and has_room:
             # These scales leave room in a bf16 for most of the gain, which spares each weight a multiply.
-            self._gain, self.scale_gain = 1, 2.0**110
+            self._gain, self.scale_gain = 1, 2.0**_SCALE_GAIN
+        self.moves_exponents = layer.modest_scales and self.scale_gain == 2.0**_SCALE_GAIN
         self.unit = placed * self._gain
         """What a weight of 1 comes out as."""
         self._addend = -half * self.unit if x.bits == 16 else 0
@@ -214,12 +221,19 @@ class _Widening:
         """For `register` to take off what the packer added, and any integer zero point."""
         return self._addend if zero is None else self.twice(fma(zero, -self.unit, self._addend))
 
+    def gained(self, scale: Value) -> Value:
+        """A scale as the pair that goes before the MMA. A modest power of two needs only its exponent moved."""
+        if self.moves_exponents:
+            bits = scale.view(u32) + (_SCALE_GAIN << _F32.mantissa)
+            return permute_bytes(bits, 0, 0x3232).view(self._pair)
+        return self.twice(scale * self.scale_gain)
+
     def twice(self, value: Value) -> Value:
         return narrow([value] * 2, self.operand.stored)[0].view(self._pair)
 
 
-def _load_entry(pointer: Pointer, kind: str) -> Value:
-    """A scale or a zero point, as f32."""
+def _load_entry(pointer: Pointer, kind: str, flushes: bool) -> Value:
+    """A scale or a zero point, as f32. With `flushes`, 2^-127 may come as zero."""
     if pointer.dtype.bits > 8 or pointer.dtype == s8:
         return pointer.load().to(f32)
     if kind == "e4m3":
@@ -227,7 +241,7 @@ def _load_entry(pointer: Pointer, kind: str) -> Value:
         return (pointer.cast(s8).load().view(u32) << 20 & 0x87F00000).view(f32) * 2.0**120
     byte = pointer.cast(u8).load()
     if kind == "e8m0":
-        return maximum(byte << _F32.mantissa, _MIN_E8M0).view(f32)
+        return (byte << _F32.mantissa if flushes else maximum(byte << _F32.mantissa, _MIN_E8M0)).view(f32)
     return byte.to(f32)
 
 

@@ -1,8 +1,11 @@
-"""x beside GGUF blocks. A first launch makes it f16 in a workspace, laid out as shared memory wants it.
+"""x beside GGUF blocks. A first launch makes it f16 in a workspace.
 
 Each row is scaled by a power of two, so that none overflows or vanishes. Its columns are put in the order in
-which the lanes decode the weights, so that no weight has to change lanes. Gathered rows are fetched here too.
+which the lanes decode the weights, so that no weight has to change lanes.
 """
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.reduce import tree_reduce
@@ -12,19 +15,21 @@ from ptxgen.blocks.tile_copy import copy_chunk
 from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile
 from ptxgen.blocks.vectors import load_floats, narrow, store_words
 from ptxgen.dtypes import f16, f32, u8, u32
-from ptxgen.expr import ceil_div
+from ptxgen.expr import Size, ceil_div
 from ptxgen.formats import QuantizedFormat
 from ptxgen.formats.halves import powers_of_two
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum
+from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import GlobalMatrix, Inputs
 from ptxgen.registry.matmul.rows import Rows
 from ptxgen.registry.matmul.scheduler import Work
-from ptxgen.registry.matmul.stages import TilePlane
+from ptxgen.registry.matmul.stages import TilePlane, Tiles
 
 K_TILE = 256
 """The columns that are decoded together: 64 for each of the four lanes that share a row of weights."""
 _PART = 64
 """The columns of x in one stage: 16 of each lane's. A whole k-tile of x would be too large for one."""
+_PARTS = K_TILE // _PART
 _ROW_BYTES = _PART * f16.bytes
 _MMA_K = 16
 """A thread narrows the columns of one MMA at a time: four of each lane's."""
@@ -32,60 +37,80 @@ _MAX_THREADS = 512
 _BULK_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
 
 
-def declare_narrowed(b: Builder, rows: Rows, tile_m: int, k: int) -> dict[str, Pointer]:
-    """The workspaces hold whole tiles. Where rows come in groups, each group starts a new one."""
-    tiles, parts = rows.max_tile_rows(tile_m), -(-k // K_TILE) * NarrowedRows.parts
-    return {
-        "x_halves": b.workspace("x_halves", u8, (tiles, parts, tile_m * _ROW_BYTES)),
-        "x_scales": b.workspace("x_scales", f32, (tiles, tile_m)),
-    }
+class _Narrowing:
+    """The first launch, with a CTA for each of `rows`."""
+
+    def __init__(self, b: Builder, rows: Size, k: int, format: QuantizedFormat) -> None:
+        self.b, self.k, self.format, self.fragments = b, k, format, _padded(k) // _MMA_K
+        b.launch(rows, min(max(1 << (self.fragments - 1).bit_length(), 32), _MAX_THREADS))
+        self.group = ReductionGroup(b, b.threads)
+        b.release_next_kernel()
+        b.wait_for_previous_kernel()
+
+    def chunks(self, row: Pointer, exists: Value, scale: Pointer) -> Iterator[tuple[Value, Sequence[Value]]]:
+        """Store the row's `scale`, and give each 16 bytes of the result with their number in the row."""
+        b = self.b
+        b.comment("Find the row's amax")
+        amax = b.var(u32, 0)
+        for fragment in b.range(b.thread.x, self.fragments, b.threads, name="measure"):
+            sizes = [abs(x) for four in self._read(row, exists, fragment) for x in four]
+            amax.set(maximum(amax, tree_reduce(sizes, maximum).view(u32)))
+        up, down = powers_of_two(self.group.reduce([amax], merge_each(maximum))[0])
+        scale.store(down, where=b.thread.x == 0)
+
+        b.comment("Scale it and narrow it")
+        for fragment in b.range(b.thread.x, self.fragments, b.threads, name="narrow"):
+            lanes = [narrow([x * up for x in four], f16) for four in self._read(row, exists, fragment)]
+            for half, chunk in enumerate(zip(*lanes, strict=True)):
+                yield fragment * 2 + half, chunk
+
+    def _read(self, row: Pointer, exists: Value, fragment: Value) -> list[list[Value]]:
+        """For each lane, the four columns that it decodes for this MMA."""
+        first = fragment // (K_TILE // _MMA_K) * K_TILE + fragment % 4 * 4
+        columns = [first + self.format.run_column(lane, fragment // 4 % _PARTS) for lane in range(4)]
+        return [
+            load_floats(row + c, 4, exists & (c < self.k) if self.k % K_TILE else exists) for c in columns
+        ]
 
 
-class NarrowedRows(TilePlane):
-    """`load` and `copy` count in parts, not in k-tiles."""
+def _padded(k: int) -> int:
+    return k + -k % K_TILE
 
-    parts = K_TILE // _PART
+
+class NarrowedTiles(TilePlane):
+    """The workspace has whole tiles, swizzled already. `load` and `copy` count in parts, not in k-tiles."""
+
+    parts = _PARTS
     takes_tma = True
 
     def __init__(self, x: GlobalMatrix, tile_m: int, format: QuantizedFormat) -> None:
         self.x, self.tile_m, self.format = x, tile_m, format
         self.stage_bytes = tile_m * _ROW_BYTES
 
+    @staticmethod
+    def declare(b: Builder, rows: Rows, tile_m: int, k: int) -> dict[str, Pointer]:
+        """Where rows come in groups, each group starts a new tile."""
+        tiles = rows.max_tile_rows(tile_m)
+        return {
+            "x_halves": b.workspace("x_halves", u8, (tiles, _padded(k) // _PART, tile_m * _ROW_BYTES)),
+            "x_scales": b.workspace("x_scales", f32, (tiles, tile_m)),
+        }
+
     def launch_first(self, b: Builder, inputs: Inputs) -> None:
         """A CTA for each row of each tile. Rows that do not exist become zeros."""
         self.b, self.inputs, rows = b, inputs, inputs.rows
-        fragments = -(-self.x.depth // K_TILE) * K_TILE // _MMA_K
-        threads = min(max(1 << (fragments - 1).bit_length(), 32), _MAX_THREADS)
-        b.launch(rows.max_tile_rows(self.tile_m) * self.tile_m, threads)
-        group, local_row = ReductionGroup(b, threads), b.block.x % self.tile_m
-        b.release_next_kernel()
-        b.wait_for_previous_kernel()
-        matrix, top, end = rows.take(b.block.x // self.tile_m, self.tile_m)
+        narrowing = _Narrowing(b, rows.max_tile_rows(self.tile_m) * self.tile_m, self.x.depth, self.format)
+        local_row, (matrix, top, end) = (
+            b.block.x % self.tile_m,
+            rows.take(b.block.x // self.tile_m, self.tile_m),
+        )
         x, tile = inputs.x_of(self.x.name, matrix), self._tile(matrix, b.value(top))
         source, exists = rows.source(x, local_row + top, end)
-        row = x[source]
-
-        b.comment("Find the row's amax")
-        amax = b.var(u32, 0)
-        for fragment in b.range(b.thread.x, fragments, threads, name="measure"):
-            sizes = [abs(x) for four in self._read(row, exists, fragment) for x in four]
-            amax.set(maximum(amax, tree_reduce(sizes, maximum).view(u32)))
-        up, down = powers_of_two(group.reduce([amax], merge_each(maximum))[0])
-        inputs.workspaces["x_scales"][tile, local_row].store(down, where=b.thread.x == 0)
-
-        b.comment("Scale it, narrow it, and swizzle it as a shared tile is")
-        for fragment in b.range(b.thread.x, fragments, threads, name="narrow"):
-            lanes = [narrow([x * up for x in four], f16) for four in self._read(row, exists, fragment)]
-            start = inputs.workspaces["x_halves"][tile, fragment // 4, local_row * _ROW_BYTES]
-            for half, chunk in enumerate(zip(*lanes, strict=True)):
-                store_words(start + ((fragment % 4 * 2 + half) ^ local_row % 8) * CHUNK_BYTES, chunk)
-
-    def _read(self, row: Pointer, exists: Value, fragment: Value) -> list[list[Value]]:
-        """For each lane, the four columns that it decodes for this MMA."""
-        first = fragment // (K_TILE // _MMA_K) * K_TILE + fragment % 4 * 4
-        columns = [first + self.format.run_column(lane, fragment // 4 % self.parts) for lane in range(4)]
-        k = self.x.depth
-        return [load_floats(row + c, 4, exists & (c < k) if k % K_TILE else exists) for c in columns]
+        for index, chunk in narrowing.chunks(
+            x[source], exists, inputs.workspaces["x_scales"][tile, local_row]
+        ):
+            start = inputs.workspaces["x_halves"][tile, index // 8, local_row * _ROW_BYTES]
+            store_words(start + (index % 8 ^ local_row % 8) * CHUNK_BYTES, chunk)
 
     def _tile(self, matrix: Index, top: Value) -> Value:
         """In the workspace. A group may start in the tile where the last ends, so each moves on by one."""
@@ -116,3 +141,40 @@ class NarrowedRows(TilePlane):
         own = scales[self._tile(work.matrix, work.row), self.b.lane % 4 * 2 + first]
         pairs = {row: (own + row).load_vector(2) for row in range(0, count, 8)}
         return ColumnValues({row + i: scale for row, pair in pairs.items() for i, scale in enumerate(pair)})
+
+
+class NarrowedRows(Tiles):
+    """The workspace has a row for each of x's, so one that several experts take is narrowed only once."""
+
+    parts = _PARTS
+
+    def __init__(self, x: GlobalMatrix, c: GemmConfig, format: QuantizedFormat, gathered: bool) -> None:
+        halves = GlobalMatrix("x_halves", f16, _padded(x.depth))
+        super().__init__(halves, replace(c, tile_k=_PART), f16.bits, is_x=True, gathered=gathered)
+        self.x, self.format, self.takes_tma = x, format, False
+
+    @staticmethod
+    def declare(b: Builder, rows: Rows, tile_m: int, k: int) -> dict[str, Pointer]:
+        return {
+            "x_halves": b.workspace("x_halves", f16, (rows.x_rows, _padded(k))),
+            "x_scales": b.workspace("x_scales", f32, (rows.x_rows,)),
+        }
+
+    def launch_first(self, b: Builder, inputs: Inputs) -> None:
+        narrowing, row = _Narrowing(b, inputs.rows.x_rows, self.x.depth, self.format), b.block.x
+        x, scale = inputs.x[self.x.name], inputs.workspaces["x_scales"][row]
+        for index, chunk in narrowing.chunks(x[row], row < inputs.rows.x_rows, scale):
+            store_words(inputs.workspaces["x_halves"][row, index * (CHUNK_BYTES // f16.bytes)], chunk)
+
+    def begin(self, work: Work) -> None:
+        super().begin(
+            replace(work, first_k_tile=work.first_k_tile * _PARTS, end_k_tile=work.end_k_tile * _PARTS)
+        )
+
+    def row_scales(self, work: Work, first: Index, count: int) -> ColumnValues:
+        scales, own = self.inputs.workspaces["x_scales"], work.row + self.b.lane % 4 * 2 + first
+        rows = [top + i for top in range(0, count, 8) for i in (0, 1)]
+        found = {row: self.inputs.rows.source(scales, own + row, work.row_end) for row in rows}
+        return ColumnValues(
+            {row: scales[index].load(exists, otherwise=1.0) for row, (index, exists) in found.items()}
+        )

@@ -250,10 +250,6 @@ X, IDS, SHARES = normal(2, K, dtype=F16), *routing(2)
         (lambda: ops.moe(X, IDS, SHARES, *[weight("awq")] * 3), r"must be \[experts"),
         (lambda: ops.moe(X, IDS, SHARES, *[weight("awq", 3, N, K)] * 3), "w_down has rows of 256"),
         (lambda: ops.moe(X, IDS, SHARES, *[np.zeros((3, 8, 144), np.uint8)] * 3), "say how it is quantised"),
-        (
-            lambda: ops.moe(X, IDS, SHARES, *[weight("awq", 3, K, K)] * 2, weight("f16", 3, K, K)),
-            "unquantised",
-        ),
     ],
 )
 def test_bad_calls_are_refused(call, message):
