@@ -6,16 +6,16 @@ own. The codes are those that `Quantize` gives. Each stage holds their scales to
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
 
-from ptxgen.blocks.reduce import warp_reduce
+from ptxgen.blocks.reduce import count_lanes, tree_reduce, warp_reduce
 from ptxgen.blocks.reduction_group import reduce_lanes
 from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile
-from ptxgen.blocks.vectors import load_floats, narrow, store_words
+from ptxgen.blocks.vectors import load_floats, load_words, narrow, store_words, widen
 from ptxgen.dtypes import f16, f32, u8, u32
 from ptxgen.formats import QuantizedFormat
 from ptxgen.formats.halves import powers_of_two
-from ptxgen.ptx import Index, Value, maximum, minimum, select, shuffle
+from ptxgen.ptx import Index, Pointer, Value, maximum, shuffle
+from ptxgen.ptx.functions import WHOLE_WARP
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Activations
 from ptxgen.registry.matmul.rows import ChosenRows
@@ -29,8 +29,7 @@ MAX_GROUP = 128
 _VECTOR = 8
 _STEP = 32 * _VECTOR
 """The columns that a warp converts at a time."""
-_STEPS_IN_FLIGHT = 8
-_LINE_BYTES = 128
+_LOADS_IN_FLIGHT = 8
 
 
 class ConvertedRows(TilePlane):
@@ -71,38 +70,50 @@ class ConvertedRows(TilePlane):
         return {offset: own + offset * self.groups for offset in offsets}
 
     def use_copies(self, thread: Value, threads: int) -> None:
-        """The warps take the k-tiles in turn. In each, lane i holds the amax of row i once it is `_measured`."""
+        """In each warp, lane i holds the amax of row i once it is `_measured`."""
         self._warp, self._warps = thread // 32, threads // 32
         self._amax, self._measured = self.b.var(u32, 0), self.b.var(u32, 0)
 
     def begin(self, work: Work) -> None:
-        """A scale for the whole row needs a pass over it first."""
+        """The warps take the matrix's tokens in turn. A scale for the whole row needs a pass over it first."""
         b, rows = self.b, self.inputs.rows
         assert isinstance(rows, ChosenRows)
-        self._x, self._live = (
+        self._x, is_shared = (
             self.inputs.x_of(self.x.values.name, work.matrix),
-            rows.chosen.tokens(work.matrix),
+            not rows.layout.x_has_leading_axis,
+        )
+        is_live = (rows.chosen.tokens(work.matrix) >> b.lane & 1) != 0
+        turn = b.lane if is_shared else count_lanes(b, is_live)[0] + work.matrix
+        self._own = b.asm(
+            "vote.sync.ballot.b32", is_live & (turn % self._warps == self._warp), WHOLE_WARP, returns=u32
         )
         if self.x.group:
             return
-        steps = -(-self.x.values.depth // _STEP)
-        together = -(-steps // -(-steps * self._x.dtype.bytes // (2 * _STEPS_IN_FLIGHT)))
-        for row in self._each_row(self._live & ~self._measured, 0, min(steps, together) * _STEP):
-            b.comment("Find the row's amax")
-            amax = b.var(u32, 0)
-            for first in b.range(0, steps * _STEP, together * _STEP, name="measure"):
-                vectors = [self._read(row, first + b.lane * _VECTOR + i * _STEP) for i in range(together)]
-                amax.set(maximum(amax, thread_amax(list(chain(*vectors)))))
-            self._amax.set(reduce_lanes([amax], maximum, 32), where=b.lane == row)
-        if not rows.layout.x_has_leading_axis:
-            self._measured |= self._live
+        for row in self._each_row(self._own & ~self._measured):
+            self._amax.set(self._row_amax(self._x[row]), where=b.lane == row)
+        if is_shared:
+            self._measured |= self._own
 
-    def _each_row(self, rows: Value, first: Index, columns: int) -> Iterator[Value]:
-        """A run-time loop over the set bits. If there are several, these columns of all set out at once."""
-        b, left, each = self.b, self.b.var(u32, rows), _LINE_BYTES // self._x.dtype.bytes
-        with b.when(((rows & rows - 1) != 0) & ((rows >> b.lane & 1) != 0)):
-            for column in b.range(first, minimum(b.value(first) + columns, self.x.values.depth), each):
-                b.asm("prefetch.global.L1", self._x[b.lane, column])
+    def _row_amax(self, row: Pointer) -> Value:
+        b, k = self.b, self.x.values.depth
+        b.comment("Find the row's amax")
+        each = min(row.alignment // row.dtype.bytes, k & -k)
+        steps, amax = -(-k // (32 * each)), b.var(u32, 0)
+        together = -(-steps // -(-steps // _LOADS_IN_FLIGHT))
+        for first in b.range(b.lane * each, k, together * 32 * each, name="measure"):
+            columns = [first.multiple_of(each) + i * 32 * each for i in range(together)]
+            if row.dtype.bits == 16 and each > 1:  # As integers, magnitudes keep their order, two to a word.
+                words = [w & 0x7FFF7FFF for c in columns for w in load_words(row + c, each // 2, c < k)]
+                high, low = tree_reduce(words, maximum), tree_reduce([w & 0xFFFF for w in words], maximum)
+                values = widen(high & 0xFFFF0000 | low, row.dtype)
+            else:
+                values = [value for c in columns for value in load_floats(row + c, each, c < k)]
+            amax.set(maximum(amax, thread_amax(values)))
+        return reduce_lanes([amax], maximum, 32)
+
+    def _each_row(self, rows: Value) -> Iterator[Value]:
+        """A run-time loop over the set bits."""
+        b, left = self.b, self.b.var(u32, rows)
         with b.loop("rows") as leave:
             leave(left == 0)
             row = b.asm("bfind.u32", left, returns=u32)
@@ -125,8 +136,7 @@ class ConvertedRows(TilePlane):
             if self.order
             else lane * _VECTOR
         )
-        rows = select(k_tile % self._warps == self._warp, self._live, 0)
-        for row in self._each_row(rows, k_tile * depth, depth):
+        for row in self._each_row(self._own):
             vectors = {
                 first: self._read(row, k_tile * depth + own + first) for first in range(0, depth, _STEP)
             }

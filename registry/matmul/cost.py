@@ -74,6 +74,10 @@ _CLUSTER_RATE = 14
 _STREAM_K_TAX = 0.15
 """Stream-K's workers are at different k, so they share less in L2."""
 
+_LONE_WARPGROUP = 1.12
+"""One warpgroup leaves the tensor cores idle while it waits for a stage, and writes its tile by itself."""
+_STAGED_SCALES = 1.4
+"""With swap, each lane needs the group scales of many rows of x, and TMA brings them 16 bytes at a time."""
 _WGMMA_CHAIN = 60
 """The least time between two `wgmma`s on the same accumulators."""
 _PROMOTION = 120
@@ -126,6 +130,17 @@ class _Load(NamedTuple):
 def sort_key(p: Matmul, c: GemmConfig, target: Target) -> float:
     """Rounding keeps the order the same on every machine. The unit decides how released ties fall."""
     return float(f"{estimate(p, c, target) / (_CARDS[target.sm].megahertz if p.w.is_direct else 1):.6g}")
+
+
+def refined_key(p: Matmul, c: GemmConfig, target: Target) -> float:
+    """`sort_key`, with what it cannot take in without reordering the first release's candidates."""
+    is_lone = c.engine == "wgmma" and c.consumers == 1 and p.w.is_direct
+    has_staged_scales = c.engine == "wgmma" and c.swap and p.x.group > 0
+    return (
+        sort_key(p, c, target)
+        * (_LONE_WARPGROUP if is_lone else 1)
+        * (_STAGED_SCALES if has_staged_scales else 1)
+    )
 
 
 def footprint(p: Matmul, c: GemmConfig, target: Target) -> int:

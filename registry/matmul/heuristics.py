@@ -8,9 +8,10 @@ from itertools import product
 from ptxgen.blocks.row_stream import ROWS, RowStream
 from ptxgen.errors import UnsupportedError, UsageError
 from ptxgen.registry.matmul.config import GemmConfig, main_loop, workspaces
-from ptxgen.registry.matmul.cost import footprint, small_m_cycles, sort_key
+from ptxgen.registry.matmul.cost import footprint, refined_key, small_m_cycles, sort_key
 from ptxgen.registry.matmul.mainloops import simt
 from ptxgen.registry.matmul.mainloops.streaming import blocks
+from ptxgen.registry.matmul.mainloops.wgmma import is_in_slabs
 from ptxgen.registry.matmul.operands.blocks import PLAIN_RULE, BlockWeights
 from ptxgen.registry.matmul.operands.codes import ScaledCodes
 from ptxgen.registry.matmul.operands.narrowed import K_TILE
@@ -33,8 +34,9 @@ SMALL_M = 64
 def ranked(p: Matmul, target: Target) -> list[GemmConfig]:
     """The valid configurations that are worth considering, the most promising first."""
     tiled = _tiled(p, target, lambda c: _is_quick(p, c, target), _wide_shapes(p, target))
-    if splits := [c for shape in tiled for c in _cluster_splits(p, shape, target)]:
-        tiled = sorted([*tiled, *splits], key=lambda c: sort_key(p, c, target))
+    if p.m > SMALL_M and tiled[0].engine == "wgmma":
+        splits = [c for shape in tiled for c in _cluster_splits(p, shape, target)]
+        tiled = sorted([*tiled, *splits], key=lambda c: refined_key(p, c, target))
     return list(dict.fromkeys([*_for_small_m(p, target), *tiled]))
 
 
@@ -83,7 +85,7 @@ def fits(p: Matmul, c: GemmConfig, target: Target) -> bool:
 def _was_released(p: Matmul, c: GemmConfig, target: Target) -> bool:
     """Then, `wgmma` needed everything to come by TMA, and zero points to come off in the decoding."""
     is_plain = not p.w.has_shifts and (p.x.bits == 16 or not p.w.has_zero_points)
-    return c.engine != "wgmma" or (p.stages(c, target).takes_tma and is_plain)
+    return c.engine != "wgmma" or (p.stages(c, target).takes_tma and is_plain and not is_in_slabs(p, c))
 
 
 def _is_quick(p: Matmul, c: GemmConfig, target: Target) -> bool:
@@ -117,8 +119,15 @@ def _small_m_shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
         for k in (2048, 1024):
             yield with_stages(p, GemmConfig("mma", 8 if p.m <= 8 else 16, ROWS, k, swap=True), target, 16)
     height = next(rows for rows in (8, 16, 32, 48, 64) if p.m <= rows)
-    k = K_TILE if p.w.rescales else 1024 // p.x.bits if p.w.is_direct else 256 if height <= LOW_TILE else 128
-    for m, (n, ctas) in product({height, min(height, 32)}, ((128, 1), (128, 2), (64, 2), (64, 3))):
+    is_deep = p.w.rescales or height <= LOW_TILE or p.x.bits == 8
+    k = 1024 // p.x.bits if p.w.is_direct else K_TILE if is_deep else 128
+    low = [
+        rows for rows in (8, 16) if rows < height and -(-p.m // rows) * -(-p.w.n // 128) <= SMS_IN_CLUSTERS[1]
+    ]
+    for m, (n, ctas) in product(
+        sorted({height, min(height, 32), *low * (p.w.decode_cycles < 300)}),
+        ((128, 1), (128, 2), (64, 2), (64, 3)),
+    ):
         plain = GemmConfig("wgmma", m, n, k, swap=True, blocks=ctas)
         if not (is_valid(p, plain, target) and _is_quick(p, plain, target)):
             continue
@@ -140,14 +149,14 @@ def _wide_shapes(p: Matmul, target: Target) -> list[GemmConfig]:
     """For coded weights beyond small M: FP8 straight from shared memory, and other depths for wide tiles."""
     if p.w.is_direct or p.w.rescales or p.batch_invariant or p.m <= SMALL_M or target.name != "sm_90a":
         return []
-    sides = ((64, 128), (128, 128), (128, 256), (256, 128))
+    sides = ((64, 64), (64, 96), (64, 128), *((128, n) for n in range(64, 257, 32)), (256, 128))
     shapes = [
         GemmConfig("wgmma", m, n, 128, cluster_m=i, cluster_n=j) for m, n in sides for i, j in _CLUSTERS
     ]
-    swapped = ((128, 256),) if p.x.bits == 8 else ((192, 64), (256, 64))
+    swapped = ((128, 256), (192, 128), (256, 128)) if p.x.bits == 8 else ((192, 64), (256, 64))
     shapes += [GemmConfig("wgmma", m, 128, k, cluster_n=j, swap=True) for m, k in swapped for j in (1, 2)]
     useful = (c for c in shapes if (c.cluster_m - 1) * c.tile_m < p.m and c.tile_m // 2 < p.m)
-    deep = (with_stages(p, c, target, 6) for c in useful if is_valid(p, c, target))
+    deep = (with_stages(p, c, target, 6 if c.swap else 8) for c in useful if is_valid(p, c, target))
     return [c for c in deep if c.stages > 2]
 
 

@@ -122,6 +122,6 @@ class Matmul:
         """For the `mma` and the `wgmma` loop."""
         assert main_loop(c) in ("mma", "wgmma")
         x, scales = self.x, None
-        if x.scales and x.group:
+        if x.scales and x.group and not self.is_direct(c):
             scales = TablePlane(x.scales, c, x.group, is_x=True, gathered=self.rows.gathered)
         return Stages(self.w.x_plane(x, c, self.rows), scales, self.w.planes(c), c, self.rows, target)

@@ -302,7 +302,8 @@ class SummedRows(ChosenRows):
         b, layout = self.b, self.layout
         strides = row_strides(b, "weights", layout.strided_ids)
         self.weights = b.input("weights", f32, self.ids.shape, strides=strides)
-        self.bias = layout.bias_dtype and b.input("matrix_bias", layout.bias_dtype, (layout.matrices, n))
+        dtype = layout.bias_dtype
+        self.bias = b.input("matrix_bias", dtype, (layout.matrices, n)) if dtype else None
 
     @property
     def frame(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from ptxgen.blocks.pipeline import Ring, arrive_remote
 from ptxgen.dtypes import u32
-from ptxgen.expr import RESIDENT_CLUSTERS, Size, at_most
+from ptxgen.expr import MULTIPROCESSORS, RESIDENT_CLUSTERS, Size, at_most
 from ptxgen.ptx import Builder, Index, Value, maximum, minimum, select
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.rows import Rows, SummedRows, TileRow
@@ -61,7 +61,10 @@ class Schedule:
         self._is_persistent = self._is_stream_k or not owns_its_tile
         max_tiles = rows.max_tile_rows(self._height) * self._tile_columns
         items = max_tiles * config.split_k
-        resident = RESIDENT_CLUSTERS if self._is_stream_k else at_most(RESIDENT_CLUSTERS, items)
+        resident: Size = RESIDENT_CLUSTERS
+        if rows.layout.is_unsorted:  # Any room beyond `blocks` is left for the next launch to start in.
+            resident = at_most(resident, MULTIPROCESSORS * config.blocks)
+        resident = resident if self._is_stream_k else at_most(resident, items)
         self.grid: Size = (resident if self._is_persistent else items) * config.cluster
         self.split_counters: Size = RESIDENT_CLUSTERS if self._is_stream_k else max_tiles
         self.split_slots: Size = self.split_counters * (2 if self._is_stream_k else config.split_k)

@@ -231,7 +231,7 @@ class TablePlane(Plane):
     def __init__(self, table: GlobalMatrix, c: GemmConfig, group: int, is_x: bool, gathered: bool = False):
         self.table, self.tile_k, self.group, self.is_x = table, c.tile_k, group, is_x
         self._copy_bytes = table.dtype.bytes if is_x else CHUNK_BYTES
-        least = CHUNK_BYTES // table.dtype.bytes if is_x and c.engine == "wgmma" else 1
+        least = CHUNK_BYTES // table.dtype.bytes if is_x and c.engine == "wgmma" and not gathered else 1
         self.groups = max(c.tile_k // group, least)
         """A row of a TMA box has at least 16 bytes, so several k-tiles may each load the same groups."""
         self.shape = table.stored(c.tile_m if is_x else c.tile_n // table.span, self.groups)

@@ -75,6 +75,8 @@ def _depths(p: Matmul, height: int) -> list[int]:
 def _unsorted(p: Matmul, height: int, depth: int) -> Iterator[GemmConfig]:
     """Several CTAs share an SM, since one warpgroup cannot decode as fast as memory delivers."""
     narrow = GemmConfig("wgmma", height, 64, depth, swap=True, blocks=3)
+    if p.w.rescales:  # GGUF's blocks need more registers than three CTAs have.
+        narrow = replace(narrow, blocks=2)
     wide, tiles = replace(narrow, tile_n=128, blocks=2), -(-p.w.n // 64)
     matrices = min(p.m * p.rows.top_k, p.rows.matrices)
     shared = replace(narrow, scheduler="stream_k", stages=3 if p.w.decode_cycles > _SLOW_DECODING else 2)

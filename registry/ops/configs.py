@@ -45,7 +45,7 @@ def with_few_kernels(call: Call, name: str, problem: dict[str, Any], rows: int) 
 
 @lru_cache(maxsize=1024)
 def _among_anchors(name: str, others: Parameters, rows: int, target: Target, gpu: str) -> Any:
-    from ptxgen.registry.matmul.cost import sort_key
+    from ptxgen.registry.matmul.cost import refined_key
     from ptxgen.registry.matmul.heuristics import SMALL_M
 
     anchors = _ANCHORS[name]
@@ -57,7 +57,7 @@ def _among_anchors(name: str, others: Parameters, rows: int, target: Target, gpu
     if len(configs) == 1:
         return configs[0]
     p = _matmul(name, (*others, ("m", rows)))
-    return min(configs, key=lambda config: sort_key(p, config, target))
+    return min(configs, key=lambda config: refined_key(p, config, target))
 
 
 @lru_cache(maxsize=1024)

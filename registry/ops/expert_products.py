@@ -23,8 +23,8 @@ from ptxgen.registry.ops.weights import stored_weights, suits_scale_first
 from ptxgen.registry.quantize.weight import ROW_AXES, Stored, layer_in
 from ptxgen.runtime.devices import DeviceLike
 
-_UNSORTED_TOKENS = 16
-_TOKEN_CLASSES = (1, 2, 4, 8, _UNSORTED_TOKENS)
+_UNSORTED_TOKENS = 8
+_TOKEN_CLASSES = (1, 2, 4, _UNSORTED_TOKENS)
 _PAIR_CLASSES = tuple(2**power for power in range(5, 17))
 
 

@@ -102,6 +102,8 @@ class Accumulators:
     ) -> None:
         self.b, self.p, self.stages, self.atom, self.tile = b, p, stages, atom, tile
         self.decoder = p.w.decoder(b, stages, tile)
+        self.slab = atom.n if atom.m == 64 else tile.m
+        """The rows of x that the MMAs take between two promotions. `wgmma` may take a tile's in two turns."""
         self._promoted = RegisterTile.zeros(b, f32, tile.n, tile.m) if promotes else None
         self._x_scales = self._load_x_scales() if tile.m <= _EARLY_X_SCALES else None
         self._staged = stages.x if isinstance(stages.x, ConvertedRows) else stages.x_scales
@@ -116,11 +118,11 @@ class Accumulators:
             for column, variable in self._x_scales.items():
                 self.b.move(variable, staged[column])
 
-    def _read_x_scales(self, stage: Index, k_tile: Value, k: int) -> ColumnValues | None:
+    def _read_x_scales(self, stage: Index, k_tile: Value, k: int, left: int = 0) -> ColumnValues | None:
         if not self._staged:
             return None
-        own = self.tile.first_m + self.b.lane % 4 * 2
-        entries = self._staged.entries(stage, k_tile, k, own, lane_columns(self.tile.m))
+        own = self.tile.first_m + self.b.lane % 4 * 2 + left
+        entries = self._staged.entries(stage, k_tile, k, own, lane_columns(self.slab))
         return ColumnValues({column: entry.load() for column, entry in entries.items()})
 
     def _load_x_scales(self) -> ColumnValues | None:
@@ -134,23 +136,23 @@ class Accumulators:
     def clear(self) -> None:
         """Give the MMA new accumulators."""
         b, tile, dtype = self.b, self.tile, self.atom.sums
-        self.acc = RegisterTile.zeros(b, dtype, tile.n, tile.m)
-        self._x_sums = RegisterTile.zeros(b, dtype, 16, tile.m) if self.p.w.has_shifts else None
+        self.acc = RegisterTile.zeros(b, dtype, tile.n, self.slab)
+        self._x_sums = RegisterTile.zeros(b, dtype, 16, self.slab) if self.p.w.has_shifts else None
 
     def mma(self, weights: Fragments, x: Fragments) -> None:
         self.acc.mma(self.atom, weights, x)
         if self._x_sums:
             self._x_sums.mma(self.atom, ones(self.b, self.atom), x)
 
-    def wgmma(self, ks: range, x: wgmma.Descriptor, x_start: int, afresh: bool = False) -> Callable[[], None]:
-        """Decode these columns, and give the function that starts their MMAs. `x` begins at `x_start`."""
+    def wgmma(self, ks: range, x_start: int) -> Callable[..., None]:
+        """Decode these columns, and give the function that starts their MMAs. Its `x` begins at `x_start`."""
         decoded = {k: self.decoder.decode(k) for k in ks}
         all_ones = ones(self.b, self.atom) if self._x_sums else None
 
-        def start() -> None:
+        def start(x: wgmma.Descriptor, left: int = 0, adds_first: Value | bool = True) -> None:
             wgmma.fence(self.b)
             for k, weights in decoded.items():
-                columns, adds = x.at(0, k - x_start), k > ks.start or not afresh
+                columns, adds = x.at(left, k - x_start), k > ks.start or adds_first
                 self.acc.wgmma(self.atom, weights, columns, adds)
                 if self._x_sums and all_ones:
                     self._x_sums.wgmma(self.atom, all_ones, columns, adds)
@@ -158,16 +160,19 @@ class Accumulators:
 
         return start
 
-    def promotion(self, stage: Index, k_tile: Value, k: int) -> Callable[[], None]:
-        """Read the scales of the group that column `k` is in, and give the function that promotes by them."""
+    def promotion(self, stage: Index, k_tile: Value, k: int, left: int = 0) -> Callable[[], None]:
+        """Read the scales of the group that column `k` is in, and give the function that promotes by them.
+
+        The slab starts at row `left` of the warp's x.
+        """
         factors = self.decoder.factors(k)
-        x_scales = self._read_x_scales(stage, k_tile, k) if self.p.x.group else None
+        x_scales = self._read_x_scales(stage, k_tile, k, left) if self.p.x.group else None
 
         def promote() -> None:
             assert self._promoted
             self.b.comment("Promote: scale this group's accumulators into the f32 ones")
-            promoted = scaled(self.acc, factors, self._x_sums, x_scales, self._promoted)
-            self._promoted.update(lambda _, new: new, promoted)
+            own = RegisterTile({(r, c): self._promoted.blocks[r, left + c] for r, c in self.acc.blocks})
+            own.update(lambda _, new: new, scaled(self.acc, factors, self._x_sums, x_scales, own))
 
         return promote
 

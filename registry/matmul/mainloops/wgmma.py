@@ -4,8 +4,9 @@ One or two consumer warpgroups multiply with `wgmma`. Plain weights are read fro
 Others are decoded into registers, while the tensor cores work on the columns before.
 """
 
+import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple
 
@@ -35,8 +36,7 @@ _PREFETCH_BYTES = 96_000
 """What an SM brings into L2 while it waits for earlier kernels."""
 _WARP_COPIES = 8192
 """The most bytes of a stage that one warp copies by itself."""
-_CONVERTERS = 64
-_DENSE = False
+_CONVERTERS = 128
 _BATCH = 4
 """The MMAs whose weights are decoded together, while those of the batch before are multiplied."""
 _SLAB = 128
@@ -56,10 +56,16 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     held, room = c.accumulators, 192
     if not p.is_direct(c):
         held, room = c.accumulators * (1 + p.promotes + p.w.has_shifts), 128
+        if is_in_slabs(p, c):
+            held, room = c.accumulators * 3 // 2, 192
+            yield (
+                c.tile_k * p.x.bits <= 1024,
+                "a k-tile that is promoted in slabs has 128 bytes of each row of x",
+            )
     room = room if c.blocks == 1 else 32 * (3 - c.consumers)
     yield held <= room, f"a thread has registers for {room} accumulators, not {held}"
     yield c.cluster in (1, 2, 4), "a cluster has 1, 2 or 4 CTAs"
-    max_blocks = 1 if c.scheduler == "dynamic" else 4 - c.consumers
+    max_blocks = 1 if c.scheduler == "dynamic" else 6 // c.consumers if p.rows.is_unsorted else 4 - c.consumers
     yield c.blocks <= max_blocks, "that is too many blocks"
     if c.scheduler == "in_cluster":
         is_valid = 2 <= c.split_k <= 8 and c.cluster == 1 and not c.pingpong
@@ -79,12 +85,18 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
             yield is_even, f"each of {plane.sharers} CTAs copies a multiple of 8 of {name}'s {rows} rows"
 
 
+def is_in_slabs(p: Matmul, c: GemmConfig) -> bool:
+    """Whether decoded weights meet the tile's rows in two turns, which leaves registers to promote so many."""
+    is_wide = c.engine == "wgmma" and c.swap and c.tile_m > _SLAB and not c.pingpong
+    return is_wide and p.promotes and not p.is_direct(c) and not p.w.has_shifts
+
+
 def _takes_codes_directly(p: Matmul, c: GemmConfig) -> bool:
-    """FP8 needs no decoding, if a k-tile has one scale for each row of x and one for each slab of weights."""
+    """FP8 needs no decoding, if a k-tile has one scale for each row of x and one for 32 rows of weights."""
     w = p.w
     if not (isinstance(w, PackedRows) and p.x.is_fp8 and w.fields == 1 and not w.has_zero_points):
         return False
-    is_uniform = not w.group or (c.tile_n in (64, 128, 256) and w.uniform_rows % min(c.tile_n, _SLAB) == 0)
+    is_uniform = not w.group or math.gcd(w.uniform_rows, c.tile_n) % 32 == 0
     return is_uniform and p.promotion_span(c.tile_k) == c.tile_k
 
 
@@ -104,6 +116,33 @@ class Producers(NamedTuple):
             return Producers(32 + _CONVERTERS, _CONVERTERS)
         threads = 32 if c.blocks > 1 and stages.copied_bytes <= _WARP_COPIES else WARPGROUP
         return Producers(threads, threads)
+
+
+class _GroupScales:
+    """Those of a lane's few rows of x, from global memory a k-tile ahead. TMA is slow on such short rows."""
+
+    def __init__(
+        self, p: Matmul, inputs: Inputs, work: Work, own: Value, rows: list[int], tile_k: int
+    ) -> None:
+        self._end, self._rows, self._each = work.end_k_tile, {}, p.x.group // tile_k
+        if p.x.group and p.x.scales:
+            table = inputs.x_of(p.x.scales.name, work.matrix)
+            found = {row: inputs.rows.source(table, work.row + own + row, work.row_end) for row in rows}
+            self._rows = {row: (table[index], exists) for row, (index, exists) in found.items()}
+        b = inputs.rows.b
+        self._next = {row: b.var(f32, scale) for row, scale in self._load(b.value(work.first_k_tile)).items()}
+
+    def _load(self, k_tile: Value) -> dict[int, Value]:
+        return {
+            row: at[k_tile // self._each].load(ok & (k_tile < self._end))
+            for row, (at, ok) in self._rows.items()
+        }
+
+    def take(self, k_tile: Value) -> dict[int, Value]:
+        scales = {row: variable.copy() for row, variable in self._next.items()}
+        for row, scale in self._load(k_tile + 1).items():
+            self._next[row].set(scale)
+        return scales
 
 
 class WarpSpecialised(TiledLoop):
@@ -178,7 +217,7 @@ class WarpSpecialised(TiledLoop):
         """Earlier kernels may yet be writing the weights, so the first of them come only as far as L2."""
         b, planes = self.b, [plane for plane in self.stages.w if plane.takes_tma]
         count = _PREFETCH_BYTES // (self.config.blocks * sum(plane.stage_bytes for plane in self.stages.w))
-        if not (planes and count and (self.p.rows.settled or _DENSE)):
+        if not (planes and count and self.p.rows.settled):
             return
         with b.when(warp == 4 * self.config.consumers), b.when(tma.elect(b)):
             left = b.var(u32, count)
@@ -266,13 +305,12 @@ class WarpSpecialised(TiledLoop):
 
     def _tile(self, work: Work, warp: Value, first: Index) -> None:
         """With the least height that holds the tile's rows."""
-        b, c, like = self.b, self.config, self.p.warp_atom(self.b.target)
+        b, c, w, like = self.b, self.config, self.p.w, self.p.warp_atom(self.b.target)
         steps = minimum(work.row_end - work.row - 1, c.tile_m - 1) // c.heights.step if c.trim else None
         for index, height in enumerate(c.heights):
             width = height if c.swap else c.tile_n
-            self.atom = find_atom(
-                f"m64n{width}k{256 // like.bits}", self.p.w.mma_type, self.p.w.x_mma_type(self.p.x)
-            )
+            taken = width // 2 if width > _SLAB and is_in_slabs(self.p, c) else width
+            self.atom = find_atom(f"m64n{taken}k{256 // like.bits}", w.mma_type, w.x_mma_type(self.p.x))
             self._shape = range(0, c.accumulators * WARPGROUP // c.sides[1], 64), width
             """Of a warp's accumulators, as `wgmma` sees them: 16 rows of each 64."""
             with b.when(None if steps is None else steps == index):
@@ -353,23 +391,21 @@ class WarpSpecialised(TiledLoop):
     def _multiply_slabs(self, work: Work, first: Index) -> RegisterTile:
         """FP8 from shared memory, promoted at each k-tile. A slab at a time leaves room for a large tile."""
         b, c, slot, stages, (tops, width) = self.b, self.config, self.slot, self.stages, self._shape
-        x_scales, has_tables = stages.x_scales, len(stages.with_w) > 1
-        room = _SLAB if has_tables else 2 * max(192 - c.accumulators, 8)
+        room = 2 * max(192 - c.accumulators, 8)
         columns = max(n for n in range(8, min(width, room) + 1, 8) if width % n == 0)
         atom = find_atom(f"m64n{columns}k{self.atom.k}", self.atom.a, self.atom.b)
         descriptors, promoted = self._descriptors(first), RegisterTile.zeros(b, f32, tops, width)
-        acc = RegisterTile.zeros(b, f32, 16, columns)
-        own, slabs = self._own_row(first), list(product(tops, range(0, width, columns)))
+        acc, slabs = RegisterTile.zeros(b, f32, 16, columns), list(product(tops, range(0, width, columns)))
+        x_scales = _GroupScales(self.p, stages.inputs, work, self._own_row(first), promoted.rows, c.tile_k)
+        alike = math.gcd(self.p.w.uniform_rows, width) if isinstance(self.p.w, PackedRows) else width
         for k_tile in work.k_tiles(b, "multiply"):
+            scales = x_scales.take(k_tile)
             self._wait_full()
             x, w = (descriptor.stage(slot.stage) for descriptor in descriptors)
-            entries = x_scales.entries(slot.stage, k_tile, 0, own, promoted.rows) if x_scales else {}
-            scales = {row: entry.load() for row, entry in entries.items()}
-            w_scales = {left: self._slab_scale(k_tile, left) for left in range(0, width, columns)}
-            if has_tables:
+            w_scales = self._w_scales(k_tile, range(0, width, alike))
+            if w_scales:
                 self._finish_reads()
-            # With a constant here, ptxas would give each slab registers of its own, and spill.
-            never = k_tile == work.end_k_tile + 1 if len(slabs) > 1 else False
+            never = self._never(work, k_tile) if len(slabs) > 1 else False
             for top, left in slabs:
                 wgmma.fence(b)
                 for k in range(0, c.tile_k, atom.k):
@@ -378,26 +414,29 @@ class WarpSpecialised(TiledLoop):
                 wgmma.wait(b)
                 if (top, left) == slabs[-1]:
                     self._release(self.ring, slot.stage)
-                factors = dict.fromkeys(acc.rows, w_scales[left])
-                if scales:
-                    factors = {row: multiply_add(scales[top + row], w_scales[left], None) for row in acc.rows}
                 for (row, column), pair in acc.blocks.items():
+                    factor = w_scales.get((left + column) // alike * alike)
+                    factor = multiply_add(scales[top + row], factor, None) if scales else factor
                     for value, variable in zip(pair, promoted.blocks[top + row, left + column], strict=True):
-                        b.move(variable, multiply_add(value, factors[row], variable))
+                        b.move(variable, multiply_add(value, factor, variable))
             slot.advance()
         return promoted
+
+    def _never(self, work: Work, k_tile: Value) -> Value:
+        """False, but not to ptxas. With a constant it would give each slab registers of its own, and spill."""
+        return k_tile == work.end_k_tile + 1
 
     def _own_row(self, first: Index) -> Value:
         """This lane's first row of `wgmma`'s `a`."""
         return self.b.thread.x // 32 % 4 * 16 + self.b.lane // 4 + first
 
-    def _slab_scale(self, k_tile: Value, left: int) -> Value | None:
+    def _w_scales(self, k_tile: Value, rows: range) -> dict[int, Value]:
         w, (_, *tables) = self.p.w, self.stages.w
         if not tables:
-            return None
+            return {}
         assert isinstance(w, PackedRows) and isinstance(tables[0], TablePlane)
-        entries = tables[0].entries(self.slot.stage, k_tile, 0, self.b.value(left), [0])
-        return w.tables["scales"].load(entries[0])
+        entries = tables[0].entries(self.slot.stage, k_tile, 0, self.b.value(0), rows)
+        return {row: w.tables["scales"].load(entry) for row, entry in entries.items()}
 
     def _scale_direct(self, work: Work, first: Index, acc: RegisterTile) -> RegisterTile:
         """Apply the scales that are the same all along k. Here the weights' rows are the columns."""
@@ -434,7 +473,7 @@ class WarpSpecialised(TiledLoop):
             for k in range(0, c.tile_k, batch):
                 b.comment("Decode a batch, and multiply it")
                 x = wgmma.Descriptor.of(self.stages.x.tiles).stage(x_slot.stage)
-                start = accumulators.wgmma(range(k, k + batch, self.atom.k), x, k - k % part)
+                start = accumulators.wgmma(range(k, k + batch, self.atom.k), k - k % part)
                 follows = None if k else k_tile != work.first_k_tile
                 if drains := k == 0 and self.p.w.rescales:
                     wgmma.wait(b)
@@ -444,7 +483,7 @@ class WarpSpecialised(TiledLoop):
                     x_slot.wait_full()
                     if not self.stages.x.takes_tma:
                         tma.publish_writes(b)
-                start()
+                start(x)
                 if not drains:
                     wgmma.wait(b, pending=1)
                     if k % part == 0:
@@ -466,11 +505,17 @@ class WarpSpecialised(TiledLoop):
             accumulators.take(slot.stage, k_tile)
             accumulators.decoder.read_ahead(c.tile_k)
             x = wgmma.Descriptor.of(self.stages.x.tiles).stage(slot.stage)
+            lefts = range(0, self._shape[1], accumulators.slab)
+            never = self._never(work, k_tile) if len(lefts) > 1 else False
             for first in range(0, c.tile_k, span):
-                for k in range(first, first + span, batch):
-                    accumulators.wgmma(range(k, k + min(batch, span), self.atom.k), x, 0, afresh=k == first)()
-                wgmma.wait(b)
-                accumulators.promotion(slot.stage, k_tile, first)()
+                starts: dict[int, Callable[..., None]] = {}
+                for left in lefts:
+                    for k in range(first, first + span, batch):
+                        if not left:
+                            starts[k] = accumulators.wgmma(range(k, k + min(batch, span), self.atom.k), 0)
+                        starts[k](x, left, adds_first=k > first or never)
+                    wgmma.wait(b)
+                    accumulators.promotion(slot.stage, k_tile, first, left)()
             self._finish_reads()
             self._release(self.ring, slot.stage)
             slot.advance()

@@ -76,6 +76,8 @@ def test_the_weighted_sum(scheme, config, more, device):
         (INT4, "indexed", "wgmma,tile=64x128x128,swap,trim", {"gate_up": "halves"}),
         (ZEROS, "indexed", WGMMA.format(16, 128), {"dtype": "f16", "scaled_x": True}),
         (BLOCK_FP8, "indexed", WGMMA.format(32, 128) + ",trim", {}),
+        (BLOCK_FP8, "indexed", "wgmma,tile=256x128x128,swap,trim", {"m": 400, "experts": 2, "k": 256}),
+        (BLOCK_FP8 + ",block=128", "contiguous", "wgmma,tile=64x96x128", {"epilogue": "acc", "n": 256}),
         (W8A8, "indexed", MMA.format(128, 16), {"target": "sm_80"}),
         ("bf16", "indexed", "wgmma,tile=96x128x64,swap,trim", {"k": 136, "gate_up": "halves"}),
         ("bf16", "contiguous", "wgmma,tile=64x64x64,swap,trim,pingpong", {"k": 136, "epilogue": "acc"}),
