@@ -74,8 +74,8 @@ _CLUSTER_RATE = 14
 _STREAM_K_TAX = 0.15
 """Stream-K's workers are at different k, so they share less in L2."""
 
-_LONE_WARPGROUP = 1.12
-"""One warpgroup leaves the tensor cores idle while it waits for a stage, and writes its tile by itself."""
+_NARROW_TILE = 1.12
+"""A small tile with all of k waits longer for L2 than a larger one that a cluster splits."""
 _STAGED_SCALES = 1.4
 """With swap, each lane needs the group scales of many rows of x, and TMA brings them 16 bytes at a time."""
 _WGMMA_CHAIN = 60
@@ -134,11 +134,11 @@ def sort_key(p: Matmul, c: GemmConfig, target: Target) -> float:
 
 def refined_key(p: Matmul, c: GemmConfig, target: Target) -> float:
     """`sort_key`, with what it cannot take in without reordering the first release's candidates."""
-    is_lone = c.engine == "wgmma" and c.consumers == 1 and p.w.is_direct
+    is_narrow = p.w.is_direct and (c.tile_m == 64 or c.tile_n <= 64) and c.scheduler != "in_cluster"
     has_staged_scales = c.engine == "wgmma" and c.swap and p.x.group > 0
     return (
         sort_key(p, c, target)
-        * (_LONE_WARPGROUP if is_lone else 1)
+        * (_NARROW_TILE if is_narrow else 1)
         * (_STAGED_SCALES if has_staged_scales else 1)
     )
 

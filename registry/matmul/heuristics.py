@@ -34,7 +34,7 @@ SMALL_M = 64
 def ranked(p: Matmul, target: Target) -> list[GemmConfig]:
     """The valid configurations that are worth considering, the most promising first."""
     tiled = _tiled(p, target, lambda c: _is_quick(p, c, target), _wide_shapes(p, target))
-    if p.m > SMALL_M and tiled[0].engine == "wgmma":
+    if not _is_small_m(p) and tiled[0].engine == "wgmma":
         splits = [c for shape in tiled for c in _cluster_splits(p, shape, target)]
         tiled = sorted([*tiled, *splits], key=lambda c: refined_key(p, c, target))
     return list(dict.fromkeys([*_for_small_m(p, target), *tiled]))
@@ -95,6 +95,8 @@ def _is_quick(p: Matmul, c: GemmConfig, target: Target) -> bool:
     is_cramped = not p.promotes_with(c) or c.accumulators > 128 or c.pingpong
     if p.x.is_fp8 and not p.fast_accumulation and is_cramped:
         return False
+    if is_in_slabs(p, c) and (c.cluster > 1 or not p.x.is_fp8):
+        return False  # Integer MMAs are promoted cheaply enough without slabs.
     if isinstance(p.w, ScaledCodes) and p.w.scale_first and c.tile_m > 192 and c.tile_k > 64:
         return False  # Scaled weights of a deeper k-tile do not fit in registers beside these accumulators.
     return p.stages(c, target).x.takes_tma and not p.w.has_shifts
@@ -104,6 +106,12 @@ def with_stages(p: Matmul, c: GemmConfig, target: Target, most: int = 8) -> Gemm
     return next((d for n in range(most, 2, -1) if fits(p, d := replace(c, stages=n), target)), c)
 
 
+def _is_small_m(p: Matmul) -> bool:
+    """Block FP8 leaves that range early, since without swap a lane has the scales of only two rows of x."""
+    is_block_fp8 = isinstance(p.w, ScaledCodes) and p.x.is_fp8 and p.x.group == 128 and p.w.uniform_rows >= 32
+    return p.m <= (16 if is_block_fp8 and p.w.row_bytes == p.w.k else SMALL_M)
+
+
 def _for_small_m(p: Matmul, target: Target) -> list[GemmConfig]:
     fitting = (c for c in _small_m_shapes(p, target) if fits(p, c, target))
     return sorted(fitting, key=lambda c: round(small_m_cycles(p, c)))
@@ -111,7 +119,7 @@ def _for_small_m(p: Matmul, target: Target) -> list[GemmConfig]:
 
 def _small_m_shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
     """Few tiles cannot fill the SMs, so these are narrow, share an SM, and split k within a cluster."""
-    if p.m > SMALL_M or p.rows != RowLayout() or p.batch_invariant or target.name != "sm_90a":
+    if not _is_small_m(p) or p.rows != RowLayout() or p.batch_invariant or target.name != "sm_90a":
         return
     if p.m <= 16 and p.w.rescales:
         yield blocks.config(p.m)
@@ -121,13 +129,7 @@ def _small_m_shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
     height = next(rows for rows in (8, 16, 32, 48, 64) if p.m <= rows)
     is_deep = p.w.rescales or height <= LOW_TILE or p.x.bits == 8
     k = 1024 // p.x.bits if p.w.is_direct else K_TILE if is_deep else 128
-    low = [
-        rows for rows in (8, 16) if rows < height and -(-p.m // rows) * -(-p.w.n // 128) <= SMS_IN_CLUSTERS[1]
-    ]
-    for m, (n, ctas) in product(
-        sorted({height, min(height, 32), *low * (p.w.decode_cycles < 300)}),
-        ((128, 1), (128, 2), (64, 2), (64, 3)),
-    ):
+    for m, (n, ctas) in product({height, min(height, 32)}, ((128, 1), (128, 2), (64, 2), (64, 3))):
         plain = GemmConfig("wgmma", m, n, k, swap=True, blocks=ctas)
         if not (is_valid(p, plain, target) and _is_quick(p, plain, target)):
             continue
@@ -147,15 +149,16 @@ def _small_m_shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
 
 def _wide_shapes(p: Matmul, target: Target) -> list[GemmConfig]:
     """For coded weights beyond small M: FP8 straight from shared memory, and other depths for wide tiles."""
-    if p.w.is_direct or p.w.rescales or p.batch_invariant or p.m <= SMALL_M or target.name != "sm_90a":
+    if p.w.is_direct or p.w.rescales or p.batch_invariant or _is_small_m(p) or target.name != "sm_90a":
         return []
-    sides = ((64, 64), (64, 96), (64, 128), *((128, n) for n in range(64, 257, 32)), (256, 128))
+    sides = (*((64, n) for n in (32, 64, 96, 128)), *((128, n) for n in range(64, 257, 32)), (256, 128))
     shapes = [
         GemmConfig("wgmma", m, n, 128, cluster_m=i, cluster_n=j) for m, n in sides for i, j in _CLUSTERS
     ]
-    swapped = ((128, 256), (192, 128), (256, 128)) if p.x.bits == 8 else ((192, 64), (256, 64))
+    swapped = ((128, 256),) if p.x.bits == 8 else ((192, 64), (256, 64))
     shapes += [GemmConfig("wgmma", m, 128, k, cluster_n=j, swap=True) for m, k in swapped for j in (1, 2)]
-    useful = (c for c in shapes if (c.cluster_m - 1) * c.tile_m < p.m and c.tile_m // 2 < p.m)
+    shapes += [GemmConfig("wgmma", 256, 128, 128, swap=True)] * p.x.is_fp8
+    useful = (c for c in shapes if (c.cluster_m - 1) * c.tile_m < p.m and c.tile_m // 2 < max(p.m, 64))
     deep = (with_stages(p, c, target, 6 if c.swap else 8) for c in useful if is_valid(p, c, target))
     return [c for c in deep if c.stages > 2]
 
@@ -165,7 +168,7 @@ def _cluster_splits(p: Matmul, c: GemmConfig, target: Target) -> list[GemmConfig
     is_plain = (
         c.engine == "wgmma" and not (c.splits or c.pingpong or c.scheduler == "dynamic") and c.cluster == 1
     )
-    if not is_plain or p.m <= SMALL_M or p.w.rescales or p.rows != RowLayout() or c.tile_m not in (64, 128):
+    if not is_plain or p.w.rescales or p.rows != RowLayout() or c.tile_m not in (64, 128):
         return []
     tiles = -(-p.m // c.tile_m) * -(-p.w.n // c.tile_n)
     splits = next((n for n in (8, 4, 3, 2) if tiles * n <= SMS_IN_CLUSTERS[n]), 1)

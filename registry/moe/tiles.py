@@ -25,8 +25,6 @@ _MOST_PADDING = 1.1
 """How much a last k-tile that is partly empty may add to k."""
 _SHORT_RUN = 12
 """Up to this many k-tiles for each CTA, a cluster's quick sum gains more than stream-K's even shares."""
-_SLOW_DECODING = 450
-"""With more `decode_cycles`, a short ring is enough, and leaves room for the next launch to start."""
 
 
 def configurations(p: Matmul, target: Target) -> list[GemmConfig]:
@@ -49,10 +47,9 @@ def _shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
     if isinstance(p.w, BlockWeights) and p.rows.kind == "chosen":
         yield blocks.config(p.m)
     if target.name == "sm_90a":
+        height = min(height, 128) if p.promotes or p.x.is_fp8 else height
         for depth in _depths(p, height):
             yield from (_unsorted if p.rows.is_unsorted else _sorted)(p, height, depth)
-        if height == 256:  # promoted accumulators leave no room for so many rows
-            yield from (c for depth in _depths(p, 128) for c in _sorted(p, 128, depth))
     rows = min(max(height, 16), 64)
     for n, part_m, part_n in ((128, rows, 16), (128, 32, 32), (64, min(rows, 32), 16))[2 * (rows < 64) :]:
         for depth in _depths(p, 128):
@@ -65,8 +62,12 @@ def _depths(p: Matmul, height: int) -> list[int]:
     """The best first. Low tiles have room for deep ones, which read longer runs of each row of weights."""
     if p.w.rescales:
         return [K_TILE]
-    x_bytes, w_bytes = 512 if height <= 32 else 256 if height <= 128 else 128, 256 if height <= 64 else 128
+    x_bytes, w_bytes = (
+        512 if height <= 32 else 256 if height <= 128 else 128,
+        256 if height <= 64 or p.x.bits == 8 else 128,
+    )
     most = min(8 * x_bytes // p.x.bits, w_bytes * p.w.k // p.w.row_bytes)
+    most = min(most, 256) if p.rows.kind == "summed" else most
     depths = [depth for depth in (1024, 512, 256, 128, 64, 32) if depth <= most]
     depths = [*depths, *(depth for depth in (128, 256, 512, 1024) if depth > most)]
     return sorted(depths, key=lambda depth: depth > 64 and p.w.k + -p.w.k % depth > _MOST_PADDING * p.w.k)
@@ -74,25 +75,25 @@ def _depths(p: Matmul, height: int) -> list[int]:
 
 def _unsorted(p: Matmul, height: int, depth: int) -> Iterator[GemmConfig]:
     """Several CTAs share an SM, since one warpgroup cannot decode as fast as memory delivers."""
-    narrow = GemmConfig("wgmma", height, 64, depth, swap=True, blocks=3)
-    if p.w.rescales:  # GGUF's blocks need more registers than three CTAs have.
-        narrow = replace(narrow, blocks=2)
-    wide, tiles = replace(narrow, tile_n=128, blocks=2), -(-p.w.n // 64)
+    # GGUF's blocks need more registers than three CTAs have.
+    narrow = GemmConfig("wgmma", height, 64, depth, swap=True, blocks=2 if p.w.rescales else 3)
+    wide, tiles = replace(narrow, tile_n=128, blocks=narrow.blocks - 1), -(-p.w.n // 64)
     matrices = min(p.m * p.rows.top_k, p.rows.matrices)
-    shared = replace(narrow, scheduler="stream_k", stages=3 if p.w.decode_cycles > _SLOW_DECODING else 2)
     if p.rows.kind == "summed":
-        splits = next((n for n in (8, 4, 3, 2) if tiles * n <= 3 * SMS_IN_CLUSTERS[n]), 0)
-        if matrices * -(-p.w.k // depth) <= _SHORT_RUN * splits:
+        splits = next((n for n in (8, 4, 3, 2) if tiles * n <= narrow.blocks * SMS_IN_CLUSTERS[n]), 0)
+        if matrices * -(-p.w.k // depth) <= _SHORT_RUN * splits or (splits == 8 and not p.x.codes):
             yield replace(narrow, split_k=splits, scheduler="in_cluster")
-        yield replace(shared, stages=3)
+        if tiles > 64:
+            yield replace(wide, scheduler="stream_k")
+        shared = replace(narrow, scheduler="stream_k", stages=3)
+        yield replace(shared, blocks=2, stages=4) if p.x.codes else shared
+        yield replace(narrow, scheduler="stream_k")
         return
-    if 2 * tiles * matrices <= 3 * SMS_IN_CLUSTERS[2]:
+    if 2 * tiles * matrices <= narrow.blocks * SMS_IN_CLUSTERS[2]:
         yield replace(narrow, split_k=2, scheduler="in_cluster")
-    if p.x.codes:  # A matrix that many tokens chose takes longer, so the hardware deals out small pieces.
-        yield replace(wide, split_k=2, scheduler="in_cluster")
-    if tiles * matrices <= 3 * SMS_IN_CLUSTERS[1]:
+    if tiles * matrices <= 2 * narrow.blocks * SMS_IN_CLUSTERS[1]:
         yield narrow
-    yield from (wide, shared) if height > 8 else (shared, wide)
+    yield from (wide, narrow)
 
 
 def _sorted(p: Matmul, height: int, depth: int) -> Iterator[GemmConfig]:

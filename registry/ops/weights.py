@@ -28,6 +28,8 @@ from ptxgen.runtime.devices import DeviceLike
 
 _SMALL_M = 16
 """The rows of x that the GEMV serves with one pass over the weights."""
+_GEMV_COLUMNS = 4096
+"""Beyond this, so many rows of x do not fit in shared memory at once, and plain weights take the GEMM."""
 _GEMV_ROWS = (1, 2, 4, 8, _SMALL_M, MAX_ROWS)
 _DENSE_GEMV_ROWS = (1, 4, 8, _SMALL_M, MAX_ROWS)
 _PROMOTING_ROWS = 64
@@ -156,7 +158,8 @@ def _choose_linear(
     epilogue = hand_over(call, epilogue, Accumulator(x.leading, n), result)
     # Under batch invariance, the count of rows must not choose between kernels that round differently.
     takes_gemm = batch_invariant or (x.count > _SMALL_M and _is_aligned(call))
-    if takes_gemm and format.storage == dtype:
+    is_long = x.count > 8 and k > _GEMV_COLUMNS and call.target.name == "sm_90a" and dtype != f32
+    if (takes_gemm or (is_long and _is_aligned(call))) and format.storage == dtype:
         problem: dict[str, Any] = {"m": max(x.count, 1), "n": n, "k": k, "batch_invariant": batch_invariant}
         return _dense_gemm(call, problem, epilogue, result)
     if result != dtype:  # these kernels give the type of x to every array that states none

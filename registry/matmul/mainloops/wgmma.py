@@ -14,8 +14,9 @@ from ptxgen.blocks import tma, wgmma
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.mma import WARPGROUP, find_atom
 from ptxgen.blocks.pipeline import Ring, Slot, arrive_remote, publish_barriers, sync_cluster
-from ptxgen.blocks.register_tile import ColumnValues, RegisterTile, RowValues
+from ptxgen.blocks.register_tile import ColumnValues, Fragments, RegisterTile, RowValues
 from ptxgen.blocks.tile_copy import commit_copies, wait_for_copies
+from ptxgen.blocks.tiles import load_matrices
 from ptxgen.dtypes import f32, pred, u32
 from ptxgen.ptx import Builder, Index, Value, minimum
 from ptxgen.registry.matmul.config import GemmConfig
@@ -37,6 +38,7 @@ _PREFETCH_BYTES = 96_000
 _WARP_COPIES = 8192
 """The most bytes of a stage that one warp copies by itself."""
 _CONVERTERS = 128
+_LATE = True
 _BATCH = 4
 """The MMAs whose weights are decoded together, while those of the batch before are multiplied."""
 _SLAB = 128
@@ -65,7 +67,9 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     room = room if c.blocks == 1 else 32 * (3 - c.consumers)
     yield held <= room, f"a thread has registers for {room} accumulators, not {held}"
     yield c.cluster in (1, 2, 4), "a cluster has 1, 2 or 4 CTAs"
-    max_blocks = 1 if c.scheduler == "dynamic" else 6 // c.consumers if p.rows.is_unsorted else 4 - c.consumers
+    max_blocks = (
+        1 if c.scheduler == "dynamic" else 6 // c.consumers if p.rows.is_unsorted else 4 - c.consumers
+    )
     yield c.blocks <= max_blocks, "that is too many blocks"
     if c.scheduler == "in_cluster":
         is_valid = 2 <= c.split_k <= 8 and c.cluster == 1 and not c.pingpong
@@ -251,6 +255,8 @@ class WarpSpecialised(TiledLoop):
                 slot.wait_empty()
                 if loaded:
                     with b.when(leads):
+                        if _LATE and self.config.cluster == 1 and not self.p.w.is_direct:
+                            tma.finish_reads(b)
                         slot.full.arrive_expecting(sum(plane.arriving_bytes(work) for plane in loaded))
                         for plane in loaded:
                             plane.load(work, k_tile, slot.stage, slot.full)
@@ -311,10 +317,17 @@ class WarpSpecialised(TiledLoop):
             width = height if c.swap else c.tile_n
             taken = width // 2 if width > _SLAB and is_in_slabs(self.p, c) else width
             self.atom = find_atom(f"m64n{taken}k{256 // like.bits}", w.mma_type, w.x_mma_type(self.p.x))
+            if self._suits_mma_sync(width):
+                self.atom = like
             self._shape = range(0, c.accumulators * WARPGROUP // c.sides[1], 64), width
             """Of a warp's accumulators, as `wgmma` sees them: 16 rows of each 64."""
             with b.when(None if steps is None else steps == index):
                 self._multiply_and_write(work, warp, first)
+
+    def _suits_mma_sync(self, width: int) -> bool:
+        """A warpgroup starts a `wgmma` on registers only every 60 cycles, however few rows of x it takes."""
+        is_decoded = self.p.x.bits == 16 and not self.p.is_direct(self.config) and self.x_ring is self.ring
+        return is_decoded and width <= (8 if self.p.promotes else 16)
 
     def _multiply_and_write(self, work: Work, warp: Value, first: Index) -> None:
         """The warpgroup's rows of `wgmma`'s `a` start at `first`. The epilogue's inputs set out early."""
@@ -353,7 +366,10 @@ class WarpSpecialised(TiledLoop):
         tile = WarpTile(work, b.thread.x // 32 % 4 * 16 + first, 16, 0, self._shape[1])
         accumulators = Accumulators(b, self.p, self.stages, self.atom, tile, promotes)
         accumulators.clear()
-        (self._multiply_promoting if promotes else self._multiply_pipelined)(work, accumulators)
+        if self.atom.m < 64:
+            self._multiply_by_warps(work, accumulators)
+        else:
+            (self._multiply_promoting if promotes else self._multiply_pipelined)(work, accumulators)
         return accumulators.result()
 
     def _multiply_direct(self, work: Work, first: Index) -> RegisterTile:
@@ -399,18 +415,18 @@ class WarpSpecialised(TiledLoop):
         x_scales = _GroupScales(self.p, stages.inputs, work, self._own_row(first), promoted.rows, c.tile_k)
         alike = math.gcd(self.p.w.uniform_rows, width) if isinstance(self.p.w, PackedRows) else width
         for k_tile in work.k_tiles(b, "multiply"):
-            scales = x_scales.take(k_tile)
             self._wait_full()
             x, w = (descriptor.stage(slot.stage) for descriptor in descriptors)
-            w_scales = self._w_scales(k_tile, range(0, width, alike))
-            if w_scales:
-                self._finish_reads()
             never = self._never(work, k_tile) if len(slabs) > 1 else False
             for top, left in slabs:
                 wgmma.fence(b)
                 for k in range(0, c.tile_k, atom.k):
                     acc.wgmma(atom, x.at(top, k), w.at(left, k), accumulate=k > 0 or never)
                 wgmma.commit(b)
+                if (top, left) == slabs[0]:
+                    if w_scales := self._w_scales(k_tile, range(0, width, alike)):
+                        self._finish_reads()
+                    scales = x_scales.take(k_tile)
                 wgmma.wait(b)
                 if (top, left) == slabs[-1]:
                     self._release(self.ring, slot.stage)
@@ -445,6 +461,8 @@ class WarpSpecialised(TiledLoop):
             return acc
         assert isinstance(w, PackedRows) and p.x.scales
         buffers, rows = inputs.w_of(work.matrix), RowValues()
+        if p.x.group and w.group and "tensor_scale" not in buffers:
+            return acc
         common = self.b.value(w.final_scale(buffers, on_tensor_cores=True), f32)
         own = self._own_row(first) + work.row
         for row in acc.rows:
@@ -460,7 +478,7 @@ class WarpSpecialised(TiledLoop):
 
     def _multiply_pipelined(self, work: Work, accumulators: Accumulators) -> None:
         """Each batch is decoded while the one before is multiplied, so a k-tile has at least two of them."""
-        b, c, slot, x_slot, decoder = self.b, self.config, self.slot, self.x_slot, accumulators.decoder
+        b, c, slot, x_slot = self.b, self.config, self.slot, self.x_slot
         part, batch = c.tile_k // self.stages.x.parts, min(_BATCH * self.atom.k, c.tile_k // 2)
         in_use = b.var(u32, 0)
         for k_tile in work.k_tiles(b, "multiply"):
@@ -478,7 +496,7 @@ class WarpSpecialised(TiledLoop):
                 if drains := k == 0 and self.p.w.rescales:
                     wgmma.wait(b)
                     self._release(self.x_ring, in_use, follows)
-                    decoder.rescale(accumulators.acc)
+                    accumulators.decoder.rescale(accumulators.acc)
                 if k % part == 0 and x_slot is not slot:
                     x_slot.wait_full()
                     if not self.stages.x.takes_tma:
@@ -520,6 +538,38 @@ class WarpSpecialised(TiledLoop):
             self._release(self.ring, slot.stage)
             slot.advance()
 
+    def _multiply_by_warps(self, work: Work, accumulators: Accumulators) -> None:
+        """With `mma.sync`, for which each warp reads all of x."""
+        b, c, p, slot, decoder, x = (
+            self.b,
+            self.config,
+            self.p,
+            self.slot,
+            accumulators.decoder,
+            self.stages.x.tiles,
+        )
+        span, step = p.promotion_span(c.tile_k), 2 * self.atom.k
+        offset = x.offset_of(b.lane % 8, b.lane // 8 * x.chunk_columns)
+        for k_tile in work.k_tiles(b, "multiply"):
+            slot.wait_full()
+            accumulators.take(slot.stage, k_tile)
+            decoder.rescale(accumulators.acc)
+            for first in range(0, c.tile_k, step):
+                tops = range(0, self._shape[1], 8)
+                words = {top: load_matrices(x.stage(slot.stage).at(offset, top, first)) for top in tops}
+                for i, k in enumerate(range(first, first + step, self.atom.k)):
+                    if p.promotes and k % span == 0:
+                        accumulators.clear()
+                    rows = Fragments(
+                        {(top, half): words[top][2 * i + half] for top in tops for half in (0, 1)}
+                    )
+                    accumulators.mma(decoder.decode(k), rows)
+                    if p.promotes and (k + self.atom.k) % span == 0:
+                        accumulators.promotion(slot.stage, k_tile, k)()
+            self._finish_reads()
+            self._release(self.ring, slot.stage)
+            slot.advance()
+
     def _wait_full(self) -> None:
         """`wgmma` reads through the async proxy, which needs a fence to see the threads' own copies."""
         self.slot.wait_full()
@@ -527,7 +577,9 @@ class WarpSpecialised(TiledLoop):
             tma.publish_writes(self.b)
 
     def _finish_reads(self) -> None:
-        tma.finish_reads(self.b)
+        """The proxy fence stalls a warp, so the producer makes it, unless other CTAs write here too."""
+        if self.config.cluster > 1 or not _LATE:
+            tma.finish_reads(self.b)
         self.b.sync_warp()
 
     def _release(self, ring: Ring, stage: Value, where: Value | None = None) -> None:
