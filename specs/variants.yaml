@@ -30,6 +30,7 @@ kernels:
 
   # Mixture of experts
   - {kernel: ExpertGemm, m: 19, n: 37, k: 512, experts: 3, routing: indexed, epilogue: swiglu}
+  - {kernel: ExpertMatmul, m: 3, n: 37, k: 512, experts: 3, epilogue: swiglu}
   - {kernel: ExpertGemv, m: 2, n: 37, k: 512, experts: 3, epilogue: swiglu}
   - {kernel: TopKRouting, experts: 40, top_k: 3}
   - {kernel: LinearRouting, m: 2, k: 72, experts: 12, top_k: 3, norm: true, scoring: sigmoid, bias: true}

@@ -225,8 +225,10 @@ _define(
     lambda x, **named: (*_routes(x, **named), _alike(x)),
 )
 _define(
-    "moe(Tensor x, Tensor ids, Tensor weights, Tensor w_gate, Tensor w_up, Tensor w_down, str? format=None,"
-    " str? down_format=None, str? up_format=None, Tensor?[]? tables=None) -> Tensor",
+    "moe(Tensor x, Tensor ids, Tensor weights, Tensor w_gate, Tensor? w_up, Tensor w_down, str? format=None,"
+    " str? down_format=None, str? up_format=None, Tensor?[]? tables=None,"
+    ' str activation="swiglu", Tensor? gate_bias=None, Tensor? up_bias=None, Tensor? down_bias=None,'
+    " Tensor? residual=None) -> Tensor",
     weights.moe,
     weights.moe_result,
 )

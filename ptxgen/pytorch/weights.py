@@ -60,8 +60,8 @@ def moe(up_format: str | None = None, tables: list[Any] | None = None, **argumen
     schemes = {"w_gate": arguments.pop("format"), "w_up": up_format, "w_down": arguments.pop("down_format")}
     for i, (name, scheme) in enumerate(schemes.items()):
         own = tables[i * _PER_EXPERT_MATRIX : (i + 1) * _PER_EXPERT_MATRIX]
-        w = arguments[name]
-        arguments[name] = weight_of(Stored(scheme, w, *own)) if is_scheme(scheme) else Weight(w, scheme)
+        if (w := arguments[name]) is not None:
+            arguments[name] = weight_of(Stored(scheme, w, *own)) if is_scheme(scheme) else Weight(w, scheme)
     return ops.moe(**arguments)
 
 
@@ -141,11 +141,17 @@ def _split_moe(
     w_down: Any,
     format: Any = None,
     down_format: Any = None,
+    **named: Any,
 ) -> Any:
     given = (w_gate, format), (w_up, format), (w_down, down_format or format)
-    gate, up, down = (_parts(w, None if isinstance(w, Weight) else named) for w, named in given)
+    gate, up, down = (
+        Stored("", None) if w is None else _parts(w, None if isinstance(w, Weight) else own)
+        for w, own in given
+    )
     tables = [*gate[2:], *up[2:], *down[2:]]
-    return OPERATORS.moe(x, ids, weights, gate.w, up.w, down.w, gate.scheme, down.scheme, up.scheme, tables)
+    return OPERATORS.moe(
+        x, ids, weights, gate.w, up.w, down.w, gate.scheme, down.scheme, up.scheme, tables, **named
+    )
 
 
 def _tables(stored: Stored) -> dict[str, Any]:

@@ -15,10 +15,12 @@ from ptxgen.registry.ops.expert_products import Layer, down_product, hidden_laye
 from ptxgen.registry.ops.layers import are_apart
 from ptxgen.registry.quantize.weight import Stored, Weight, stored_in
 from ptxgen.runtime.devices import DeviceLike
+from ptxgen.utils.dynamo import graph_break
 
 _FEW_PAIRS = 2048
 
 
+@graph_break
 def moe(
     x: Any,
     ids: Any,

@@ -13,6 +13,7 @@ from ptxgen.registry.ops.weights import linear
 from ptxgen.registry.quantize.weight import Weight
 from ptxgen.runtime.devices import DeviceLike
 from ptxgen.runtime.plan import inspect
+from ptxgen.utils.dynamo import graph_break
 
 _FUSED_TOKENS = (1, 4)
 _SETTINGS = ("top_k", "normalize", "scoring", "groups", "top_groups", "scale")
@@ -40,6 +41,7 @@ def route(
     return run(_route, settings, device, logits=logits, bias=bias)
 
 
+@graph_break
 def linear_route(
     x: Any,
     w: Any,

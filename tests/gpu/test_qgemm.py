@@ -5,7 +5,7 @@ import ptxgen
 from ptxgen import compare, ops
 from ptxgen.checking import F16_LIMIT
 from ptxgen.formats import FORMATS
-from tests.unit.moe.test_experts import layer, moe_in_numpy
+from tests.unit.moe.test_layers import layer, moe_in_numpy
 
 torch = pytest.importorskip("torch")
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import ptxgen
-from ptxgen import Simulator, UsageError, compare, ops
+from ptxgen import Simulator, compare
 from ptxgen.checking import F16_LIMIT
 from ptxgen.formats import FORMATS
 
@@ -60,57 +60,3 @@ def test_no_routing_is_unsafe(routing, given, target, format, config, device):
     kernel = ptxgen.build("ExpertGemm", m=30, n=21, k=512, experts=4, target=target, **options)
     given = {name: np.int32(values) for name, values in given.items()}
     leaves_other_rows_alone(kernel, Simulator(3) if device == "sim" else device, **given)
-
-
-def layer(tokens, format="q4_k", down_format="q5_0", experts=3, hidden=256, inner=64):
-    rng = np.random.default_rng(0)
-    arrays = {"x": rng.standard_normal((*tokens, hidden), np.float32)}
-    arrays["ids"] = rng.integers(-1, experts + 1, (*tokens, 3), np.int32)
-    arrays["weights"] = rng.random((*tokens, 3), np.float32)
-    for name, own, n, k in [
-        ("w_gate", format, inner, hidden),
-        ("w_up", format, inner, hidden),
-        ("w_down", down_format, hidden, inner),
-    ]:
-        arrays[name] = np.stack([FORMATS[own].random(rng, n, k) for _ in range(experts)])
-    return arrays, {"format": format, "down_format": down_format}
-
-
-def moe_in_numpy(x, ids, weights, w_gate, w_up, w_down, format, down_format):
-    y = np.zeros(x.shape)
-    for expert in range(len(w_gate)):
-        gate, up = (x.astype(float) @ FORMATS[format].decode(w[expert]).T for w in (w_gate, w_up))
-        share = np.where(ids == expert, weights, 0).sum(-1, keepdims=True)
-        y += share * ((gate / (1 + np.exp(-gate)) * up) @ FORMATS[down_format].decode(w_down[expert]).T)
-    return y
-
-
-@pytest.mark.parametrize(
-    "tokens, format", [((), "q4_k"), ((0,), "q4_k"), ((2, 5), "q4_k"), ((3,), "f16")], ids=str
-)
-def test_a_whole_layer(tokens, format, device):
-    arrays, formats = layer(tokens, format)
-    assert compare(ops.moe(**arrays, **formats, device=device), moe_in_numpy(**arrays, **formats), F16_LIMIT)
-
-
-@pytest.mark.parametrize("tokens", [1, 5])
-def test_int64_ids_too_large_for_int32_add_nothing(tokens, device):
-    arrays, formats = layer((tokens,))
-    wide = np.where(np.arange(3) == 1, 2**32, arrays["ids"].astype(np.int64) % 3)
-    expected = moe_in_numpy(**arrays | {"ids": np.where(wide > 2, -1, wide)}, **formats)
-    assert compare(ops.moe(**arrays | {"ids": wide}, **formats, device=device), expected, F16_LIMIT)
-
-
-@pytest.mark.parametrize(
-    "name, change, reason",
-    [
-        ("ids", lambda ids: ids[0], "top_k"),
-        ("ids", lambda ids: ids.astype(np.int16), "int32"),
-        ("w_down", lambda w: w[:2], "experts"),
-        ("w_down", lambda w: w[..., :22], "w_down has rows of 32"),
-    ],
-)
-def test_a_layer_that_does_not_fit_is_refused(name, change, reason):
-    arrays, formats = layer((1, 2))
-    with pytest.raises(UsageError, match=reason):
-        ops.moe(**arrays | {name: change(arrays[name])}, **formats, device="sim")

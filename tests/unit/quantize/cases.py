@@ -54,7 +54,7 @@ def weight(kind, *shape, seed=0):
     if kind == "act_order":
         layers = [gptq(n, k, 10 * seed + i, act_order=i != 1)[0] for i in range(max(experts, default=1))]
         return Weight.from_checkpoint(layers if experts else layers[0], GPTQ)
-    scheme = WEIGHT_ONLY.get(kind) or QUANTISED_X[kind][0]
+    scheme = QUANTISED_X[kind][0] if kind in QUANTISED_X else WEIGHT_ONLY.get(kind, kind)
     return Weight.quantize(normal(*experts, n, k, seed=100 + seed) / k**0.5, scheme)
 
 
