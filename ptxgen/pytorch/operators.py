@@ -92,8 +92,8 @@ def _routes(logits: Any, top_k: int, **_: Any) -> Any:
 
 _MASKS = "float? scale=None, int window=0, float soft_cap=0.0"
 _ROUTING = (
-    'int top_k, bool normalize=True, str scoring="softmax", Tensor? bias=None, int groups=1, int top_groups=1,'
-    " float scale=1.0"
+    'int top_k, bool normalize=True, str scoring="softmax", Tensor? bias=None, int groups=1,'
+    " int top_groups=1, float scale=1.0"
 )
 _SCALES = "float? k_scale=None, float? v_scale=None"
 _ROPE = (
@@ -219,8 +219,8 @@ _define(
     _routes,
 )
 _define(
-    f"rms_norm_linear_route(Tensor x, Tensor gamma, Tensor w, {_ROUTING}, Tensor? w_bias=None, float eps=1e-05)"
-    " -> (Tensor, Tensor, Tensor)",
+    f"rms_norm_linear_route(Tensor x, Tensor gamma, Tensor w, {_ROUTING}, Tensor? w_bias=None,"
+    " float eps=1e-05) -> (Tensor, Tensor, Tensor)",
     ops.linear_route,
     lambda x, **named: (*_routes(x, **named), _alike(x)),
 )

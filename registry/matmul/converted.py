@@ -1,7 +1,7 @@
 """A few rows of x that the kernel itself narrows or quantises, on their way into shared memory.
 
-Each CTA repeats that work, but only for the tokens that chose its matrix, so it costs less than a launch of its
-own. The codes are those that `Quantize` gives. Each stage holds their scales too.
+Each CTA repeats that work, but only for the tokens that chose its matrix, so it costs less than a launch of
+its own. The codes are those that `Quantize` gives. Each stage holds their scales too.
 """
 
 import math
@@ -75,7 +75,7 @@ class ConvertedRows(TilePlane):
         self._amax, self._measured = self.b.var(u32, 0), self.b.var(u32, 0)
 
     def begin(self, work: Work) -> None:
-        """The warps take the matrix's tokens in turn. A scale for the whole row needs a pass over it first."""
+        """The warps take the matrix's tokens in turn. A scale for a whole row needs a pass over it first."""
         b, rows = self.b, self.inputs.rows
         assert isinstance(rows, ChosenRows)
         self._x, is_shared = (
@@ -158,7 +158,7 @@ class ConvertedRows(TilePlane):
                 tile.at(tile.offset_of(row, column // (tile.dtype.bits // self.x.bits))), self.to, ratios
             )
             return
-        # Each pair is a register of an MMA's x, and goes where the lane that decodes its weights will find it.
+        # Each pair is a register of an MMA's x, and goes where the lane that decodes its weights finds it.
         offset = tile.offset_of(row, column // 32 * 32 + column // _VECTOR % 4 * 2)
         for chunk, word in enumerate(narrow(ratios, f16)):
             tile.at(offset, 0, chunk * _VECTOR).cast(u32).store(word)

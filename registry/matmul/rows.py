@@ -150,7 +150,7 @@ class Rows:
         return self.layout.max_tile_rows(self.m, height, *self.matrices)
 
     def wait_for_routing(self) -> None:
-        """Wait for earlier kernels before the next one may start (PDL), which leaves the routing `settled`."""
+        """Wait for earlier kernels before the next may start (PDL), which leaves the routing `settled`."""
         self.b.wait_for_previous_kernel()
         self.b.release_next_kernel()
 

@@ -9,7 +9,7 @@ from ptxgen.dtypes import f32, u8, u32
 from ptxgen.ptx import Builder, Index, Value, Var, permute_bytes, select
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Inputs
-from ptxgen.registry.matmul.mainloops.tiled import Accumulators, TiledLoop, tiled_rules
+from ptxgen.registry.matmul.mainloops.tiled import Accumulators, TiledLoop, in_runs, tiled_rules
 from ptxgen.registry.matmul.operands.base import Rules, WarpTile
 from ptxgen.registry.matmul.operands.dense import to_tf32
 from ptxgen.registry.matmul.operands.packed import FRAGMENT_BYTES
@@ -96,7 +96,8 @@ class Multistage(TiledLoop):
 
     def _multiply(self, work: Work) -> RegisterTile:
         if self.p.w.is_direct:
-            return self.in_runs(work, (self.config.part_m, self.config.part_n), self._multiply_direct)
+            c = self.config
+            return in_runs(self.b, self.p, c, work, (c.part_m, c.part_n), self._multiply_direct)
         return self._multiply_decoded(work)
 
     def _as_y(self, acc: RegisterTile) -> RegisterTile:

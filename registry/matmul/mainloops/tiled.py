@@ -82,16 +82,19 @@ class TiledLoop:
             total.update(operator.add, product.map(weighted, factors))
         return total
 
-    def in_runs(self, work: Work, shape: tuple[int | range, int], multiply: Multiply) -> RegisterTile:
-        """`multiply` the work, a run of k at a time if it is too long for the tensor cores' own additions."""
-        if not self.p.promotes_long_k:
-            return multiply(work)
-        b, length = self.b, LONGEST_RUN // self.config.tile_k
-        promoted = RegisterTile.zeros(b, f32, *shape)
-        for first in b.range(work.first_k_tile, work.end_k_tile, length, name="runs"):
-            run = replace(work, first_k_tile=first, end_k_tile=minimum(first + length, work.end_k_tile))
-            promoted.update(operator.add, multiply(run))
-        return promoted
+
+def in_runs(
+    b: Builder, p: Matmul, c: GemmConfig, work: Work, shape: tuple[int | range, int], multiply: Multiply
+) -> RegisterTile:
+    """`multiply` the work, a run of k at a time if it is too long for the tensor cores' own additions."""
+    if not p.promotes_long_k:
+        return multiply(work)
+    length = LONGEST_RUN // c.tile_k
+    promoted = RegisterTile.zeros(b, f32, *shape)
+    for first in b.range(work.first_k_tile, work.end_k_tile, length, name="runs"):
+        run = replace(work, first_k_tile=first, end_k_tile=minimum(first + length, work.end_k_tile))
+        promoted.update(operator.add, multiply(run))
+    return promoted
 
 
 class Accumulators:

@@ -222,7 +222,7 @@ class _Widening:
         return self._addend if zero is None else self.twice(fma(zero, -self.unit, self._addend))
 
     def gained(self, scale: Value) -> Value:
-        """A scale as the pair that goes before the MMA. A modest power of two needs only its exponent moved."""
+        """A scale as the pair that goes before the MMA. A modest power of two only moves its exponent."""
         if self.moves_exponents:
             bits = scale.view(u32) + (_SCALE_GAIN << _F32.mantissa)
             return permute_bytes(bits, 0, 0x3232).view(self._pair)

@@ -1,0 +1,156 @@
+"""The producer warps, and the rings of stages that they fill."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from ptxgen.blocks import tma
+from ptxgen.blocks.mma import WARPGROUP
+from ptxgen.blocks.pipeline import Ring, Slot
+from ptxgen.blocks.tile_copy import commit_copies, wait_for_copies
+from ptxgen.dtypes import pred, u32
+from ptxgen.ptx import Value
+from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.converted import ConvertedRows
+from ptxgen.registry.matmul.mainloops.tiled import TiledLoop
+from ptxgen.registry.matmul.scheduler import Work
+from ptxgen.registry.matmul.stages import Plane, Stages
+
+_PREFETCH_BYTES = 96_000
+"""What an SM brings into L2 while it waits for earlier kernels."""
+_WARP_COPIES = 8192
+"""The most bytes of a stage that one warp copies by itself."""
+_LATE = True
+
+
+class Roles(NamedTuple):
+    threads: int
+    copiers: int
+    """Those of them, the last ones, that fill the planes which do not come by TMA."""
+
+    @staticmethod
+    def of(stages: Stages, c: GemmConfig) -> "Roles":
+        """A lone warp leaves room for more CTAs, but only a warpgroup can hand over its registers."""
+        if isinstance(stages.x, ConvertedRows):  # It waits for its loads, so TMA gets a warp of its own.
+            return Roles(32 + WARPGROUP, WARPGROUP)
+        threads = 32 if c.blocks > 1 and stages.copied_bytes <= _WARP_COPIES else WARPGROUP
+        return Roles(threads, threads)
+
+
+class Producer:
+    def __init__(self, loop: TiledLoop, roles: Roles) -> None:
+        """This declares the tensor maps."""
+        self.b, self.p, self.config, self.roles = loop.b, loop.p, loop.config, roles
+        self.schedule, self.stages = loop.schedule, loop.stages
+        planes = self.stages.planes
+        self._maps = [each for plane in planes if plane.takes_tma for each in plane.use_tma(self.schedule)]
+        in_ring = self.stages.with_w if self.stages.x.parts > 1 else planes
+        self.loaded = [plane for plane in in_ring if plane.takes_tma]
+        self.copied = [plane for plane in in_ring if not plane.takes_tma]
+
+    def declare_rings(self) -> None:
+        """x has one of its own if it comes in parts."""
+        b, c, x, copiers = self.b, self.config, self.stages.x, self.roles.copiers
+        consumers, producers = c.math_threads // 32, bool(self.loaded) + 2 * copiers * bool(self.copied)
+        self.ring = Ring.declare(b, "ring", c.stages, consumers=consumers * c.cluster, producers=producers)
+        self.x_ring = self.ring
+        if x.parts > 1:
+            stages, producers = self.stages.x_stages, 1 if x.takes_tma else copiers
+            self.x_ring = Ring.declare(b, "x_ring", stages, consumers=consumers, producers=producers)
+
+    def slots(self) -> tuple[Slot, Slot]:
+        """A new position in the ring, and in x's, which may be the same."""
+        slot = self.ring.slot()
+        return slot, slot if self.x_ring is self.ring else self.x_ring.slot()
+
+    def prefetch_maps(self, is_first_warp: Value) -> None:
+        with self.b.when(is_first_warp), self.b.when(tma.elect(self.b)):
+            for tensor_map in self._maps:
+                tensor_map.prefetch()
+
+    def prefetch_weights(self, is_first_warp: Value) -> None:
+        """Earlier kernels may yet be writing the weights, so the first of them come only as far as L2."""
+        b, planes = self.b, [plane for plane in self.stages.w if plane.takes_tma]
+        count = _PREFETCH_BYTES // (self.config.blocks * sum(plane.stage_bytes for plane in self.stages.w))
+        if not (planes and count and self.p.rows.settled):
+            return
+        with b.when(is_first_warp), b.when(tma.elect(b)):
+            left = b.var(u32, count)
+            with b.loop("prefetch") as leave:
+                for work in self._parts(self.schedule.works()):
+                    for k_tile in work.k_tiles(b, "prefetch"):
+                        for plane in planes:
+                            plane.prefetch(work, k_tile)
+                        left -= 1
+                        leave(left == 0)
+                leave(b.value(1, pred))
+
+    def run(self, is_first_warp: Value, works: Callable[[], Iterator[Work]]) -> None:
+        """All the producer warps call this."""
+        b, (threads, copiers) = self.b, self.roles
+        copier = b.thread.x - (b.threads - copiers)
+        if not self.stages.takes_tma and copiers == threads:
+            self._produce(works(), self.loaded, self.copied, copier)
+            return
+        if self.loaded:
+            with b.when(is_first_warp), b.when(tma.elect(b)):
+                self._produce(works(), self.loaded, [])
+        if self.copied:
+            with b.when(~is_first_warp):
+                self._produce(works(), [], self.copied, copier)
+
+    def _parts(self, works: Iterator[Work]) -> Iterator[Work]:
+        return (part for work in works for part in self.schedule.parts(work))
+
+    def _produce(
+        self, works: Iterator[Work], loaded: list[Plane], copied: list[Plane], thread: Value | None = None
+    ) -> None:
+        """One thread does this for the planes that come by TMA, and each `thread` for those that do not."""
+        b, x, leads = self.b, self.stages.x, None if thread is None else thread == 0
+        b.comment("Producer: keep the ring full")
+        slot, x_slot = self.slots()
+        copiers = copied + [x] * (x_slot is not slot and not x.takes_tma)
+        for plane in copiers:
+            assert thread is not None
+            plane.use_copies(thread, self.roles.copiers)
+        for work in self._parts(works):
+            for plane in copied + [x] * (x_slot is not slot):
+                plane.begin(work)
+            for k_tile in work.k_tiles(b, "load"):
+                slot.wait_empty()
+                if loaded:
+                    with b.when(leads):
+                        if _LATE and self.config.cluster == 1 and not self.p.w.is_direct:
+                            tma.finish_reads(b)
+                        slot.full.arrive_expecting(sum(plane.arriving_bytes(work) for plane in loaded))
+                        for plane in loaded:
+                            plane.load(work, k_tile, slot.stage, slot.full)
+                if copied:
+                    for plane in copied:
+                        plane.copy(work, k_tile, slot.stage)
+                    # One arrival waits for this thread's `cp.async`s, and the other publishes its stores.
+                    slot.full.arrive_after_copies()
+                    slot.full.arrive()
+                slot.advance()
+                if x_slot is not slot:
+                    with b.when(leads if x.takes_tma else None):
+                        self._bring_x_parts(work, k_tile, x_slot)
+        if copiers:
+            commit_copies(b)
+            wait_for_copies(b)
+        if self.config.cluster > 1:
+            b.comment("Stay until the cluster's other CTAs have stopped arriving at our barriers")
+            for _ in b.range(self.config.stages, name="drain"):
+                slot.wait_empty()
+                slot.advance()
+
+    def _bring_x_parts(self, work: Work, k_tile: Value, slot: Slot) -> None:
+        x = self.stages.x
+        for part in range(x.parts):
+            slot.wait_empty()
+            if x.takes_tma:
+                slot.full.arrive_expecting(x.stage_bytes)
+                x.load(work, k_tile * x.parts + part, slot.stage, slot.full)
+            else:
+                x.copy(work, k_tile * x.parts + part, slot.stage)
+                slot.full.arrive_after_copies()
+            slot.advance()
