@@ -28,7 +28,7 @@ _TOKEN_CLASSES = (1, 2, 4, _UNSORTED_TOKENS)
 _PAIR_CLASSES = tuple(2**power for power in range(5, 17))
 
 
-class Layer(NamedTuple):
+class MoeLayer(NamedTuple):
     gate: Stored
     up: Stored | None
     down: Stored
@@ -40,14 +40,14 @@ class Layer(NamedTuple):
     device: DeviceLike
 
 
-def most_unsorted_tokens(layer: Layer) -> int:
+def most_unsorted_tokens(layer: MoeLayer) -> int:
     """Under act-order, each expert wants the columns of x in an order of its own, so the rows are sorted."""
     matrices = [w for w in (layer.gate, layer.up, layer.down) if w is not None]
     has_long_groups = any((scheme := layer_in(w.scheme)) and scheme.x_group > MAX_GROUP for w in matrices)
     return -1 if has_long_groups or any(w.order is not None for w in matrices) else _UNSORTED_TOKENS
 
 
-def hidden_layer(layer: Layer, x: Any, **routing: Any) -> Any:
+def hidden_layer(layer: MoeLayer, x: Any, **routing: Any) -> Any:
     """The activation's results: `[experts, tokens, n]` with `ids`, or a row for each of the `indices`."""
     gate, up, _, activation, _, wide, device = layer
     activation, inputs = traced(activation), _with_x(x, gate, device, "w_gate", routing)
@@ -73,7 +73,7 @@ def hidden_layer(layer: Layer, x: Any, **routing: Any) -> Any:
     return run(_product, ("w_gate", gate.scheme, epilogue, arrangement, wide), device, **inputs, **biases)
 
 
-def down_product(layer: Layer, hidden: Any, **arrays: Any) -> Any:
+def down_product(layer: MoeLayer, hidden: Any, **arrays: Any) -> Any:
     """The weighted sum with `ids`, or a row for each of the hidden layer's with `offsets`."""
     down, device = layer.down, layer.device
     if "offsets" in arrays and layer.dtype == f16 and not layer_in(down.scheme) and _takes_f16(down, hidden):

@@ -11,7 +11,7 @@ from ptxgen.formats.base import parse_format
 from ptxgen.registry.ops import layers
 from ptxgen.registry.ops.call import Call, layout_of
 from ptxgen.registry.ops.dispatch import Choice, run
-from ptxgen.registry.ops.expert_products import Layer, down_product, hidden_layer, most_unsorted_tokens
+from ptxgen.registry.ops.expert_products import MoeLayer, down_product, hidden_layer, most_unsorted_tokens
 from ptxgen.registry.ops.layers import are_apart
 from ptxgen.registry.quantize.weight import Stored, Weight, stored_in
 from ptxgen.runtime.devices import DeviceLike
@@ -55,7 +55,7 @@ def moe(
     up = None if w_up is None else _stored("w_up", w_up, format, up_bias)
     dtype, tokens, experts = _check_shapes(x, ids, weights, {"w_gate": gate, "w_up": up, "w_down": down})
     # The hidden layer, or one expert's result, can overflow f16 where the weighted sum fits.
-    layer = Layer(gate, up, down, activation, dtype, f32 if dtype == f16 else dtype, device)
+    layer = MoeLayer(gate, up, down, activation, dtype, f32 if dtype == f16 else dtype, device)
     if tokens <= most_unsorted_tokens(layer):
         hidden = hidden_layer(layer, x, ids=ids)
         return down_product(layer, hidden, ids=ids, weights=weights, residual=residual, out=out)

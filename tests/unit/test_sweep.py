@@ -9,7 +9,8 @@ import pytest
 
 from benchmarks.sweep.__main__ import FAMILIES, main, sweep
 from benchmarks.sweep.cases import OURS, ROWS, SweepCase
-from benchmarks.sweep.matmul import MAX_LOGITS_ROWS, SCHEMES, k_multiple
+from benchmarks.sweep.matmul import MATMUL_FAMILIES, MAX_LOGITS_ROWS, SCHEMES, k_multiple
+from benchmarks.sweep.moe import MOE_FAMILIES
 from benchmarks.sweep.workers import CaseResult, SweepWorker, turns
 
 OPTIONS = {"constant_weights": False}
@@ -30,7 +31,7 @@ def run(cases):
     return is_right, [json.loads(line) for line in log.getvalue().splitlines()]
 
 
-@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+@pytest.mark.parametrize("family", MATMUL_FAMILIES, ids=lambda family: family.name)
 def test_a_draw_is_seeded_and_misses_no_kind_or_count_of_rows(family):
     cases = family.cases(1, 40)
     assert cases == family.cases(1, 400)[:40] != family.cases(2, 40)
@@ -40,6 +41,13 @@ def test_a_draw_is_seeded_and_misses_no_kind_or_count_of_rows(family):
         m, _, k = case.sizes
         assert k % k_multiple(case.kind) == 0
         assert m <= MAX_LOGITS_ROWS or "logits" not in case.origin
+
+
+def test_the_draws_of_experts_miss_no_kind_count_of_tokens_or_model():
+    few, many = (family.cases(1, 40) for family in MOE_FAMILIES)
+    assert {case.kind for case in few} == {case.kind for case in many} == set(MOE_FAMILIES[0].kinds)
+    assert sorted({case.sizes[0] for case in few}) + sorted({case.sizes[0] for case in many}) == list(ROWS)
+    assert len({case.origin for case in few + many}) == 5
 
 
 def test_the_fastest_correct_peer_counts(capsys):

@@ -13,7 +13,7 @@ from ptxgen.testing import assert_correct
 from tests.real_blocks import REAL
 from tests.unit.formats.test_formats import assert_same_bits, by_gguf
 from tests.unit.llm.models import MATRICES, decoded, divergence, forward, random_model
-from tests.unit.moe.test_experts import layer, moe_in_numpy
+from tests.unit.moe.test_layers import layer, moe_in_numpy
 
 I_QUANTS = ["iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s"]
 LOW_BIT = [*I_QUANTS, "tq1_0", "tq2_0", "nvfp4"]
