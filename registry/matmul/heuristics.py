@@ -153,7 +153,7 @@ def _wide_shapes(p: Matmul, target: Target) -> list[GemmConfig]:
         return []
     sides = (*((64, n) for n in (32, 64, 96, 128)), *((128, n) for n in range(64, 257, 32)), (256, 128))
     shapes = [
-        GemmConfig("wgmma", m, n, 128, cluster_m=i, cluster_n=j) for m, n in sides for i, j in _CLUSTERS
+        GemmConfig("wgmma", m, n, 128, cluster_m=i, cluster_n=j) for m, n in sides for i, j in _CLUSTERS[:2]
     ]
     swapped = ((128, 256),) if p.x.bits == 8 else ((192, 64), (256, 64))
     shapes += [GemmConfig("wgmma", m, 128, k, cluster_n=j, swap=True) for m, k in swapped for j in (1, 2)]

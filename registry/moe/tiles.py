@@ -83,7 +83,7 @@ def _unsorted(p: Matmul, height: int, depth: int) -> Iterator[GemmConfig]:
         splits = next((n for n in (8, 4, 3, 2) if tiles * n <= narrow.blocks * SMS_IN_CLUSTERS[n]), 0)
         if matrices * -(-p.w.k // depth) <= _SHORT_RUN * splits or (splits == 8 and not p.x.codes):
             yield replace(narrow, split_k=splits, scheduler="in_cluster")
-        if tiles > 64:
+        if tiles > 64 and not p.x.codes:
             yield replace(wide, scheduler="stream_k")
         shared = replace(narrow, scheduler="stream_k", stages=3)
         yield replace(shared, blocks=2, stages=4) if p.x.codes else shared
@@ -98,6 +98,9 @@ def _unsorted(p: Matmul, height: int, depth: int) -> Iterator[GemmConfig]:
 
 def _sorted(p: Matmul, height: int, depth: int) -> Iterator[GemmConfig]:
     c = GemmConfig("wgmma", height, 128, depth, swap=True, trim=height > 16)
+    is_cramped = height == (32 if p.x.bits == 16 else 128) and p.rows.gathered and not p.x.is_fp8
+    if is_cramped and p.promotes and depth > 128:  # A deep k-tile's codes would spill.
+        return
     if p.x.is_fp8 and height >= 128:  # FP8 that needs no decoding is promoted more cheaply without swap.
         yield GemmConfig("wgmma", 128, 256, 128)
     if height <= 32 and p.x.bits == 16:

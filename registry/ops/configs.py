@@ -27,7 +27,7 @@ ROW_CLASSES = (
 """`ops.linear` changes its matmul kernel only just past these row counts, as `ops.warm_up` assumes."""
 
 _ANCHORS = {
-    "Gemm": (32, 64, 128, 256, 512, 1024, 2048, 4096),
+    "Gemm": (16, 32, 64, 128, 256, 512, 1024, 2048, 4096),
     "QuantizedGemm": (4, 8, 16, 32, 64, 128, 192, 256, 512, 2048),
     "MixedGemm": (8, 16, 32, 64, 128, 192, 256, 512, 1024, 2048, 4096),
 }

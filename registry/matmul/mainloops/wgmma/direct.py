@@ -106,6 +106,7 @@ class DirectProduct(TileProduct):
                 if (top, left) == slabs[0]:
                     if w_scales := self._w_scales(k_tile, range(0, width, alike)):
                         self.finish_reads()
+                    # The fence waits for any load before it, so the next scales set out only now.
                     scales = x_scales.take(k_tile)
                 wgmma.wait(b)
                 if (top, left) == slabs[-1]:

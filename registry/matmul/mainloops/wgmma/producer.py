@@ -19,7 +19,6 @@ _PREFETCH_BYTES = 96_000
 """What an SM brings into L2 while it waits for earlier kernels."""
 _WARP_COPIES = 8192
 """The most bytes of a stage that one warp copies by itself."""
-_LATE = True
 
 
 class Roles(NamedTuple):
@@ -119,8 +118,6 @@ class Producer:
                 slot.wait_empty()
                 if loaded:
                     with b.when(leads):
-                        if _LATE and self.config.cluster == 1 and not self.p.w.is_direct:
-                            tma.finish_reads(b)
                         slot.full.arrive_expecting(sum(plane.arriving_bytes(work) for plane in loaded))
                         for plane in loaded:
                             plane.load(work, k_tile, slot.stage, slot.full)

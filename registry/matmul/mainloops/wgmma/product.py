@@ -7,7 +7,6 @@ from ptxgen.blocks.mma import WARPGROUP, Atom, find_atom
 from ptxgen.blocks.pipeline import Ring, Slot, arrive_remote
 from ptxgen.blocks.register_tile import RegisterTile
 from ptxgen.ptx import Index, Value
-from ptxgen.registry.matmul.mainloops.wgmma import producer as _p
 from ptxgen.registry.matmul.mainloops.wgmma.producer import Producer
 from ptxgen.registry.matmul.scheduler import Work
 from ptxgen.registry.matmul.stages import TilePlane
@@ -36,9 +35,7 @@ class TileProduct(ABC):
             tma.publish_writes(self.b)
 
     def finish_reads(self) -> None:
-        """The proxy fence stalls a warp, so the producer makes it, unless other CTAs write here too."""
-        if self.config.cluster > 1 or not _p._LATE:
-            tma.finish_reads(self.b)
+        tma.finish_reads(self.b)
         self.b.sync_warp()
 
     def release(self, ring: Ring, stage: Value, where: Value | None = None) -> None:
