@@ -50,6 +50,7 @@ FAMILIES: dict[str, list[General]] = {
     ],
     "Attention": [
         General("FlashAttention", "AttentionTensorCore", "Attention MultiHeadAttention"),
+        General("BatchAttention"),
         General("DecodeAttention", "IncrementalAttention MultiWarpAttention"),
         General("CacheWrite"),
         General("KvCacheScatter", "KvCacheScatterIndirect"),

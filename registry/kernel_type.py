@@ -93,6 +93,7 @@ class KernelType(StrEnum):
     MULTI_HEAD_ATTENTION = "MultiHeadAttention"
     ATTENTION_TENSOR_CORE = "AttentionTensorCore"
     FLASH_ATTENTION = "FlashAttention"
+    BATCH_ATTENTION = "BatchAttention"
     INCREMENTAL_ATTENTION = "IncrementalAttention"
     MULTI_WARP_ATTENTION = "MultiWarpAttention"
     DECODE_ATTENTION = "DecodeAttention"

@@ -6,21 +6,24 @@ from ptxgen.dtypes import DType, f16, f32
 from ptxgen.options import options_of
 from ptxgen.ptx import Builder
 from ptxgen.registry.attention import prefill_wgmma, reference, samples
+from ptxgen.registry.attention.balanced_tiles import BalancedTiles
 from ptxgen.registry.attention.decode import DecodeKernel
+from ptxgen.registry.attention.head_tiles import HeadTiles
 from ptxgen.registry.attention.new_tokens import cache_write
-from ptxgen.registry.attention.parameters import CacheWrite, Decode, Prefill
+from ptxgen.registry.attention.parameters import CacheWrite, Decode, Prefill, ServingStep
 from ptxgen.registry.attention.prefill_f32 import F32Prefill
 from ptxgen.registry.attention.prefill_mma import MmaPrefill
 from ptxgen.variant import Family, Variant
 
 
 def _prefill(b: Builder, p: Prefill) -> None:
+    schedule = BalancedTiles if isinstance(p, ServingStep) else HeadTiles
     if not p.tensor_cores:
-        F32Prefill(b, p).emit()
+        F32Prefill(b, p, schedule).emit()
     elif prefill_wgmma.suits(b, p):
-        prefill_wgmma.WgmmaPrefill(b, p).emit()
+        prefill_wgmma.WgmmaPrefill(b, p, schedule).emit()
     else:
-        MmaPrefill(b, p).emit()
+        MmaPrefill(b, p, schedule).emit()
 
 
 def _limit(*dtypes: DType) -> float:
@@ -43,6 +46,7 @@ PREFILL = Family(
     limit=lambda p: _limit(p.dtype, p.operand_dtype) if p.tensor_cores else _limit(p.dtype),
     flops=_prefill_flops,
 )
+STEP = replace(PREFILL, parameters=ServingStep, flops=None)
 DECODE = Family(
     Decode,
     lambda b, p: DecodeKernel(b, p).emit(),
@@ -104,6 +108,13 @@ VARIANTS = (
         _FLASH,
     ),
     Variant(
+        "BatchAttention",
+        STEP,
+        tuple(name for name in options_of(ServingStep) if name != "lengths"),
+        f"{_MATHS} for any mix of decodes, drafts and prompt chunks",
+        "FlashAttention with a KV head's query heads in one tile, and split-KV planned on the device",
+    ),
+    Variant(
         "IncrementalAttention",
         DECODE,
         _PLAIN_DECODE,
@@ -122,7 +133,7 @@ VARIANTS = (
     Variant(
         "DecodeAttention",
         DECODE,
-        tuple(name for name in options_of(Decode) if name != "indirect"),
+        tuple(name for name in options_of(Decode) if name not in ("indirect", "value_dim", "latent")),
         f"{_MATHS} for one query a sequence, over contiguous or paged caches",
         _SPLIT,
     ),

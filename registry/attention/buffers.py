@@ -1,8 +1,9 @@
 """Declaring the arrays that the attention kernels share: heads with run-time strides, and the KV cache."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from ptxgen.blocks.vectors import load_words, narrow, widen
 from ptxgen.dtypes import DType, f32, s32, s64, u16, u32
@@ -30,12 +31,22 @@ def clamped(count: Value, limit: Index) -> Value:
     return minimum(maximum(count, 0).view(u32), limit)
 
 
-def cache_scales(b: Builder, p: Heads) -> tuple[Value | float, Value | float]:
-    """The factors that dequantise an FP8 cache's keys and values. For other caches they are 1."""
-    if not p.scaled_cache:
-        return 1.0, 1.0
-    k_scale, v_scale = (b.scalar(f"{name}_scale", f32, default=1.0, min=1e-20, max=1e20) for name in "kv")
-    return k_scale, v_scale
+class CacheScales:
+    """The factors that dequantise an FP8 cache's keys and values. Latent values have the keys'."""
+
+    def __init__(self, b: Builder, p: Heads) -> None:
+        self._given: dict[str, Pointer | Value] = {}
+        self._is_per_head, self._is_latent = p.device_scales == "per_head", p.latent
+        for name in ("k" if p.latent else "kv") * p.scaled_cache:
+            if p.device_scales == "none":
+                self._given[name] = b.scalar(f"{name}_scale", f32, default=1.0, min=1e-20, max=1e20)
+            else:
+                self._given[name] = b.input(f"{name}_scale", f32, (p.n_kv_heads if self._is_per_head else 1,))
+
+    def of(self, name: str, kv_head: Value) -> Value | float:
+        """For "k" or "v". With other caches it is 1."""
+        given = self._given.get("k" if self._is_latent else name, 1.0)
+        return given[kv_head if self._is_per_head else 0].load() if isinstance(given, Pointer) else given
 
 
 @dataclass(frozen=True)
@@ -83,24 +94,32 @@ def declare_caches(
     written: bool = False,
     early: bool = False,
 ) -> Caches:
-    if p.plain:
-        shape: tuple[Size, ...] = (p.n_kv_heads, max_length, p.head_dim)
-        strides = None
-    else:
-        pages = b.size("pages") if p.page_size else batch
-        shape = (pages, p.n_kv_heads, p.page_size or b.size("capacity", max_length), p.head_dim)
-        strides = run_time_strides(b, "cache", ("page", "head", "key"), p.kv_dtype, align)
     declare = b.inout if written else b.input
-    k, v = (
-        declare(name, p.kv_dtype, shape, strides=strides, align=align, read_early=early)
-        for name in ("k_cache", "v_cache")
-    )
     if p.plain:
-        return Caches(b, *(cache.cast(p.kv_dtype, (1, *shape)) for cache in (k, v)))
+        shape = p.n_kv_heads, max_length, p.head_dim
+        both = [declare(f"{name}_cache", p.kv_dtype, shape, align=align, read_early=early) for name in "kv"]
+        return Caches(b, *(cache.cast(p.kv_dtype, (1, *shape)) for cache in both))
+    pages = b.size("pages") if p.page_size else batch
+    keys = p.page_size or b.size("capacity", max_length)
+    k, v = declare_cache_arrays(b, p, pages, keys, partial(declare, read_early=early), align)
     if not p.page_size:
         return Caches(b, k, v)
     width = b.size("table_width", math.ceil(max_length / p.page_size))
     return Caches(b, k, v, declare_indices(b, p, "block_table", (batch, width), early))
+
+
+def declare_cache_arrays(
+    b: Builder, p: Heads, pages: Size, keys: Size, declare: Callable[..., Pointer], align: int
+) -> tuple[Pointer, Pointer]:
+    """The two share their strides, unless the values have a size of their own."""
+    axes, shape = ("page", "head", "key"), (pages, p.n_kv_heads, keys)
+    strides = run_time_strides(b, "cache", axes, p.kv_dtype, align)
+    k = declare("k_cache", p.kv_dtype, (*shape, p.head_dim), strides=strides, align=align)
+    if p.latent:
+        return k, k
+    if p.value_dim:
+        strides = run_time_strides(b, "v_cache", axes, p.kv_dtype, align)
+    return k, declare("v_cache", p.kv_dtype, (*shape, p.value_size), strides=strides, align=align)
 
 
 def load_operands(pointer: Pointer, dtype: DType, where: Value | None = None) -> list[Value]:

@@ -18,7 +18,7 @@ from ptxgen.expr import MULTIPROCESSORS, Size, at_least, at_most
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select
 from ptxgen.registry.attention.buffers import (
     MAX_LENGTH,
-    cache_scales,
+    CacheScales,
     clamped,
     declare_caches,
     declare_indices,
@@ -26,6 +26,7 @@ from ptxgen.registry.attention.buffers import (
 )
 from ptxgen.registry.attention.decode_merge import Merge
 from ptxgen.registry.attention.decode_warps import Rows, choose_warp
+from ptxgen.registry.attention.masks import Masks
 from ptxgen.registry.attention.new_tokens import HeadInWarp, as_f32, declare_positions, declare_transform
 from ptxgen.registry.attention.parameters import Decode
 from ptxgen.registry.attention.scores import Scores, dot
@@ -64,7 +65,7 @@ class DecodeKernel:
         self.sequence = 0 if p.plain else cta // (p.n_kv_heads * self.ctas_per_group)
         self.kv_head = cta // self.ctas_per_group % p.n_kv_heads
         self.first_in_group = cta % self.ctas_per_group * self.heads
-        self.scores, self.head_in_warp = Scores(p, self.k_scale), HeadInWarp(b, p)
+        self.head_in_warp = HeadInWarp(b, p)
 
     def _declare(self) -> Size:
         """Declare the arguments, and give the size of the batch."""
@@ -87,7 +88,7 @@ class DecodeKernel:
         )
         positions = declare_positions(b, p, shape=(batch,), read_early=early) if p.positions else None
         self.transform = declare_transform(b, p, queries=True, early=early, positions=positions)
-        self.k_scale, self.v_scale = cache_scales(b, p)
+        self.scales, self.masks = CacheScales(b, p), Masks(b, p, batch, early)
         self.y = per_head(b.output, "y", p.n_heads)
         self.lse = b.output("lse", f32, (batch, p.n_heads)) if p.lse else None
         return batch
@@ -114,12 +115,14 @@ class DecodeKernel:
 
         b.comment("Queries: prepare each head in one warp, and pass it to the others in shared memory.")
         self.merge.count_started(active_splits)
+        self.k_scale, self.v_scale = (self.scales.of(name, self.kv_head) for name in "kv")
+        self.scores = Scores(p, self.k_scale)
         queries, new = self._fetch_token()
         queries = [for_queries(query) for query in queries]
         for head, query in self._own_heads(queries):
             self.head_in_warp.store(self.queries[head], query)
         if new:
-            self._append(queries, for_keys(new[0]), as_f32(new[1]), appended, position.view(u32))
+            self._append(queries, for_keys(new[0]), as_f32(new[1]), appended, position.view(u32), keys)
         b.barrier()
         warp.load_queries(self.queries)
 
@@ -157,10 +160,12 @@ class DecodeKernel:
     def _visible_keys(self, given: Value) -> tuple[Keys, Value]:
         """The cached keys that a query at length `given` sees, and whether the new token fits the cache."""
         p, length = self.p, clamped(given, self.caches.capacity())
-        first = maximum(length, p.window) - p.window if p.window else 0
+        first: Index = 0
+        if p.hides_early_keys:
+            first = self.masks.first_key(length.view(s32) - 1, self.masks.start(self.sequence)).view(u32)
         appended = (given > 0) & (given.view(u32) == length)
         end = length - appended.to(u32) if p.append else length
-        return Keys(first, select(end > first, end, 0) if p.window else end), appended
+        return Keys(first, select(end > first, end, 0) if p.hides_early_keys else end), appended
 
     def _split_keys(self, keys: Keys) -> tuple[Value, Value, Value]:
         """This warp's first key, the step to its next, and how many splits have keys. The others exit."""
@@ -180,7 +185,7 @@ class DecodeKernel:
 
         def row(offset: Index) -> Pointer:
             seen = minimum(key + offset, keys.end - 1)
-            return rows[self.caches.row(maximum(seen, keys.first) if self.p.window else seen)]
+            return rows[self.caches.row(maximum(seen, keys.first) if self.p.hides_early_keys else seen)]
 
         return row
 
@@ -195,17 +200,19 @@ class DecodeKernel:
         value: list[Value],
         appended: Value,
         position: Value,
+        keys: Keys,
     ) -> None:
         b, caches, lanes = self.b, self.caches, self.head_in_warp
         b.comment("Append the new token to the cache. In split 0 it is merged as one more partial result.")
         key, value = lanes.as_cached(key, self.k_scale), lanes.as_cached(value, self.v_scale)
-        attended = appended & (b.block.y == 0)
+        stores = appended & (b.block.y == 0)
+        attended = stores & (position >= keys.first) if self.p.key_start else stores
         partials = self.merge.partials(self.warps)
         for head, product in self._own_heads([warp_reduce(dot(query, key)) for query in queries]):
             lanes.store(partials.acc[head], [select(attended, x, 0.0) for x in value])
             row_max = select(attended, self.scores.exponent(product), EMPTY_MAX)
             partials.stats[head].store([row_max, attended.to(f32)], where=b.lane == 0)
-        with b.when(attended & (self.first_in_group == 0) & (self.warp_index == self.warps - 1)):
+        with b.when(stores & (self.first_in_group == 0) & (self.warp_index == self.warps - 1)):
             page = caches.listed_page(self.sequence, position)
             with b.when(None if caches.table is None else b.value(page) < caches.k.shape[0]):
                 for cache, row in ((caches.k, key), (caches.v, value)):
@@ -213,6 +220,7 @@ class DecodeKernel:
 
     def _write(self, result: Partial, in_cta: Value, column: Value) -> None:
         p, head = self.p, self._query_head(in_cta)
+        result = self.masks.with_sink(result, head)
         with self.b.when(self.first_in_group + in_cta < p.group if p.group % self.heads else None):
             store_floats(self.y[self.sequence, head] + column, result.normalised(self.v_scale))
             if self.lse:

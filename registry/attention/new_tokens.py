@@ -9,8 +9,14 @@ from ptxgen.blocks.rotary import Angles, Rotation
 from ptxgen.dtypes import DType, f32, s32, s64, u32
 from ptxgen.epilogue import elements
 from ptxgen.expr import ceil_div
-from ptxgen.ptx import Builder, Index, Operand, Pointer, Value, fma, minimum, rsqrt, select
-from ptxgen.registry.attention.buffers import cache_scales, run_time_strides
+from ptxgen.ptx import Builder, Index, Operand, Pointer, Value, fma, maximum, minimum, rsqrt, select
+from ptxgen.registry.attention.buffers import (
+    Caches,
+    CacheScales,
+    declare_cache_arrays,
+    declare_indices,
+    run_time_strides,
+)
 from ptxgen.registry.attention.parameters import CacheWrite, NewTokens
 from ptxgen.registry.common.indices import load_index
 from ptxgen.registry.common.row_axes import RowAxes
@@ -32,20 +38,22 @@ class HeadInWarp:
     Past `rotary_size`, a pair is two neighbours.
     """
 
-    def __init__(self, b: Builder, p: NewTokens) -> None:
-        self.b, self.p = b, p
-        count = math.ceil(p.head_dim / 2)
+    def __init__(self, b: Builder, p: NewTokens, size: int = 0) -> None:
+        """With a `size`, it is a head of values of that many elements, which never rotate."""
+        self.b, self.p, self._is_neox = b, p, p.rope == "neox" and not size
+        size = size or p.head_dim
+        count = math.ceil(size / 2)
         self.pairs = [b.lane + first for first in range(0, count, 32)]
         self.columns: list[tuple[Value, Value | None]] = []
         """Each element's column, and whether the head has it."""
         for i, pair in enumerate(self.pairs):
             for column in self._columns(i):
-                exists = None if p.head_dim % 64 == 0 else (pair < count) & (column < p.head_dim)
+                exists = None if size % 64 == 0 else (pair < count) & (column < size)
                 self.columns.append((column, exists))
 
     def _columns(self, i: int) -> Sequence[Value]:
         pair, half = self.pairs[i], self.p.rotated_pairs
-        if self.p.rope != "neox" or 32 * i >= half:
+        if not self._is_neox or 32 * i >= half:
             return pair * 2, pair * 2 + 1
         if (rotates := self.rotates(i)) is None:
             return pair, pair + half
@@ -138,21 +146,23 @@ def cache_write(b: Builder, p: CacheWrite) -> None:
     """A warp takes one KV head of one token, and the query heads of its GQA group."""
     tokens = RowAxes(b, p.row_axes, "tokens", p.tokens)
 
-    def heads(name: str, count: int) -> dict[str, Any]:
+    def heads(name: str, count: int, size: int = p.head_dim) -> dict[str, Any]:
         along_tokens = tokens.strides(name) if p.row_axes else [b.size(f"{name}_token_stride")]
         strides = [*along_tokens, *run_time_strides(b, name, ("head",), p.dtype, 0)]
-        return {"shape": (*tokens.shape, count, p.head_dim), "strides": strides}
+        return {"shape": (*tokens.shape, count, size), "strides": strides}
 
-    k, v = (b.input(name, p.dtype, **heads(name, p.n_kv_heads)) for name in "kv")
+    k = b.input("k", p.dtype, **heads("k", p.n_kv_heads))
+    v = None if p.latent else b.input("v", p.dtype, **heads("v", p.n_kv_heads, p.value_size))
     q = b.input("q", p.dtype, **heads("q", p.n_heads)) if p.queries else None
-    slots = b.input("slots", s64 if "slots" in p.int64 else s32, **tokens.layout("slots"))
-    positions = declare_positions(b, p, **tokens.layout("positions")) if p.rotates else None
-    transform = declare_transform(b, p, p.queries, positions=positions)
-    k_scale, v_scale = cache_scales(b, p)
-    pages, page_size = b.size("pages"), b.size("page_size")
-    shape = (pages, p.n_kv_heads, page_size, p.head_dim)
-    strides = run_time_strides(b, "cache", ("page", "head", "key"), p.kv_dtype, 0)
-    k_cache, v_cache = (b.inout(name, p.kv_dtype, shape, strides=strides) for name in ("k_cache", "v_cache"))
+    name = "slots" if p.appends == "none" else "seq_len"
+    places = b.input(name, s64 if name in p.int64 else s32, **tokens.layout(name))
+    positions = declare_positions(b, p, **tokens.layout("positions")) if p.has_positions else None
+    transform, scales = declare_transform(b, p, p.queries, positions=positions), CacheScales(b, p)
+    pages = tokens.count if p.appends == "contiguous" else b.size("pages")
+    arrays, table = declare_cache_arrays(b, p, pages, b.size("page_size"), b.inout, 0), None
+    if p.appends == "paged":
+        table = declare_indices(b, p, "block_table", (tokens.count, b.size("table_width")))
+    caches = Caches(b, *arrays, table)
     q_out = None
     if q:
         layout = heads("q_out", p.n_heads) if p.row_axes else {"shape": q.shape}
@@ -165,12 +175,10 @@ def cache_write(b: Builder, p: CacheWrite) -> None:
     number, kv_head = warp // p.n_kv_heads, warp % p.n_kv_heads
     b.exit(where=number >= tokens.count)
     token = tokens.index(number)
-    slot, key, value = (
-        load_index(slots[token]),
-        lanes.load(k[*token, kv_head]),
-        lanes.load(v[*token, kv_head]),
-    )
-    for_queries, for_keys = transform.at(lanes, 0, token)
+    place, key = load_index(places[token]), lanes.load(k[*token, kv_head])
+    value_lanes = HeadInWarp(b, p, p.value_dim) if p.value_dim else lanes
+    value = value_lanes.load(v[*token, kv_head]) if v else []
+    for_queries, for_keys = transform.at(lanes, 0 if p.own_positions else maximum(place, 1) - 1, token)
 
     if q and q_out:
         b.comment("The queries, a few heads at a time, so that their loads overlap.")
@@ -180,8 +188,16 @@ def cache_write(b: Builder, p: CacheWrite) -> None:
                 lanes.store(q_out[*token, first + i], for_queries(head))
 
     b.comment("The key and the value. A slot outside the cache, such as -1, is padding.")
-    b.exit(where=(slot < 0) | (b.value(page_size) == 0))
-    page, row = slot.view(u32) // page_size, slot.view(u32) % page_size
+    slot = place if p.appends == "none" else maximum(place, 0) - 1
+    b.exit(where=(slot < 0) | (b.value(caches.page_size) == 0))
+    if p.appends == "none":
+        page, row = slot.view(u32) // caches.page_size, slot.view(u32) % caches.page_size
+    else:
+        b.exit(where=slot.view(u32) >= caches.capacity())
+        page, row = b.value(caches.listed_page(number, slot.view(u32))), caches.row(slot.view(u32))
     b.exit(where=page >= pages)
-    lanes.store(k_cache[page, kv_head, row], lanes.as_cached(for_keys(key), k_scale))
-    lanes.store(v_cache[page, kv_head, row], lanes.as_cached(as_f32(value), v_scale))
+    lanes.store(caches.k[page, kv_head, row], lanes.as_cached(for_keys(key), scales.of("k", kv_head)))
+    if v:
+        value_lanes.store(
+            caches.v[page, kv_head, row], lanes.as_cached(as_f32(value), scales.of("v", kv_head))
+        )

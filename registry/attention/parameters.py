@@ -6,16 +6,20 @@ from typing import Any
 
 from ptxgen.dtypes import DType, bf16, e4m3, e5m2, f16, f32
 from ptxgen.errors import UsageError
-from ptxgen.options import choice, count, element_type, flag, options_of, parsed, real
+from ptxgen.options import choice, count, element_type, flag, optional_type, options_of, parsed, real
 from ptxgen.registry.common.row_axes import row_axes_option
 from ptxgen.registry.rope.parameters import RopeOptions
 from ptxgen.utils.names import look_up
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 576
+MAX_VALUE_DIM = 512
+WARP_HEAD_DIM = 256
+"""The most elements of a head whose accumulators one warp holds."""
 PAGE_MULTIPLE = 16
-"""A page is a multiple of this many keys, so that the 16 keys of an MMA never straddle two pages."""
+"""In pages of a multiple of this many keys, the 16 keys of an MMA never straddle two pages."""
+MAX_PLANNED_BATCH = 1024
 
-INDICES = ("seq_len", "block_table", "q_offsets", "kv_offsets", "slots", "positions")
+INDICES = ("seq_len", "block_table", "q_offsets", "kv_offsets", "slots", "positions", "lengths", "key_start")
 
 CACHE_TYPES = (f32, f16, bf16, e4m3, e5m2)
 
@@ -46,6 +50,13 @@ class Heads:
     cache_dtype: DType | None = _optional(
         element_type(f16, "Type of the caches; by default, dtype.", CACHE_TYPES), "same"
     )
+    value_dim: int = count(0, "Elements in a head of values; 0 for head_dim.", 0, MAX_VALUE_DIM)
+    latent: bool = flag(False, "The values are the first value_dim elements of the keys, as in MLA's cache.")
+    device_scales: str = choice(
+        "none",
+        "An FP8 cache's scales are arrays: of one scale, or of one a KV head.",
+        ("none", "one", "per_head"),
+    )
     int64: tuple[str, ...] = parsed((), "The index buffers that are int64, as in slots,positions.", _indices)
 
     def __post_init__(self) -> None:
@@ -55,6 +66,15 @@ class Heads:
             )
         if self.scaled_cache and self.head_dim % 8:
             raise UsageError(f"an FP8 cache needs a head_dim that is a multiple of 8, not {self.head_dim}.")
+        if self.latent and self.value_size > self.head_dim:
+            raise UsageError(
+                f"latent values lie within the keys, but {self.value_dim} is more than head_dim."
+            )
+        self.refuse_unless(self.scaled_cache, "an FP8 cache", "device_scales")
+
+    @property
+    def value_size(self) -> int:
+        return self.value_dim or self.head_dim
 
     @property
     def group(self) -> int:
@@ -96,6 +116,11 @@ class Scoring(Heads):
         real(1.0, "What multiplies q.k; by default 1 / sqrt(head_dim).", 1e-20, 1e20), "auto"
     )
     window: int = count(0, "Sliding window: the keys a query sees, its own the last; 0 for all.", at_least=0)
+    chunk: int = count(0, "A query sees only its own run of so many keys; 0 for all.", 0, 2**29)
+    key_start: bool = flag(False, "Hide each sequence's keys before its entry in `key_start`: left padding.")
+    sinks: DType | None = optional_type(
+        "The type of `sinks`, one more logit for each head, if there are any."
+    )
     soft_cap: float = real(0.0, "Scores become soft_cap * tanh(score / soft_cap); 0 for no cap.", at_most=1e6)
     lse: bool = flag(False, "Also give `lse`, each row's log of the sum of exp(score).")
     page_size: int = count(0, "Keys in a page of a paged cache; 0 for a contiguous one.", 0, 1 << 16)
@@ -104,14 +129,22 @@ class Scoring(Heads):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.page_size % PAGE_MULTIPLE:
-            raise UsageError(f"page_size must be a multiple of {PAGE_MULTIPLE}, not {self.page_size}.")
+        if self.page_size % PAGE_MULTIPLE and PAGE_MULTIPLE % self.page_size:
+            raise UsageError(
+                f"page_size must be 1, 2, 4, 8 or a multiple of {PAGE_MULTIPLE}, not {self.page_size}."
+            )
+        if self.value_size > MAX_VALUE_DIM:
+            raise UsageError(f"a head of values has at most {MAX_VALUE_DIM} elements, not {self.value_size}.")
         if 0 < self.soft_cap < 1e-6:
             raise UsageError(f"soft_cap must be 0 or at least 1e-6, not {self.soft_cap:g}.")
 
     @property
     def score_scale(self) -> float:
         return self.scale or 1 / math.sqrt(self.head_dim)
+
+    @property
+    def hides_early_keys(self) -> bool:
+        return bool(self.window or self.chunk or self.key_start)
 
 
 @dataclass(frozen=True)
@@ -148,13 +181,31 @@ class CacheWrite(NewTokens):
     queries: bool = flag(False, "Also normalise and rotate `q`, into `q_out`.")
     q_out_dtype: DType | None = _optional(element_type(f16, "Type of `q_out`; by default, dtype."), "same")
     row_axes: int = row_axes_option()
+    appends: str = choice(
+        "none",
+        "In place of `slots`, token i is key seq_len[i] - 1 of sequence i, in a cache of this kind.",
+        ("none", "contiguous", "paged"),
+    )
+    own_positions: bool = flag(
+        True, "RoPE goes by `positions`. Otherwise it goes by the index that appends gives."
+    )
 
     def __post_init__(self) -> None:
         self.refuse_unless(self.queries, "queries", "n_heads", "q_out_dtype")
         if not self.queries:
             object.__setattr__(self, "n_heads", self.n_kv_heads)
         super().__post_init__()
-        self.refuse_other_indices(slots=True, positions=self.rotates)
+        appends, paged = self.appends != "none", self.appends == "paged"
+        self.refuse_unless(appends, "appends", "own_positions")
+        self.refuse_unless(not appends, "slots", "row_axes")
+        self.refuse_unless(self.own_positions, "own_positions", "sections")
+        self.refuse_other_indices(
+            slots=not appends, positions=self.has_positions, seq_len=appends, block_table=paged
+        )
+
+    @property
+    def has_positions(self) -> bool:
+        return self.rotates and self.own_positions
 
 
 @dataclass(frozen=True)
@@ -174,7 +225,17 @@ class Decode(Scoring, NewTokens):
         self.refuse_unless(self.append, "append", "qk_norm", "rope")
         self.refuse_unless(self.rotates, "rope", "positions")
         self.refuse_unless(self.positions, "positions", "sections")
-        self.refuse_other_indices(seq_len=True, block_table=self.page_size > 0, positions=self.positions)
+        indices = {
+            "block_table": self.page_size > 0,
+            "positions": self.positions,
+            "key_start": self.key_start,
+        }
+        self.refuse_other_indices(seq_len=True, **indices)
+        if self.head_dim > WARP_HEAD_DIM or self.page_size % PAGE_MULTIPLE:
+            raise UsageError(
+                f"this kernel takes a head_dim of at most {WARP_HEAD_DIM}, and a page_size that is a multiple of "
+                f"{PAGE_MULTIPLE}. BatchAttention with layout=decode takes others."
+            )
 
 
 @dataclass(frozen=True)
@@ -184,9 +245,11 @@ class Prefill(Scoring):
     layout: str = choice(
         "dense",
         "dense: [batch, heads, seq, head_dim]. packed (varlen): [tokens, heads, head_dim] with offsets. "
-        "cache: packed queries, and keys from decode's caches.",
-        ("dense", "packed", "cache"),
+        "cache: packed queries, and keys from decode's caches. decode: the same, with one query a sequence.",
+        ("dense", "packed", "cache", "decode"),
     )
+    lengths: bool = flag(False, "Each sequence of a dense batch has only as many keys as `lengths` says.")
+    mask: bool = flag(False, "`mask[token, i]` says whether a query sees its sequence's ith new key.")
     tile_q: int = count(0, "Queries in a tile; 0 to choose.", 0, 256)
     tile_k: int = count(0, "Keys in a tile; 0 to choose.", 0, 256)
     tensor_cores: bool = flag(True, "Multiply on tensor cores, which narrows f32 to f16; else all is f32.")
@@ -195,16 +258,43 @@ class Prefill(Scoring):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.refuse_unless(self.causal, "causal", "window")
-        self.refuse_unless(self.layout == "cache", "layout=cache", "cache_dtype", "page_size")
+        self.refuse_unless(self.causal, "causal", "window", "chunk")
+        self.refuse_unless(self.has_caches, "layout=cache", "cache_dtype", "page_size")
+        self.refuse_unless(self.layout == "dense", "layout=dense", "lengths")
         self.refuse_other_indices(
-            q_offsets=self.layout != "dense",
+            q_offsets=self.has_offsets,
             kv_offsets=self.layout == "packed",
-            seq_len=self.layout == "cache",
+            seq_len=self.has_caches,
             block_table=self.page_size > 0,
+            lengths=self.lengths,
+            key_start=self.key_start,
         )
-        if self.tensor_cores and self.head_dim % 8:
+        for name, size in (("head_dim", self.head_dim), ("value_dim", self.value_dim)):
+            if self.tensor_cores and size % 8:
+                raise UsageError(
+                    f"on tensor cores {name} must be a multiple of 8, not {size}. "
+                    "Set tensor_cores=false, or pad the heads with zeros."
+                )
+        if self.tensor_cores and self.value_size > WARP_HEAD_DIM and self.value_size % 128:
             raise UsageError(
-                f"on tensor cores head_dim must be a multiple of 8, not {self.head_dim}. "
-                "Set tensor_cores=false, or pad the heads with zeros."
+                f"on tensor cores, values of more than {WARP_HEAD_DIM} elements have 384 or 512, not {self.value_size}."
             )
+
+    @property
+    def has_caches(self) -> bool:
+        return self.layout in ("cache", "decode")
+
+    @property
+    def has_offsets(self) -> bool:
+        return self.layout in ("packed", "cache")
+
+
+@dataclass(frozen=True)
+class ServingStep(Prefill):
+    batch_size: int = count(256, "The maximum number of sequences in a call.", at_most=MAX_PLANNED_BATCH)
+    layout: str = choice(
+        "cache",
+        "packed (varlen): [tokens, heads, head_dim] with offsets. cache: packed queries, and keys from "
+        "decode's caches. decode: the same, with one query a sequence.",
+        ("packed", "cache", "decode"),
+    )

@@ -14,7 +14,7 @@ from ptxgen.epilogue import elements
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Pointer, Value, Var, shuffle
 from ptxgen.registry.attention.parameters import Prefill
-from ptxgen.registry.attention.prefill_tiles import Columns, PrefillTiles
+from ptxgen.registry.attention.prefill_tiles import Columns, PrefillTiles, QueryTile
 from ptxgen.registry.attention.scores import Scores, dot
 
 THREADS = 128
@@ -23,14 +23,15 @@ VECTOR = 4
 
 
 class F32Prefill:
-    def __init__(self, b: Builder, p: Prefill) -> None:
+    def __init__(self, b: Builder, p: Prefill, schedule: type[PrefillTiles]) -> None:
         if p.tile_q or p.tile_k:
             raise UsageError("tile_q and tile_k have no effect without tensor_cores.")
         self.b, self.p = b, p
-        self.width = p.head_dim + -p.head_dim % (LANES * VECTOR)
-        tile_q, tile_k = (64, 32) if self.width <= 128 else (32, 16)
-        self.tiles = PrefillTiles(b, p, tile_q, tile_k)
-        b.launch(self.tiles.count, THREADS)
+        depth, self.value_width = (size + -size % (LANES * VECTOR) for size in (p.head_dim, p.value_size))
+        self.width = max(depth, self.value_width)
+        tile_q, tile_k = (64, 32) if self.width <= 128 else (32, 16) if self.width <= 256 else (16, 8)
+        self.tiles = schedule(b, p, tile_q, tile_k)
+        self.tiles.launch(THREADS, is_persistent=False)
         # Padding each row by one vector puts neighbouring rows in different banks.
         self.queries = b.shared("queries", f32, (tile_q, self.width + VECTOR))
         self.staged = b.shared("keys_or_values", f32, (tile_k, self.width + VECTOR))
@@ -39,23 +40,31 @@ class F32Prefill:
         self.columns = Columns(self.lane, range(0, tile_k, LANES))
 
     def emit(self) -> None:
+        self.b.release_next_kernel()
+        self.b.wait_for_previous_kernel()
+        self.tiles.plan()
+        for work in self.tiles.works(whole_cta=True):
+            self._attend(work)
+        self.tiles.launch_last()
+
+    def _attend(self, work: QueryTile) -> None:
         b, p, tiles = self.b, self.p, self.tiles
-        b.release_next_kernel()
-        b.wait_for_previous_kernel()
-        work = tiles.work(b.block.x)
         rows = [self.first_row + offset for offset in self.row_offsets]
-        scores, softmax = Scores(p, tiles.k_scale), OnlineSoftmax(b, range(len(rows)), lanes=LANES)
-        acc = [[b.var(f32, 0.0) for _ in range(self.width // LANES)] for _ in rows]
+        scores, softmax = (
+            Scores(p, tiles.scales.of("k", tiles.kv_head(work))),
+            OnlineSoftmax(b, range(len(rows)), lanes=LANES),
+        )
+        acc = [[b.var(f32, 0.0) for _ in range(self.value_width // LANES)] for _ in rows]
 
-        def stage(cache: Pointer, key: Value) -> None:
+        def stage(cache: Pointer, key: Value, size: int) -> None:
             b.barrier()
-            self._fill(self.staged, lambda row: tiles.key_row(cache, work, key + row))
+            self._fill(self.staged, lambda row: tiles.key_row(cache, work, key + row), size)
             b.barrier()
 
-        self._fill(self.queries, partial(tiles.query_row, tiles.q, work))
+        self._fill(self.queries, partial(tiles.query_row, tiles.q, work), p.head_dim)
         for key in b.range(tiles.first_tile_key(work), work.end_key, tiles.tile_k, name="keys"):
             b.comment("Scores: s = q @ k.T, capped and masked, and the new row max.")
-            stage(tiles.caches.k, key)
+            stage(tiles.caches.k, key, p.head_dim)
             exponents = [[scores.exponent(product) for product in row] for row in self._multiply_keys()]
             tiles.mask(work, key, rows, exponents, self.columns)
             corrections = [softmax.update_max(*row) for row in enumerate(exponents)]
@@ -63,28 +72,31 @@ class F32Prefill:
                 for register in acc_row:
                     register *= correction
             b.comment("Values: acc += p @ v.")
-            stage(tiles.caches.v, key)
+            if not p.latent:
+                stage(tiles.caches.v, key, p.value_size)
             self._multiply_values(acc, [softmax.weights(*row) for row in enumerate(exponents)])
 
         b.comment("Epilogue: y = acc / row_sum.")
         for index, row in enumerate(rows):
-            result, (y, exists) = softmax.partial(index, acc[index]), tiles.query_row(tiles.y, work, row)
-            tiles.store_lse(work, row, result, self.lane == 0)
-            own = y + self.lane * VECTOR
-            for i, value in enumerate(result.normalised(tiles.v_scale)):
-                column = i // VECTOR * VECTOR * LANES + i % VECTOR
-                inside = column + (LANES - 1) * VECTOR < p.head_dim
-                where = exists if inside else exists & (self.lane * VECTOR + column < p.head_dim)
-                (own + column).store(value.to(p.dtype), where)
+            for y, exists, values in tiles.results(
+                work, row, softmax.partial(index, acc[index]), self.lane == 0
+            ):
+                own = y + self.lane * VECTOR
+                for i, value in enumerate(values):
+                    column = i // VECTOR * VECTOR * LANES + i % VECTOR
+                    inside = column + (LANES - 1) * VECTOR < p.value_size
+                    where = exists if inside else exists & (self.lane * VECTOR + column < p.value_size)
+                    (own + column).store(value.to(y.dtype), where)
+        b.barrier()
 
-    def _fill(self, tile: Pointer, source: Callable[[Value], tuple[Pointer, Value]]) -> None:
+    def _fill(self, tile: Pointer, source: Callable[[Value], tuple[Pointer, Value]], size: int) -> None:
         """Copy in the rows that `source` gives, a warp to each. Missing rows and padding become zeros."""
-        b, head_dim = self.b, self.p.head_dim
+        b = self.b
         for row in b.range(b.thread.x // 32, tile.shape[0], THREADS // 32, name="fill", unroll=True):
             (start, exists), to = source(row), tile[row] + b.lane
             fetched = [
                 elements.fetch(
-                    start + b.lane + i, 1, exists if i + 32 <= head_dim else exists & (b.lane < head_dim - i)
+                    start + b.lane + i, 1, exists if i + 32 <= size else exists & (b.lane < max(size - i, 0))
                 )
                 for i in range(0, self.width, 32)
             ]
@@ -113,7 +125,7 @@ class F32Prefill:
         b = self.b
         for owner in b.range(LANES, name="values"):
             shared = [[shuffle(weight, b.lane - self.lane + owner) for weight in row] for row in weights]
-            for vector in range(self.width // (LANES * VECTOR)):
+            for vector in range(self.value_width // (LANES * VECTOR)):
                 first = (self.lane + vector * LANES) * VECTOR
                 values = self._rows(self.staged, owner, self.columns.offsets, first)
                 for row_weights, acc_row in zip(shared, acc, strict=True):

@@ -320,7 +320,7 @@ def test_the_largest_head_fits_every_target(target):
     [
         ("FlashAttention", {"n_heads": 6, "n_kv_heads": 4}, "must divide n_heads"),
         ("FlashAttention", {"head_dim": 46}, "multiple of 8"),
-        ("FlashAttention", {"head_dim": 264}, "from 1 to 256"),
+        ("FlashAttention", {"head_dim": 584}, "from 1 to 576"),
         ("FlashAttention", {"window": 8}, "no effect without causal"),
         ("FlashAttention", {"page_size": 16}, "no effect without layout=cache"),
         ("FlashAttention", {"tile_k": 24}, "multiple of 16"),
