@@ -94,6 +94,7 @@ kernels:
   - {kernel: FlashAttention, id: flash_attention_paged, seq_len: 70, head_dim: 40, n_heads: 2, n_kv_heads: 1, batch_size: 3, causal: true, layout: cache, page_size: 16, lse: true}
   - {kernel: DecodeAttention, max_seq_len: 400, head_dim: 64, n_heads: 6, n_kv_heads: 2, batch_size: 2}
   - {kernel: DecodeAttention, id: decode_attention_append, max_seq_len: 400, head_dim: 64, n_heads: 6, n_kv_heads: 2, batch_size: 2, page_size: 16, append: true, rope: neox, qk_norm: true}
+  - {kernel: BatchAttention, seq_len: 70, head_dim: 64, n_heads: 6, n_kv_heads: 2, batch_size: 3, causal: true, page_size: 16}
   - {kernel: CacheWrite, tokens: 5, head_dim: 72, n_heads: 6, n_kv_heads: 2, queries: true, rope: plain, qk_norm: true}
 
   # RMSNorm

@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any, TextIO
 
+from benchmarks.sweep.attention import ATTENTION_FAMILIES
 from benchmarks.sweep.cases import OURS, SweepCase, SweepFamily
 from benchmarks.sweep.matmul import MATMUL_FAMILIES
 from benchmarks.sweep.moe import MOE_FAMILIES
@@ -18,7 +19,7 @@ from benchmarks.sweep.workers import CaseResult, measure
 from ptxgen import PtxgenError
 from ptxgen.runtime import resolve_device
 
-FAMILIES = {family.name: family for family in (*MATMUL_FAMILIES, *MOE_FAMILIES)}
+FAMILIES = {family.name: family for family in (*MATMUL_FAMILIES, *MOE_FAMILIES, *ATTENTION_FAMILIES)}
 _MAX_JOBS = 16
 """Each worker holds a CUDA context and the buffers of one case."""
 

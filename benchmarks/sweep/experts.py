@@ -13,10 +13,17 @@ from torch.nn import functional
 
 from benchmarks.sweep.cases import Entrant, SweepCase
 from benchmarks.sweep.moe import split_kind
-from benchmarks.sweep.products import PERIOD, QUANTIZED, ROUNDED, distinct_rows, picked, require_close
+from benchmarks.sweep.products import (
+    PERIOD,
+    QUANTIZED,
+    ROUNDED,
+    distinct_rows,
+    on_copies,
+    picked,
+    require_close,
+)
 from ptxgen import ops
 from ptxgen.registry.quantize.weight import Stored, layer_in, scheme_of, stored_in, weight_of
-from ptxgen.runtime.timing import copies_needed, time_launches
 
 _STEP = 128
 """Between two experts' starts: a whole block of FP8 scales."""
@@ -63,19 +70,10 @@ class MoeInputs:
         self, function: Callable[..., Any], check: Callable[[Any], None], /, **tensors: Any
     ) -> Entrant:
         """Only the chosen experts are read, so it is their bytes that say how many copies pass the cache."""
-
-        def timer() -> Callable[[], float]:
-            share = len(self.ids.unique()) / len(self.down.rows)
-            count = copies_needed(int(share * (self.gate_up.w.w.nbytes + self.down.w.w.nbytes)))
-            copies = [tensors, *({name: t.clone() for name, t in tensors.items()} for _ in range(count - 1))]
-
-            def launch(index: int, stream: int) -> None:
-                with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
-                    function(**copies[index])
-
-            return lambda: time_launches(launch, count).microseconds
-
-        return Entrant(lambda: check(function(**tensors)), timer)
+        share = len(self.ids.unique()) / len(self.down.rows)
+        return on_copies(
+            function, check, int(share * (self.gate_up.w.w.nbytes + self.down.w.w.nbytes)), **tensors
+        )
 
 
 def _experts(kind: str, experts: int, n: int, k: int, device: str) -> Experts:

@@ -17,6 +17,7 @@ from benchmarks.sweep.matmul import SCHEMES
 from ptxgen import Weight, ops
 from ptxgen.formats import FORMATS
 from ptxgen.registry.quantize.weight import Stored, layer_in, scheme_of, stored_in, weight_of
+from ptxgen.runtime.timing import copies_needed, time_launches
 
 PERIOD = 384
 """The distinct rows of weights: whole blocks of FP8 scales, and no power of two."""
@@ -100,6 +101,24 @@ def on_tensors(function: Callable[..., Any], check: Callable[[Any], None], /, **
     return Entrant(
         lambda: check(function(**tensors)), lambda: torch_peer("", function, **tensors).microseconds
     )
+
+
+def on_copies(
+    function: Callable[..., Any], check: Callable[[Any], None], touched: int, /, **tensors: Any
+) -> Entrant:
+    """The same for a function that reads only `touched` bytes of its tensors, and so needs more copies."""
+
+    def timer() -> Callable[[], float]:
+        clones = ({name: t.clone() for name, t in tensors.items()} for _ in range(copies_needed(touched) - 1))
+        copies = [tensors, *clones]
+
+        def launch(index: int, stream: int) -> None:
+            with torch.cuda.stream(torch.cuda.ExternalStream(stream)):
+                function(**copies[index])
+
+        return lambda: time_launches(launch, len(copies)).microseconds
+
+    return Entrant(lambda: check(function(**tensors)), timer)
 
 
 def linear(p: LinearInputs) -> Entrant:

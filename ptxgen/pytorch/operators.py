@@ -60,6 +60,20 @@ def _alike(x: Any, /, **_: Any) -> Any:
     return x.new_empty(x.shape)
 
 
+def _as_wide_as(q: Any, v: Any) -> Any:
+    return q.new_empty((*q.shape[:-1], v.shape[-1]))
+
+
+def _with_device_scales(op: Callable[..., Any]) -> Callable[..., Any]:
+    """A schema's argument cannot be both a number and a tensor, so scales that are tensors have their own."""
+
+    def run(k_scales: Any = None, v_scales: Any = None, **named: Any) -> Any:
+        tensors = {"k_scale": k_scales, "v_scale": v_scales}
+        return op(**named | {name: tensor for name, tensor in tensors.items() if tensor is not None})
+
+    return run
+
+
 def _indices(x: Any, /, **_: Any) -> Any:
     return x.new_empty(x.shape[:-1], dtype=torch.int64)
 
@@ -96,6 +110,8 @@ _ROUTING = (
     " int top_groups=1, float scale=1.0"
 )
 _SCALES = "float? k_scale=None, float? v_scale=None"
+_DEVICE_SCALES = "Tensor? k_scales=None, Tensor? v_scales=None"
+_SINKS_AND_STARTS = "Tensor? sinks=None, Tensor? key_start=None, int chunk=0"
 _ROPE = (
     "int? rotary_size=None, Tensor? factors=None, float magnitude=1.0, int[]? sections=None,"
     " bool interleave_sections=False"
@@ -185,32 +201,35 @@ _define(
 )
 _define(
     f"attention(Tensor q, Tensor k, Tensor v, bool causal=False, {_MASKS}, Tensor? q_offsets=None,"
-    f" Tensor? kv_offsets=None, Tensor? seq_len=None, Tensor? block_table=None, {_SCALES}) -> Tensor",
-    ops.attention,
-    _alike,
+    f" Tensor? kv_offsets=None, Tensor? seq_len=None, Tensor? block_table=None, {_SCALES},"
+    f" {_SINKS_AND_STARTS}, Tensor? mask=None, {_DEVICE_SCALES}) -> Tensor",
+    _with_device_scales(ops.attention),
+    lambda q, v, **_: _as_wide_as(q, v),
 )
 _define(
     "decode_attention(Tensor q, Tensor k_cache, Tensor v_cache, Tensor seq_len, Tensor? block_table=None,"
-    f" {_MASKS}, {_SCALES}, int splits=0) -> Tensor",
-    ops.decode_attention,
-    _alike,
+    f" {_MASKS}, {_SCALES}, int splits=0, {_SINKS_AND_STARTS}, {_DEVICE_SCALES}) -> Tensor",
+    _with_device_scales(ops.decode_attention),
+    lambda q, v_cache, **_: _as_wide_as(q, v_cache),
 )
 _define(
-    f"cache_write(Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots, {_SCALES}) -> ()",
-    ops.cache_write,
+    f"cache_write(Tensor k, Tensor? v, Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor slots, {_SCALES},"
+    f" {_DEVICE_SCALES}) -> ()",
+    _with_device_scales(ops.cache_write),
     lambda k, **_: None,
 )
 _define(
     "rope_cache_write(Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor slots,"
-    f" {_NEW_TOKENS}, {_SCALES}) -> Tensor",
-    ops.cache_write,
+    f" {_NEW_TOKENS}, {_SCALES}, {_DEVICE_SCALES}) -> Tensor",
+    _with_device_scales(ops.cache_write),
     _alike,
 )
 _define(
     "append_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) k_cache, Tensor(b!) v_cache, Tensor seq_len,"
-    f" Tensor? block_table=None, {_NEW_TOKENS}, {_MASKS}, {_SCALES}) -> Tensor",
-    ops.decode_attention,
-    _alike,
+    f" Tensor? block_table=None, {_NEW_TOKENS}, {_MASKS}, {_SCALES}, {_SINKS_AND_STARTS},"
+    f" {_DEVICE_SCALES}) -> Tensor",
+    _with_device_scales(ops.decode_attention),
+    lambda q, v_cache, **_: _as_wide_as(q, v_cache),
 )
 _define(f"route(Tensor logits, {_ROUTING}) -> (Tensor, Tensor)", ops.route, _routes)
 _define(

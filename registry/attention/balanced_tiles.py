@@ -92,7 +92,7 @@ class BalancedTiles(PrefillTiles):
         b.barrier()
 
     def works(self, whole_cta: bool) -> Iterator[QueryTile]:
-        """A CTA's first item is its own number. It draws once after each, so the counter wraps back to zero."""
+        """A CTA's first item is its own number. It draws once after each, so the counter wraps to zero."""
         b, leads = self.b, self.b.thread.x == 0 if whole_cta else self.b.lane == 0
         drawn = b.shared("drawn", u32, (1,)) if whole_cta else None
         whole_tiles, length = self._table[self.offset_count].load_vector(2)

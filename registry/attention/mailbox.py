@@ -16,7 +16,7 @@ _SIGNED = ("diagonal", "first_new_key")
 
 class Mailbox:
     def __init__(self, b: Builder, readers: int) -> None:
-        """A letter's last word says whether it holds a tile. The one that does not ends the readers' loops."""
+        """A letter's last word says whether it holds a tile. One that does not ends the readers' loops."""
         self.b, self._ring = b, Ring.declare(b, "mailbox", _DEPTH, consumers=readers)
         self._letters = b.shared("letters", u32, (_DEPTH, len(_NAMES) + 1))
 

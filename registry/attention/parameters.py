@@ -18,6 +18,8 @@ WARP_HEAD_DIM = 256
 PAGE_MULTIPLE = 16
 """In pages of a multiple of this many keys, the 16 keys of an MMA never straddle two pages."""
 MAX_PLANNED_BATCH = 1024
+PLAN_BYTES = 9 * 1024
+"""The shared memory that tiles leave for the plan of the largest batch, and for barriers."""
 
 INDICES = ("seq_len", "block_table", "q_offsets", "kv_offsets", "slots", "positions", "lengths", "key_start")
 
@@ -233,8 +235,8 @@ class Decode(Scoring, NewTokens):
         self.refuse_other_indices(seq_len=True, **indices)
         if self.head_dim > WARP_HEAD_DIM or self.page_size % PAGE_MULTIPLE:
             raise UsageError(
-                f"this kernel takes a head_dim of at most {WARP_HEAD_DIM}, and a page_size that is a multiple of "
-                f"{PAGE_MULTIPLE}. BatchAttention with layout=decode takes others."
+                f"this kernel takes a head_dim of at most {WARP_HEAD_DIM}, and a page_size that is a "
+                f"multiple of {PAGE_MULTIPLE}. BatchAttention with layout=decode takes others."
             )
 
 
@@ -277,7 +279,8 @@ class Prefill(Scoring):
                 )
         if self.tensor_cores and self.value_size > WARP_HEAD_DIM and self.value_size % 128:
             raise UsageError(
-                f"on tensor cores, values of more than {WARP_HEAD_DIM} elements have 384 or 512, not {self.value_size}."
+                f"on tensor cores, values of more than {WARP_HEAD_DIM} elements have 384 or 512, "
+                f"not {self.value_size}."
             )
 
     @property

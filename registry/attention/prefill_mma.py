@@ -17,14 +17,11 @@ from ptxgen.dtypes import f32, u32
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Pointer, Value, Var
 from ptxgen.registry.attention.buffers import load_operands
-from ptxgen.registry.attention.parameters import WARP_HEAD_DIM, Prefill, ServingStep
+from ptxgen.registry.attention.parameters import PLAN_BYTES, WARP_HEAD_DIM, Prefill, ServingStep
 from ptxgen.registry.attention.prefill_tiles import PrefillTiles, QueryTile
 from ptxgen.registry.attention.scores import Scores
 
 WARPS = 4
-
-_PLAN_BYTES = 9 * 1024
-"""The shared memory that is left for the plan of the largest batch."""
 
 
 class MmaPrefill:
@@ -64,12 +61,12 @@ class MmaPrefill:
         return tile_q, tile_k
 
     def _wide_tile(self, width: int) -> tuple[int, int]:
-        """Two or four warps have the same rows. Each works out their scores, and takes a part of the values."""
+        """Two or four warps have the same rows. Each works out their scores, and takes part of the values."""
         if self.p.tile_q or self.p.tile_k:
             raise UsageError(
                 f"tile_q and tile_k have no effect on heads of more than {WARP_HEAD_DIM} elements."
             )
-        room = self.b.target.shared_bytes - _PLAN_BYTES
+        room = self.b.target.shared_bytes - PLAN_BYTES
         shapes = [(32, 32), (32, 16), (16, 16)] if width % 128 == 0 else [(64, 16)]
         return next((s for s in shapes if 2 * max(self.depth, width) * (s[0] + 2 * s[1]) <= room), shapes[-1])
 

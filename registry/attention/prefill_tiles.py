@@ -1,4 +1,4 @@
-"""What every loop over query tiles shares: the arguments, a tile's rows and keys, the masks and the epilogue."""
+"""What every loop over query tiles shares: the arguments, a tile's rows and keys, masks and the epilogue."""
 
 import math
 from abc import ABC, abstractmethod
@@ -45,7 +45,7 @@ class Extents(NamedTuple):
 
 @dataclass(frozen=True)
 class QueryTile:
-    """A tile's rows are some tokens' queries, with `heads` for each. Keys count from their sequence's start."""
+    """A tile's rows are some tokens' queries, with `heads` for each. Keys count within their sequence."""
 
     sequence: Index
     head: Value
@@ -192,7 +192,7 @@ class PrefillTiles(ABC):
         return (extents.queries + (self.tile_tokens - 1)) // self.tile_tokens
 
     def tile_of(self, extents: Extents, index: Value, head: Value) -> QueryTile:
-        """Late queries come first, since under a causal mask they take longest. One past the last is empty."""
+        """Late queries come first, as under a causal mask they take longest. One past the last is empty."""
         p, (sequence, first_token, queries, key_offset, keys, start) = self.p, extents
         tiles = self.tile_count(extents)
         before = select(index < tiles, tiles - 1 - index, tiles) * self.tile_tokens

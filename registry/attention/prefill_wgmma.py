@@ -7,32 +7,39 @@ barriers orders the issues, so that one's softmax runs during another's MMAs.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from ptxgen.blocks import wgmma
 from ptxgen.blocks.mbarrier import MBarrier
-from ptxgen.blocks.mma import WARPGROUP, find_atom
-from ptxgen.blocks.online_softmax import RowSoftmax, needs_rescale
+from ptxgen.blocks.mma import WARPGROUP
 from ptxgen.blocks.pipeline import Ring, Slot, publish_barriers
-from ptxgen.blocks.register_tile import FragmentReader, Fragments, RegisterTile, RowValues
 from ptxgen.blocks.tiles import SharedTile
-from ptxgen.blocks.tma import TmaDescriptor, elect, finish_reads, publish_writes
-from ptxgen.blocks.wgmma import Descriptor
-from ptxgen.dtypes import f32, u32
+from ptxgen.blocks.tma import TmaDescriptor, elect, publish_writes
+from ptxgen.dtypes import u32
 from ptxgen.errors import UsageError
-from ptxgen.ptx import Builder, Index, Value, Var, select
+from ptxgen.ptx import Builder, Index, Value, Var, minimum
 from ptxgen.registry.attention.mailbox import Mailbox
-from ptxgen.registry.attention.parameters import WARP_HEAD_DIM, Prefill, ServingStep
+from ptxgen.registry.attention.parameters import PLAN_BYTES, WARP_HEAD_DIM, Prefill, ServingStep
+from ptxgen.registry.attention.prefill_consumer import Consumer
 from ptxgen.registry.attention.prefill_tiles import PrefillTiles, QueryTile
-from ptxgen.registry.attention.scores import Scores
 
 STAGES = 2
 REGISTERS = {2: (40, 232), 3: (32, 160)}
 """The `setmaxnreg` counts of the producers and of the consumers, by the number of consumer warpgroups."""
 
 _LATENT_STAGES = 4
-_PLAN_BYTES = 9 * 1024
+_UNPAGED_BOX_ROWS = 32
+
+
+class Boxes(NamedTuple):
+    """A tile of keys or values is cut into TMA boxes that lie in one page, a lane to each."""
+
+    wanted: Index
+    """Those past the last key are left out. The mask hides whatever the stage holds there."""
+    first_key: Value
+    corner: Sequence[Index]
+    """Of this lane's box."""
 
 
 def suits(b: Builder, p: Prefill) -> bool:
@@ -53,7 +60,7 @@ class WgmmaPrefill:
 
         self.q_tile = SharedTile.declare(b, "queries", p.dtype, tile_q, width)
         self.k_tile = self.v_tile = SharedTile.declare(b, "keys", p.dtype, tile_k, width, stages)
-        self.box_rows = math.gcd(p.page_size, tile_k)
+        self.box_rows = math.gcd(p.page_size or _UNPAGED_BOX_ROWS * p.has_caches, tile_k)
         self.q_map = self._declare_q_map()
         self.k_map = self.v_map = TmaDescriptor.declare(
             b, "k_map", tiles.caches.k, self.k_tile, self.box_rows
@@ -75,7 +82,7 @@ class WgmmaPrefill:
         """The rows, the keys and the stages."""
         p, row_bytes = self.p, 2 * (width + value_width * (not self.p.latent))
         tile_q = p.tile_q or (64 if self.shares_rows else 128)
-        room = self.b.target.shared_bytes - _PLAN_BYTES - 2 * tile_q * width
+        room = self.b.target.shared_bytes - PLAN_BYTES - 2 * tile_q * width
         sizes = (128, 96, 64, 32, 16)[2 * (self.columns > 128) :]
         tile_k = p.tile_k or next((keys for keys in sizes if STAGES * keys * row_bytes <= room), 16)
         self.consumers, registers = max(tile_q // 64, 2), self.columns // 2 + tile_k * 3 // 4
@@ -107,7 +114,7 @@ class WgmmaPrefill:
         b, tiles = self.b, self.tiles
         for tensor_map in (self.q_map, self.k_map, self.v_map):
             tensor_map.prefetch(where=b.thread.x == 0)
-        self._clear_spare_queries()
+        self._clear_what_is_not_loaded()
         publish_barriers(b)
         b.release_next_kernel()
         b.wait_for_previous_kernel()
@@ -127,12 +134,14 @@ class WgmmaPrefill:
             Consumer(self, group - 1).emit()
         tiles.launch_last()
 
-    def _clear_spare_queries(self) -> None:
-        """Rows after the last whole token are never loaded, but they go through the MMAs."""
+    def _clear_what_is_not_loaded(self) -> None:
+        """Rows after the last whole token, and boxes past the last key, still go through the MMAs."""
         used = self.tiles.heads * self.tiles.tile_tokens
         if used < self.q_tile.rows:
-            with self.b.when(self.b.thread.x < 32):
-                self._clear(self.q_tile, lambda row: row >= used)
+            self._clear(self.q_tile, lambda row: row >= used, whole_cta=True)
+        if self.box_rows < self.k_tile.rows and not self.p.latent:
+            for stage in range(STAGES):
+                self._clear(self.k_tile.stage(stage), lambda row: None, whole_cta=True)
 
     def each_work(self) -> Iterator[QueryTile]:
         """For a whole warp. Tiles that are drawn from a counter come from the warp that drew them."""
@@ -168,215 +177,70 @@ class WgmmaPrefill:
         landed_phase = b.var(u32, 0)
         for work in self.each_work():
             for key in b.range(tiles.first_tile_key(work), work.end_key, tiles.tile_k, name="values"):
+                boxes = self._boxes(work, key)
                 if self.shares_rows:  # Two stages leave a load little time, so it should find its tile in L2.
-                    with b.when(key + tiles.tile_k < work.end_key):
-                        for box, corner in self._boxes(self.v_tile, work, key + tiles.tile_k):
-                            self.v_map.prefetch_to_l2(box, corner)
-                self._load_values(slot, work, key, landed_phase)
+                    following = self._boxes(work, key + tiles.tile_k)
+                    with b.when(following.first_key < work.end_key):
+                        for box in self._own_box(self.v_tile, following):
+                            self.v_map.prefetch_to_l2(box, following.corner)
+                    b.sync_warp()
+                self._load_values(slot, work, key, boxes, landed_phase)
 
-    def _boxes(
-        self, tile: SharedTile, work: QueryTile, key: Value
-    ) -> Iterator[tuple[SharedTile, Sequence[Index]]]:
-        """A tile of keys or values is cut into TMA boxes that lie in one page, a lane to each."""
-        b, tiles, boxes = self.b, self.tiles, tile.rows // self.box_rows
-        box = b.lane if boxes > 1 else 0
-        with b.when(b.lane < boxes if boxes > 1 else elect(b)):
-            first = key + box * self.box_rows
-            page = tiles.page(work, first, where=first < work.end_key)
-            corner = (page, tiles.kv_head(work), tiles.caches.row(first) + work.key_offset, 0)
-            yield tile.row_slice(box * self.box_rows, self.box_rows), corner
+    def _boxes(self, work: QueryTile, key: Value) -> Boxes:
+        """This comes before the wait for a free stage, which then hides the read of the block table."""
+        b, tiles, most = self.b, self.tiles, self.tiles.tile_k // self.box_rows
+        first = key + b.lane * self.box_rows if most > 1 else key
+        page = tiles.page(work, first, where=first < minimum(work.end_key, key + tiles.tile_k))
+        corner = (page, tiles.kv_head(work), tiles.caches.row(first) + work.key_offset, 0)
+        count = minimum((work.end_key - key + (self.box_rows - 1)) // self.box_rows, most) if most > 1 else 1
+        return Boxes(count, first, corner)
+
+    def _own_box(self, tile: SharedTile, boxes: Boxes) -> Iterator[SharedTile]:
+        """A branch for the lanes that have one."""
+        b, is_whole = self.b, tile.rows == self.box_rows
+        with b.when(elect(b) if is_whole else b.lane < boxes.wanted):
+            yield tile if is_whole else tile.row_slice(b.lane * self.box_rows, self.box_rows)
+
+    def _load(self, tensor_map: TmaDescriptor, tile: SharedTile, full: MBarrier, boxes: Boxes) -> None:
+        b = self.b
+        full.arrive_expecting(boxes.wanted * (tile.nbytes // tile.rows * self.box_rows), where=b.lane == 0)
+        for box in self._own_box(tile, boxes):
+            tensor_map.load(box, boxes.corner, full)
         b.sync_warp()
 
-    def _load(
-        self, tensor_map: TmaDescriptor, tile: SharedTile, full: MBarrier, work: QueryTile, key: Value
-    ) -> None:
-        full.arrive_expecting(tile.nbytes, where=self.b.lane == 0)
-        for box, corner in self._boxes(tile, work, key):
-            tensor_map.load(box, corner, full)
-
     def _load_keys(self, slot: Slot, work: QueryTile, key: Value) -> None:
+        boxes = self._boxes(work, key)
         slot.wait_empty()
-        self._load(self.k_map, self.k_tile.stage(slot.stage), slot.full, work, key)
+        self._load(self.k_map, self.k_tile.stage(slot.stage), slot.full, boxes)
         slot.advance()
 
-    def _load_values(self, slot: Slot, work: QueryTile, key: Value, landed_phase: Var) -> None:
+    def _load_values(self, slot: Slot, work: QueryTile, key: Value, boxes: Boxes, landed_phase: Var) -> None:
         """Rows that no query sees may hold NaN, and 0 * NaN is NaN, so they are cleared once they arrive."""
         b, tile = self.b, self.v_tile.stage(slot.stage)
         slot.wait_empty()
         if self.landed is None:
-            self._load(self.v_map, tile, slot.full, work, key)
+            self._load(self.v_map, tile, slot.full, boxes)
         else:
             with b.when((key >= work.first_key) & (key + tile.rows <= work.end_key)):
-                self._load(self.v_map, tile, slot.full, work, key)
+                self._load(self.v_map, tile, slot.full, boxes)
             with b.otherwise():
-                self._load(self.v_map, tile, self.landed, work, key)
+                self._load(self.v_map, tile, self.landed, boxes)
                 self.landed.wait(landed_phase & 1)
                 landed_phase += 1
                 self._clear(tile, lambda row: (key + row < work.first_key) | (key + row >= work.end_key))
                 slot.full.arrive(where=b.lane == 0)
         slot.advance()
 
-    def _clear(self, tile: SharedTile, is_unwanted: Callable[[Value], Value]) -> None:
-        """One warp zeroes some rows."""
+    def _clear(
+        self, tile: SharedTile, is_unwanted: Callable[[Value], Value | None], whole_cta: bool = False
+    ) -> None:
+        """One warp, or the whole CTA, zeroes some rows."""
         b = self.b
-        for row in b.range(b.lane // 8, tile.rows, 4, name="clear"):
+        thread, threads = (b.thread.x, b.threads) if whole_cta else (b.lane, 32)
+        for row in b.range(thread // 8, tile.rows, threads // 8, name="clear"):
             unseen = is_unwanted(row)
             vector = tile.start + row * tile.panel_bytes + b.lane % 8 * 16
             for panel in range(tile.columns // tile.panel_columns):
                 (vector + panel * tile.panel_stride).cast(u32).store([0] * 4, where=unseen)
         publish_writes(b)
         b.sync_warp()
-
-
-class Consumer:
-    """One consumer warpgroup. Its register tiles have the 16 rows that each warp holds of the 64."""
-
-    def __init__(self, kernel: WgmmaPrefill, index: Value) -> None:
-        b, p = kernel.b, kernel.p
-        self.b, self.p, self.kernel, self.tiles, self.index = b, p, kernel, kernel.tiles, index
-        self.q_slot, self.k_slot, self.v_slot = (
-            kernel.rings.get(name, kernel.rings["k"]).slot() for name in "qkv"
-        )
-        self.qk_atom = find_atom(f"m64n{self.tiles.tile_k}k16", p.dtype)
-        self.pv_atom = find_atom(f"m64n{kernel.columns}k16", p.dtype)
-        warp, values = (b.thread.x - WARPGROUP) // 32, kernel.v_tile
-        self.first_row, self.left = warp * 16, index * kernel.columns if kernel.shares_rows else 0
-        if kernel.shares_rows:
-            self.first_row, values = (
-                warp % 4 * 16,
-                values.panels(index * (kernel.columns // 64), kernel.columns),
-            )
-        self.keys, self.values = Descriptor.of(kernel.k_tile), Descriptor.of(values, transposed=True)
-        self.rows = RowValues({row: self.first_row + b.lane // 4 + row for row in (0, 8)})
-        self.scores = Scores(p)
-
-    def emit(self) -> None:
-        b, tiles = self.b, self.tiles
-        # The last consumer's arrival lets consumer 0 issue first.
-        with b.when(self.index == self.kernel.consumers - 1):
-            self._let_next_issue()
-        for work in self.kernel.each_work():
-            self.softmax = RowSoftmax(b, 16, self.scores.scale)
-            self.acc = RegisterTile.zeros(b, f32, 16, self.kernel.columns)
-            first = tiles.first_tile_key(work)
-            with b.when(first < work.end_key):
-                (self._attend_in_turn if self.kernel.shares_rows else self._attend)(work, first)
-            b.comment("Epilogue: y = acc / row_sum.")
-            tiles.store_tile(work, self.rows, self.softmax, self.acc, self.left)
-        # That extra arrival is still unmatched, so consumer 0 completes the barrier before the CTA exits.
-        with b.when(self.index == 0):
-            self._wait_to_issue()
-
-    def _attend(self, work: QueryTile, first: Value) -> None:
-        b, dtype, step = self.b, self.p.dtype, self.tiles.tile_k
-        b.comment("Prologue: the first tile's scores and softmax.")
-        queries = self._queries()
-        self.k_slot.wait_full()
-        s = self._issue_qk(queries)
-        wgmma.wait(b)
-        self._release_keys()
-        if self.kernel.q_in_registers:
-            finish_reads(b)
-            b.sync_warp()
-            self._release(self.q_slot)
-        weights, _ = self._softmax(work, first, s)
-        previous = {k: each.map(partial(b.var, u32)) for k, each in weights.to_operands(dtype).items()}
-
-        b.comment("Mainloop: this tile's s = q @ k.T and softmax, and acc += p @ v of the tile before.")
-        for key in b.range(first + step, work.end_key, step, name="keys"):
-            self.k_slot.wait_full()
-            self._wait_to_issue()
-            s = self._issue_qk(queries)
-            self._issue_pv(previous)
-            self._let_next_issue()
-            wgmma.wait(b, pending=1)
-            self._release_keys()
-            weights, correction = self._softmax(work, key, s)
-            # This branch also keeps ptxas from moving the wait that follows it above the softmax.
-            with b.when(needs_rescale(correction.values()), "unchanged"):
-                wgmma.wait(b)
-                self.acc *= correction
-            wgmma.wait(b)
-            self._release(self.v_slot)
-            for k, fragments in weights.to_operands(dtype).items():
-                previous[k].set(fragments)
-
-        b.comment("Drain: acc += p @ v of the last tile.")
-        if not self.kernel.q_in_registers:
-            self._release(self.q_slot)
-        self._issue_pv(previous)
-        wgmma.wait(b)
-        self._release(self.v_slot)
-
-    def _attend_in_turn(self, work: QueryTile, first: Value) -> None:
-        """Very wide heads leave room for only two stages, so each is given back before the next is needed."""
-        b, queries = self.b, self._queries()
-        for key in b.range(first, work.end_key, self.tiles.tile_k, name="keys"):
-            self.k_slot.wait_full()
-            self._wait_to_issue()
-            s = self._issue_qk(queries)
-            self._let_next_issue()
-            wgmma.wait(b)
-            self._release_keys()
-            weights, correction = self._softmax(work, key, s)
-            with b.when(needs_rescale(correction.values()), "unchanged"):
-                self.acc *= correction
-            self._issue_pv(weights.to_operands(self.p.dtype))
-            wgmma.wait(b)
-            self._release(self.v_slot)
-        self._release(self.q_slot)
-
-    def _queries(self) -> Mapping[int, Fragments | Descriptor]:
-        """The `a` operand by its first column. In registers it spares shared memory a third of its reads."""
-        tile, columns = self.kernel.q_tile, range(0, self.kernel.depth, 16)
-        self.q_slot.wait_full()
-        if not self.kernel.q_in_registers:
-            mine = Descriptor.of(tile if self.kernel.shares_rows else tile.row_slice(self.index * 64, 64))
-            return {k: mine.at(k=k) for k in columns}
-        reader = FragmentReader(self.b, tile, "a", 16, self.first_row)
-        return {k: reader.read(tile, k) for k in columns}
-
-    def _issue_qk(self, queries: Mapping[int, Fragments | Descriptor]) -> RegisterTile:
-        """Start s = q @ k.T. The tile may be read only after a `wgmma.wait`."""
-        b, keys = self.b, self.keys.stage(self.k_slot.stage)
-        s = RegisterTile.unset(b, f32, 16, self.tiles.tile_k)
-        wgmma.fence(b)
-        for k, q_operand in queries.items():
-            s.wgmma(self.qk_atom, q_operand, keys.at(k=k), accumulate=k > 0)
-        wgmma.commit(b)
-        return s
-
-    def _issue_pv(self, weights: Mapping[int, Fragments]) -> None:
-        """Start acc += p @ v."""
-        if not self.p.latent:
-            self.v_slot.wait_full()
-        values = self.values.stage(self.v_slot.stage, self.kernel.v_tile.nbytes)
-        wgmma.fence(self.b)
-        for k, p_fragments in weights.items():
-            self.acc.wgmma(self.pv_atom, p_fragments, values.at(k=k))
-        wgmma.commit(self.b)
-
-    def _softmax(self, work: QueryTile, key: Value, s: RegisterTile) -> tuple[RegisterTile, RowValues]:
-        """The tile's weights p, and the correction that `acc` needs before p @ v is added to it."""
-        s = s.map(self.scores.capped)
-        self.tiles.mask_tile(work, key, self.rows, s)
-        correction = self.softmax.update_max(s)
-        return self.softmax.weights(s), correction
-
-    def _release(self, slot: Slot) -> None:
-        slot.empty.arrive(where=self.b.lane == 0)
-        slot.advance()
-
-    def _release_keys(self) -> None:
-        """Latent keys are the values too, so they stay until those are released."""
-        if self.p.latent:
-            self.k_slot.advance()
-        else:
-            self._release(self.k_slot)
-
-    def _wait_to_issue(self) -> None:
-        self.kernel.may_issue[self.index].sync()
-
-    def _let_next_issue(self) -> None:
-        following = select(self.index == self.kernel.consumers - 1, 0, self.index + 1)
-        self.kernel.may_issue[following].arrive()

@@ -46,7 +46,7 @@ class Splits:
             self._headers[slot, i].store(word, where)
 
     def merge(self) -> None:
-        """A CTA for each slot. A tile's splits share out its rows, so each has about one slot's worth to read."""
+        """A CTA for each slot. A tile's splits share out its rows, so each reads about one slot's worth."""
         b, tiles, size = self.tiles.b, self.tiles, self.tiles.p.value_size
         b.launch(self._slots, 32 * _WARPS, name="merge", resident_blocks=2)
         b.release_next_kernel()

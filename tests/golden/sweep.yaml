@@ -133,6 +133,8 @@ kernels:
   - {kernel: FlashAttention, targets: [sm_89, sm_90a], seq_len: 150, head_dim: 64, causal: true, layout: cache, page_size: [0, 16], cache_dtype: e4m3}
   - {kernel: DecodeAttention, targets: [sm_75, sm_90a], max_seq_len: [100, 8192], head_dim: [64, 256], page_size: [0, 16]}
   - {kernel: DecodeAttention, targets: [sm_89, sm_90a], head_dim: 64, batch_size: 4, append: true, rope: [plain, neox], cache_dtype: [same, e4m3], window: 100, soft_cap: 30, lse: true}
+  - {kernel: BatchAttention, targets: [sm_80, sm_90a], seq_len: 70, head_dim: 64, n_heads: 6, n_kv_heads: 2, batch_size: 3, causal: true, chunk: 48, key_start: true, mask: true, sinks: f32}
+  - {kernel: BatchAttention, targets: [sm_80, sm_90a], layout: decode, seq_len: 70, head_dim: 576, value_dim: 512, latent: true, n_heads: 16, n_kv_heads: 1, batch_size: 2, causal: true, page_size: 64}
   - {kernel: CacheWrite, tokens: 5, rope: neox, rotary_size: 32, magnitude: 1.25, sections: "6,5,5"}
   - {kernel: CacheWrite, target: sm_89, tokens: 5, queries: [false, true], rope: [none, neox], cache_dtype: [same, e4m3]}
 

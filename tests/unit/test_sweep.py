@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 from argparse import Namespace
 from dataclasses import replace
 
@@ -48,6 +49,12 @@ def test_the_draws_of_experts_miss_no_kind_count_of_tokens_or_model():
     assert {case.kind for case in few} == {case.kind for case in many} == set(MOE_FAMILIES[0].kinds)
     assert sorted({case.sizes[0] for case in few}) + sorted({case.sizes[0] for case in many}) == list(ROWS)
     assert len({case.origin for case in few + many}) == 5
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_can_be_sent_to_a_worker(name):
+    family = FAMILIES[name]
+    assert pickle.loads(pickle.dumps(family)).cases(1, 20) == family.cases(1, 20)
 
 
 def test_the_fastest_correct_peer_counts(capsys):

@@ -12,6 +12,11 @@ CARDS = {"sm_90a": (9, 0), "sm_89": (8, 9), "sm_80": (8, 0), "sm_75": (7, 5)}
 each_path = pytest.mark.parametrize("card", ["sm_90a", "sm_80"])
 
 
+@pytest.fixture(autouse=True)
+def small_caches_are_balanced_too(monkeypatch):
+    monkeypatch.setattr("ptxgen.registry.ops.attention._BALANCED_BYTES", 0)
+
+
 def on(card, device, sms=3):
     """Few SMs keep the simulator quick, and still split the keys."""
     if device != "sim" and card != "sm_90a":

@@ -1,0 +1,197 @@
+"""The warpgroups of FlashAttention on Hopper that run the MMAs, the softmax and the epilogue."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ptxgen.blocks import wgmma
+from ptxgen.blocks.mma import WARPGROUP, find_atom
+from ptxgen.blocks.online_softmax import RowSoftmax, needs_rescale
+from ptxgen.blocks.pipeline import Slot
+from ptxgen.blocks.register_tile import FragmentReader, Fragments, RegisterTile, RowValues
+from ptxgen.blocks.tma import finish_reads
+from ptxgen.blocks.wgmma import Descriptor
+from ptxgen.dtypes import f32, u32
+from ptxgen.ptx import Value, select
+from ptxgen.registry.attention.prefill_tiles import QueryTile
+from ptxgen.registry.attention.scores import Scores
+
+if TYPE_CHECKING:
+    from ptxgen.registry.attention.prefill_wgmma import WgmmaPrefill
+
+
+class Consumer:
+    """One consumer warpgroup. Its register tiles have the 16 rows that each warp holds of the 64."""
+
+    def __init__(self, kernel: "WgmmaPrefill", index: Value) -> None:
+        b, p = kernel.b, kernel.p
+        self.b, self.p, self.kernel, self.tiles, self.index = b, p, kernel, kernel.tiles, index
+        self.q_slot, self.k_slot, self.v_slot = (
+            kernel.rings.get(name, kernel.rings["k"]).slot() for name in "qkv"
+        )
+        self.qk_atom = find_atom(f"m64n{self.tiles.tile_k}k16", p.dtype)
+        self.pv_atom = find_atom(f"m64n{kernel.columns}k16", p.dtype)
+        warp, values = (b.thread.x - WARPGROUP) // 32, kernel.v_tile
+        self.first_row, self.left = warp * 16, index * kernel.columns if kernel.shares_rows else 0
+        if kernel.shares_rows:
+            self.first_row, values = (
+                warp % 4 * 16,
+                values.panels(index * (kernel.columns // 64), kernel.columns),
+            )
+        self.keys, self.values = Descriptor.of(kernel.k_tile), Descriptor.of(values, transposed=True)
+        self.rows = RowValues({row: self.first_row + b.lane // 4 + row for row in (0, 8)})
+        self.scores = Scores(p)
+
+    def emit(self) -> None:
+        b, tiles = self.b, self.tiles
+        # The last consumer's arrival lets consumer 0 issue first.
+        with b.when(self.index == self.kernel.consumers - 1):
+            self._let_next_issue()
+        for work in self.kernel.each_work():
+            self.softmax = RowSoftmax(b, 16, self.scores.scale)
+            self.acc = RegisterTile.zeros(b, f32, 16, self.kernel.columns)
+            first = tiles.first_tile_key(work)
+            with b.when(first < work.end_key):
+                if self.kernel.shares_rows:
+                    self._attend_in_turn(work, first)
+                elif self.kernel.mailbox is None:
+                    self._attend(work, first)
+                else:
+                    with b.when(self.index * 64 < work.tokens * tiles.heads):
+                        self._attend(work, first)
+                    with b.otherwise():
+                        self._stand_by(work, first)
+            b.comment("Epilogue: y = acc / row_sum.")
+            tiles.store_tile(work, self.rows, self.softmax, self.acc, self.left)
+        # That extra arrival is still unmatched, so consumer 0 completes the barrier before the CTA exits.
+        with b.when(self.index == 0):
+            self._wait_to_issue()
+
+    def _attend(self, work: QueryTile, first: Value) -> None:
+        b, dtype, step = self.b, self.p.dtype, self.tiles.tile_k
+        b.comment("Prologue: the first tile's scores and softmax.")
+        queries = self._queries()
+        self.k_slot.wait_full()
+        s = self._issue_qk(queries)
+        wgmma.wait(b)
+        self._release_keys()
+        if self.kernel.q_in_registers:
+            finish_reads(b)
+            b.sync_warp()
+            self._release(self.q_slot)
+        weights, _ = self._softmax(work, first, s)
+        previous = {k: each.map(partial(b.var, u32)) for k, each in weights.to_operands(dtype).items()}
+
+        b.comment("Mainloop: this tile's s = q @ k.T and softmax, and acc += p @ v of the tile before.")
+        for key in b.range(first + step, work.end_key, step, name="keys"):
+            self.k_slot.wait_full()
+            self._wait_to_issue()
+            s = self._issue_qk(queries)
+            self._issue_pv(previous)
+            self._let_next_issue()
+            wgmma.wait(b, pending=1)
+            self._release_keys()
+            weights, correction = self._softmax(work, key, s)
+            # This branch also keeps ptxas from moving the wait that follows it above the softmax.
+            with b.when(needs_rescale(correction.values()), "unchanged"):
+                wgmma.wait(b)
+                self.acc *= correction
+            wgmma.wait(b)
+            self._release(self.v_slot)
+            for k, fragments in weights.to_operands(dtype).items():
+                previous[k].set(fragments)
+
+        b.comment("Drain: acc += p @ v of the last tile.")
+        if not self.kernel.q_in_registers:
+            self._release(self.q_slot)
+        self._issue_pv(previous)
+        wgmma.wait(b)
+        self._release(self.v_slot)
+
+    def _stand_by(self, work: QueryTile, first: Value) -> None:
+        """With no rows of its own, a consumer only keeps its turns, and leaves the tensor cores free."""
+        b = self.b
+        self.q_slot.wait_full()
+        self._release(self.q_slot)
+        for key in b.range(first, work.end_key, self.tiles.tile_k, name="stand_by"):
+            self.k_slot.wait_full()
+            self._release_keys()
+            with b.when(key > first):
+                self._wait_to_issue()
+                self._let_next_issue()
+            if not self.p.latent:
+                self.v_slot.wait_full()
+            self._release(self.v_slot)
+
+    def _attend_in_turn(self, work: QueryTile, first: Value) -> None:
+        """Very wide heads leave room for only two stages, so each is given back before the next is needed."""
+        b, queries = self.b, self._queries()
+        for key in b.range(first, work.end_key, self.tiles.tile_k, name="keys"):
+            self.k_slot.wait_full()
+            self._wait_to_issue()
+            s = self._issue_qk(queries)
+            self._let_next_issue()
+            wgmma.wait(b)
+            self._release_keys()
+            weights, correction = self._softmax(work, key, s)
+            with b.when(needs_rescale(correction.values()), "unchanged"):
+                self.acc *= correction
+            self._issue_pv(weights.to_operands(self.p.dtype))
+            wgmma.wait(b)
+            self._release(self.v_slot)
+        self._release(self.q_slot)
+
+    def _queries(self) -> Mapping[int, Fragments | Descriptor]:
+        """The `a` operand by its first column. In registers it spares shared memory a third of its reads."""
+        tile, columns = self.kernel.q_tile, range(0, self.kernel.depth, 16)
+        self.q_slot.wait_full()
+        if not self.kernel.q_in_registers:
+            mine = Descriptor.of(tile if self.kernel.shares_rows else tile.row_slice(self.index * 64, 64))
+            return {k: mine.at(k=k) for k in columns}
+        reader = FragmentReader(self.b, tile, "a", 16, self.first_row)
+        return {k: reader.read(tile, k) for k in columns}
+
+    def _issue_qk(self, queries: Mapping[int, Fragments | Descriptor]) -> RegisterTile:
+        """Start s = q @ k.T. The tile may be read only after a `wgmma.wait`."""
+        b, keys = self.b, self.keys.stage(self.k_slot.stage)
+        s = RegisterTile.unset(b, f32, 16, self.tiles.tile_k)
+        wgmma.fence(b)
+        for k, q_operand in queries.items():
+            s.wgmma(self.qk_atom, q_operand, keys.at(k=k), accumulate=k > 0)
+        wgmma.commit(b)
+        return s
+
+    def _issue_pv(self, weights: Mapping[int, Fragments]) -> None:
+        """Start acc += p @ v."""
+        if not self.p.latent:
+            self.v_slot.wait_full()
+        values = self.values.stage(self.v_slot.stage, self.kernel.v_tile.nbytes)
+        wgmma.fence(self.b)
+        for k, p_fragments in weights.items():
+            self.acc.wgmma(self.pv_atom, p_fragments, values.at(k=k))
+        wgmma.commit(self.b)
+
+    def _softmax(self, work: QueryTile, key: Value, s: RegisterTile) -> tuple[RegisterTile, RowValues]:
+        """The tile's weights p, and the correction that `acc` needs before p @ v is added to it."""
+        s = s.map(self.scores.capped)
+        self.tiles.mask_tile(work, key, self.rows, s)
+        correction = self.softmax.update_max(s)
+        return self.softmax.weights(s), correction
+
+    def _release(self, slot: Slot) -> None:
+        slot.empty.arrive(where=self.b.lane == 0)
+        slot.advance()
+
+    def _release_keys(self) -> None:
+        """Latent keys are the values too, so they stay until those are released."""
+        if self.p.latent:
+            self.k_slot.advance()
+        else:
+            self._release(self.k_slot)
+
+    def _wait_to_issue(self) -> None:
+        self.kernel.may_issue[self.index].sync()
+
+    def _let_next_issue(self) -> None:
+        following = select(self.index == self.kernel.consumers - 1, 0, self.index + 1)
+        self.kernel.may_issue[following].arrive()
