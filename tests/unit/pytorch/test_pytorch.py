@@ -137,6 +137,21 @@ def test_the_compiler_knows_the_type_of_a_product(dtype, out_dtype, torch_device
     torch.library.opcheck(OPS.gemm, (a, b.T, out_dtype), test_utils="test_faketensor")
 
 
+def test_a_compiled_step_on_a_latent_fp8_cache_with_sinks(torch_device):
+    q, k, sinks = (torch.randn(shape, device=torch_device) for shape in [(1, 4, 48), (3, 1, 48), 4])
+    cache = torch.zeros(1, 1, 16, 48, device=torch_device, dtype=torch.float8_e4m3fn)
+    scale, slots = torch.full((1,), 0.25, device=torch_device), torch.arange(3, device=torch_device)
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def step(q, k, cache):
+        OPS.cache_write(k, None, cache, None, slots, k_scales=scale)
+        return OPS.decode_attention(q, cache, cache[..., :32], slots[2:] + 1, sinks=sinks, k_scales=scale)
+
+    y, keys = step(q.half(), k, cache), (k[:, 0] * 4).to(cache.dtype).float() / 4
+    weights = torch.cat([q[0] @ keys.T / 48**0.5, sinks[:, None]], 1).softmax(1)
+    assert_close(y[0], weights[:, :3] @ keys[:, :32])
+
+
 def test_a_bad_call_raises_our_error(torch_device):
     with pytest.raises(ptxgen.UsageError, match="weight must have shape"):
         OPS.rms_norm(torch.ones(8, 4, device=torch_device).T, torch.ones(7, device=torch_device))
