@@ -53,6 +53,10 @@ sanitize: $(VENV)/.installed-test
 		[ $$tool = racecheck ] || cases="$$cases or any_alignment"; \
 		compute-sanitizer --tool $$tool --error-exitcode 1 \
 			$(BIN)/python -m pytest -q -m gpu $(SANITIZED:%=tests/unit/matmul/%.py) -k "$$cases" || exit 1; \
+		compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$(BIN)/python -m pytest -q -m gpu tests/unit/attention/test_serving.py || exit 1; \
+		[ $$tool = racecheck ] || compute-sanitizer --tool $$tool --error-exitcode 1 \
+			$(BIN)/python -m pytest -q -m gpu tests/unit/moe || exit 1; \
 	done
 
 clean:

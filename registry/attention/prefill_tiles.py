@@ -203,7 +203,7 @@ class PrefillTiles(ABC):
         if p.hides_early_keys:
             first_key = clamped(self.masks.first_key(diagonal, start), keys)
             end_key = select(first_key < end_key, end_key, 0)
-        end_key = select(left == 0, 0, end_key) if self.packed else end_key
+        end_key = select(left == 0, 0, end_key) if self.packed or p.causal else end_key
         first_new_key = (keys - queries).view(s32) if p.mask else 0
         keys_seen = key_offset, first_key, end_key, diagonal, start, first_new_key
         return QueryTile(sequence, head, before + first_token, tokens, *keys_seen)

@@ -65,7 +65,7 @@ def test_keys_that_are_expanded_over_the_batch():
 def test_one_graph_serves_every_length(dtype):
     q, (k, v) = normal(1, 32, 128, dtype=dtype), normal(2, 1, 8, 20000, 128, dtype=dtype)
     seq_len, graph = indices(1), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         y = ops.decode_attention(q, k, v, seq_len)
     larger = normal(2, 32, 128, dtype=dtype)
     for length in (1, 17, 256, 257, 1000, 20000, 2, 4099):

@@ -46,7 +46,7 @@ def test_a_replayed_graph_reads_device_scalars_afresh_and_adds_in_place():
 
     step()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         step()
     for value in (1, 4):
         scale.fill_(value)

@@ -115,7 +115,7 @@ def test_a_launch_follows_torchs_current_stream(torch):
 def test_torchs_graph_keeps_our_module_and_workspace(torch):
     x, total = torch.ones(100, dtype=torch.int32, device="cuda"), kernels.total()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):  # with no warm-up
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):  # with no warm-up
         y = total(x=x + 1)
         kernels.total().bind(x=x, y=y)  # a module that is unloaded in the middle
         to_be_freed = kernels.affine().bind(

@@ -21,7 +21,7 @@ def test_a_replayed_layer_follows_new_routing(tokens):
         return routing, ops.moe(**tensors | routing, **formats)
 
     run()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         routing, y = run()
     logits.normal_()
     graph.replay()

@@ -52,7 +52,7 @@ def test_a_replayed_graph_draws_afresh_and_sees_new_settings(torch):
     logits = torch.zeros(4, 3001, device="cuda")
     temperature, counter = torch.ones(4, device="cuda"), torch.zeros(4, dtype=torch.int64, device="cuda")
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         tokens = ops.sample(logits, temperature, seed=1, counter=counter)
     for step in range(3):
         graph.replay()

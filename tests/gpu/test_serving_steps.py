@@ -67,7 +67,7 @@ def test_one_graph_serves_every_mix(heads, kv_heads, size, value_size, names):
     options = {name: options[name] for name in names.split()}
     step = {"causal": True, "q_offsets": offsets, "seq_len": lengths, "block_table": table}
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         y = ops.attention(q, k.transpose(1, 2), v.transpose(1, 2), **step, **options)
 
     for sequences in STEPS:

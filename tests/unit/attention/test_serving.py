@@ -85,6 +85,11 @@ def test_whole_tiles_beside_streamed_ones_repeat_their_bits(device):
     assert np.array_equal(first, second)
 
 
+@pytest.mark.parametrize("queries, sms", [(260, 4), (130, 3), (130, 5)])
+def test_every_tile_of_a_dense_batch_finds_a_place_in_a_pair(queries, sms, device):
+    Step(((queries, queries + 9),) * 3, "dense", heads=(1, 1)).run(on("sm_90a", device, sms), on_device=True)
+
+
 @pytest.mark.parametrize("page", [0, 2])
 def test_a_new_token_is_stored_before_a_balanced_decode(page, device):
     """The kernel for one sequence does it all in one launch, so it serves as the reference."""

@@ -96,7 +96,7 @@ def test_a_replayed_layer_follows_new_routing_and_repeats_its_bits(model, tokens
     ours, check = make(model, torch.float16, "cuda")
     x, graph = torch.randn(tokens, HIDDEN, dtype=torch.float16, device="cuda"), torch.cuda.CUDAGraph()
     ours(x)
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         y = ours(x)
     for _ in range(3):
         x.normal_()

@@ -195,7 +195,7 @@ def test_a_model_runs_in_a_cuda_graph(mode, torch_device):
         pytest.skip("graphs need a GPU")
     model, (ids, settings, counter) = Head().cuda(), head_arguments(8, torch_device)
     if mode == "capture":
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
             captured = model(ids, settings, counter)
     else:
         torch._dynamo.mark_static_address(counter)
