@@ -21,7 +21,7 @@ def _prefill(b: Builder, p: Prefill) -> None:
     if not p.tensor_cores:
         F32Prefill(b, p, schedule).emit()
     elif prefill_wgmma.suits(b, p):
-        prefill_wgmma.WgmmaPrefill(b, p, schedule).emit()
+        prefill_wgmma.emit(b, p, schedule)
     else:
         MmaPrefill(b, p, schedule).emit()
 

@@ -6,40 +6,13 @@ tile before, and the softmax runs while the latter still does. Between warpgroup
 barriers orders the issues, so that one's softmax runs during another's MMAs.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
-
 from ptxgen.blocks import wgmma
-from ptxgen.blocks.mbarrier import MBarrier
-from ptxgen.blocks.mma import WARPGROUP
-from ptxgen.blocks.pipeline import Ring, Slot, publish_barriers
-from ptxgen.blocks.tiles import SharedTile
-from ptxgen.blocks.tma import TmaDescriptor, elect, publish_writes
-from ptxgen.dtypes import u32
-from ptxgen.errors import UsageError
-from ptxgen.ptx import Builder, Index, Value, Var, minimum
-from ptxgen.registry.attention.mailbox import Mailbox
-from ptxgen.registry.attention.parameters import PLAN_BYTES, WARP_HEAD_DIM, Prefill, ServingStep
-from ptxgen.registry.attention.prefill_consumer import Consumer
-from ptxgen.registry.attention.prefill_tiles import PrefillTiles, QueryTile
-
-STAGES = 2
-REGISTERS = {2: (40, 232), 3: (32, 160)}
-"""The `setmaxnreg` counts of the producers and of the consumers, by the number of consumer warpgroups."""
-
-_LATENT_STAGES = 4
-_UNPAGED_BOX_ROWS = 32
-
-
-class Boxes(NamedTuple):
-    """A tile of keys or values is cut into TMA boxes that lie in one page, a lane to each."""
-
-    wanted: Index
-    """Those past the last key are left out. The mask hides whatever the stage holds there."""
-    first_key: Value
-    corner: Sequence[Index]
-    """Of this lane's box."""
+from ptxgen.blocks.pipeline import publish_barriers
+from ptxgen.ptx import Builder
+from ptxgen.registry.attention.parameters import Prefill
+from ptxgen.registry.attention.prefill_tiles import PrefillTiles
+from ptxgen.registry.attention.wgmma_consumer import Consumer
+from ptxgen.registry.attention.wgmma_rings import REGISTERS, PrefillRings
 
 
 def suits(b: Builder, p: Prefill) -> bool:
@@ -47,200 +20,27 @@ def suits(b: Builder, p: Prefill) -> bool:
     return b.supports("wgmma") and p.dtype == p.kv_dtype == p.operand_dtype and p.page_size % 8 == 0
 
 
-class WgmmaPrefill:
-    def __init__(self, b: Builder, p: Prefill, schedule: type[PrefillTiles]) -> None:
-        self.b, self.p, self.depth = b, p, p.head_dim + -p.head_dim % 16
-        width, value_width = (size + -size % 64 for size in (p.head_dim, p.value_size))
-        self.shares_rows = max(value_width, width - 128) > WARP_HEAD_DIM and value_width % 128 == 0
-        """Whether both consumers work out the same scores, so that each takes only half of the values."""
-        self.columns = value_width // 2 if self.shares_rows else p.value_size + -p.value_size % 16
-        tile_q, tile_k, stages = self._choose_tile(width, value_width)
-        self.tiles = tiles = schedule(b, p, tile_q, tile_k)
-        tiles.launch(WARPGROUP * (1 + self.consumers), is_persistent=True)
-
-        self.q_tile = SharedTile.declare(b, "queries", p.dtype, tile_q, width)
-        self.k_tile = self.v_tile = SharedTile.declare(b, "keys", p.dtype, tile_k, width, stages)
-        self.box_rows = math.gcd(p.page_size or _UNPAGED_BOX_ROWS * p.has_caches, tile_k)
-        self.q_map = self._declare_q_map()
-        self.k_map = self.v_map = TmaDescriptor.declare(
-            b, "k_map", tiles.caches.k, self.k_tile, self.box_rows
-        )
-        if not p.latent:
-            self.v_tile = SharedTile.declare(b, "values", p.dtype, tile_k, value_width, stages)
-            self.v_map = TmaDescriptor.declare(b, "v_map", tiles.caches.v, self.v_tile, self.box_rows)
-        depths = {"q": 1, "k": stages} | ({} if p.latent else {"v": stages})
-        self.rings = {
-            name: Ring.declare(b, name, n, consumers=4 * self.consumers) for name, n in depths.items()
-        }
-        self.landed = MBarrier.array(b, "landed", 1, 1) if tiles.packed or p.lengths or p.key_start else None
-        """Tells a producer itself that a tile of values has arrived, so that it can clear rows of it."""
-        self.may_issue = b.named_barrier(2 * WARPGROUP, count=self.consumers)
-        """The ping-pong: each consumer waits at its own barrier until the one before it arrives there."""
-        self.mailbox = Mailbox(b, 4 * self.consumers + 1) if isinstance(p, ServingStep) else None
-
-    def _choose_tile(self, width: int, value_width: int) -> tuple[int, int, int]:
-        """The rows, the keys and the stages."""
-        p, row_bytes = self.p, 2 * (width + value_width * (not self.p.latent))
-        tile_q = p.tile_q or (64 if self.shares_rows else 128)
-        room = self.b.target.shared_bytes - PLAN_BYTES - 2 * tile_q * width
-        sizes = (128, 96, 64, 32, 16)[2 * (self.columns > 128) :]
-        tile_k = p.tile_k or next((keys for keys in sizes if STAGES * keys * row_bytes <= room), 16)
-        self.consumers, registers = max(tile_q // 64, 2), self.columns // 2 + tile_k * 3 // 4
-        heights = (64,) if self.shares_rows else (128, 192)
-        if tile_q not in heights or tile_k % 16 or registers > REGISTERS[self.consumers][1] - 32:
-            raise UsageError(
-                f"`wgmma` prefill needs a tile_q of {' or '.join(map(str, heights))}, and a tile_k that is a "
-                f"multiple of 16 and small enough for the registers, not {tile_q} and {tile_k}."
-            )
-        spare = REGISTERS[self.consumers][1] - 40 - 16 * p.mask
-        self.q_in_registers = registers + self.depth // 4 <= spare and not self.shares_rows
-        return (
-            tile_q,
-            tile_k,
-            max(min(room // (tile_k * row_bytes), _LATENT_STAGES), STAGES) if p.latent else STAGES,
-        )
-
-    def _declare_q_map(self) -> TmaDescriptor:
-        """With several heads in a tile, a box takes them token by token."""
-        b, q, tile, tiles = self.b, self.tiles.q, self.q_tile, self.tiles
-        if tiles.heads == 1:
-            return TmaDescriptor.declare(b, "q_map", q, tile)
-        _, heads, tokens, size = q.shape
-        strides, box = [stride * q.dtype.bytes for stride in q.strides[1:3]], (tiles.heads, tiles.tile_tokens)
-        address = b.tensor_map("q_map", q, (size, heads, tokens), strides, (tile.panel_columns, *box), 128)
-        return TmaDescriptor(b, address, tile.rows)
-
-    def emit(self) -> None:
-        b, tiles = self.b, self.tiles
-        for tensor_map in (self.q_map, self.k_map, self.v_map):
-            tensor_map.prefetch(where=b.thread.x == 0)
-        self._clear_what_is_not_loaded()
-        publish_barriers(b)
-        b.release_next_kernel()
-        b.wait_for_previous_kernel()
-        tiles.plan()
-        group = wgmma.warpgroup_index(b)
-        producer_registers, consumer_registers = REGISTERS[self.consumers]
-        with b.when(group == 0, "consumers"):
-            b.comment("The producers.")
-            wgmma.set_registers(b, producer_registers, more=False)
-            with b.when(b.thread.x < 32):
-                self._produce_keys()
-            with b.when(b.thread.x // 32 == 1):
-                self._produce_values()
-        with b.otherwise():
-            b.comment("The consumers.")
-            wgmma.set_registers(b, consumer_registers, more=True)
-            Consumer(self, group - 1).emit()
-        tiles.launch_last()
-
-    def _clear_what_is_not_loaded(self) -> None:
-        """Rows after the last whole token, and boxes past the last key, still go through the MMAs."""
-        used = self.tiles.heads * self.tiles.tile_tokens
-        if used < self.q_tile.rows:
-            self._clear(self.q_tile, lambda row: row >= used, whole_cta=True)
-        if self.box_rows < self.k_tile.rows and not self.p.latent:
-            for stage in range(STAGES):
-                self._clear(self.k_tile.stage(stage), lambda row: None, whole_cta=True)
-
-    def each_work(self) -> Iterator[QueryTile]:
-        """For a whole warp. Tiles that are drawn from a counter come from the warp that drew them."""
-        return self.mailbox.receive() if self.mailbox else self.tiles.works(whole_cta=False)
-
-    def _produce_keys(self) -> None:
-        """And the queries, after the first keys. Latent keys are left to the warp for the values."""
-        b, tiles, q_slot, k_slot = self.b, self.tiles, self.rings["q"].slot(), self.rings["k"].slot()
-        works = tiles.works(whole_cta=False)
-        for work in self.mailbox.send(works) if self.mailbox else works:
-            first = tiles.first_tile_key(work)
-            with b.when(first < work.end_key):
-                if not self.p.latent:
-                    self._load_keys(k_slot, work, first)
-                q_slot.wait_empty()
-                with b.when(b.lane == 0):
-                    q_slot.full.arrive_expecting(
-                        self.q_tile.nbytes // tiles.tile_q * tiles.heads * tiles.tile_tokens
-                    )
-                    corner = (
-                        (tiles.outer(work), work.head, work.first_token)
-                        if tiles.heads == 1
-                        else (work.first_token, work.head)
-                    )
-                    self.q_map.load(self.q_tile, (*corner, 0), q_slot.full)
-                q_slot.advance()
-                if not self.p.latent:
-                    for key in b.range(first + tiles.tile_k, work.end_key, tiles.tile_k, name="keys"):
-                        self._load_keys(k_slot, work, key)
-
-    def _produce_values(self) -> None:
-        b, tiles, slot = self.b, self.tiles, self.rings["k" if self.p.latent else "v"].slot()
-        landed_phase = b.var(u32, 0)
-        for work in self.each_work():
-            for key in b.range(tiles.first_tile_key(work), work.end_key, tiles.tile_k, name="values"):
-                boxes = self._boxes(work, key)
-                if self.shares_rows:  # Two stages leave a load little time, so it should find its tile in L2.
-                    following = self._boxes(work, key + tiles.tile_k)
-                    with b.when(following.first_key < work.end_key):
-                        for box in self._own_box(self.v_tile, following):
-                            self.v_map.prefetch_to_l2(box, following.corner)
-                    b.sync_warp()
-                self._load_values(slot, work, key, boxes, landed_phase)
-
-    def _boxes(self, work: QueryTile, key: Value) -> Boxes:
-        """This comes before the wait for a free stage, which then hides the read of the block table."""
-        b, tiles, most = self.b, self.tiles, self.tiles.tile_k // self.box_rows
-        first = key + b.lane * self.box_rows if most > 1 else key
-        page = tiles.page(work, first, where=first < minimum(work.end_key, key + tiles.tile_k))
-        corner = (page, tiles.kv_head(work), tiles.caches.row(first) + work.key_offset, 0)
-        count = minimum((work.end_key - key + (self.box_rows - 1)) // self.box_rows, most) if most > 1 else 1
-        return Boxes(count, first, corner)
-
-    def _own_box(self, tile: SharedTile, boxes: Boxes) -> Iterator[SharedTile]:
-        """A branch for the lanes that have one."""
-        b, is_whole = self.b, tile.rows == self.box_rows
-        with b.when(elect(b) if is_whole else b.lane < boxes.wanted):
-            yield tile if is_whole else tile.row_slice(b.lane * self.box_rows, self.box_rows)
-
-    def _load(self, tensor_map: TmaDescriptor, tile: SharedTile, full: MBarrier, boxes: Boxes) -> None:
-        b = self.b
-        full.arrive_expecting(boxes.wanted * (tile.nbytes // tile.rows * self.box_rows), where=b.lane == 0)
-        for box in self._own_box(tile, boxes):
-            tensor_map.load(box, boxes.corner, full)
-        b.sync_warp()
-
-    def _load_keys(self, slot: Slot, work: QueryTile, key: Value) -> None:
-        boxes = self._boxes(work, key)
-        slot.wait_empty()
-        self._load(self.k_map, self.k_tile.stage(slot.stage), slot.full, boxes)
-        slot.advance()
-
-    def _load_values(self, slot: Slot, work: QueryTile, key: Value, boxes: Boxes, landed_phase: Var) -> None:
-        """Rows that no query sees may hold NaN, and 0 * NaN is NaN, so they are cleared once they arrive."""
-        b, tile = self.b, self.v_tile.stage(slot.stage)
-        slot.wait_empty()
-        if self.landed is None:
-            self._load(self.v_map, tile, slot.full, boxes)
-        else:
-            with b.when((key >= work.first_key) & (key + tile.rows <= work.end_key)):
-                self._load(self.v_map, tile, slot.full, boxes)
-            with b.otherwise():
-                self._load(self.v_map, tile, self.landed, boxes)
-                self.landed.wait(landed_phase & 1)
-                landed_phase += 1
-                self._clear(tile, lambda row: (key + row < work.first_key) | (key + row >= work.end_key))
-                slot.full.arrive(where=b.lane == 0)
-        slot.advance()
-
-    def _clear(
-        self, tile: SharedTile, is_unwanted: Callable[[Value], Value | None], whole_cta: bool = False
-    ) -> None:
-        """One warp, or the whole CTA, zeroes some rows."""
-        b = self.b
-        thread, threads = (b.thread.x, b.threads) if whole_cta else (b.lane, 32)
-        for row in b.range(thread // 8, tile.rows, threads // 8, name="clear"):
-            unseen = is_unwanted(row)
-            vector = tile.start + row * tile.panel_bytes + b.lane % 8 * 16
-            for panel in range(tile.columns // tile.panel_columns):
-                (vector + panel * tile.panel_stride).cast(u32).store([0] * 4, where=unseen)
-        publish_writes(b)
-        b.sync_warp()
+def emit(b: Builder, p: Prefill, schedule: type[PrefillTiles]) -> None:
+    kernel = PrefillRings(b, p, schedule)
+    tiles = kernel.tiles
+    for tensor_map in (kernel.q_map, kernel.k_map, kernel.v_map):
+        tensor_map.prefetch(where=b.thread.x == 0)
+    kernel.clear_what_is_not_loaded()
+    publish_barriers(b)
+    b.release_next_kernel()
+    b.wait_for_previous_kernel()
+    tiles.plan()
+    group = wgmma.warpgroup_index(b)
+    producer_registers, consumer_registers = REGISTERS[kernel.consumers]
+    with b.when(group == 0, "consumers"):
+        b.comment("The producers.")
+        wgmma.set_registers(b, producer_registers, more=False)
+        with b.when(b.thread.x < 32):
+            kernel.produce_keys()
+        with b.when(b.thread.x // 32 == 1):
+            kernel.produce_values()
+    with b.otherwise():
+        b.comment("The consumers.")
+        wgmma.set_registers(b, consumer_registers, more=True)
+        Consumer(kernel, group - 1).emit()
+    tiles.launch_last()

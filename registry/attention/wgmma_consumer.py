@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING
 
 from ptxgen.blocks import wgmma
 from ptxgen.blocks.mma import WARPGROUP, find_atom
@@ -15,15 +14,13 @@ from ptxgen.dtypes import f32, u32
 from ptxgen.ptx import Value, select
 from ptxgen.registry.attention.prefill_tiles import QueryTile
 from ptxgen.registry.attention.scores import Scores
-
-if TYPE_CHECKING:
-    from ptxgen.registry.attention.prefill_wgmma import WgmmaPrefill
+from ptxgen.registry.attention.wgmma_rings import PrefillRings
 
 
 class Consumer:
     """One consumer warpgroup. Its register tiles have the 16 rows that each warp holds of the 64."""
 
-    def __init__(self, kernel: "WgmmaPrefill", index: Value) -> None:
+    def __init__(self, kernel: PrefillRings, index: Value) -> None:
         b, p = kernel.b, kernel.p
         self.b, self.p, self.kernel, self.tiles, self.index = b, p, kernel, kernel.tiles, index
         self.q_slot, self.k_slot, self.v_slot = (
