@@ -74,8 +74,9 @@ def run(page, tmp_path):
 @each_page(lambda page: blocks(page, "python"))
 def test_the_examples_run(page, device, run, tmp_path):
     source = script_of(page, device)
-    if "import torch" in source and not importlib.util.find_spec("torch"):
-        pytest.skip("torch is not installed")
+    for package in ("torch", "transformers"):
+        if f"import {package}" in source and not importlib.util.find_spec(package):
+            pytest.skip(f"{package} is not installed")
     (script := tmp_path / f"{page.stem}_md.py").write_text(source, "utf-8")
     done = run(device, script)
     assert done.returncode == 0, done.stderr

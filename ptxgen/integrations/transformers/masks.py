@@ -1,0 +1,111 @@
+"""From transformers' masks to the options of `ops.attention`.
+
+transformers describes a mask by a function that models compose freely. So the mask is worked out once for all
+layers, and options are accepted only if they give the same mask back.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from transformers import MODEL_MAPPING
+from transformers.masking_utils import sdpa_mask
+
+from ptxgen import UsageError
+
+
+class VisibleKeys(NamedTuple):
+    start: torch.Tensor
+    end: torch.Tensor
+    """For each sequence. Under a causal mask, the last query is that of the key before `end`."""
+    causal: bool = False
+    window: int = 0
+    chunk: int = 0
+
+    @staticmethod
+    def unpadded(batch: int, queries: int, keys: int, causal: bool, device: Any) -> "VisibleKeys":
+        """As in torch's attention with no mask, a causal prompt starts at the first key."""
+        causal = causal and queries > 1
+        start = torch.zeros(batch, dtype=torch.int32, device=device)
+        return VisibleKeys(start, start + (queries if causal else keys), causal)
+
+    def as_mask(self, queries: int, keys: int) -> torch.Tensor:
+        start, end = self.start[:, None, None], self.end[:, None, None]
+        key = torch.arange(keys, device=start.device)
+        position = end + torch.arange(-queries, 0, device=start.device)[:, None]
+        sees = (key >= start) & (key <= position if self.causal else key < end)
+        if self.window:
+            sees &= key > position - self.window
+        if self.chunk:
+            sees &= (key - start) // self.chunk == (position - start) // self.chunk
+        return sees.expand(-1, queries, -1)
+
+    def packed(self) -> torch.Tensor:
+        """Only a tensor of four axes reaches the layers unchanged.
+
+        The options that are compiled into a kernel go in its shape, where they can be read with no wait for
+        the GPU, and under `torch.compile`.
+        """
+        columns = torch.stack([self.start, self.end, self.end][: 2 + self.causal], 1).int()
+        return columns[:, :, None, None].expand(-1, -1, 1 + self.window, 1 + self.chunk)
+
+    @staticmethod
+    def of(mask: torch.Tensor) -> "VisibleKeys":
+        """From what a layer is given: the result of `packed`, or a mask of the caller's own."""
+        if mask.ndim == 4 and mask.dtype == torch.int32 and mask.shape[1] in (2, 3):
+            _, columns, window, chunk = mask.shape
+            return VisibleKeys(mask[:, 0, 0, 0], mask[:, 1, 0, 0], columns == 3, window - 1, chunk - 1)
+        if mask.ndim != 4 or mask.shape[1] != 1:
+            raise _refusal(f"a mask of shape {tuple(mask.shape)}")
+        if mask.dtype == torch.bool:
+            return _recognised(mask[:, 0])
+        if not mask.is_floating_point() or ((mask != 0) & (mask > torch.finfo(mask.dtype).min)).any():
+            raise _refusal("a mask that adds a bias to the scores")
+        return _recognised(mask[:, 0] == 0)
+
+
+def create_mask(**described: Any) -> torch.Tensor:
+    """It is never None, since a layer that does not call our attention would then mask nothing."""
+    _require_interface(type(described.get("config")))
+    if (mask := sdpa_mask(**described)) is None:
+        causal = described.get("allow_is_causal_skip", True)
+        sizes = described["batch_size"], described["q_length"], described["kv_length"]
+        return VisibleKeys.unpadded(*sizes, causal, described.get("device")).packed()
+    is_padded = described.get("attention_mask") is not None
+    return _recognised(mask[:, 0], described.get("local_size") or 0, is_padded).packed()
+
+
+def _require_interface(config: type) -> None:
+    """transformers accepts our name for any model, even one whose layers do their own arithmetic."""
+    model = MODEL_MAPPING.get(config, None)
+    if not getattr(model, "_can_set_attn_implementation", lambda: True)():
+        raise UsageError(
+            f'{model.__name__} has attention of its own, so it cannot take attn_implementation="ptxgen".'
+        )
+
+
+def _recognised(mask: torch.Tensor, local_size: int = 0, is_padded: bool = False) -> VisibleKeys:
+    """With `is_padded`, queries after a sequence's last visible key are padding, and may see anything."""
+    batch, queries, keys = mask.shape
+    key, seen = torch.arange(keys, device=mask.device), mask.any(1)
+    start, end = key.where(seen, keys).amin(1), (key + 1).where(seen, 0).amax(1)
+    if torch.equal((span := VisibleKeys(start, end)).as_mask(queries, keys), mask):
+        return span
+    # Padding hides keys but moves no query, so the query that sees furthest ahead shows where they all are.
+    last_seen = keys - mask.any(0).flip(1).byte().argmax(1)
+    ends = last_seen + torch.arange(queries - 1, -1, -1, device=mask.device)
+    diagonal_end = ends.where(mask.any(2).any(0), 0).amax()
+    for window, chunk in dict.fromkeys([(local_size, 0), (0, local_size), (0, 0)]):
+        causal = VisibleKeys(start, diagonal_end.expand(batch), True, window, chunk)
+        found = causal.as_mask(queries, keys)
+        if is_padded:
+            found = found & (key < end[:, None, None])
+        if diagonal_end <= keys and torch.equal(found, mask):
+            return causal
+    raise _refusal("this mask, which may have padding between tokens, packed sequences or blocks of images")
+
+
+def _refusal(what: str) -> UsageError:
+    return UsageError(
+        f'attn_implementation="ptxgen" cannot express {what}. It takes full, causal, sliding and chunked '
+        'masks with padding at either end. Pad on the left to generate, or use "sdpa".'
+    )
