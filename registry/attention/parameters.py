@@ -212,6 +212,7 @@ class CacheWrite(NewTokens):
 
 @dataclass(frozen=True)
 class Decode(Scoring, NewTokens):
+    head_dim: int = count(128, "Elements in a head.", at_most=WARP_HEAD_DIM)
     max_seq_len: int = count(4096, "The maximum number of keys in a sequence.")
     indirect: bool = flag(True, "Read `seq_len` on the device, so that one CUDA graph serves every token.")
     append: bool = flag(False, "Take the new token's `k` and `v`, and store them as key seq_len - 1.")
@@ -233,10 +234,10 @@ class Decode(Scoring, NewTokens):
             "key_start": self.key_start,
         }
         self.refuse_other_indices(seq_len=True, **indices)
-        if self.head_dim > WARP_HEAD_DIM or self.page_size % PAGE_MULTIPLE:
+        if self.page_size % PAGE_MULTIPLE:
             raise UsageError(
-                f"this kernel takes a head_dim of at most {WARP_HEAD_DIM}, and a page_size that is a "
-                f"multiple of {PAGE_MULTIPLE}. BatchAttention with layout=decode takes others."
+                f"this kernel's page_size must be a multiple of {PAGE_MULTIPLE}. "
+                "BatchAttention with layout=decode takes smaller pages."
             )
 
 

@@ -33,7 +33,7 @@ def test_check_shows_one_changed_instruction_and_masks_the_renumbering(run, sour
     run(f"emit --target sm_90a {source}")
     (path,) = Path().rglob("*.ptx")
     older, _ = attention(added_at=100)
-    older = re.sub(r"([%$])producer_", r"\1loader_", older)
+    older = re.sub(r"([%$])producers_", r"\1loader_", older)
     assert len(set(older.splitlines()) - set(path.read_text().splitlines())) > 20
     path.write_text(older)
     shown = run(f"emit --target sm_90a {source} --check", code=1).stderr.splitlines()

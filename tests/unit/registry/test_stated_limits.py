@@ -73,7 +73,6 @@ def test_the_largest_epilogues(make, limit, result):
         ("ArgMax", "length", 2**30),
         ("BatchedArgMax", "length", 2**30),
         ("Sample", "vocab_size", 2**30),
-        ("FlashAttention", "head_dim", 256),
         ("DecodeAttention", "head_dim", 256),
     ],
 )
@@ -82,6 +81,15 @@ def test_the_largest_rows(name, size, limit, target):
     assert ptxgen.build(name, target=target, **{size: limit}).manifest["parameters"][size] == limit
     with pytest.raises(UsageError, match=f"to {limit}"):
         ptxgen.build(name, target=target, **{size: limit + 1})
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_90a"])
+def test_the_widest_heads(target):
+    widest = {"head_dim": 576, "value_dim": 512, "latent": True}
+    assert ptxgen.build("FlashAttention", target=target, **widest).manifest["parameters"]["head_dim"] == 576
+    for name in ("head_dim", "value_dim"):
+        with pytest.raises(UsageError, match=f"to {widest[name]}"):
+            ptxgen.build("FlashAttention", target=target, **widest | {name: widest[name] + 8})
 
 
 @pytest.mark.parametrize(("name", "size"), [("FlashAttention", "kv_len"), ("DecodeAttention", "capacity")])
