@@ -16,7 +16,7 @@ from typing import NamedTuple
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
 from ptxgen.blocks.register_tile import ColumnValues, RegisterTile, RowValues
 from ptxgen.dtypes import f32, pred
-from ptxgen.ptx import Builder, Operand, Value, exp2, fma, log2, maximum, minimum, reciprocal, select
+from ptxgen.ptx import Builder, Operand, Value, Var, exp2, fma, log2, maximum, minimum, reciprocal, select
 from ptxgen.ptx.functions import WHOLE_WARP
 
 EMPTY_MAX = -3e38
@@ -115,6 +115,11 @@ class RowSoftmax:
 
     def __init__(self, b: Builder, rows: int, scale: Operand = 1.0) -> None:
         self._rows = OnlineSoftmax(b, range(0, rows, 8), scale, lanes=4, lazy=True)
+
+    @property
+    def state(self) -> list[Var]:
+        """All that this thread keeps from tile to tile."""
+        return [*self._rows.row_max.values(), *self._rows.row_sum.values()]
 
     def update_max(self, s: RegisterTile) -> RowValues:
         return RowValues({row: self._rows.update_max(row, s.row(row)) for row in s.rows})

@@ -8,7 +8,8 @@ Every CTA works out the same plan from the lengths, and then draws *items* from 
   into equal *ranges*, each an item. A tile that a cut splits leaves partial results, which a second launch
   merges in the order of the keys. So the bits do not depend on which CTA drew what.
 
-Where a KV head has more query heads than a tile has rows, a *gang* of items takes the same range.
+Where a KV head's query heads, for a draft's tokens, need more rows than a tile has, a *gang* of items takes the
+same range, and so shares it in L2.
 """
 
 from collections.abc import Iterator
@@ -21,13 +22,15 @@ from ptxgen.dtypes import s32, u32
 from ptxgen.expr import MULTIPROCESSORS, at_least
 from ptxgen.ptx import Builder, Pointer, Value, maximum, minimum, select, shuffle
 from ptxgen.registry.attention.buffers import clamped
-from ptxgen.registry.attention.parameters import Prefill
-from ptxgen.registry.attention.prefill_tiles import WHOLE, Extents, PrefillTiles, QueryTile
+from ptxgen.registry.attention.parameters import Prefill, ServingStep
+from ptxgen.registry.attention.prefill_tiles import RASTER_KV_HEADS, WHOLE, Extents, PrefillTiles, QueryTile
 from ptxgen.registry.attention.splits import Header, Splits
 
 _START_COST = 1
 """What starting and ending a tile takes, in key tiles."""
 _LEAST_SHARE = 2
+_RASTER_BYTES = 20 << 20
+"""Each half of an H100's L2 has 25 MB, and keeps its own copy of what its SMs read."""
 _CTAS_PER_SM = 2
 """Of the kernels that are not built to fill an SM."""
 
@@ -46,7 +49,8 @@ class Load(NamedTuple):
 class BalancedTiles(PrefillTiles):
     def __init__(self, b: Builder, p: Prefill, tile_q: int, tile_k: int) -> None:
         super().__init__(b, p, tile_q, tile_k)
-        self.heads = max(n for n in range(1, tile_q + 1) if p.group % n == 0)
+        assert isinstance(p, ServingStep)
+        self.heads = max(n for n in range(1, max(tile_q // p.draft, 1) + 1) if p.group % n == 0)
         self.gang = p.group // self.heads
 
     def launch(self, threads: int, is_persistent: bool) -> None:
@@ -132,6 +136,15 @@ class BalancedTiles(PrefillTiles):
             high.set(middle, where=~reached)
         return low, self._table[low, column].load()
 
+    def _raster_kv_heads(self, extents: Extents) -> Value:
+        """As many as leave the keys and values of a raster group in L2."""
+        p, chosen = self.p, self.b.value(1)
+        row_bytes = (p.head_dim + p.value_size * (not p.latent)) * p.kv_dtype.bytes
+        for heads in range(2, RASTER_KV_HEADS + 1):
+            if p.n_kv_heads % heads == 0:
+                chosen = select(extents.keys <= _RASTER_BYTES // (heads * row_bytes), heads, chosen)
+        return chosen
+
     def _work(
         self, is_whole: Value, worker: Value, at: Value, end: Value, share: Value, leads: Value
     ) -> tuple[QueryTile, Value, Value]:
@@ -141,7 +154,7 @@ class BalancedTiles(PrefillTiles):
         """
         p, (sequence, start) = self.p, self._sequence_at(at, select(is_whole, 0, 1))
         extents = self.extents(sequence)
-        load, raster = self._load(extents), select(is_whole, self.raster_heads // self.heads, 1)
+        load, raster = self._load(extents), select(is_whole, self._raster_kv_heads(extents) * self.gang, 1)
         each = select(is_whole, 1, load.key_tiles + _START_COST)
         index = (at - start) // each
         raster_group = index // (raster * load.tiles)

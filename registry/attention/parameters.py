@@ -302,3 +302,6 @@ class ServingStep(Prefill):
         "decode's caches. decode: the same, with one query a sequence.",
         ("packed", "cache", "decode"),
     )
+    draft: int = count(
+        1, "The usual queries of a sequence. A tile takes no more heads than leave rows for them.", at_most=16
+    )

@@ -13,6 +13,7 @@ from ptxgen.registry.attention.parameters import Prefill
 from ptxgen.registry.attention.prefill_tiles import PrefillTiles
 from ptxgen.registry.attention.wgmma_consumer import Consumer
 from ptxgen.registry.attention.wgmma_rings import REGISTERS, PrefillRings
+from ptxgen.registry.attention.wgmma_wide import WideConsumer
 
 
 def suits(b: Builder, p: Prefill) -> bool:
@@ -42,5 +43,5 @@ def emit(b: Builder, p: Prefill, schedule: type[PrefillTiles]) -> None:
     with b.otherwise():
         b.comment("The consumers.")
         wgmma.set_registers(b, consumer_registers, more=True)
-        Consumer(kernel, group - 1).emit()
+        (WideConsumer if kernel.shares_rows else Consumer)(kernel, group - 1).emit()
     tiles.launch_last()

@@ -8,10 +8,11 @@ from ptxgen.blocks.mma import WARPGROUP, find_atom
 from ptxgen.blocks.online_softmax import RowSoftmax, needs_rescale
 from ptxgen.blocks.pipeline import Slot
 from ptxgen.blocks.register_tile import FragmentReader, Fragments, RegisterTile, RowValues
+from ptxgen.blocks.tiles import SharedTile
 from ptxgen.blocks.tma import finish_reads
 from ptxgen.blocks.wgmma import Descriptor
 from ptxgen.dtypes import f32, u32
-from ptxgen.ptx import Value, select
+from ptxgen.ptx import Index, Value, select
 from ptxgen.registry.attention.prefill_tiles import QueryTile
 from ptxgen.registry.attention.scores import Scores
 from ptxgen.registry.attention.wgmma_rings import PrefillRings
@@ -28,30 +29,32 @@ class Consumer:
         )
         self.qk_atom = find_atom(f"m64n{self.tiles.tile_k}k16", p.dtype)
         self.pv_atom = find_atom(f"m64n{kernel.columns}k16", p.dtype)
-        warp, values = (b.thread.x - WARPGROUP) // 32, kernel.v_tile
-        self.first_row, self.left = warp * 16, index * kernel.columns if kernel.shares_rows else 0
-        if kernel.shares_rows:
-            self.first_row, values = (
-                warp % 4 * 16,
-                values.panels(index * (kernel.columns // 64), kernel.columns),
-            )
+        self.first_row, self.left, values = self._own_part()
         self.keys, self.values = Descriptor.of(kernel.k_tile), Descriptor.of(values, transposed=True)
         self.rows = RowValues({row: self.first_row + b.lane // 4 + row for row in (0, 8)})
         self.scores = Scores(p)
 
+    def _own_part(self) -> tuple[Value, Index, SharedTile]:
+        """This warp's first row of the result, its first column, and the values for its columns."""
+        return (self.b.thread.x - WARPGROUP) // 32 * 16, 0, self.kernel.v_tile
+
     def emit(self) -> None:
-        b, tiles = self.b, self.tiles
         # The last consumer's arrival lets consumer 0 issue first.
-        with b.when(self.index == self.kernel.consumers - 1):
+        with self.b.when(self.index == self.kernel.consumers - 1):
             self._let_next_issue()
+        self._each_tile()
+        # That extra arrival is still unmatched, so consumer 0 completes the barrier before the CTA exits.
+        with self.b.when(self.index == 0):
+            self._wait_to_issue()
+
+    def _each_tile(self) -> None:
+        b, tiles = self.b, self.tiles
         for work in self.kernel.each_work():
             self.softmax = RowSoftmax(b, 16, self.scores.scale)
             self.acc = RegisterTile.zeros(b, f32, 16, self.kernel.columns)
             first = tiles.first_tile_key(work)
             with b.when(first < work.end_key):
-                if self.kernel.shares_rows:
-                    self._attend_in_turn(work, first)
-                elif self.kernel.mailbox is None:
+                if self.kernel.mailbox is None or self.kernel.shares_rows:
                     self._attend(work, first)
                 else:
                     with b.when(self.index * 64 < work.tokens * tiles.heads):
@@ -60,9 +63,6 @@ class Consumer:
                         self._stand_by(work, first)
             b.comment("Epilogue: y = acc / row_sum.")
             tiles.store_tile(work, self.rows, self.softmax, self.acc, self.left)
-        # That extra arrival is still unmatched, so consumer 0 completes the barrier before the CTA exits.
-        with b.when(self.index == 0):
-            self._wait_to_issue()
 
     def _attend(self, work: QueryTile, first: Value) -> None:
         b, dtype, step = self.b, self.p.dtype, self.tiles.tile_k
@@ -119,24 +119,6 @@ class Consumer:
             if not self.p.latent:
                 self.v_slot.wait_full()
             self._release(self.v_slot)
-
-    def _attend_in_turn(self, work: QueryTile, first: Value) -> None:
-        """Very wide heads leave room for only two stages, so each is given back before the next is needed."""
-        b, queries = self.b, self._queries()
-        for key in b.range(first, work.end_key, self.tiles.tile_k, name="keys"):
-            self.k_slot.wait_full()
-            self._wait_to_issue()
-            s = self._issue_qk(queries)
-            self._let_next_issue()
-            wgmma.wait(b)
-            self._release_keys()
-            weights, correction = self._softmax(work, key, s)
-            with b.when(needs_rescale(correction.values()), "unchanged"):
-                self.acc *= correction
-            self._issue_pv(weights.to_operands(self.p.dtype))
-            wgmma.wait(b)
-            self._release(self.v_slot)
-        self._release(self.q_slot)
 
     def _queries(self) -> Mapping[int, Fragments | Descriptor]:
         """The `a` operand by its first column. In registers it spares shared memory a third of its reads."""

@@ -39,7 +39,8 @@ class PrefillRings:
         self.b, self.p, self.depth = b, p, p.head_dim + -p.head_dim % 16
         width, value_width = (size + -size % 64 for size in (p.head_dim, p.value_size))
         self.shares_rows = max(value_width, width - 128) > WARP_HEAD_DIM and value_width % 128 == 0
-        """Whether both consumers work out the same scores, so that each takes only half of the values."""
+        """Whether both consumers have the same queries, so that each takes only half of the values."""
+        self._needs_room = self.shares_rows and not (p.latent and width > value_width)
         self.columns = value_width // 2 if self.shares_rows else p.value_size + -p.value_size % 16
         tile_q, tile_k, stages = self._choose_tile(width, value_width)
         self.tiles = tiles = schedule(b, p, tile_q, tile_k)
@@ -55,6 +56,8 @@ class PrefillRings:
         if not p.latent:
             self.v_tile = SharedTile.declare(b, "values", p.dtype, tile_k, value_width, stages)
             self.v_map = TmaDescriptor.declare(b, "v_map", tiles.caches.v, self.v_tile, self.box_rows)
+        self.weights = b.shared("weights", p.dtype, (tile_q, tile_k), align=16) if self._needs_room else None
+        """Where consumers that share their rows hand over p, unless latent keys have a panel to spare."""
         depths = {"q": 1, "k": stages} | ({} if p.latent else {"v": stages})
         self.rings = {
             name: Ring.declare(b, name, n, consumers=4 * self.consumers) for name, n in depths.items()
@@ -69,9 +72,10 @@ class PrefillRings:
         """The rows, the keys and the stages."""
         p, row_bytes = self.p, 2 * (width + value_width * (not self.p.latent))
         tile_q = p.tile_q or (64 if self.shares_rows else 128)
-        room = self.b.target.shared_bytes - PLAN_BYTES - 2 * tile_q * width
-        sizes = (128, 96, 64, 32, 16)[2 * (self.columns > 128) :]
-        tile_k = p.tile_k or next((keys for keys in sizes if STAGES * keys * row_bytes <= room), 16)
+        room = self.b.target.shared_bytes - PLAN_BYTES - 2 * tile_q * width - 2048 * self.shares_rows
+        sizes, handed_over = (128, 96, 64, 32, 16)[2 * (self.columns > 128) :], 2 * tile_q * self._needs_room
+        tile_k = p.tile_k or next((n for n in sizes if n * (STAGES * row_bytes + handed_over) <= room), 16)
+        room -= tile_k * handed_over
         self.consumers, registers = max(tile_q // 64, 2), self.columns // 2 + tile_k * 3 // 4
         heights = (64,) if self.shares_rows else (128, 192)
         if tile_q not in heights or tile_k % 16 or registers > REGISTERS[self.consumers][1] - 32:

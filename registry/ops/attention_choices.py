@@ -20,6 +20,9 @@ from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
 
 Options = dict[str, Hashable]
 
+_LONGEST_DRAFT = 8
+_LOWEST_TILE = 64
+
 
 def _need(call: Call, wanted: bool, condition: str, *names: str) -> None:
     """These arrays must be there if `wanted`, and not otherwise."""
@@ -103,6 +106,8 @@ def choose_prefill(
         call.dtype("mask", (u8,))
     batch = shape[0] if one_query else math.prod(call["q_offsets"].shape) - 1 if "q_offsets" in call else 0
     is_planned = 0 < batch <= MAX_PLANNED_BATCH and 0 not in (*shape, *call["k"].shape)
+    if is_planned:
+        options |= _draft(shape[0], batch, heads // call["k"].shape[1])
     return "BatchAttention" if is_planned else "FlashAttention", options | {
         "head_dim": shape[-1],
         "value_dim": value_dim * (value_dim != shape[-1]),
@@ -116,6 +121,12 @@ def choose_prefill(
         "causal": causal,
         "mask": "mask" in call,
     }
+
+
+def _draft(tokens: int, batch: int, group: int) -> Options:
+    """Drafts of one length show in the shapes. It is only a hint, and few heads have no use for it."""
+    each, left_over = divmod(tokens, batch)
+    return {} if left_over or each > _LONGEST_DRAFT or each * group <= _LOWEST_TILE else {"draft": each}
 
 
 def _dense(call: Call) -> tuple[Options, tuple[int, ...], int]:

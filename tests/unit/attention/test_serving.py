@@ -58,6 +58,8 @@ MLA = {"sequences": ((1, 150), (2, 40)), "heads": (4, 1), "latent": True, "sizes
     [
         ("sm_90a", MLA | {"dtype": BF16}),
         ("sm_90a", MLA | {"heads": (128, 1), "layout": "decode", "sequences": ((1, 130),)}),
+        ("sm_90a", MLA | {"heads": (20, 1), "sequences": ((4, 200), (4, 70))}),
+        ("sm_90a", MLA | {"sizes": (512, 512), "sinks": True}),
         ("sm_90a", MLA | {"sizes": (320, 256), "page": 0}),
         ("sm_90a", MLA | {"fp8": "one", "layout": "decode"}),
         ("sm_75", MLA),
