@@ -6,7 +6,7 @@ from dataclasses import fields
 from ptxgen.blocks.pipeline import Ring
 from ptxgen.blocks.vectors import load_words, store_words
 from ptxgen.dtypes import s32, u32
-from ptxgen.ptx import Builder, Value
+from ptxgen.ptx import Builder, Value, shuffle
 from ptxgen.registry.attention.prefill_tiles import QueryTile
 
 _DEPTH = 2
@@ -46,7 +46,10 @@ class Mailbox:
         b, slot = self.b, self._ring.slot()
         with b.loop("tiles") as leave:
             slot.wait_full()
-            *words, has_tile = load_words(self._letters[slot.stage], len(_NAMES) + 1)
+            # Shuffles tell ptxas that the lanes agree. It then keeps the main loop's counters and
+            # descriptors in uniform registers, where `wgmma` takes them from.
+            letter = load_words(self._letters[slot.stage], len(_NAMES) + 1)
+            *words, has_tile = (shuffle(word, 0) for word in letter)
             leave(has_tile == 0)
             b.sync_warp()
             slot.empty.arrive(where=b.lane == 0)

@@ -19,18 +19,24 @@ _PREFETCH_BYTES = 96_000
 """What an SM brings into L2 while it waits for earlier kernels."""
 _WARP_COPIES = 8192
 """The most bytes of a stage that one warp copies by itself."""
+_CONVERTERS = 4
 
 
 class Roles(NamedTuple):
     threads: int
     copiers: int
-    """Those of them, the last ones, that fill the planes which do not come by TMA."""
+    """How many fill a stage's planes that do not come by TMA."""
+    rotation: int = 1
+    """How many such sets of threads, the last ones, take the k-tiles in rotation."""
 
     @staticmethod
     def of(stages: Stages, c: GemmConfig) -> "Roles":
         """A lone warp leaves room for more CTAs, but only a warpgroup can hand over its registers."""
         if isinstance(stages.x, ConvertedRows):  # It waits for its loads, so TMA gets a warp of its own.
-            return Roles(32 + WARPGROUP, WARPGROUP)
+            # Most experts have one token, so it is k-tiles that the warps share out. A warp that skipped
+            # more than a ring's length could not tell a barrier's phases apart.
+            warps = _CONVERTERS if c.stages >= _CONVERTERS else 2
+            return Roles(32 + 32 * warps, 32, warps)
         threads = 32 if c.blocks > 1 and stages.copied_bytes <= _WARP_COPIES else WARPGROUP
         return Roles(threads, threads)
 
@@ -85,8 +91,8 @@ class Producer:
 
     def run(self, is_first_warp: Value, works: Callable[[], Iterator[Work]]) -> None:
         """All the producer warps call this."""
-        b, (threads, copiers) = self.b, self.roles
-        copier = b.thread.x - (b.threads - copiers)
+        b, (threads, copiers, rotation) = self.b, self.roles
+        copier = b.thread.x - (b.threads - copiers * rotation)
         if not self.stages.takes_tma and copiers == threads:
             self._produce(works(), self.loaded, self.copied, copier)
             return
@@ -95,7 +101,7 @@ class Producer:
                 self._produce(works(), self.loaded, [])
         if self.copied:
             with b.when(~is_first_warp):
-                self._produce(works(), [], self.copied, copier)
+                self._convert(works(), copier // 32)
 
     def _parts(self, works: Iterator[Work]) -> Iterator[Work]:
         return (part for work in works for part in self.schedule.parts(work))
@@ -122,11 +128,7 @@ class Producer:
                         for plane in loaded:
                             plane.load(work, k_tile, slot.stage, slot.full)
                 if copied:
-                    for plane in copied:
-                        plane.copy(work, k_tile, slot.stage)
-                    # One arrival waits for this thread's `cp.async`s, and the other publishes its stores.
-                    slot.full.arrive_after_copies()
-                    slot.full.arrive()
+                    self._copy(work, k_tile, slot)
                 slot.advance()
                 if x_slot is not slot:
                     with b.when(leads if x.takes_tma else None):
@@ -139,6 +141,34 @@ class Producer:
             for _ in b.range(self.config.stages, name="drain"):
                 slot.wait_empty()
                 slot.advance()
+
+    def _convert(self, works: Iterator[Work], warp: Value) -> None:
+        """The slot is always at this warp's next k-tile, which is `ahead` of the next work's first."""
+        b, slot, rotation = self.b, self.ring.slot(), self.roles.rotation
+        b.comment("Converters: each warp fills x for one k-tile in a few")
+        for plane in self.copied:
+            plane.use_copies(b.lane, 32)
+        ahead = b.var(u32, warp)
+        slot.skip(warp)
+        for work in self._parts(works):
+            first = ahead + work.first_k_tile
+            with b.when(first < work.end_k_tile):
+                for plane in self.copied:
+                    plane.begin(work)
+                for k_tile in b.range(first, work.end_k_tile, rotation, name="convert"):
+                    slot.wait_empty()
+                    self._copy(work, k_tile, slot)
+                    slot.skip(rotation)
+            ahead.set((first - work.end_k_tile) % rotation)
+        commit_copies(b)
+        wait_for_copies(b)
+
+    def _copy(self, work: Work, k_tile: Value, slot: Slot) -> None:
+        for plane in self.copied:
+            plane.copy(work, k_tile, slot.stage)
+        # One arrival waits for this thread's `cp.async`s, and the other publishes its stores.
+        slot.full.arrive_after_copies()
+        slot.full.arrive()
 
     def _bring_x_parts(self, work: Work, k_tile: Value, slot: Slot) -> None:
         x = self.stages.x
