@@ -55,6 +55,11 @@ FAMILIES: dict[str, list[General]] = {
         General("CacheWrite"),
         General("KvCacheScatter", "KvCacheScatterIndirect"),
     ],
+    "Linear attention": [
+        General("GatedDeltaRule"),
+        General("ChunkedGatedDeltaRule"),
+        General("CausalConv1d"),
+    ],
     "Normalisation": [
         General("RmsNorm", "VectorizedRmsNorm BatchedVectorizedRmsNorm PreciseRmsNorm PerHeadRmsNorm"),
         General("FusedResidualRmsNorm", "BatchedFusedResidualRmsNorm"),

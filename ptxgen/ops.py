@@ -4,6 +4,7 @@ from ptxgen.registry.ops.activations import quantize
 from ptxgen.registry.ops.attention import attention, cache_write, decode_attention
 from ptxgen.registry.ops.experts import moe
 from ptxgen.registry.ops.gemm import gemm
+from ptxgen.registry.ops.linear_attention import causal_conv1d, gated_delta_rule
 from ptxgen.registry.ops.norms import layer_norm, rms_norm, softmax
 from ptxgen.registry.ops.pointwise import elementwise, rope, swiglu
 from ptxgen.registry.ops.routing import linear_route, route
@@ -15,9 +16,11 @@ __all__ = [
     "argmax",
     "attention",
     "cache_write",
+    "causal_conv1d",
     "decode_attention",
     "elementwise",
     "embedding",
+    "gated_delta_rule",
     "gemm",
     "layer_norm",
     "linear",

@@ -23,6 +23,7 @@ _FAMILIES: tuple[str, ...] = (
     "quantize",
     "sampling",
     "attention",
+    "linear_attention",
     "matmul.variants.gemm",
     "matmul.variants.quantized",
     "moe",

@@ -111,6 +111,11 @@ class KernelType(StrEnum):
     FUSED_RESIDUAL_RMS_NORM = "FusedResidualRmsNorm"
     BATCHED_FUSED_RESIDUAL_RMS_NORM = "BatchedFusedResidualRmsNorm"
 
+    # Linear attention
+    CAUSAL_CONV1D = "CausalConv1d"
+    GATED_DELTA_RULE = "GatedDeltaRule"
+    CHUNKED_GATED_DELTA_RULE = "ChunkedGatedDeltaRule"
+
     # RoPE
     ROPE = "Rope"
     ROPE_INDIRECT = "RopeIndirect"

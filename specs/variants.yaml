@@ -97,6 +97,11 @@ kernels:
   - {kernel: BatchAttention, seq_len: 70, head_dim: 64, n_heads: 6, n_kv_heads: 2, batch_size: 3, causal: true, page_size: 16}
   - {kernel: CacheWrite, tokens: 5, head_dim: 72, n_heads: 6, n_kv_heads: 2, queries: true, rope: plain, qk_norm: true}
 
+  # Linear attention
+  - {kernel: CausalConv1d, channels: 100, tokens: 40, batch_size: 5, offsets_dtype: s32, slots_dtype: s32, bias_dtype: bf16}
+  - {kernel: GatedDeltaRule, tokens: 2, k_heads: 1, v_heads: 2, k_dim: 24, v_dim: 40, conv_width: 4, a_log_dtype: f32, dt_bias_dtype: f32, gate_activation: silu, norm_weight_dtype: f32}
+  - {kernel: ChunkedGatedDeltaRule, tokens: 40, k_heads: 1, v_heads: 1, k_dim: 16, v_dim: 32, chunk_size: 32}
+
   # RMSNorm
   - {kernel: RmsNorm, hidden_size: 896, epsilon: 1e-5}
   - {kernel: VectorizedRmsNorm, hidden_size: 896, epsilon: 1e-5}

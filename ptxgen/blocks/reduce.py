@@ -29,9 +29,9 @@ def warp_reduce(value: Value, combine: Combine = operator.add, lanes: int = 32, 
     return value
 
 
-def warp_scan(value: Value, lane: Value, combine: Combine = operator.add) -> Value:
-    """An inclusive prefix scan over the lanes. The whole warp must take part."""
-    for distance in (1, 2, 4, 8, 16):
+def warp_scan(value: Value, lane: Value, combine: Combine = operator.add, stride: int = 1) -> Value:
+    """An inclusive prefix scan over the lanes that are `stride` apart. The whole warp must take part."""
+    for distance in (1, 2, 4, 8, 16)[stride.bit_length() - 1 :]:
         value = select(lane >= distance, combine(shuffle(value, (lane - distance) & 31), value), value)
     return value
 

@@ -102,9 +102,12 @@ class FragmentReader:
         """The 32 bytes from element `k`."""
         return self._read(tile, k, range(0, self.rows, 16))
 
-    def read_in_steps(self, tile: SharedTile, k: int) -> Iterator[Fragments]:
-        """As `read`, but one `ldmatrix` at a time, so that a wide operand is never in registers at once."""
-        return (self._read(tile, k, [row]) for row in range(0, self.rows, 16))
+    def read_in_steps(self, tile: SharedTile, k: int, first: int = 0) -> Iterator[Fragments]:
+        """As `read`, but one `ldmatrix` at a time, so that a wide operand is never in registers at once.
+
+        The rows before `first` are left out, as the zeros of a triangular matrix can be.
+        """
+        return (self._read(tile, k, [row]) for row in range(first, self.rows, 16))
 
     def _read(self, tile: SharedTile, k: int, rows: Sequence[int]) -> Fragments:
         corners = {row: (row, k) if self.k_major else (k, row) for row in rows}

@@ -112,6 +112,7 @@ _ROUTING = (
 _SCALES = "float? k_scale=None, float? v_scale=None"
 _DEVICE_SCALES = "Tensor? k_scales=None, Tensor? v_scales=None"
 _SINKS_AND_STARTS = "Tensor? sinks=None, Tensor? key_start=None, int chunk=0"
+_SEQUENCES = "Tensor? offsets=None, Tensor? slots=None"
 _ROPE = (
     "int? rotary_size=None, Tensor? factors=None, float magnitude=1.0, int[]? sections=None,"
     " bool interleave_sections=False"
@@ -230,6 +231,20 @@ _define(
     f" {_DEVICE_SCALES}) -> Tensor",
     _with_device_scales(ops.decode_attention),
     lambda q, v_cache, **_: _as_wide_as(q, v_cache),
+)
+_define(
+    'causal_conv1d(Tensor x, Tensor weight, Tensor(a!) state, Tensor? bias=None, str? activation="silu",'
+    f" {_SEQUENCES}) -> Tensor",
+    ops.causal_conv1d,
+    _alike,
+)
+_define(
+    "gated_delta_rule(Tensor q, Tensor k, Tensor v, Tensor g, Tensor? beta, Tensor(a!) state,"
+    f" {_SEQUENCES}, bool normalize_qk=False, float? scale=None, Tensor? a_log=None, Tensor? dt_bias=None,"
+    " Tensor? conv_weight=None, Tensor(b!)? conv_state=None, Tensor? conv_bias=None, Tensor? gate=None,"
+    ' Tensor? norm_weight=None, float eps=1e-6, str gate_activation="silu") -> Tensor',
+    ops.gated_delta_rule,
+    lambda q, v, **_: _alike(v),
 )
 _define(f"route(Tensor logits, {_ROUTING}) -> (Tensor, Tensor)", ops.route, _routes)
 _define(

@@ -147,5 +147,9 @@ kernels:
   - {kernel: BatchedRope, head_dim: 64, neox: [false, true], factors: [false, true], dtype: bf16, strided: true}
   - {kernel: Elementwise, n: [1001, 4096], dtype: [f32, bf16], epilogue: [bias_gelu, layer_norm_statistics]}
 
+  # Linear attention
+  - {kernel: GatedDeltaRule, per_channel: [false, true], beta_dtype: [f32, none], targets: [sm_90a]}
+  - {kernel: ChunkedGatedDeltaRule, per_channel: [false, true], tile_v: 128, targets: [sm_90a]}
+
   # The targets that no row above has
   - {kernel: [QuantizedGemv, QuantizedGemm, MixedGemm, Gemm, DecodeAttention, RmsNorm], targets: [sm_86, sm_90, sm_100]}

@@ -96,6 +96,14 @@ def cases(torch_device):
             (q[:, :, 0], k.contiguous(), v.contiguous(), tensor([5, 5])),
             attend(q[:, :, :1].float(), k.float(), v.float())[:, :, 0],
         ),
+        "causal_conv1d": (
+            (x[0], x[1].T[:, :2].contiguous(), other[0, :, :, None].clone(), None, None),
+            other[0] * x[1, 0] + x[0] * x[1, 1],
+        ),
+        "gated_delta_rule": (
+            (x, x, other, normal(2, 3), tensor([[0.5] * 3] * 2), x.new_zeros(2, 3, 64, 64), None, None, True),
+            other / 16,
+        ),
         "route": ((x, 2, True, "sigmoid", weight, 1, 1, 2.5), (x.sigmoid() + weight).topk(2).indices),
         "linear_route": ((x[0], other[0], 2), (x[0] @ other[0].T).topk(2).indices),
         "rms_norm_linear_route": ((x[0], weight, other[0], 2), (x[0] * weight @ other[0].T).topk(2).indices),
