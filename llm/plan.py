@@ -55,12 +55,12 @@ class Plan:
 
     def to_json(self) -> str:
         def phase(steps: list[PlanStep], rows: int) -> dict[str, Any]:
-            return {"max_rows": rows, "steps": [vars(step) for step in steps]}
+            return {"most_rows": rows, "steps": [vars(step) for step in steps]}
 
         document = {
             "generator": "ptxgen",
             "version": VERSION,
-            "max_context": self.model.context,
+            "most_context": self.model.context,
             "tensors": {
                 name: {"format": t.format, "shape": t.shape} for name, t in self.model.tensors.items()
             },

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 import ptxgen
-from ptxgen import mixed
+from ptxgen import llm, mixed
 from ptxgen.pytorch import QuantizedLinear
-from ptxgen.registry.tuning.winners import Winner
+from ptxgen.registry.tuning import Winner  # where the release has it
 
 EXPORTED = [
     ("RmsNorm", "sm_80", {"hidden_size": 64}),
@@ -67,12 +67,30 @@ def quantized_linears():
     return saved
 
 
+def planned_model():
+    """Two layers, so that prefill has every kind of step. A plan does not look at the weights."""
+    layer = dict.fromkeys(("attn_q", "attn_k", "attn_v", "attn_output"), (64, 64))
+    layer |= {"ffn_gate": (128, 64), "ffn_up": (128, 64), "ffn_down": (64, 128)}
+    layer |= {"attn_norm": (64,), "ffn_norm": (64,)}
+    shapes = {"token_embd": (260, 64), "output_norm": (64,)}
+    shapes |= {f"blk.{i}.{name}": shape for i in range(2) for name, shape in layer.items()}
+    tensors = {
+        f"{name}.weight": llm.Tensor("q8_0" if len(shape) > 1 else "f32", shape, np.empty(0))
+        for name, shape in shapes.items()
+    }
+    sizes = {"block_count": 2, "context_length": 256, "embedding_length": 64, "feed_forward_length": 128}
+    sizes |= {"attention.head_count": 4, "attention.layer_norm_rms_epsilon": 1e-5}
+    metadata = {f"llama.{key}": value for key, value in sizes.items()}
+    return llm.Model({"general.architecture": "llama", **metadata}, tensors)
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     requests = [
         ptxgen.Request(ptxgen.find_variant(name), options, target) for name, target, options in EXPORTED
     ]
     ptxgen.export(requests, folder / "export")
+    (folder / "plan.json").write_text(llm.Plan(planned_model()).to_json())
     (folder / "tuning.jsonl").unlink(missing_ok=True)
     for name, parameters, config in TUNED:
         Winner("NVIDIA H100", "sm_90a", name, parameters, config, 1.0).append_to(folder / "tuning.jsonl")
