@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -14,6 +14,9 @@ from ptxgen import Request
 from ptxgen.cli import FAILED
 from ptxgen.cli.kernels import KernelCommand, KernelSource, choose, for_targets, spec_option, target_option
 from ptxgen.cli.output import counted, progress, remark
+
+if TYPE_CHECKING:
+    from ptxgen.llm import Plan
 
 _MAX_DIFFS, _MAX_DIFF_LINES = 3, 60
 
@@ -26,7 +29,7 @@ _MAX_DIFFS, _MAX_DIFF_LINES = 3, 60
 @target_option("sm_80, or the spec's")
 @click.option("-o", "--output", metavar="PATH", help="The file for KERNEL, or the folder for an export.")
 @click.option("--check", is_flag=True, help="Write nothing, and show the files that are out of date.")
-@click.option("--header", is_flag=True, help="Also write a header, for C and C++ programs.")
+@click.option("--header", is_flag=True, help="Also write a C header. With --gguf, it runs the whole model.")
 @click.option("--cubin", is_flag=True, help="Also write each kernel's cubin. It needs ptxas.")
 @click.option(
     "--tuning", metavar="FILE", help="Take configurations from this file of `ptxgen tune`, or `shipped`."
@@ -120,11 +123,11 @@ def _fail_check(changes: list[Any], path: str) -> None:
     sys.exit(FAILED)
 
 
-def _planned(path: str, targets: tuple[str, ...]) -> tuple[list[Request], str]:
+def _planned(path: str, targets: tuple[str, ...]) -> tuple[list[Request], "Plan"]:
     from ptxgen import llm
 
     plan = llm.Plan(llm.load(path))
-    return for_targets(list(plan.kernels.values()), targets, "cuda"), plan.to_json()
+    return for_targets(list(plan.kernels.values()), targets, "cuda"), plan
 
 
 def _tuned(requests: list[Request], path: str) -> list[Request]:

@@ -28,6 +28,8 @@ class Tensor:
     """Counted in weights, not in bytes or blocks. The last axis is the contiguous one."""
     data: Array
     """The file's own data, still quantised."""
+    offset: int | None = None
+    """Where `data` starts in the model's file, if it lies there."""
 
 
 class Metadata(dict[str, Any]):
@@ -147,7 +149,7 @@ class _GgufReader:
         stored_shape = (*shape[:-1], format.shape(1, shape[-1])[1])
         count, self.offset = int(np.prod(stored_shape, dtype=object)), start
         data = np.frombuffer(self.file, format.storage.numpy, count, self.take(count * format.storage.bytes))
-        return Tensor(stored, shape, data.reshape(stored_shape))
+        return Tensor(stored, shape, data.reshape(stored_shape), start)
 
 
 def _type_name(kind: int) -> str:

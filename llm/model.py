@@ -6,6 +6,7 @@ from pathlib import Path
 from ptxgen import FORMATS, UsageError
 from ptxgen.llm.gguf_file import Metadata, Tensor, read_gguf
 from ptxgen.llm.metadata import Hyperparameters, refuse_unsupported
+from ptxgen.llm.special_tokens import stop_tokens
 
 __all__ = ["Model", "Tensor", "load"]
 
@@ -16,7 +17,9 @@ _ROPE_PAIRS = {"llama": "plain", "qwen2": "neox", "qwen3": "neox"}
 
 def load(path: str | Path) -> "Model":
     """Open a GGUF file. Its weights are memory-mapped, so they are read only when they are used."""
-    return Model(*read_gguf(path))
+    model = Model(*read_gguf(path))
+    model.path = Path(path).absolute()
+    return model
 
 
 class Model:
@@ -24,6 +27,8 @@ class Model:
 
     def __init__(self, metadata: dict[str, object], tensors: dict[str, Tensor]) -> None:
         self.metadata, self.tensors = Metadata(metadata), dict(tensors)
+        self.path: Path | None = None
+        """The file that it was loaded from, if any."""
         self.architecture: str = self.metadata.read("general.architecture", str)
         if self.architecture not in _ROPE_PAIRS:
             raise UsageError(
@@ -60,6 +65,11 @@ class Model:
     @property
     def nbytes(self) -> int:
         return sum(tensor.data.nbytes for tensor in self.tensors.values())
+
+    @property
+    def stop(self) -> set[int]:
+        """`Tokenizer.stop`, also for a tokenizer that is not supported. Without a vocabulary it is empty."""
+        return stop_tokens(self.metadata)
 
     def _tensor(self, name: str) -> Tensor:
         if name not in self.tensors:

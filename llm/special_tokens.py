@@ -4,6 +4,7 @@ Converters often leave out their ids or give them the wrong type, so llama.cpp a
 spelling. These are its rules.
 """
 
+from ptxgen import UsageError
 from ptxgen.llm.gguf_file import Metadata
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -37,10 +38,19 @@ _TEMPLATE_NAMES = {
 _ASCII_SPACES = " \t\n\v\f\r"
 
 
+def stop_tokens(metadata: Metadata) -> set[int]:
+    """A model's kernels can be exported without a proper vocabulary, and then no token stops generation."""
+    try:
+        tokens = metadata.read_per_token("tokenizer.ggml.tokens", str)
+        return SpecialTokens(metadata, tokens, [], {token: id for id, token in enumerate(tokens)}).stop
+    except UsageError:
+        return set()
+
+
 class SpecialTokens:
     def __init__(self, metadata: Metadata, tokens: list[str], types: list[int], ids: dict[str, int]) -> None:
         self._metadata, self._tokens = metadata, tokens
-        self._defaults = _SENTENCEPIECE_IDS if metadata["tokenizer.ggml.model"] == "llama" else {}
+        self._defaults = _SENTENCEPIECE_IDS if metadata.get("tokenizer.ggml.model") == "llama" else {}
         ends = {
             end for end in _ENDS if not any(ids.keys() >= others for others in _NOT_ENDS_BESIDE.get(end, ()))
         }

@@ -19,6 +19,7 @@ from ptxgen.utils.files import drafted, locked_folder, read_bytes, read_text
 from ptxgen.utils.schema import Fields, check_version, format_version
 
 if TYPE_CHECKING:
+    from ptxgen.registry.export.bound_plan import ModelPlan
     from ptxgen.runtime import Program
 
 MANIFEST = "manifest.json"
@@ -114,13 +115,15 @@ def export(
     check: bool = False,
     header: bool = False,
     cubins: bool = False,
-    plan: str | None = None,
+    plan: "ModelPlan | str | None" = None,
 ) -> list[Change]:
     """Bring a folder up to date, and say what that took. With `check`, only say it.
 
-    `header` adds `kernels.h` for C programs, `cubins` what ptxas makes of each kernel, and `plan` a model's
-    `plan.json` with that text. Everything is written before the first file is replaced, so a bad request
-    or a full disk leaves the folder as it was. Concurrent exports into one folder are serialised.
+    `header` adds `kernels.h` for C programs, and `cubins` what ptxas makes of each kernel. `plan` adds a
+    model's `plan.json`: it is that file's text, or an `llm.Plan`, whose model the header can then run too.
+
+    Everything is written before the first file is replaced, so a bad request or a full disk leaves the
+    folder as it was. Concurrent exports into one folder are serialised.
     """
     folder = Path(folder)
     if os.path.exists(folder) and not folder.is_dir():
@@ -193,11 +196,12 @@ def _read_manifest(path: str | Path) -> tuple[Path, dict[str, Any]]:
 
 
 def _files(
-    requests: Iterable[Request], header: bool, cubins: bool, plan: str | None
+    requests: Iterable[Request], header: bool, cubins: bool, plan: "ModelPlan | str | None"
 ) -> dict[str, str | bytes]:
     """The manifest comes last, so that it never lists a file that is not there yet."""
     contents: dict[str, str | bytes] = {}
     manifests: dict[str, dict[str, Any]] = {}
+    images: dict[str, bytes] = {}
 
     def add(name: str, content: str | bytes) -> dict[str, str]:
         contents[name] = content
@@ -215,17 +219,20 @@ def _files(
         if cubins:
             from ptxgen.checking.ptxas import assemble
 
-            manifests[name]["cubin"] = add(
-                f"{stem}.{kernel.target}.cubin", assemble(kernel.ptx, kernel.target).cubin
-            )
+            images[name] = assemble(kernel.ptx, kernel.target).cubin
+            manifests[name]["cubin"] = add(f"{stem}.{kernel.target}.cubin", images[name])
     document = {"generator": _GENERATOR, "version": format_version(), "kernels": list(manifests.values())}
     if header:
-        from ptxgen.registry.export.c_header import HeaderKernel, c_header
+        from ptxgen.registry.export.c_header import c_header
+        from ptxgen.registry.export.c_syntax import HeaderKernel
 
-        sources = (HeaderKernel(item["id"], str(contents[name]), item) for name, item in manifests.items())
-        document["header"] = add(HEADER, c_header(sources))
+        sources = [
+            HeaderKernel(item["id"], str(contents[name]), item, images.get(name))
+            for name, item in manifests.items()
+        ]
+        document["header"] = add(HEADER, c_header(sources, None if isinstance(plan, str) else plan))
     if plan is not None:
-        document["plan"] = add(PLAN, plan)
+        document["plan"] = add(PLAN, plan if isinstance(plan, str) else plan.to_json())
     return contents | {MANIFEST: json.dumps(document, indent=1) + "\n"}
 
 

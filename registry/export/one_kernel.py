@@ -26,7 +26,8 @@ def export_kernel(
     path = Path(path)
     extras: dict[str, str | bytes] = {}
     if header:
-        from ptxgen.registry.export.c_header import HeaderKernel, c_header
+        from ptxgen.registry.export.c_header import c_header
+        from ptxgen.registry.export.c_syntax import HeaderKernel
 
         extras[".h"] = c_header([HeaderKernel(kernel.variant.slug, kernel.ptx, kernel.manifest)])
     if cubin:
