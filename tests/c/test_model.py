@@ -152,7 +152,7 @@ def test_the_example_gives_the_tokens_of_ptxgen_generate(run, monkeypatch, tmp_p
 def test_the_example_gives_the_tokens_of_ptxgen_generate_on_the_gpu(run, monkeypatch, tmp_path):
     """The prompt is long enough for two chunks, and for the command to take the chunk size of an export."""
     pytest.importorskip("tokenizers")
-    save(tmp_path / "model.gguf", with_keys(MODELS["qwen3"](), {"context_length": 1024}))
+    save(tmp_path / "model.gguf", random_model(hidden=256, context=1024, formats=("q4_k", "q6_k")))
     cubins = bool(ptxgen.find_ptxas())
     run("emit --gguf model.gguf -o . --header --target sm_80,native" + " --cubin" * cubins)
     compile_c(tmp_path, "-O2", EXAMPLE / "generate.c", real_driver(), "-o", "generate")
@@ -165,7 +165,7 @@ def test_the_example_gives_the_tokens_of_ptxgen_generate_on_the_gpu(run, monkeyp
             command = ["./generate", "model.gguf", *options, *images, *map(str, prompt)]
             done = subprocess.run(command, capture_output=True, text=True, timeout=300)
             assert done.returncode == 0, done.stderr
-            assert list(map(int, done.stdout.split())) == expected and expected
+            assert list(map(int, done.stdout.split())) == expected and len(set(expected)) > 1
             print(done.stderr, end="")
 
 
