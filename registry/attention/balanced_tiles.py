@@ -8,10 +8,11 @@ Every CTA works out the same plan from the lengths, and then draws *items* from 
   into equal *ranges*, each an item. A tile that a cut splits leaves partial results, which a second launch
   merges in the order of the keys. So the bits do not depend on which CTA drew what.
 
-Where a KV head's query heads, for a draft's tokens, need more rows than a tile has, a *gang* of items takes the
-same range, and so shares it in L2.
+A *gang* of items takes the same range at the same time, and so shares it in L2. Its members have the query
+heads that do not fit in one tile, or neighbouring KV heads whose short rows lie in the same lines of memory.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -31,6 +32,8 @@ _START_COST = 1
 _LEAST_SHARE = 2
 _RASTER_BYTES = 20 << 20
 """Each half of an H100's L2 has 25 MB, and keeps its own copy of what its SMs read."""
+_LONG_ROW_BYTES = 256
+_NEIGHBOURS = 4
 _CTAS_PER_SM = 2
 """Of the kernels that are not built to fill an SM."""
 
@@ -51,7 +54,9 @@ class BalancedTiles(PrefillTiles):
         super().__init__(b, p, tile_q, tile_k)
         assert isinstance(p, ServingStep)
         self.heads = max(n for n in range(1, max(tile_q // p.draft, 1) + 1) if p.group % n == 0)
-        self.gang = p.group // self.heads
+        has_short_rows = p.head_dim * p.kv_dtype.bytes < _LONG_ROW_BYTES
+        self._gang_kv_heads = math.gcd(p.n_kv_heads, _NEIGHBOURS) if has_short_rows else 1
+        self.gang = self._gang_kv_heads * p.group // self.heads
 
     def launch(self, threads: int, is_persistent: bool) -> None:
         b, per_sm = self.b, 1 if is_persistent else _CTAS_PER_SM
@@ -80,7 +85,7 @@ class BalancedTiles(PrefillTiles):
         b.comment("Plan: measure each sequence, and add them up.")
         for sequence in b.range(b.thread.x, count, b.threads, name="measure"):
             load = self._load(self.extents(sequence))
-            length = load.tiles * p.n_kv_heads * (load.key_tiles + _START_COST)
+            length = load.tiles * (p.n_kv_heads // self._gang_kv_heads) * (load.key_tiles + _START_COST)
             whole = select(load.is_streamed, 0, load.tiles * (p.n_heads // self.heads))
             self._table[sequence].store([whole, select(load.is_streamed, length, 0)])
         b.barrier()
@@ -154,12 +159,13 @@ class BalancedTiles(PrefillTiles):
         """
         p, (sequence, start) = self.p, self._sequence_at(at, select(is_whole, 0, 1))
         extents = self.extents(sequence)
-        load, raster = self._load(extents), select(is_whole, self._raster_kv_heads(extents) * self.gang, 1)
+        load = self._load(extents)
+        raster = select(is_whole, self._raster_kv_heads(extents) * (p.group // self.heads), 1)
         each = select(is_whole, 1, load.key_tiles + _START_COST)
         index = (at - start) // each
         raster_group = index // (raster * load.tiles)
         q_tile = index // raster - raster_group * load.tiles
-        streamed_head = raster_group * p.group + worker % self.gang * self.heads
+        streamed_head = (raster_group * self.gang + worker % self.gang) * self.heads
         head = select(is_whole, (raster_group * raster + index % raster) * self.heads, streamed_head)
         work = self.tile_of(extents, q_tile, head)
 

@@ -49,6 +49,8 @@ class WideConsumer(Consumer):
                 self._both.sync()
             self._both.sync()
             self._release_keys()
+            with b.when(key + step >= work.end_key):
+                self._release(self.q_slot)
             correction = RowValues(zip(self.rows, self._row_values.load_vector(2), strict=True))
             for k, place in places.items():
                 operands[k] = Fragments(dict(zip(operands[k].registers, place.load_vector(4), strict=True)))
@@ -60,7 +62,6 @@ class WideConsumer(Consumer):
                 finish_reads(b)
                 b.sync_warp()
             self._release(self.v_slot)
-        self._release(self.q_slot)
         self._hand_over_softmax()
 
     def _places_of_weights(self) -> dict[int, Pointer]:

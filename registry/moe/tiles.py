@@ -25,6 +25,8 @@ _MOST_PADDING = 1.1
 """How much a last k-tile that is partly empty may add to k."""
 _SHORT_RUN = 12
 """Up to this many k-tiles for each CTA, a cluster's quick sum gains more than stream-K's even shares."""
+_LONG_RUN = 24
+"""From this many, stream-K's fix-up costs little, and it pays that a wide tile converts x half as often."""
 
 
 def configurations(p: Matmul, target: Target) -> list[GemmConfig]:
@@ -77,22 +79,34 @@ def _unsorted(p: Matmul, height: int, depth: int) -> Iterator[GemmConfig]:
     """Several CTAs share an SM, since one warpgroup cannot decode as fast as memory delivers."""
     # GGUF's blocks need more registers than three CTAs have.
     narrow = GemmConfig("wgmma", height, 64, depth, swap=True, blocks=2 if p.w.rescales else 3)
-    wide, tiles = replace(narrow, tile_n=128, blocks=narrow.blocks - 1), -(-p.w.n // 64)
+    wide = replace(narrow, tile_n=128, tile_k=min(depth, 256), blocks=narrow.blocks - 1)
+    tiles = -(-p.w.n // 64)
     matrices = min(p.m * p.rows.top_k, p.rows.matrices)
     if p.rows.kind == "summed":
         splits = next((n for n in (8, 4, 3, 2) if tiles * n <= narrow.blocks * SMS_IN_CLUSTERS[n]), 0)
-        if matrices * -(-p.w.k // depth) <= _SHORT_RUN * splits or (splits == 8 and not p.x.codes):
+        k_tiles = matrices * -(-p.w.k // depth)
+        if k_tiles <= _SHORT_RUN * splits or (splits == 8 and not p.x.codes):
             yield replace(narrow, split_k=splits, scheduler="in_cluster")
-        if tiles > 64 and not p.x.codes:
+        if tiles > 64 and (not p.x.codes or tiles * k_tiles > _LONG_RUN * narrow.blocks * SMS_IN_CLUSTERS[1]):
             yield replace(wide, scheduler="stream_k")
         shared = replace(narrow, scheduler="stream_k", stages=3)
         yield replace(shared, blocks=2, stages=4) if p.x.codes else shared
         yield replace(narrow, scheduler="stream_k")
         return
-    if 2 * tiles * matrices <= narrow.blocks * SMS_IN_CLUSTERS[2]:
+    # A last wave with few tiles takes nearly as long as a full one, so the aim is to need only one.
+    each_sm, is_decoded = tiles * matrices / SMS_IN_CLUSTERS[1], p.w.row_bytes < p.w.k and not p.w.rescales
+    if 2 * each_sm <= narrow.blocks:
         yield replace(narrow, split_k=2, scheduler="in_cluster")
-    if tiles * matrices <= 2 * narrow.blocks * SMS_IN_CLUSTERS[1]:
+    elif p.w.is_direct:  # These need no decoding, and shallow k-tiles keep more of their bytes in flight.
+        yield replace(narrow, tile_k=64)
+    if narrow.blocks < each_sm <= 2 * wide.blocks:
+        yield wide
+    elif narrow.blocks < each_sm <= 2 * narrow.blocks and is_decoded and not p.x.codes:
+        yield replace(narrow, blocks=5)
+    if each_sm <= 2 * narrow.blocks:
         yield narrow
+    if p.w.k >= _LONG_RUN * wide.tile_k:
+        yield replace(wide, scheduler="stream_k")
     yield from (wide, narrow)
 
 

@@ -19,7 +19,6 @@ _PREFETCH_BYTES = 96_000
 """What an SM brings into L2 while it waits for earlier kernels."""
 _WARP_COPIES = 8192
 """The most bytes of a stage that one warp copies by itself."""
-_CONVERTERS = 4
 
 
 class Roles(NamedTuple):
@@ -34,8 +33,9 @@ class Roles(NamedTuple):
         """A lone warp leaves room for more CTAs, but only a warpgroup can hand over its registers."""
         if isinstance(stages.x, ConvertedRows):  # It waits for its loads, so TMA gets a warp of its own.
             # Most experts have one token, so it is k-tiles that the warps share out. A warp that skipped
-            # more than a ring's length could not tell a barrier's phases apart.
-            warps = _CONVERTERS if c.stages >= _CONVERTERS else 2
+            # more than a ring's length could not tell a barrier's phases apart, and a wide tile needs
+            # the registers.
+            warps = 4 if c.stages >= 4 and c.consumers == 1 else 2
             return Roles(32 + 32 * warps, 32, warps)
         threads = 32 if c.blocks > 1 and stages.copied_bytes <= _WARP_COPIES else WARPGROUP
         return Roles(threads, threads)
