@@ -1,6 +1,7 @@
 """The row kernels beside torch.compile: `python -m benchmarks.rows [SECTION ...]`."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -87,5 +88,25 @@ def sample() -> None:
         table().versus(f"top-k 40 and top-p 0.9, {rows} × {VOCABULARY}", us, peer)
 
 
+def sampling_options() -> None:
+    """min-p is so small that it spares top-k no work, and the bitmask allows half of the tokens."""
+    plain = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
+    more = {"min_p": 1e-6, "repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.1}
+    options = {"min_p": True, "bitmask": True, "counts_dtype": "s32"}
+    for rows, vocabulary in itertools.product((1, 32, 256), (32000, VOCABULARY, 248320)):
+        us = contender("Sample", rows, plain | more, vocab_size=vocabulary, **options)
+        peer = contender("Sample", rows, plain, vocab_size=vocabulary)
+        table().versus(
+            f"every option, against top-k and top-p, {rows} × {vocabulary}", us, peer, must=1 / 1.3
+        )
+
+
+def top_k() -> None:
+    for rows, k in itertools.product((1, 256), (20, 2048)):
+        us = contender("TopK", rows, length=VOCABULARY, k=k)
+        peer = torch_peer("torch", lambda x, k=k: x.topk(k), **us.inputs)
+        table().versus(f"top {k} of {rows} × {VOCABULARY}", us, peer)
+
+
 if __name__ == "__main__":
-    run_sections(rms_norm, softmax, argmax, swiglu, sample)
+    run_sections(rms_norm, softmax, argmax, swiglu, sample, sampling_options, top_k)

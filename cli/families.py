@@ -66,6 +66,7 @@ FAMILIES: dict[str, list[General]] = {
         General("GatedRmsNorm"),
         General("LayerNorm"),
         General("Softmax"),
+        General("LogSoftmax"),
     ],
     "RoPE": [General("BatchedRope", "Rope RopeIndirect RopeNeox RopeNeoxIndirect PreciseRopeNeoxIndirect")],
     "Elementwise": [
@@ -85,7 +86,13 @@ FAMILIES: dict[str, list[General]] = {
         General("Q8Quantize"),
         General("Q8Dequant"),
     ],
-    "Sampling": [General("Sample"), General("BatchedArgMax"), General("ArgMax"), General("ArgMaxFinal")],
+    "Sampling": [
+        General("Sample"),
+        General("TopK"),
+        General("BatchedArgMax"),
+        General("ArgMax"),
+        General("ArgMaxFinal"),
+    ],
 }
 OTHERS, PLUGINS = "Other kernels", "From plugins"
 

@@ -5,10 +5,10 @@ from ptxgen.registry.ops.attention import attention, cache_write, decode_attenti
 from ptxgen.registry.ops.experts import moe
 from ptxgen.registry.ops.gemm import gemm
 from ptxgen.registry.ops.linear_attention import causal_conv1d, gated_delta_rule
-from ptxgen.registry.ops.norms import layer_norm, rms_norm, softmax
+from ptxgen.registry.ops.norms import layer_norm, log_softmax, rms_norm, softmax
 from ptxgen.registry.ops.pointwise import elementwise, rope, swiglu
 from ptxgen.registry.ops.routing import linear_route, route
-from ptxgen.registry.ops.sampling import argmax, sample
+from ptxgen.registry.ops.sampling import argmax, sample, top_k
 from ptxgen.registry.ops.warming import warm_up
 from ptxgen.registry.ops.weights import embedding, linear
 
@@ -25,6 +25,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "linear_route",
+    "log_softmax",
     "moe",
     "quantize",
     "rms_norm",
@@ -33,5 +34,6 @@ __all__ = [
     "sample",
     "softmax",
     "swiglu",
+    "top_k",
     "warm_up",
 ]

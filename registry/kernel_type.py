@@ -101,6 +101,7 @@ class KernelType(StrEnum):
 
     # Norms and softmax
     SOFTMAX = "Softmax"
+    LOG_SOFTMAX = "LogSoftmax"
     LAYER_NORM = "LayerNorm"
     RMS_NORM = "RmsNorm"
     VECTORIZED_RMS_NORM = "VectorizedRmsNorm"
@@ -150,3 +151,4 @@ class KernelType(StrEnum):
     ARG_MAX_FINAL = "ArgMaxFinal"
     BATCHED_ARG_MAX = "BatchedArgMax"
     SAMPLE = "Sample"
+    TOP_K = "TopK"

@@ -80,6 +80,7 @@ kernels:
   - {kernel: InlineQ8Dp4aQ4KGemv, k: 768, n: 37, m: 5, num_warps: 4}
 
   # Softmax and LayerNorm
+  - {kernel: LogSoftmax, dim: 200, batch_size: 3}
   - {kernel: Softmax, dim: 1000}
   - {kernel: Softmax, id: softmax-long, dim: 5000, dtype: bf16, threads: 32}  # a cluster, or else a loop
   - {kernel: LayerNorm, hidden_size: 896, epsilon: 1e-5, affine: true}
@@ -151,6 +152,7 @@ kernels:
   - {kernel: ArgMaxFinal, num_blocks: 300}
   - {kernel: BatchedArgMax, length: 5000, batch_size: 3}
   - {kernel: Sample, vocab_size: 1000, batch_size: 5}
+  - {kernel: TopK, length: 500, k: 7, batch_size: 2, dtype: bf16}
   - {kernel: Q8Dequant, n: 992}
   - {kernel: Quantize, k: 416, group: 128, dtype: f16}
   - {kernel: RmsNormQuantize, k: 416, group: 128, dtype: f16, residual: true}

@@ -78,6 +78,10 @@ def _indices(x: Any, /, **_: Any) -> Any:
     return x.new_empty(x.shape[:-1], dtype=torch.int64)
 
 
+def _best(x: Any, k: int, **_: Any) -> Any:
+    return x.new_empty((*x.shape[:-1], k)), x.new_empty((*x.shape[:-1], k), dtype=torch.int64)
+
+
 def _codes(x: Any, dtype: Any, group: int = 0) -> Any:
     to, (*leading, k) = code_type(dtype), x.shape
     element = getattr(torch, NUMBERS[to].stored.numpy.name)
@@ -139,10 +143,13 @@ _define(
     _alike,
 )
 _define("softmax(Tensor x, int dim=-1) -> Tensor", ops.softmax, _alike)
+_define("log_softmax(Tensor x, int dim=-1) -> Tensor", ops.log_softmax, _alike)
+_define("top_k(Tensor x, int k, int dim=-1) -> (Tensor, Tensor)", ops.top_k, _best)
 _define("argmax(Tensor x, int dim=-1) -> Tensor", ops.argmax, _indices)
 _define(
-    "sample(Tensor logits, Tensor temperature, Tensor top_k, Tensor top_p, Tensor seed, Tensor(a!) counter)"
-    " -> Tensor",
+    "sample(Tensor logits, Tensor temperature, Tensor top_k, Tensor top_p, Tensor seed, Tensor(a!) counter,"
+    " Tensor? min_p=None, Tensor? bitmask=None, Tensor(b!)? counts=None, Tensor? repetition_penalty=None,"
+    " Tensor? presence_penalty=None, Tensor? frequency_penalty=None) -> Tensor",
     ops.sample,
     _indices,
 )

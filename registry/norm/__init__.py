@@ -29,6 +29,14 @@ VARIANTS = (
         {"batch_size": 5},
     ),
     Variant(
+        "LogSoftmax",
+        SOFTMAX,
+        ("dim", "batch_size", *LAYOUT),
+        "y = x - log(sum(exp(x)))",
+        _METHOD,
+        {"batch_size": 5, "log": True},
+    ),
+    Variant(
         "LayerNorm",
         NORM,
         (*_BATCHED, "bias"),

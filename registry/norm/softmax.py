@@ -13,7 +13,7 @@ from ptxgen.blocks.reduce import tree_reduce
 from ptxgen.blocks.reduction_group import State, reduce_lanes
 from ptxgen.blocks.row_tile import RowLaunch, RowVectors
 from ptxgen.dtypes import Array
-from ptxgen.ptx import Builder, Value, exp2, maximum, reciprocal
+from ptxgen.ptx import Builder, Value, exp2, log, maximum, reciprocal
 from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, Buffers, ElementsPerThread, RowOptions
 from ptxgen.variant import Family
 
@@ -24,6 +24,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 @dataclass(frozen=True)
 class Softmax(RowOptions):
     dim: int = options.count(4096, "The elements in a row.", at_most=MAX_ROW_LENGTH)
+    log: bool = False
 
 
 def softmax(b: Builder, p: Softmax) -> None:
@@ -48,6 +49,10 @@ def softmax(b: Builder, p: Softmax) -> None:
     row_max, row_sum = rows.reduce(summarise, _merge)
 
     b.comment("Normalise and store")
+    if p.log:
+        log_sum = log(row_sum)
+        rows.store((y[index], row.map(lambda v: v - row_max - log_sum)))
+        return
     scale, result = reciprocal(row_sum), y[index]
     for vectors in rows.spans("store"):
         local_max, weights = weigh(vectors)
@@ -68,8 +73,9 @@ def _merge(states: Sequence[State], lanes: int) -> State:
 
 
 def reference(p: Softmax, x: Array, **strides: int) -> Array:
-    weights = np.exp(x - x.max(axis=-1, keepdims=True))
-    result: Array = weights / weights.sum(axis=-1, keepdims=True)
+    shifted = x - x.max(axis=-1, keepdims=True)
+    total = np.exp(shifted).sum(axis=-1, keepdims=True)
+    result: Array = shifted - np.log(total) if p.log else np.exp(shifted) / total
     return result
 
 

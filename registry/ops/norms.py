@@ -69,7 +69,12 @@ def layer_norm(
 
 def softmax(x: Any, dim: int = -1, *, out: Any = None, device: DeviceLike = "auto") -> Any:
     """exp(x) / sum(exp(x)). `dim` must be the last axis."""
-    return run(_softmax, (dim,), device, x=x, out=out)
+    return run(_softmax, ("Softmax", dim), device, x=x, out=out)
+
+
+def log_softmax(x: Any, dim: int = -1, *, out: Any = None, device: DeviceLike = "auto") -> Any:
+    """x - log(sum(exp(x))). `dim` must be the last axis."""
+    return run(_softmax, ("LogSoftmax", dim), device, x=x, out=out)
 
 
 def last_axis(call: Call, name: str, dim: object = -1) -> FlatRows:
@@ -150,7 +155,7 @@ def _layer_norm(call: Call, eps: float) -> Choice:
     return "LayerNorm", _norm(call, eps) | {"bias": "bias" in call or "weight" not in call}
 
 
-def _softmax(call: Call, dim: int) -> Choice:
+def _softmax(call: Call, kernel: str, dim: int) -> Choice:
     x = last_axis(call, "x", dim)
     output(call, "out", "y", x.shape)
-    return "Softmax", {"dim": x.columns, **row_layout(call, x, "x", "out")}
+    return kernel, {"dim": x.columns, **row_layout(call, x, "x", "out")}

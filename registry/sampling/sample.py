@@ -1,9 +1,9 @@
-"""Drawing a token from each row of logits, with temperature, top-k and top-p. Nothing is sorted.
+"""Drawing a token from each row of logits, with temperature, min-p, top-k and top-p. Nothing is sorted.
 
 The draw is an exponential race, which is the Gumbel-max trick: each token's time is an exponential variate
-divided by its weight, and the token with the min time is an exact sample. Top-k is a floor under the logits,
-found by a bitwise search. Top-p is rejection sampling: while the tokens above the winner weigh too much, the
-floor moves above it and those tokens race again. That seldom happens twice.
+divided by its weight, and the token with the min time is an exact sample. Min-p is a floor under the logits,
+and so is top-k, which a search finds. Top-p is rejection sampling: while the tokens above the winner weigh
+too much, the floor moves above it and those tokens race again. That seldom happens twice.
 """
 
 import math
@@ -19,19 +19,35 @@ from ptxgen.blocks.reduce import tree_reduce
 from ptxgen.blocks.reduction_group import State, merge_each
 from ptxgen.blocks.row_tile import RowLaunch, RowTile, RowVector
 from ptxgen.dtypes import DType, bf16, f16, f32, s32, s64, u32, u64
-from ptxgen.ptx import Builder, Value, exp2, fma, log2, maximum, minimum, select, unpack
+from ptxgen.errors import UsageError
+from ptxgen.ptx import Builder, Pointer, Value, exp2, fma, log, log2, maximum, minimum, select, unpack
 from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.sampling.logits import IN_ORDER, PENALTIES, AdjustedLogits
+from ptxgen.registry.sampling.rows import side_layout
+from ptxgen.registry.sampling.threshold import find_threshold, from_ordinal, to_ordinal
 from ptxgen.utils.names import look_up
 
-SETTINGS = ("temperature", "top_k", "top_p", "random_seed", "counter")
+SETTINGS = ("temperature", "top_k", "top_p", "random_seed", "counter", "min_p", *PENALTIES)
 INTEGER_SETTINGS = {"top_k": "top_k_dtype", "random_seed": "seed_dtype", "counter": "counter_dtype"}
 """For each integer setting, the parameter that gives its type. The other settings are f32."""
 
-_SCALAR_LIMITS = {"temperature": {"min": 0.0}, "top_p": {"min": 0.0, "max": 1.0}}
+_SHARE = {"min": 0.0, "max": 1.0}
+_LARGEST = 3.4e38
+_FINITE = {"min": -_LARGEST, "max": _LARGEST}
+_SCALAR_LIMITS = {
+    "temperature": {"min": 0.0},
+    "top_p": _SHARE,
+    "min_p": _SHARE,
+    "repetition_penalty": {"min": 1e-30, "max": 1e30},
+    "presence_penalty": _FINITE,
+    "frequency_penalty": _FINITE,
+}
 _PER_THREAD = ElementsPerThread(small_m=8, large_m=32, limit=40)
+_ADJUSTED_PER_THREAD = ElementsPerThread(small_m=8, large_m=32, limit=64)
+"""Adjusting a row again in every pass would cost much, and a cluster holds 2^18 logits with this limit."""
+_RESIDENT_THREADS = 512
 _KEY_BITS = {f32: 32, f16: 19, bf16: 16}
 """The leading bits of an f32 that tell one value of each type from another."""
-_LARGEST = 3.4e38
 _DRAWS = 4
 """How many tokens share one call of the generator."""
 
@@ -52,11 +68,31 @@ class Sample(RowOptions):
     top_k_dtype: DType = options.element_type(s32, "The type of top_k.", (s32, s64))
     seed_dtype: DType = options.element_type(s64, "The type of random_seed.", (s32, s64))
     counter_dtype: DType = options.element_type(s64, "The type of counter.", (s32, s64))
+    min_p: bool = options.flag(False, "Take min_p: cut tokens less likely than this share of the likeliest.")
+    bitmask: bool = options.flag(False, "Take a bitmask, in which a set bit allows its token.")
+    counts_dtype: DType | None = options.choice(
+        None,
+        "The type of each token's counts, which come with the three penalties.",
+        {"none": None, "s32": s32, "s64": s64},
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if unused := [name for name in self.scalars if name not in self.setting_types]:
+            raise UsageError(
+                f"{unused[0]} is no setting here: min_p needs its flag, and a penalty counts_dtype."
+            )
 
     @property
     def setting_types(self) -> dict[str, DType]:
+        """Of the settings that this kernel takes."""
+        unused = [*["min_p"] * (not self.min_p), *PENALTIES * (not self.counts_dtype)]
         integers = {name: getattr(self, parameter) for name, parameter in INTEGER_SETTINGS.items()}
-        return dict.fromkeys(SETTINGS, f32) | integers
+        return {name: f32 for name in SETTINGS if name not in unused} | integers
+
+    @property
+    def is_adjusted(self) -> bool:
+        return bool(self.bitmask or self.counts_dtype)
 
 
 def sample(b: Builder, p: Sample) -> None:
@@ -68,25 +104,47 @@ def sample(b: Builder, p: Sample) -> None:
         else (b.inout if name == "counter" else b.input)(name, dtype, **buffers.rows.layout(name))
         for name, dtype in p.setting_types.items()
     }
+    bitmask = (
+        b.input("bitmask", s32, **side_layout(buffers, "bitmask", -(-p.vocab_size // 32)))
+        if p.bitmask
+        else None
+    )
+    counts = _declare_counts(buffers, p.counts_dtype) if p.counts_dtype else None
     token = b.output("token", p.index_dtype, **buffers.rows.layout("token"))
-    schedule = p.schedule(b, p.vocab_size, _PER_THREAD, min_threads=64)
-    rows = RowLaunch(b, schedule, buffers.rows.count, resident_blocks=1)
+    schedule = p.schedule(
+        b, p.vocab_size, _ADJUSTED_PER_THREAD if p.is_adjusted else _PER_THREAD, min_threads=64
+    )
+    resident = _RESIDENT_THREADS // schedule.threads if p.is_adjusted else 1
+    rows = RowLaunch(b, schedule, buffers.rows.count, resident_blocks=resident)
     index = buffers.rows.index(rows.index)
 
     b.comment("Read the row and its settings, and find the greedy choice")
-    start = logits[index]
-    row = rows.load(start)
-    temperature, top_k, top_p, seed, counter = (
-        setting if name in p.scalars else setting[index].load() for name, setting in declared.items()
-    )
+    source = AdjustedLogits(rows, logits[index], bitmask and bitmask[index], counts and counts[index])
+    row = rows.load(source.logits)
+    hint = IN_ORDER * p.is_adjusted
+    settings = {
+        name: given if name in p.scalars else given[index].load(hint=hint) for name, given in declared.items()
+    }
+    temperature, top_k, top_p, seed, counter, *_ = settings.values()
+    row = source.adjust(row, settings)
     row_max, greedy = argmax(row)
     winner = b.var(u32, greedy)
+    if bitmask:
+        with b.when(row_max == -math.inf, "possible"):
+            winner.set(source.first_allowed())
 
     with b.when((temperature > 0.0) & (abs(row_max) < math.inf), "greedy"):
         lowest = b.var(f32, -math.inf)
+        if p.min_p:
+            below = log(settings["min_p"]) * minimum(temperature, _LARGEST)
+            lowest.set(row_max + minimum(below, 0.0), where=settings["min_p"] > 0.0)
         with b.when((top_k > 0) & (top_k < p.vocab_size), "no_top_k"):
             b.comment("Top-k: find the k-th largest logit")
-            lowest.set(_kth_largest(row, top_k.to(s32).view(u32), _KEY_BITS[p.dtype]))
+            k = top_k.to(s32).view(u32)
+            if p.is_adjusted or p.min_p:
+                lowest.set(_kth_largest_between(row, k, lowest, row_max))
+            else:
+                lowest.set(_kth_largest(row, k, _KEY_BITS[p.dtype]))
         stream = rows.index if "random_seed" in p.scalars else b.value(0)
         philox, scale = Philox(seed.to(s64).view(u64)), minimum(math.log2(math.e) / temperature, _LARGEST)
         floor = b.var(f32, lowest)
@@ -98,15 +156,30 @@ def sample(b: Builder, p: Sample) -> None:
             winner.set(race.winner(floor))
             leave(~(top_p < 1.0))
             b.comment("Top-p: keep the winner if the tokens above it weigh less than that share")
-            floor.set(from_key(to_key(start[winner].load().to(f32)) + 1))
+            floor.set(from_key(to_key(source.at(winner)) + 1))
             above, total = race.weights(floor, lowest)
             leave((above < top_p * total) | (floor > row_max))
 
     b.comment("Store the token")
     token[index].store(winner.to(p.index_dtype), where=rows.leader)
-    if "counter" not in p.scalars:
+    if counts or "counter" not in p.scalars:
         rows.group.sync()
+    if counts:
+        source.count(winner, where=rows.leader)
+    if "counter" not in p.scalars:
         declared["counter"][index].store(counter + 1, where=rows.leader)
+
+
+def _declare_counts(buffers: Buffers, dtype: DType) -> Pointer:
+    each = math.gcd(buffers.p.width(buffers.length), max(buffers.p.alignment // dtype.bytes, 1))
+    layout = side_layout(buffers, "counts", buffers.length, each)
+    return buffers.b.inout("counts", dtype, **layout, align=each * dtype.bytes)
+
+
+def _kth_largest_between(row: RowTile, k: Value, lowest: Value, row_max: Value) -> Value:
+    """As `_kth_largest`, but for values with any bits, and never below `lowest`."""
+    found = find_threshold(row, (k, k), (to_ordinal(lowest), to_ordinal(row_max)), math.nan, from_ordinal)
+    return from_ordinal(found.ordinal + (found.exceeding == k).to(s32))
 
 
 def _kth_largest(row: RowTile, k: Value, bits: int) -> Value:
@@ -142,6 +215,8 @@ class _Race:
         """The weight of the tokens from each floor up."""
 
         def summarise(values: list[Value]) -> State:
+            if len(values) > _PER_THREAD.limit:  # their weights would not fit beside them
+                return merge_each(operator.add)([summarise(values[i::8]) for i in range(8)], 1)
             weights = [maximum(exp2(self.log_weight(v)), 0.0) for v in values]
             return [
                 tree_reduce([select(v >= floor, w, 0.0) for v, w in zip(values, weights, strict=True)])

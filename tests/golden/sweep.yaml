@@ -146,6 +146,7 @@ kernels:
   - {kernel: BatchedRope, head_dim: 64, neox: true, rotary_size: 32, magnitude: 1.25, sections: "6,5,5", interleave_sections: [false, true]}
   - {kernel: BatchedRope, head_dim: 64, neox: [false, true], factors: [false, true], dtype: bf16, strided: true}
   - {kernel: Elementwise, n: [1001, 4096], dtype: [f32, bf16], epilogue: [bias_gelu, layer_norm_statistics]}
+  - {kernel: Sample, vocab_size: [1001, 248320], dtype: bf16, min_p: true, bitmask: true, counts_dtype: s32, targets: [sm_90a]}
 
   # Linear attention
   - {kernel: GatedDeltaRule, per_channel: [false, true], beta_dtype: [f32, none], targets: [sm_90a]}

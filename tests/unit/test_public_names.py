@@ -23,7 +23,7 @@ PACKAGES = {
     "ptxgen.ops": """
         linear embedding gemm moe route linear_route rms_norm layer_norm softmax rope swiglu quantize
         elementwise attention decode_attention cache_write argmax sample warm_up causal_conv1d
-        gated_delta_rule
+        gated_delta_rule top_k log_softmax
     """,
     "ptxgen.epilogue": """
         Epilogue READY_MADE option Tail Term Scalar DeviceScalar PerRow PerColumn Tensor

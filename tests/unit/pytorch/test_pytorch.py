@@ -79,6 +79,8 @@ def cases(torch_device):
         "add_rms_norm": ((x, other), F.rms_norm(x + other, [64], eps=1e-5)),
         "layer_norm": ((x, weight, bias), F.layer_norm(x, [64], weight, bias)),
         "softmax": ((x.transpose(0, 1),), x.transpose(0, 1).softmax(-1)),
+        "log_softmax": ((x,), x.log_softmax(-1)),
+        "top_k": ((x, 5), x.topk(5).values),
         "argmax": ((x,), x.argmax(-1)),
         "sample": ((x[0], *settings), x[0].argmax(-1)),
         "swiglu": (x.chunk(2, -1), F.silu(x[..., :32]) * x[..., 32:]),
