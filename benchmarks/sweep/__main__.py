@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from benchmarks.sweep.attention import ATTENTION_FAMILIES
 from benchmarks.sweep.cases import OURS, SweepCase, SweepFamily
+from benchmarks.sweep.delta import DELTA_FAMILY
 from benchmarks.sweep.matmul import MATMUL_FAMILIES
 from benchmarks.sweep.moe import MOE_FAMILIES
 from benchmarks.sweep.report import WORST_SHOWN, record, summary
@@ -19,7 +20,9 @@ from benchmarks.sweep.workers import CaseResult, measure
 from ptxgen import PtxgenError
 from ptxgen.runtime import resolve_device
 
-FAMILIES = {family.name: family for family in (*MATMUL_FAMILIES, *MOE_FAMILIES, *ATTENTION_FAMILIES)}
+FAMILIES = {
+    family.name: family for family in (*MATMUL_FAMILIES, *MOE_FAMILIES, *ATTENTION_FAMILIES, DELTA_FAMILY)
+}
 _MAX_JOBS = 16
 """Each worker holds a CUDA context and the buffers of one case."""
 

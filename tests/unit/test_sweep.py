@@ -13,6 +13,7 @@ from benchmarks.sweep.cases import OURS, ROWS, SweepCase
 from benchmarks.sweep.matmul import MATMUL_FAMILIES, MAX_LOGITS_ROWS, SCHEMES, k_multiple
 from benchmarks.sweep.moe import MOE_FAMILIES
 from benchmarks.sweep.workers import CaseResult, SweepWorker, turns
+from ptxgen import ops
 
 OPTIONS = {"constant_weights": False}
 
@@ -117,6 +118,22 @@ def test_a_listed_case_can_be_asked_for(capsys):
     family, case, *_ = capsys.readouterr().out.split()
     assert main(["--case", case, "--list"]) == 0
     assert capsys.readouterr().out.split() == [family, case]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [("delta-varlen", (2, 3, 1, 2)), ("kda-decode", (3, 1, 1, 1))], ids=str)
+def test_our_delta_rule_passes_the_check_and_one_without_its_state_does_not(case):
+    pytest.importorskip("torch")
+    from benchmarks.sweep import recurrences
+
+    inputs = recurrences.prepare(SweepCase(*case), OPTIONS, "cpu")
+    recurrences.ours(inputs).check()
+    with pytest.raises(ValueError, match="wrong numbers"):
+        inputs.check(
+            ops.gated_delta_rule(
+                **inputs.tensors, state=0 * inputs.state, offsets=inputs.offsets, normalize_qk=True
+            )
+        )
 
 
 @pytest.mark.slow
