@@ -6,23 +6,21 @@ take its channels in any order, so a lane's vector from global memory is its MMA
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias
 
-from ptxgen.blocks.mma import find_atom
 from ptxgen.blocks.reduce import warp_reduce, warp_scan
 from ptxgen.blocks.reduction_group import WARP
-from ptxgen.blocks.register_tile import ColumnValues, Fragments, RegisterTile, RowValues
+from ptxgen.blocks.register_tile import Fragments, RegisterTile, RowValues
 from ptxgen.blocks.vectors import load_words, narrow, store_floats, store_words, widen
-from ptxgen.dtypes import DType, f16, f32
+from ptxgen.dtypes import DType, f32
 from ptxgen.expr import ceil_div
 from ptxgen.ptx import Builder, Pointer, Value, Var, exp2, fma, minimum, rsqrt, select, shuffle, shuffle_xor
 from ptxgen.registry.linear_attention.buffers import DeltaBuffers
 from ptxgen.registry.linear_attention.chunks import BLOCK, ChunkRecords
 from ptxgen.registry.linear_attention.parameters import QK_EPSILON, ChunkedDeltaRule
+from ptxgen.registry.linear_attention.triangles import Corner, Triangle, Triangles, accumulate
 
-Triangle: TypeAlias = dict[tuple[int, int], RegisterTile]
-"""The blocks on and below a matrix's diagonal, by their first row and column."""
 RowVectors: TypeAlias = dict[int, list[Value]]
 """Some channels of each of a lane's rows, as f32 or in pairs."""
 
@@ -34,7 +32,9 @@ _LINE_BYTES = 128
 
 def prepare(b: Builder, p: ChunkedDeltaRule, buffers: DeltaBuffers, records: ChunkRecords) -> None:
     ctas, sequences = ceil_div(2 * p.v_heads, _WARPS), buffers.sequences
-    b.launch(sequences.tile_count(records.size) * ctas, _WARPS * WARP, resident_blocks=2)
+    b.launch(
+        sequences.tile_count(records.size) * ctas, _WARPS * WARP, resident_blocks=3 if p.per_channel else 2
+    )
     b.release_next_kernel()
     b.wait_for_previous_kernel()
     chunk, warp = b.block.x // ctas, b.block.x % ctas * _WARPS + b.warp_index()
@@ -67,12 +67,11 @@ class ChunkWarp:
     ) -> None:
         self.b, self.p, self.buffers, self.records = b, records.p, buffers, records
         self.record, self.head, self.k_head = record, head, head // records.p.group
-        self.row, self.column = b.lane // 4, b.lane % 4 * 2
+        self.triangles, self.row = Triangles(b, records.size), b.lane // 4
         self.first, self.last = first, end - 1
         tokens = {row: first + self.row + row for row in range(0, records.size, 8)}
         self.exist = RowValues({row: token < end for row, token in tokens.items()})
         self.tokens = {row: minimum(token, self.last) for row, token in tokens.items()}
-        self.tops = range(0, records.size, BLOCK)
 
     def score(self) -> None:
         self.b.comment("Scores: P, and the factors of Q S.")
@@ -80,8 +79,8 @@ class ChunkWarp:
         scales = _each(lambda norm: norm * self.p.result_scale, norms)
         self._store_factors("q_read", _decayed(scales, log2_decays))
         for (top, left), block in products.items():
-            block = block.map(operator.mul, _rows(scales, top))
-            self._store_block("p", top, left, self._masked(block, operator.ge) if top == left else block)
+            scaled = block.map(operator.mul, self.triangles.rows(scales, top))
+            self._store_block("p", top, left, self.triangles.causal(scaled) if top == left else scaled)
 
     def solve(self) -> None:
         b, p = self.b, self.p
@@ -101,22 +100,27 @@ class ChunkWarp:
         )
         betas = _each(lambda exists, beta: select(exists, beta, 0.0), self.exist, betas)
         steps = _each(lambda beta, norm: -beta * norm, betas, norms)
-        key_norms = {left: self._columns(norms, left) for left in self.tops}
-        lower = {
-            (top, left): block.map(lambda x, step, norm: x * step * norm, _rows(steps, top), key_norms[left])
-            for (top, left), block in products.items()
-        }
-        column_betas = {left: self._columns(betas, left) for left in self.tops}
-        for (top, left), block in self._inverse(lower):
-            scaled = block.map(lambda x, norm, beta: x * norm * beta, _rows(norms, top), column_betas[left])
-            self._store_block("t", top, left, scaled)
+        lower = self._map(products.items(), lambda x, step, norm: x * step * norm, steps, norms)
+        inverse = self.triangles.inverse(dict(lower))
+        for corner, block in self._map(inverse, lambda x, norm, beta: x * norm * beta, norms, betas):
+            self._store_block("t", *corner, block)
+
+    def _map(
+        self,
+        blocks: Iterable[tuple[Corner, RegisterTile]],
+        function: Callable[[Value, Value, Value], Value],
+        by_row: RowValues,
+        by_column: RowValues,
+    ) -> Iterator[tuple[Corner, RegisterTile]]:
+        """A function of each element, and of a value of its row's token and one of its column's."""
+        columns = self.triangles.columns(by_column)
+        for (top, left), block in blocks:
+            yield (top, left), block.map(function, self.triangles.rows(by_row, top), columns[left])
 
     def _products(self, name: str) -> tuple[Triangle, RowValues, RowValues | None]:
         """With x as q or k: D_ij x_i . k_j, and 1 / |x_i|, and log2 D_i if a head has one decay."""
         b, p = self.b, self.p
-        corners = [(top, left) for top in self.tops for left in range(0, top + 1, BLOCK)]
-        is_wanted = name == "q" or p.beta_dtype
-        products = {corner: RegisterTile.zeros(b, f32, BLOCK, BLOCK) for corner in corners if is_wanted}
+        products = self.triangles.zeros() if name == "q" or p.beta_dtype else {}
         squares = {row: b.var(f32, 0) for row in self.tokens}
         log2_decays = None
         self._prefetch(getattr(self.buffers, name), self.k_head)
@@ -125,13 +129,8 @@ class ChunkWarp:
         else:
             log2_decays = self._cumulative_decays()
             self._multiply(name, products, squares)
-            columns = {left: self._columns(log2_decays, left) for left in self.tops}
-            products = {
-                (top, left): block.map(
-                    lambda x, i, j: x * exp2(i - j), _rows(log2_decays, top), columns[left]
-                )
-                for (top, left), block in products.items()
-            }
+            decayed = self._map(products.items(), lambda x, i, j: x * exp2(i - j), log2_decays, log2_decays)
+            products = dict(decayed)
         norms = {
             row: rsqrt(warp_reduce(square, lanes=4) + QK_EPSILON) if p.normalize_qk else b.value(1.0, f32)
             for row, square in squares.items()
@@ -154,7 +153,7 @@ class ChunkWarp:
             self._add_squares(squares, words[name])
             for word in range(0, width // 2, 2):
                 for (top, left), block in products.items():
-                    _mma(
+                    accumulate(
                         block,
                         self.p.dtype,
                         _operand(words[name], top, word),
@@ -169,6 +168,7 @@ class ChunkWarp:
         its run's end. Joining two runs takes only products of decays, so nothing overflows or cancels.
         """
         b, p, size = self.b, self.p, self.records.size
+        assert size <= 2 * BLOCK
         self._prefetch(self.buffers.g, self.head)
         for channel in b.range(b.lane % 4 * 4, p.k_dim, BLOCK, name="channels"):
             words = {
@@ -176,7 +176,7 @@ class ChunkWarp:
             }
             self._add_squares(squares, words[name])
             runs = DecayedRuns()
-            for top in self.tops:
+            for top in self.triangles.tops:
                 rows, diagonal = (top, top + 8), products.get((top, top))
                 for row in rows:
                     decays = self.buffers.log2_decays(
@@ -184,96 +184,24 @@ class ChunkWarp:
                     )
                     runs.start(row, self._floats(words[name][row]), self._floats(words["k"][row]), decays)
                 if diagonal and name == "q":
-                    self._add_pairs(diagonal, 0, _operand(words["q"], top), _operand(words["k"], top))
+                    self.triangles.accumulate_runs(
+                        diagonal, 0, p.dtype, _operand(words["q"], top), _operand(words["k"], top)
+                    )
                 for run in (1, 2, 4, 8):
                     if diagonal:
-                        self._add_pairs(diagonal, run, *runs.operands(p.dtype, top, top))
+                        self.triangles.accumulate_runs(
+                            diagonal, run, p.dtype, *runs.operands(p.dtype, top, top)
+                        )
                     runs.join(rows, run, b.lane)
-            for run in (run for run in (16, 32) if run < size):
-                for (top, left), block in products.items():
-                    if (top ^ left) // run == 1:
-                        _mma(block, p.dtype, *runs.operands(p.dtype, top, left))
-                runs.join(list(self.tokens), run, b.lane)
+            if (BLOCK, 0) in products:
+                accumulate(products[BLOCK, 0], p.dtype, *runs.operands(p.dtype, BLOCK, 0))
+            if size > BLOCK:
+                runs.join(list(self.tokens), BLOCK, b.lane)
 
             self._store_vectors(f"{name}_read", channel, runs.x)
             if name == "k":
                 self._store_vectors("k_write", channel, runs.k)
                 store_floats(self._factor("decay") + channel, runs.whole[0], where=self.row == 0)
-
-    def _add_pairs(self, diagonal: RegisterTile, run: int, x: Fragments, k: Fragments) -> None:
-        products = self._product(self.p.dtype, [(x, k)])
-        for (row, column), is_paired in self._pairs(run):
-            element = diagonal[row, column]
-            assert isinstance(element, Var)
-            element.set(element + products[row, column], where=is_paired)
-
-    def _pairs(self, run: int) -> Iterator[tuple[tuple[int, int], Value | None]]:
-        """Where, in a diagonal block, an odd run of rows meets the run before it. With 0, the diagonal."""
-        for odd in (0, 1):
-            if run == 8:
-                yield (8, odd), None
-                continue
-            column = self.column + odd
-            is_paired = ((self.row ^ column) // run == 1) & (self.row > column) if run else self.row == column
-            yield from (((corner, corner + odd), is_paired) for corner in (0, 8))
-
-    def _inverse(self, lower: Triangle) -> Iterator[tuple[tuple[int, int], RegisterTile]]:
-        """(I - N)^-1 by block forward substitution, where N is what lies strictly below the diagonal.
-
-        A series in the powers of N would be shorter, but with like keys its terms are huge and cancel. The
-        entries here are about 1 at most, so the operands are f16, which is more precise than bf16.
-        """
-        known: dict[tuple[int, int], Fragments] = {}
-        for top in self.tops:
-            diagonal = self._diagonal_inverse(lower[top, top])
-            yield (top, top), diagonal
-            known[top, top], own = diagonal.to_b_operand(f16, 0), diagonal.to_operand(f16, 0)
-            before = {middle: lower[top, middle].to_operand(f16, 0) for middle in range(0, top, BLOCK)}
-            for left in before:
-                terms = [(before[middle], known[middle, left]) for middle in range(left, top, BLOCK)]
-                block = self._product(f16, [(own, self._product(f16, terms).to_b_operand(f16, 0))])
-                yield (top, left), block
-                if top != self.tops[-1]:
-                    known[top, left] = block.to_b_operand(f16, 0)
-
-    def _diagonal_inverse(self, lower: RegisterTile) -> RegisterTile:
-        """If T inverts runs of rows, and N' is what joins them in pairs, T + T N' T inverts those pairs."""
-        ones = lower.map(lambda _: self.b.value(1.0, f32))
-        inverse = self._only(ones, 0).map(operator.add, self._only(lower, 1))
-        for run in (2, 4, 8):
-            joined = self._product(
-                f16, [(inverse.to_operand(f16, 0), self._only(lower, run).to_b_operand(f16, 0))]
-            )
-            below = self._product(f16, [(joined.to_operand(f16, 0), inverse.to_b_operand(f16, 0))])
-            inverse = inverse.map(operator.add, below)
-        return inverse
-
-    def _only(self, block: RegisterTile, run: int) -> RegisterTile:
-        kept = {
-            at: block[at] if where is None else select(where, block[at], 0.0)
-            for at, where in self._pairs(run)
-        }
-        zero = self.b.value(0.0, f32)
-        return RegisterTile.of(
-            BLOCK, BLOCK, lambda row, left: [kept.get((row, left + i), zero) for i in (0, 1)]
-        )
-
-    def _masked(self, block: RegisterTile, keep: Callable[[Value, Value], Value]) -> RegisterTile:
-        rows = RowValues({row: self.row + row for row in block.rows})
-        columns = ColumnValues({column: self.column + column for column in block.columns})
-        return block.map(lambda x, i, j: select(keep(i, j), x, 0.0), rows, columns)
-
-    def _product(self, dtype: DType, terms: Sequence[tuple[Fragments, Fragments]]) -> RegisterTile:
-        acc = RegisterTile.zeros(self.b, f32, BLOCK, BLOCK)
-        for term in terms:
-            _mma(acc, dtype, *term)
-        return acc
-
-    def _columns(self, values: RowValues, left: int) -> ColumnValues:
-        """The values of a block's tokens, for those tokens as columns."""
-        return ColumnValues(
-            {half + i: shuffle(values[left + half], (self.column + i) * 4) for half in (0, 8) for i in (0, 1)}
-        )
 
     def _starts(self, name: str, channel: Value) -> dict[int, Pointer]:
         return {
@@ -386,13 +314,5 @@ def _decayed(factors: RowValues, log2_decays: RowValues | None) -> RowValues:
     return _each(lambda factor, x: factor * exp2(x), factors, log2_decays) if log2_decays else factors
 
 
-def _rows(values: RowValues, top: int) -> RowValues:
-    return RowValues({row: values[top + row] for row in (0, 8)})
-
-
 def _operand(words: RowVectors, top: int, first: int = 0) -> Fragments:
     return Fragments.of(BLOCK, lambda row, half: words[top + row][first + half])
-
-
-def _mma(acc: RegisterTile, dtype: DType, a: Fragments, b: Fragments) -> None:
-    acc.mma(find_atom("m16n8k16", dtype), a, b)

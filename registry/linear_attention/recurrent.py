@@ -98,7 +98,7 @@ class RecurrentKernel:
 
     def emit(self) -> None:
         b, p, sequences = self.b, self.p, self.buffers.sequences
-        resident = max((768 if self.rows <= _ROWS else 512) // self.threads, 1)
+        resident = max((768 if self.rows <= _ROWS and not p.offsets_dtype else 512) // self.threads, 1)
         b.launch(sequences.count * (p.v_heads * self.tiles), self.threads, resident_blocks=resident)
         b.release_next_kernel()
         index, self.head = b.block.x // (p.v_heads * self.tiles), b.block.x // self.tiles % p.v_heads
@@ -147,8 +147,6 @@ class RecurrentKernel:
         b.comment("Store the state.")
         for (row, exists), values in zip(rows, state, strict=True):
             store_floats(row, values, exists)
-        if self.conv:
-            self.conv.store(sequence.first, self.head // p.group, p.group * self.tiles)
 
     def _step(self, token: Value, slot: Value, state: list[list[Var]]) -> None:
         b, p, buffers = self.b, self.p, self.buffers
@@ -205,6 +203,8 @@ class RecurrentKernel:
         for (name, i), value in zip(places, [element(*place) for place in places], strict=True):
             shared[name][i].store(value, where=i < lengths[name])
         b.barrier()
+        if self.conv:
+            self.conv.store(token, k_head, p.group * self.tiles)
         return shared
 
     def _sum_over_rows(self, parts: dict[str, list[Value]]) -> dict[str, list[Value]]:

@@ -8,6 +8,7 @@ producers copy it out before they fill that stage again.
 
 import operator
 from collections.abc import Mapping
+from dataclasses import replace
 
 from ptxgen.blocks import wgmma
 from ptxgen.blocks.mma import WARPGROUP, find_atom
@@ -102,6 +103,11 @@ def _width(name: str, tile: SharedTile) -> int:
     return tile.columns if name == "k_write" else tile.rows
 
 
+def _of_head(array: Pointer, head: Value, column: Value | int = 0) -> Pointer:
+    """A pointer whose one axis is the tokens."""
+    return replace(array[0, head, column], shape=array.shape[:1], strides=array.strides[:1])
+
+
 class ChunkScan:
     """A CTA takes `tile_v` columns of the state of one sequence's head."""
 
@@ -150,6 +156,11 @@ class ChunkScan:
         b, sequence, slot = self.b, self.sequence, self.ring.slot()
         values = TileCopy(b, self.v_tile, b.thread.x, WARPGROUP)
         keys = TileCopy(b, self.tiles["k_write"], b.thread.x, WARPGROUP)
+        q_rows, k_rows = (
+            _of_head(array, self.head // self.p.group) for array in (self.buffers.q, self.buffers.k)
+        )
+        v_rows = _of_head(self.buffers.v, self.head, self.left)
+        v_columns = self.p.v_dim - self.left if self.p.v_dim % self.v_tile.columns else None
         with b.when(sequence.has_slot, "no_slot"):
             lag = self.records.stages * self.size
             for token in b.range(sequence.first, sequence.end + lag, self.size, name="chunks"):
@@ -157,30 +168,25 @@ class ChunkScan:
                 has_chunk, v_tile = token < sequence.end, self.v_tile.stage(slot.stage)
                 with b.when(has_chunk):
                     self._load_record(token, slot.stage)
-                    for name, array in (
-                        ()
-                        if self.p.per_channel
-                        else (("k_write", self.buffers.k), ("q_read", self.buffers.q))
-                    ):
-                        starts = [
-                            array[token + keys.row + row, self.head // self.p.group, keys.column]
-                            for row in keys.rows
-                        ]
-                        keys.start_rows(
-                            self.tiles[name].stage(slot.stage), starts, keys.rows_within(sequence.end - token)
-                        )
+                    if not self.p.per_channel:
+                        self._load_rows(keys, self.tiles["k_write"].stage(slot.stage), k_rows, token)
+                        self._load_rows(keys, self.tiles["q_read"].stage(slot.stage), q_rows, token)
                 with b.when(token >= sequence.first + lag):
                     self._store_y(values, token - lag, v_tile)
                 with b.when(has_chunk):
-                    corner = self.head, self.left + values.column
-                    starts = [self.buffers.v[token + values.row + row, *corner] for row in values.rows]
-                    columns = self.p.v_dim - self.left if self.p.v_dim % v_tile.columns else None
-                    values.start_rows(v_tile, starts, values.rows_within(sequence.end - token), columns)
+                    self._load_rows(values, v_tile, v_rows, token, v_columns)
                     slot.full.arrive_after_copies()
                 slot.advance()
         with b.otherwise():
             for token in b.range(sequence.first, sequence.end, self.size, name="zeros"):
                 self._store_y(values, token, None)
+
+    def _load_rows(
+        self, copy: TileCopy, tile: SharedTile, rows: Pointer, token: Value, columns: Value | None = None
+    ) -> None:
+        """Those past the sequence's end arrive as zeros."""
+        starts = [rows[token + copy.row + row] + copy.column for row in copy.rows]
+        copy.start_rows(tile, starts, copy.rows_within(self.sequence.end - token), columns)
 
     def _load_record(self, token: Value, stage: Value) -> None:
         """The blocks above a triangle's diagonal arrive as zeros, and are never read from memory."""
