@@ -85,6 +85,8 @@ class ChunkWarp:
     def solve(self) -> None:
         b, p = self.b, self.p
         b.comment("Keys: their products, and the factors of K S and of the update.")
+        if self.buffers.beta:
+            self._prefetch(self.buffers.beta, self.head, 1)
         products, norms, log2_decays = self._products("k")
         self._store_factors("k_read", _decayed(norms, log2_decays) if p.beta_dtype else norms)
         if log2_decays:
@@ -123,7 +125,7 @@ class ChunkWarp:
         products = self.triangles.zeros() if name == "q" or p.beta_dtype else {}
         squares = {row: b.var(f32, 0) for row in self.tokens}
         log2_decays = None
-        self._prefetch(getattr(self.buffers, name), self.k_head)
+        self._prefetch(getattr(self.buffers, name), self.k_head, p.k_dim)
         if p.per_channel:
             self._multiply_with_decays(name, products, squares)
         else:
@@ -153,12 +155,8 @@ class ChunkWarp:
             self._add_squares(squares, words[name])
             for word in range(0, width // 2, 2):
                 for (top, left), block in products.items():
-                    accumulate(
-                        block,
-                        self.p.dtype,
-                        _operand(words[name], top, word),
-                        _operand(words["k"], left, word),
-                    )
+                    operands = _operand(words[name], top, word), _operand(words["k"], left, word)
+                    accumulate(block, self.p.dtype, *operands)
 
     def _multiply_with_decays(self, name: str, products: Triangle, squares: dict[int, Var]) -> None:
         """With a decay for each channel (KDA), D_ij must be split between the two operands.
@@ -169,7 +167,7 @@ class ChunkWarp:
         """
         b, p, size = self.b, self.p, self.records.size
         assert size <= 2 * BLOCK
-        self._prefetch(self.buffers.g, self.head)
+        self._prefetch(self.buffers.g, self.head, p.k_dim)
         for channel in b.range(b.lane % 4 * 4, p.k_dim, BLOCK, name="channels"):
             words = {
                 each: self._load(self._starts(each, channel), 0, 4) for each in dict.fromkeys([name, "k"])
@@ -212,11 +210,11 @@ class ChunkWarp:
     def _load(self, starts: dict[int, Pointer], channel: int, count: int) -> RowVectors:
         return {row: load_words(start + channel, count // 2) for row, start in starts.items()}
 
-    def _prefetch(self, array: Pointer, head: Value) -> None:
+    def _prefetch(self, array: Pointer, head: Value, count: int) -> None:
         """Ask for all of the chunk at once. Registers hold too little of it to hide DRAM's latency."""
         for first in range(0, self.records.size, WARP):
             row = array[minimum(self.first + self.b.lane + first, self.last), head]
-            for channel in range(0, self.p.k_dim, _LINE_BYTES // array.dtype.bytes):
+            for channel in range(0, count, _LINE_BYTES // array.dtype.bytes):
                 self.b.asm("prefetch.global.L2", row + channel)
 
     def _floats(self, words: Sequence[Value]) -> list[Value]:
