@@ -101,7 +101,7 @@ kernels:
   # Linear attention
   - {kernel: CausalConv1d, channels: 100, tokens: 40, batch_size: 5, offsets_dtype: s32, slots_dtype: s32, bias_dtype: bf16}
   - {kernel: GatedDeltaRule, tokens: 2, k_heads: 1, v_heads: 2, k_dim: 24, v_dim: 40, conv_width: 4, a_log_dtype: f32, dt_bias_dtype: f32, gate_activation: silu, norm_weight_dtype: f32}
-  - {kernel: ChunkedGatedDeltaRule, tokens: 40, k_heads: 1, v_heads: 1, k_dim: 16, v_dim: 32, chunk_size: 32}
+  - {kernel: ChunkedGatedDeltaRule, tokens: 40, k_heads: 1, v_heads: 1, k_dim: 16, v_dim: 32}
 
   # RMSNorm
   - {kernel: RmsNorm, hidden_size: 896, epsilon: 1e-5}

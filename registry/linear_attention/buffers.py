@@ -2,7 +2,7 @@
 
 import math
 
-from ptxgen.blocks.vectors import VECTOR_BYTES, load_floats
+from ptxgen.blocks.vectors import load_floats
 from ptxgen.dtypes import DType, f32
 from ptxgen.ptx import Builder, Pointer, Value, exp, fma, maximum, reciprocal, select, sigmoid
 from ptxgen.registry.linear_attention.parameters import DeltaRule
@@ -13,14 +13,14 @@ _LOG_TERMS = 7
 
 
 class DeltaBuffers:
-    """If they are `vectorised`, the arrays that have an element for each channel are aligned to 16 bytes."""
+    """`alignment` is asked, in bytes, of the inputs that have an element for each channel."""
 
-    def __init__(self, b: Builder, p: DeltaRule, *, vectorised: bool) -> None:
+    def __init__(self, b: Builder, p: DeltaRule, alignment: int, y_alignment: int) -> None:
         self.p = p
         self.sequences = sequences = PackedSequences(b, p)
 
         def width(dtype: DType, row: tuple[int, ...]) -> int:
-            return VECTOR_BYTES // dtype.bytes if vectorised and len(row) > 1 else 1
+            return max(alignment // dtype.bytes, 1) if len(row) > 1 else 1
 
         def per_token(name: str, dtype: DType, *row: int) -> Pointer:
             return b.input(name, **sequences.per_token(name, row, dtype, width(dtype, row)))
@@ -38,7 +38,9 @@ class DeltaBuffers:
         state = sequences.per_slot("state", (p.v_heads, p.k_dim, p.v_dim), f32, math.gcd(p.v_dim, 4))
         self.state = b.inout("state", **state)
         self.y = b.output(
-            "y", **sequences.per_token("y", values, p.dtype, width(p.dtype, values)), may_alias=["v"]
+            "y",
+            **sequences.per_token("y", values, p.dtype, max(y_alignment // p.dtype.bytes, 1)),
+            may_alias=["v"],
         )
 
     def log2_decays(

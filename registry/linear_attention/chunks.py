@@ -33,10 +33,10 @@ class ChunkRecords:
 
     def __init__(self, b: Builder, p: ChunkedDeltaRule, buffers: DeltaBuffers, tile_v: int) -> None:
         self.p, room = p, b.target.shared_bytes - _SPARE_SHARED_BYTES
-        self.size = min(p.chunk_size, 32 if p.per_channel or p.k_dim > 128 else 64)
-        """The tokens of a chunk. Wide heads, and decays for each channel, leave registers for only 32."""
-        while 2 * self._stage_bytes(tile_v) > room and self.size > BLOCK:
-            self.size //= 2
+        self.size = 2 * BLOCK
+        """The tokens of a chunk. With 64, the first launch loses more than the second gains."""
+        if 2 * self._stage_bytes(tile_v) > room:
+            self.size = BLOCK
         self.stages = min(room // self._stage_bytes(tile_v), _MAX_STAGES)
         shape = buffers.sequences.tile_count(self.size), p.v_heads, self.nbytes
         self.memory = b.workspace("chunks", u8, shape)

@@ -11,7 +11,6 @@ from ptxgen.registry.linear_attention.sequences import SequenceOptions
 QK_EPSILON = 1e-6
 """What `normalize_qk` adds to the sum of squares, under the root."""
 MAX_K_DIM, MAX_V_DIM = 256, 1024
-MAX_CHUNKED_K_DIM = 256
 
 _MAX_NORMED_V_DIM, _MAX_NORMED_STATE = 256, 128 * 256
 _MAX_HEADS = 1024
@@ -77,7 +76,10 @@ class RecurrentDeltaRule(DeltaRule):
     )
     norm_weight_dtype: DType | None = options.optional_type("The type of norm_weight, if there is one.")
     epsilon: float = options.real(1e-6, "Added to the norm's mean square, under the root.")
-    tile_v: int = options.choice(0, "The state's columns that a CTA takes; 0 chooses.", (0, 16, 32, 64, 128))
+    tile_v: int = options.choice(
+        0, "The state's columns that a CTA takes; 0 chooses, and 128 suits large batches.", (0, 32, 64, 128)
+    )
+    y_alignment: int = options.choice(16, "The max alignment asked of y's rows, in bytes.", (2, 4, 8, 16))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -114,7 +116,6 @@ class ChunkedDeltaRule(DeltaRule):
         bf16, "The type of the activations and the MMAs' operands.", (f16, bf16)
     )
     offsets_dtype: DType = options.element_type(s32, "The type of offsets.", (s32, s64))
-    chunk_size: int = options.choice(64, "The max tokens of a chunk.", (16, 32, 64))
     tile_v: int = options.choice(
         64, "The state's columns that a CTA takes with `wgmma`. 128 suits many sequences.", (64, 128)
     )
@@ -123,10 +124,10 @@ class ChunkedDeltaRule(DeltaRule):
         super().__post_init__()
         if not suits_chunks(self.k_dim, self.v_dim):
             raise UsageError(
-                f"k_dim and v_dim must be multiples of 16, and k_dim at most {MAX_CHUNKED_K_DIM}, "
-                f"not {self.k_dim} and {self.v_dim}. GatedDeltaRule takes any."
+                f"k_dim and v_dim must be multiples of 16, not {self.k_dim} and {self.v_dim}. "
+                "GatedDeltaRule takes any."
             )
 
 
 def suits_chunks(k_dim: int, v_dim: int) -> bool:
-    return k_dim % 16 == v_dim % 16 == 0 and k_dim <= MAX_CHUNKED_K_DIM
+    return k_dim % 16 == v_dim % 16 == 0

@@ -32,9 +32,7 @@ _LINE_BYTES = 128
 
 def prepare(b: Builder, p: ChunkedDeltaRule, buffers: DeltaBuffers, records: ChunkRecords) -> None:
     ctas, sequences = ceil_div(2 * p.v_heads, _WARPS), buffers.sequences
-    b.launch(
-        sequences.tile_count(records.size) * ctas, _WARPS * WARP, resident_blocks=3 if p.per_channel else 2
-    )
+    b.launch(sequences.tile_count(records.size) * ctas, _WARPS * WARP, resident_blocks=3)
     b.release_next_kernel()
     b.wait_for_previous_kernel()
     chunk, warp = b.block.x // ctas, b.block.x % ctas * _WARPS + b.warp_index()
@@ -166,7 +164,6 @@ class ChunkWarp:
         its run's end. Joining two runs takes only products of decays, so nothing overflows or cancels.
         """
         b, p, size = self.b, self.p, self.records.size
-        assert size <= 2 * BLOCK
         self._prefetch(self.buffers.g, self.head, p.k_dim)
         for channel in b.range(b.lane % 4 * 4, p.k_dim, BLOCK, name="channels"):
             words = {
@@ -212,10 +209,9 @@ class ChunkWarp:
 
     def _prefetch(self, array: Pointer, head: Value, count: int) -> None:
         """Ask for all of the chunk at once. Registers hold too little of it to hide DRAM's latency."""
-        for first in range(0, self.records.size, WARP):
-            row = array[minimum(self.first + self.b.lane + first, self.last), head]
-            for channel in range(0, count, _LINE_BYTES // array.dtype.bytes):
-                self.b.asm("prefetch.global.L2", row + channel)
+        row = array[minimum(self.first + self.b.lane % self.records.size, self.last), head]
+        for channel in range(0, count, _LINE_BYTES // array.dtype.bytes):
+            self.b.asm("prefetch.global.L2", row + channel)
 
     def _floats(self, words: Sequence[Value]) -> list[Value]:
         return [value for word in words for value in widen(word, self.p.dtype)]
@@ -230,13 +226,10 @@ class ChunkWarp:
 
     def _store_factors(self, name: str, factors: RowValues) -> None:
         """Four lanes hold the same rows, so each stores a different one."""
-        rows = min(self.records.size, WARP)
-        own = self.b.lane % (rows // 8) * 8
-        for first in range(0, self.records.size, rows):
-            factor = factors[first]
-            for row in range(8, rows, 8):
-                factor = select(own == row, factors[first + row], factor)
-            (self._factor(name) + (own + self.row) + first).store(factor)
+        own, factor = self.b.lane % len(factors) * 8, factors[0]
+        for row in range(8, self.records.size, 8):
+            factor = select(own == row, factors[row], factor)
+        (self._factor(name) + (own + self.row)).store(factor)
 
     def _store_vectors(self, name: str, channel: Value, vectors: RowVectors) -> None:
         if name in self.records.tiles:

@@ -28,7 +28,8 @@ _TILE_V = 32
 _ROWS, _MAX_ROWS = 8, 16
 """How many rows of the state a thread should hold, and how many it may."""
 _THREADS = 256
-_LINE_ELEMENTS = 32
+_PREFETCH_BYTES = 64
+_PREFETCH_TOKENS = 4
 
 
 class ConvWindow(NamedTuple):
@@ -54,10 +55,12 @@ class FusedConv:
         self.arrivals = b.workspace("arrivals", u32, (sequences.tokens, p.k_heads, WARP), zeroed=True)
         self.windows: dict[str, list[ConvWindow]] = {"q": [], "k": [], "v": []}
 
-    def __call__(self, name: str, x: Value, slot: Value, channel: Value, exists: Value) -> Value:
-        """`channel` counts within the array `name`."""
-        p = self.p
-        channel = channel + "qkv".index(name) * p.k_heads * p.k_dim
+    def channel(self, name: str, element: Value) -> Value:
+        """That of an element of a token's q, k or v."""
+        return element + "qkv".index(name) * self.p.k_heads * self.p.k_dim
+
+    def __call__(self, name: str, x: Value, slot: Value, element: Value, exists: Value) -> Value:
+        p, channel = self.p, self.channel(name, element)
         window = [*load_floats(self.state[slot, channel], p.conv_width - 1, exists), x]
         taps = load_floats(self.weight[channel], p.conv_width, exists)
         bias = self.bias[channel].load(exists).to(f32) if self.bias else None
@@ -80,7 +83,8 @@ class RecurrentKernel:
     """A thread holds `rows` neighbouring rows of `width` neighbouring columns."""
 
     def __init__(self, b: Builder, p: RecurrentDeltaRule) -> None:
-        self.b, self.p, self.buffers = b, p, DeltaBuffers(b, p, vectorised=False)
+        y_alignment = min(p.y_alignment, math.gcd(p.v_dim, 4) * p.dtype.bytes)
+        self.b, self.p, self.buffers = b, p, DeltaBuffers(b, p, 0, y_alignment)
         self.conv = FusedConv(b, p, self.buffers) if p.conv_width else None
         if p.has_norm:
             self.gate = b.input(
@@ -100,7 +104,6 @@ class RecurrentKernel:
         b, p, sequences = self.b, self.p, self.buffers.sequences
         resident = max((768 if self.rows <= _ROWS and not p.offsets_dtype else 512) // self.threads, 1)
         b.launch(sequences.count * (p.v_heads * self.tiles), self.threads, resident_blocks=resident)
-        b.release_next_kernel()
         index, self.head = b.block.x // (p.v_heads * self.tiles), b.block.x // self.tiles % p.v_heads
         self.left = b.block.x % self.tiles * self.columns
         self.row, self.column = (
@@ -109,9 +112,15 @@ class RecurrentKernel:
         )
         self.has_columns = self.left + self.column < p.v_dim
         self.stores_y = self.has_columns & (b.thread.x < self.row_threads)
-        if not (p.slots_dtype or p.offsets_dtype):
-            self._prefetch(index)
+        if not p.offsets_dtype:
+            b.comment(
+                "Prefetch. L2 is where writes meet, so this is safe while earlier kernels still run (PDL)."
+            )
+            self._prefetch_token(index)
+            self._prefetch_states(index)
         b.wait_for_previous_kernel()
+        # Any sooner, several later launches would queue up on the SMs, where their CTAs land unevenly.
+        b.release_next_kernel()
 
         sequence = sequences[sequences.padding_last(index)]
         with b.when(sequence.has_slot, "no_slot"):
@@ -120,13 +129,40 @@ class RecurrentKernel:
             for token in b.range(sequence.first, sequence.end, name="zeros"):
                 self._store_y(token, [b.value(0.0, f32)] * self.width)
 
-    def _prefetch(self, slot: Value) -> None:
-        """The state can travel to L2 while the kernel before still runs (PDL), even if that writes it."""
-        b, p, lines = self.b, self.p, -(-self.columns // _LINE_ELEMENTS)
-        for first in range(0, p.k_dim * lines, self.threads):
-            row, column = (b.thread.x + first) // lines, self.left + b.thread.x % lines * _LINE_ELEMENTS
-            exists = (slot < self.buffers.sequences.pool_size) & (row < p.k_dim) & (column < p.v_dim)
-            b.asm("prefetch.global.L2", self.buffers.state[slot, self.head, row, column], where=exists)
+    def _prefetch(self, start: Pointer, count: int, where: Value | None = None) -> None:
+        step = _PREFETCH_BYTES // start.dtype.bytes
+        for first in range(0, count, self.threads * step):
+            own = self.b.thread.x * step + first
+            wanted = own < count if where is None else where & (own < count)
+            self.b.asm("prefetch.global.L2", start + own, where=wanted)
+
+    def _prefetch_token(self, token: Value) -> None:
+        p, buffers, k_head = self.p, self.buffers, self.head // self.p.group
+        for array in (buffers.q, buffers.k):
+            self._prefetch(array[token, k_head], p.k_dim)
+        self._prefetch(buffers.v[token, self.head], p.v_dim)
+        self._prefetch(buffers.g[token, self.head], p.k_dim if p.per_channel else 1)
+        if buffers.beta:
+            self._prefetch(buffers.beta[token, self.head], 1)
+        if p.has_norm:
+            self._prefetch(self.gate[token, self.head], p.v_dim)
+
+    def _prefetch_states(self, slot: Value) -> None:
+        """`slots` may not be read yet, so with it only the convolution's taps are known."""
+        b, p, exists = self.b, self.p, slot < self.buffers.sequences.pool_size
+        if not p.slots_dtype:
+            rows = p.k_dim // self.tiles
+            self._prefetch(
+                self.buffers.state[slot, self.head, b.block.x % self.tiles * rows], rows * p.v_dim, exists
+            )
+        if not self.conv:
+            return
+        for name in "qkv":
+            head, size = (self.head, p.v_dim) if name == "v" else (self.head // p.group, p.k_dim)
+            first = self.conv.channel(name, head * size)
+            self._prefetch(self.conv.weight[first], size * p.conv_width)
+            if not p.slots_dtype:
+                self._prefetch(self.conv.state[slot, first], size * (p.conv_width - 1), exists)
 
     def _run(self, sequence: TokenRange) -> None:
         b, p = self.b, self.p
@@ -139,10 +175,12 @@ class RecurrentKernel:
         ]
         state = [[b.var(f32, x) for x in load_floats(row, self.width, exists)] for row, exists in rows]
         self.norm_group = ReductionGroup(b, self.threads) if p.has_norm and self.row_threads > WARP else None
-        for token in (
-            b.range(sequence.first, sequence.end, name="tokens") if p.offsets_dtype else [sequence.first]
-        ):
-            self._step(token, sequence.slot, state)
+        if p.offsets_dtype:
+            for token in b.range(sequence.first, sequence.end, name="tokens"):
+                self._prefetch_token(minimum(token + _PREFETCH_TOKENS, sequence.end - 1))
+                self._step(token, sequence.slot, state)
+        else:
+            self._step(sequence.first, sequence.slot, state)
 
         b.comment("Store the state.")
         for (row, exists), values in zip(rows, state, strict=True):

@@ -31,7 +31,7 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 56, 224
 
 def chunked_delta_rule(b: Builder, p: ChunkedDeltaRule) -> None:
     b.require("cp.async.commit_group")
-    buffers = DeltaBuffers(b, p, vectorised=True)
+    buffers = DeltaBuffers(b, p, CHUNK_BYTES, CHUNK_BYTES)
     has_wgmma = b.supports("wgmma") and p.k_dim <= 128
     tile_v = p.tile_v if has_wgmma and p.v_dim > 64 else 64
     records = ChunkRecords(b, p, buffers, tile_v)

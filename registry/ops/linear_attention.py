@@ -13,6 +13,8 @@ from ptxgen.runtime.devices import DeviceLike
 
 _RECURRENT_TOKENS = 4
 """Up to so many tokens a sequence on average, as in speculative decoding, chunks would be mostly padding."""
+_WIDE_TILE_HEADS = 7
+"""With more heads than this for each SM, bandwidth counts and not latency, and whole rows stream best."""
 
 
 def causal_conv1d(
@@ -177,13 +179,16 @@ def _gated_delta_rule(
     parameters |= {"k_heads": k_heads, "k_dim": k_dim, "v_heads": v_heads, "v_dim": v_dim}
     parameters |= {"scale": scale or 0.0, "normalize_qk": normalize_qk, "per_channel": per_channel}
 
+    heads_per_sm = batch * v_heads / call.device.multiprocessors
+    is_wide = heads_per_sm > _WIDE_TILE_HEADS and "gate" not in call and "offsets" not in call
+    recurrent = parameters | {"tile_v": 128 * is_wide, "y_alignment": max(call.alignment("out"), 2)}
     if fused := _fusions(call, q, v, eps, activation):
         if "offsets" in call:
             raise UsageError(
                 "the convolution and the gated norm are fused only in decode, without offsets. "
                 "Run causal_conv1d before, and rms_norm with gate= afterwards."
             )
-        return "GatedDeltaRule", parameters | fused
+        return "GatedDeltaRule", recurrent | fused
     vectorised = ["q", "k", "v", "out", *["g", "dt_bias"] * per_channel]
     if (
         q.count > _RECURRENT_TOKENS * batch
@@ -192,9 +197,9 @@ def _gated_delta_rule(
         and suits_chunks(k_dim, v_dim)
         and call.alignment(*vectorised) == VECTOR_BYTES
     ):
-        fills_the_sms = batch * v_heads * -(-v_dim // 64) > call.device.multiprocessors
+        fills_the_sms = heads_per_sm * -(-v_dim // 64) > 1
         return "ChunkedGatedDeltaRule", parameters | {"tile_v": 128 if fills_the_sms else 64}
-    return "GatedDeltaRule", parameters
+    return "GatedDeltaRule", recurrent
 
 
 def _fusions(call: Call, q: FlatRows, v: FlatRows, eps: float, activation: str) -> dict[str, Hashable]:

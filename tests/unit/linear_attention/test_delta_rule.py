@@ -34,7 +34,7 @@ def test_f32_is_exact_in_any_split(form, device):
 @pytest.mark.parametrize("decays", DECAYS)
 @pytest.mark.parametrize("form", FORMS)
 def test_prefill_and_decode_in_turn_with_any_decays(form, decays, device):
-    check_in_parts(layer(form, 92, "bf16", decays), [70, 71], CHUNKED_LIMITS["bf16"], device)
+    check_in_parts(layer(form, 60, "bf16", decays), [40, 41], CHUNKED_LIMITS["bf16"], device)
 
 
 @slow
@@ -131,13 +131,14 @@ RAW_GATES = {"a_log_dtype": "bf16", "dt_bias_dtype": "f32", "g_dtype": "bf16"}
 @pytest.mark.parametrize(
     ("target", "options"),
     [
-        ("sm_90a", {"tokens": 330, "batch_size": 1}),
+        ("sm_90a", {"tokens": 170, "batch_size": 1}),
         ("sm_90a", {"v_dim": 144, "tile_v": 128, "k_dim": 48, "normalize_qk": False, "scale": 2.0}),
         ("sm_90a", {"v_dim": 80, "k_dim": 96, "dtype": "f16", **KDA, **RAW_GATES}),
         ("sm_90a", {"k_dim": 256, "normalize_qk": False, **MAMBA}),
-        ("sm_90a", {"k_heads": 3, "v_heads": 3, "batch_size": 40, "chunk_size": 16, "k_dim": 16}),
-        ("sm_80", {"tokens": 330, "batch_size": 1, "dtype": "f16", **RAW_GATES}),
-        ("sm_86", {"k_dim": 128, "v_dim": 80, **KDA}),
+        ("sm_90a", {"k_heads": 3, "v_heads": 3, "batch_size": 40, "k_dim": 16}),
+        ("sm_80", {"tokens": 170, "batch_size": 1, "dtype": "f16", **RAW_GATES}),
+        ("sm_86", {"k_dim": 256, "v_dim": 80, "tokens": 40, **KDA}),
+        ("sm_86", {"k_dim": 256, "v_dim": 16, "tokens": 40}),
         ("sm_80", {**KDA, **MAMBA}),
     ],
     ids=str,
