@@ -24,7 +24,7 @@ class Access:
     strong: bool = False
     """Whether it is atomic, volatile or has a memory order. Two strong accesses do not race."""
     async_proxy: bool = False
-    """Whether TMA or `wgmma` makes it. Only a proxy fence orders those after the generic proxy's accesses."""
+    """Whether TMA or an MMA makes it. Only a proxy fence orders those after the generic proxy's accesses."""
 
     @property
     def noun(self) -> str:

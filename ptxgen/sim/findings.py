@@ -16,13 +16,14 @@ Kind: TypeAlias = Literal[
     "deadlock",
     "async",
     "proxy-fence",
+    "thread-fence",
     "grid-dependency",
     "invalid",
     "trap",
     "step-limit",
 ]
 
-IGNORABLE = ("race", "uninitialized", "async", "proxy-fence", "grid-dependency")
+IGNORABLE = ("race", "uninitialized", "async", "proxy-fence", "thread-fence", "grid-dependency")
 """The kinds that can be turned off, because a kernel can go on running after them."""
 
 

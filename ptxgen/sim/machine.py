@@ -47,7 +47,8 @@ class Machine(Context):
         ordering = Ordering(
             batch,
             copies=resources.uses("cp."),
-            async_proxy=resources.uses("cp.async.bulk", "cp.reduce", "wgmma", "st.async"),
+            async_proxy=resources.uses("cp.async.bulk", "cp.reduce", "wgmma", "st.async", "tcgen05"),
+            tensor_memory=resources.uses("tcgen05"),
         )
         super().__init__(environment, resources.source, resources.layout, batch, ordering)
         self.resources = resources

@@ -1,10 +1,10 @@
 """The happens-before order of accesses to shared memory, kept in vector clocks.
 
 An *agent* is whatever touches memory: a thread, a thread's asynchronous copies, the copies that signal
-one mbarrier, or a warpgroup's `wgmma`. Each access gets the next logical *time*. Each warp has a *clock*,
-which holds for every agent of its cluster the time up to which that agent's accesses happened before the
-warp's next instruction. Barriers merge clocks. An access is safe if the warp's clock covers the earlier
-accesses that conflict with it, in whatever order the simulator happened to run the two.
+one mbarrier, a warpgroup's `wgmma`, or a warp's `tcgen05` instructions. Each access gets the next logical
+*time*. Each warp has a *clock*, which holds for every agent of its cluster the time up to which that agent's
+accesses happened before the warp's next instruction. Barriers merge clocks. An access is safe if the warp's
+clock covers the earlier accesses that conflict with it, in whatever order the simulator happened to run them.
 
 In kernels that use the async proxy, a clock has a second row, `FENCED`. It covers only the accesses that
 also have a `fence.proxy.async` between them and the warp's next instruction.
@@ -20,11 +20,13 @@ PLAIN, FENCED = 0, -1
 _MBARRIER_AGENTS = 64
 """Each CTA has this many. Any further mbarriers share them, which can hide a race but not invent one."""
 _WARPGROUP_AGENTS = 8
+_TENSOR_AGENTS = 6
+"""Of each warp: see tensor_memory.py."""
 _GROUPS_KEPT = 64
 
 
 class Ordering:
-    def __init__(self, batch: Batch, *, copies: bool, async_proxy: bool) -> None:
+    def __init__(self, batch: Batch, *, copies: bool, async_proxy: bool, tensor_memory: bool) -> None:
         self.batch = batch
         self.now = 0
         self.thread_agents = batch.cluster_size * batch.cta_warps * WARP
@@ -33,7 +35,8 @@ class Ordering:
         self._copies = copies
         self.first_mbarrier = self.thread_agents * (2 if copies else 1)
         self.first_warpgroup = self.first_mbarrier + async_proxy * batch.cluster_size * _MBARRIER_AGENTS
-        self.earlier_grids = self.first_warpgroup + async_proxy * batch.cluster_size * _WARPGROUP_AGENTS
+        self._first_tensor = self.first_warpgroup + async_proxy * batch.cluster_size * _WARPGROUP_AGENTS
+        self.earlier_grids = self._first_tensor + tensor_memory * self.thread_agents // WARP * _TENSOR_AGENTS
         """One agent for all kernels launched before: any of them may run until `griddepcontrol.wait`."""
         self.clocks = np.zeros((batch.warps, 1 + async_proxy, self.earlier_grids + 1), np.int32)
         self.copied = np.zeros(batch.size, np.int32)
@@ -55,6 +58,10 @@ class Ordering:
     def warpgroup_agent(self, ids: Array) -> Array:
         group = self.batch.rank.take(ids) * _WARPGROUP_AGENTS + self.batch.thread.take(ids) // (4 * WARP)
         return group + self.first_warpgroup
+
+    def tensor_agent(self, ids: Array | int) -> Array:
+        """The first of the agents that a thread's warp has for `tcgen05`."""
+        return np.asarray(self.agent.take(ids) // WARP * _TENSOR_AGENTS + self._first_tensor)
 
     def propagate(self, ids: Array, into: Array) -> None:
         """Merge the clocks of these threads' warps, which are in one cluster, into another clock."""

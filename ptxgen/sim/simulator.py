@@ -41,7 +41,7 @@ class Simulator(Device):
 
     `multiprocessors` is the number of SMs. `step_limit` bounds the instructions that one batch of CTAs may
     run. With `profile`, the attribute of that name adds up all launches. `ignore` turns off kinds of finding,
-    out of "race", "uninitialized", "async", "proxy-fence" and "grid-dependency".
+    out of "race", "uninitialized", "async", "proxy-fence", "thread-fence" and "grid-dependency".
     """
 
     def __init__(

@@ -92,12 +92,14 @@ def _compute(name: str, lane: str, mode: str, ftz: bool) -> Function:
 def _rounded(name: str, form: Form) -> Operation:
     """The operations that IEEE 754 defines."""
     basic = name in ("add", "sub", "mul", "fma")
-    type = form.type(FLOATS if basic else ("f32", "f64"))
+    type = form.type((*FLOATS, "f32x2") if basic else ("f32", "f64"))
     lane = lane_type(type)
     modes = ("rn",) if type in HALVES else MODES
     mode = (form.optional(modes) or "rn") if name in ("add", "sub", "mul") else form.choice(modes)
     ftz = takes_ftz(form, type)
-    clamps = ["sat"] * (basic and lane in ("f32", "f16")) + ["relu"] * (name == "fma" and type in HALVES)
+    clamps = ["sat"] * (basic and type in ("f32", "f16", "f16x2")) + ["relu"] * (
+        name == "fma" and type in HALVES
+    )
     write = writer(lane, "rn" if lane == "f64" else mode, ftz, form.optional(clamps))
     return _operation(type, _ARITY.get(name, 1), _compute(name, lane, mode, ftz), ftz, write)
 

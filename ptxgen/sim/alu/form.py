@@ -13,11 +13,12 @@ BITS = {
     "pred": 1,
     "b1": 1,
     **dict.fromkeys(("u2", "s2"), 2),
-    **dict.fromkeys(("u4", "s4"), 4),
-    **dict.fromkeys(("b8", "u8", "s8", "e4m3", "e5m2"), 8),
+    **dict.fromkeys(("u4", "s4", "e2m1"), 4),
+    **dict.fromkeys(("e2m3", "e3m2"), 6),
+    **dict.fromkeys(("b8", "u8", "s8", "e4m3", "e5m2", "ue4m3", "ue8m0"), 8),
     **dict.fromkeys(("b16", "u16", "s16", "f16", "bf16", "e4m3x2", "e5m2x2"), 16),
     **dict.fromkeys(("b32", "u32", "s32", "f32", "tf32", "f16x2", "bf16x2", "u16x2", "s16x2"), 32),
-    **dict.fromkeys(("b64", "u64", "s64", "f64"), 64),
+    **dict.fromkeys(("b64", "u64", "s64", "f64", "f32x2"), 64),
 }
 """The width of every type that an opcode may name."""
 
@@ -40,6 +41,8 @@ class Operation:
     """Computes the results. It never raises on a value, since inactive lanes hold garbage."""
     warp: bool = False
     """Whether lanes exchange values. Arrays are then [warps, 32], and otherwise any shapes that broadcast."""
+    selectors: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    """The index of each operand that only some values are defined for, and those values."""
 
 
 class Form:

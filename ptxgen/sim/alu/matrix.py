@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from ptxgen.dtypes import Array
@@ -26,8 +27,33 @@ _FAMILIES = (
     (("s4", "u4"), ("s32",), ((8, 8, 32), (16, 8, 32), (16, 8, 64))),
 )
 _FAMILY_OF = {type: family for family in _FAMILIES for type in family[0]}
+_NARROW = ("e4m3", "e5m2", "e3m2", "e2m3", "e2m1")
+SCALINGS: dict[str, dict[int, tuple[str, ...]]] = {
+    "kind::mxf8f6f4": {1: ("ue8m0",)},
+    "kind::mxf4": {2: ("ue8m0",)},
+    "kind::mxf4nvf4": {2: ("ue8m0",), 4: ("ue8m0", "ue4m3")},
+}
+"""For each block-scaled kind: how many scales a row of one MMA may have, and then their types."""
+_IN_A_BYTE: dict[str, tuple[Any, int]] = {
+    # Each has its numpy type, and the bits of a byte that hold it.
+    "e2m1": (ml_dtypes.float4_e2m1fn, 0x3C),
+    "e2m3": (ml_dtypes.float6_e2m3fn, 0x3F),
+    "e3m2": (ml_dtypes.float6_e3m2fn, 0x3F),
+    "e4m3": (ml_dtypes.float8_e4m3fn, 0xFF),
+    "e5m2": (ml_dtypes.float8_e5m2, 0xFF),
+    "ue4m3": (ml_dtypes.float8_e4m3fn, 0x7F),
+    "ue8m0": (ml_dtypes.float8_e8m0fnu, 0xFF),
+}
 _F32_DIGITS = np.uint64(2**64 - 2**29)
 _TF32_DIGITS = np.uint32(2**32 - 2**13)
+
+
+@cache
+def _byte_table(type: str) -> Array:
+    """The value of every byte that holds one float and, if that is narrower, padding."""
+    numpy, mask = _IN_A_BYTE[type]
+    with np.errstate(invalid="ignore"):
+        return np.array(((np.arange(256) & mask) // (mask & -mask)).astype(np.uint8).view(numpy), np.float64)
 
 
 @cache
@@ -35,6 +61,8 @@ def _table(type: str) -> Array:
     """The value of every element of at most 16 bits; for the 4-bit types, the two values of every byte."""
     if BITS[type] == 4:
         nibbles = np.arange(256)[:, None] >> np.array([0, 4]) & 15
+        if type == "e2m1":
+            return np.asarray(_byte_table(type).take(nibbles << 2))
         return np.array((nibbles ^ 8) - 8 if type == "s4" else nibbles, np.float32)
     with np.errstate(invalid="ignore"):
         return np.array(reader(type)(np.arange(1 << BITS[type])), np.float64)
@@ -52,6 +80,12 @@ def decode(bits: Array, type: str) -> Array:
     if type in FORMATS or BITS[type] == 4:
         return _table(type).take(elements, axis=0).reshape(*bits.shape[:-1], -1)
     return elements.view(integer(type)).astype(np.float32 if BITS[type] == 8 else np.float64)
+
+
+def scaled(values: Array, scales: Array, type: str) -> Array:
+    """Each row of `values` in equal blocks, times the bytes of `scales`, which has one for each block."""
+    blocks = values.reshape(*scales.shape, -1) * _byte_table(type).take(scales)[..., None]
+    return np.asarray(blocks.reshape(values.shape))
 
 
 def multiply_accumulate(a: Array, b: Array, c: Array | None, type: str, *, satfinite: bool = False) -> Array:
@@ -72,10 +106,23 @@ def _stack(registers: Sequence[Array], warps: int) -> Array:
     return stacked
 
 
-def _operand(registers: Sequence[Array], warps: int, rows: int, type: str) -> Array:
+def _operand(registers: Sequence[Array], warps: int, rows: int, type: str, padded: bool = False) -> Array:
     """An A or B fragment as [warps, rows, columns]. Registers are 8-row tiles in column-major order."""
     tiles = _stack(registers, warps).reshape(-1, rows // 8, warps, 8, 4)
-    return decode(tiles.transpose(2, 1, 3, 0, 4).reshape(warps, rows, -1), type)
+    words = np.ascontiguousarray(tiles.transpose(2, 1, 3, 0, 4).reshape(warps, rows, -1))
+    return _byte_table(type).take(words.view(np.uint8)) if padded else decode(words, type)
+
+
+def _scales(operands: Sequence[Array], warps: int, rows: int, count: int) -> Array:
+    """The bytes [warps, rows, count], from a register of scales and its selectors of a byte and a thread.
+
+    Quad q of a warp serves the rows q and 8 + q. The selector names one of its lanes for B, and two for A.
+    """
+    words, byte, thread = _stack([np.asarray(each, np.uint32) for each in operands], warps)
+    row = np.arange(rows)
+    lanes = row % 8 * 4 + (thread[:, :1] * (rows // 8) + row // 8) % 4
+    selected = np.take_along_axis(words >> 8 * byte, lanes, axis=1)
+    return np.asarray(selected[..., None] >> 8 * np.arange(count) & 0xFF)
 
 
 def _accumulator(registers: Sequence[Array], warps: int, rows: int, type: str) -> Array:
@@ -99,6 +146,8 @@ def _fragment(type: str, elements: int) -> tuple[str, ...]:
 def _mma(form: Form) -> Operation:
     for required in ("sync", "aligned", "row", "col"):
         form.choice((required,))
+    if kind := form.optional(("kind::f8f6f4", *SCALINGS)):
+        return _narrow_mma(form, kind)
     d_type, a_type = form.type(("f16", "f32", "f64", "s32")), form.type(_FAMILY_OF)
     inputs, acc_types, shapes = _FAMILY_OF[a_type]
     b_type, c_type = form.type(inputs), form.type(acc_types)
@@ -118,6 +167,36 @@ def _mma(form: Form) -> Operation:
         return _registers(multiply_accumulate(left, right, addend, d_type, satfinite=satfinite))
 
     return Operation(c, a + b + c, run, warp=True)
+
+
+def _narrow_mma(form: Form, kind: str) -> Operation:
+    """Those of sm_120a, on floats of 8, 6 and 4 bits. Where k is 32, each takes a byte."""
+    padded, scalings = kind.endswith("f8f6f4"), SCALINGS.get(kind, {})
+    form.choice(("m16n8k32" if padded else "m16n8k64",))
+    acc_type = form.type(("f32",) if scalings else ("f16", "f32"))
+    a_type, b_type = (form.type(_NARROW if padded else ("e2m1",)) for _ in range(2))
+    c, count, scale_type = _fragment(form.type((acc_type,)), 16 * 8), 0, ""
+    if scalings:
+        form.choice(("block_scale",))
+        sizes = {f"scale_vec::{each}X": each for each in scalings}
+        size = form.choice(sizes) if len(sizes) > 1 else form.optional(sizes) or min(sizes)
+        count, scale_type = sizes[size], form.type(scalings[sizes[size]])
+
+    def run(*registers: Array) -> tuple[Array, ...]:
+        warps = max(register.size for register in registers) // 32
+        left = _operand(registers[:4], warps, 16, a_type, padded)
+        right = _operand(registers[4:6], warps, 8, b_type, padded)
+        if count:
+            left = scaled(left, _scales(registers[10:13], warps, 16, count), scale_type)
+            right = scaled(right, _scales(registers[13:], warps, 8, count), scale_type)
+        addend = _accumulator(registers[6 : 6 + len(c)], warps, 16, acc_type)
+        return _registers(multiply_accumulate(left, right.swapaxes(1, 2), addend, acc_type))
+
+    if not count:
+        return Operation(c, ("b32",) * 6 + c, run, warp=True)
+    starts = tuple(range(0, 4, count))
+    selectors = (11, starts), (12, (0, 1)), (14, starts), (15, (0, 1, 2, 3))
+    return Operation(c, ("b32",) * 6 + c + ("b32", "u16", "u16") * 2, run, warp=True, selectors=selectors)
 
 
 def _movmatrix(form: Form) -> Operation:

@@ -183,6 +183,9 @@ def explain_wait(m: Machine, step: DecodedStep, t: Threads) -> tuple[int, str]:
             return min(warps) * WARP, f"only {counts} that barrier {name} expects reach it."
     if step.opcode.startswith("setmaxnreg"):
         return t.ids[0], "the whole warpgroup must reach this, and other warps must give up enough registers."
+    if step.opcode.startswith(("tcgen05.alloc", "tcgen05.dealloc")):
+        needs = "a whole warp, a warp of the peer CTA if it is a pair's, and enough free columns to allocate"
+        return t.ids[0], f"this needs {needs}."
     return t.ids[0], "not all threads that must run this instruction together reach it."
 
 

@@ -111,18 +111,27 @@ class _RegisterPool:
         fitting = _REGISTER_FILE // (threads * math.prod(attributes.get("minnctapersm", ()))) // 8 * 8
         self.held = np.full(batch.warps, min(fitting, 256, *attributes.get("maxnreg", ())))
         self.spare = np.zeros(batch.ctas, np.int64)
+        self.wanted = np.zeros(batch.warps, np.int64)
+        """The count for which each warp waits, or 0."""
+        self.granted = np.zeros(batch.warps, np.bool_)
 
     def reallocate(self, t: Threads, count: int) -> Threads:
-        """Give `count` registers to each warpgroup for which there are enough, and return their threads."""
-        batch = self.m.batch
-        t = convergence.all_warps_of_group(self.m, t)
-        for warps in t.warps[np.argsort(t.warps % batch.ctas, kind="stable")].reshape(-1, 4):
-            cta, more = warps[0] % batch.ctas, count - self.held[warps[0]]
-            if more <= self.spare[cta]:
-                self.spare[cta] -= more
-                self.held[warps] = count
-                self.m.changes += 1
-        return t.where(self.held.take(t.warp) == count)
+        """Give `count` registers to each warpgroup for which there are enough, and return their threads.
+
+        Its warps may ask at different instructions, as they do in Triton's warp-specialised kernels.
+        """
+        batch, t = self.m.batch, convergence.all_lanes(self.m, t)
+        self.wanted[t.warps] = count * ~self.granted[t.warps]
+        for warps in np.arange(batch.cta_warps // 4 * 4 * batch.ctas).reshape(-1, 4, batch.ctas):
+            for cta in np.flatnonzero((self.wanted[warps] == count).all(axis=0)):
+                group = warps[:, cta]
+                if (more := count - self.held[group[0]]) <= self.spare[cta]:
+                    self.spare[cta] -= more
+                    self.held[group], self.wanted[group], self.granted[group] = count, 0, True
+                    self.m.changes += 1
+        passing = t.where(self.granted.take(t.warp))
+        self.granted[passing.warps] = False
+        return passing
 
 
 def _setmaxnreg(d: StepDecoder) -> None:

@@ -139,6 +139,8 @@ class AsyncStore:
     addresses: Array
     data: Array
     access: Access = _TMA_WRITE
+    paired: bool = False
+    """With `.cta_group::2`, the mbarrier may be in either CTA of the pair that gets the data."""
 
     def send(self, m: Machine, masks: Array | None = None) -> None:
         """Store the data. With `masks`, multicast it to the same offset in each CTA that a mask names."""
@@ -151,9 +153,10 @@ class AsyncStore:
         for rank in range(m.batch.cluster_size):
             selected = np.flatnonzero(masks[self.owners] >> rank & 1)
             if selected.size:
-                barriers, addresses = (
-                    each & within | rank << RANK_SHIFT for each in (self.barriers, self.addresses[selected])
-                )
+                addresses = self.addresses[selected] & within | rank << RANK_SHIFT
+                # In each pair it is the even or the odd CTA that is signalled, as the given address says.
+                signalled = rank & ~1 | self.barriers >> RANK_SHIFT & 1 if self.paired else rank
+                barriers = self.barriers & within | signalled << RANK_SHIFT
                 data = self.data.reshape(len(self.owners), -1)[selected]
                 dataclasses.replace(
                     self, barriers=barriers, owners=self.owners[selected], addresses=addresses, data=data
@@ -162,7 +165,7 @@ class AsyncStore:
     def _write(self, m: Machine) -> None:
         barriers, senders = m.unit(MBarriers), self.ids.take(self.owners)
         if m.batch.cluster_size > 1:
-            together = (self.addresses ^ self.barriers.take(self.owners)) >> RANK_SHIFT == 0
+            together = (self.addresses ^ self.barriers.take(self.owners)) >> RANK_SHIFT + self.paired == 0
             m.require(together, senders, "invalid", "the mbarrier must be in the CTA that gets the data.")
         agents = np.empty(len(self.ids), np.int64)
         signalled = list(barriers.find(self.ids, self.barriers, remote=True))

@@ -59,6 +59,8 @@ def arithmetic(d: StepDecoder) -> None:
     else:
         step = d.emit(_cross_lane(operation.run, sources, results, masked=False), gate=convergence.all_lanes)
 
+    for index, values in operation.selectors:
+        step.precede(functools.partial(_require_among, read=d.numbers(inputs[index], "u16"), values=values))
     if mnemonic == "selp":
         moved = d.slot(inputs[0]), d.slot(inputs[1])
         step.move = ValueMove(moved, tuple(step.writes), lambda m, t, each: np.where(sources[2](m, t), *each))
@@ -66,6 +68,11 @@ def arithmetic(d: StepDecoder) -> None:
         step.move = ValueMove(
             (d.slot(inputs[0]),), tuple(step.writes[:1]), _shuffled(operation.run, sources[1:])
         )
+
+
+def _require_among(m: Machine, t: Threads, read: Reader, values: tuple[int, ...]) -> None:
+    holds = (read(m, t)[:, None] == values).any(axis=1)
+    m.require(holds, t.ids, "invalid", f"this selector of scales must be one of {values}.")
 
 
 def _elementwise(compute: Callable[..., Any], sources: list[Reader], results: list[Writer]) -> Action:

@@ -109,6 +109,7 @@ def _boxes(d: StepDecoder, operand: Operand) -> Callable[[Machine, Threads], Ite
 
 def _load(d: StepDecoder) -> None:
     d.need((COMPLETE_TX,))
+    paired = d.take(("cta_group::1", "cta_group::2")) == "cta_group::2"
     dst, src, signal, *mask = without_hints(d, 3 + d.flag("multicast::cluster"))
     target, by_map, barrier = d.address(dst, "shared"), _boxes(d, src), d.address(signal, "shared")
     masks = d.numbers(mask[0], "u16") if mask else None
@@ -117,7 +118,7 @@ def _load(d: StepDecoder) -> None:
         for boxes in by_map(m, t):
             data = load_prefixes(m, boxes.ids, boxes.addresses, CHUNK, boxes.lengths)
             addresses, pick = boxes.in_shared(m, target(m, t)), boxes.positions
-            store = AsyncStore(t.ids[pick], barrier(m, t)[pick], boxes.owners, addresses, data)
+            store = AsyncStore(t.ids[pick], barrier(m, t)[pick], boxes.owners, addresses, data, paired=paired)
             store.send(m, masks(m, t)[pick] if masks else None)
 
     d.emit(run)

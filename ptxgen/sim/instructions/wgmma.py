@@ -14,17 +14,16 @@ from ptxgen.sim.context import Access
 from ptxgen.sim.decoder import StepDecoder, spread
 from ptxgen.sim.instructions import convergence
 from ptxgen.sim.instructions.convergence import WARPGROUP
+from ptxgen.sim.instructions.descriptors import K_BYTES, chunk_addresses
 from ptxgen.sim.layout import RANK_SHIFT
 from ptxgen.sim.machine import Machine
 from ptxgen.sim.ordering import CommitGroups
 from ptxgen.sim.source import Site
 from ptxgen.sim.steps import Action, DecodedStep, Reader
 from ptxgen.sim.syntax import Immediate, Operand, Vector
-from ptxgen.sim.tensor_maps import swizzled
 from ptxgen.sim.threads import WARP, Threads
 
 _M = 64
-_K_BYTES = 32
 _SWIZZLES = (0, 128, 64, 32)
 _READ = Access("shared", reads=True, async_proxy=True)
 
@@ -60,21 +59,6 @@ class _WgmmaGroups(CommitGroups):
         self.fenced = np.zeros(m.batch.warps, np.bool_)
 
 
-@functools.lru_cache(maxsize=1024)
-def _chunk_addresses(descriptor: int, rows: int, transposed: bool) -> Array:
-    """Where a matrix's 16-byte chunks lie: [rows, 2] if k runs along a chunk, else [16, rows / 8]."""
-    start, leading, stride = ((descriptor >> shift & 0x3FFF) * 16 for shift in (0, 16, 32))
-    span = _SWIZZLES[descriptor >> 62]
-    line, chunk = np.ogrid[:16, : rows // 8] if transposed else np.ogrid[:rows, :2]
-    if span:
-        offsets = line // 8 * stride + line % 8 * span + chunk * 16 // span * leading + chunk * 16 % span
-    elif transposed:
-        offsets = line // 8 * leading + line % 8 * 16 + chunk * stride
-    else:
-        offsets = line // 8 * stride + line % 8 * 16 + chunk * leading
-    return swizzled(start + offsets, span, descriptor >> 49 & 7)
-
-
 def _from_fragments(registers: Array, pair: int) -> Array:
     """Reshape [registers, warpgroups, 128] to [warpgroups, 64, words]. Lanes hold runs of `pair` words."""
     groups = registers.shape[1]
@@ -102,7 +86,8 @@ def _in_registers(sources: list[Reader], kind: str, pair: int) -> _Matrix:
 def _in_shared(descriptor: Reader, kind: str, rows: int, transposed: bool, *, by_warp: bool) -> _Matrix:
     """With `by_warp`, each warp reads its own quarter of the rows."""
     quarter = np.arange(rows // 8)[None, :] // 2 if transposed else np.arange(rows)[:, None] // 16
-    readers = np.broadcast_to(quarter * WARP * by_warp, (16, rows // 8) if transposed else (rows, 2)).ravel()
+    shape = (16, rows // 8) if transposed else (rows, 2)
+    readers = np.broadcast_to(quarter * WARP * by_warp, shape).ravel()
 
     def read(m: Machine, t: Threads, groups: Array) -> Array:
         descriptors = spread(descriptor(m, t), t).take(groups)
@@ -110,7 +95,10 @@ def _in_shared(descriptor: Reader, kind: str, rows: int, transposed: bool, *, by
         m.require((descriptors == descriptors[:, :1]).ravel(), t.ids.take(groups.ravel()), "invalid", problem)
         ids = t.ids.take(groups.take(readers, axis=1).ravel())
         addresses = np.concatenate(
-            [_chunk_addresses(each, rows, transposed) for each in descriptors[:, 0].tolist()]
+            [
+                chunk_addresses(each, _SWIZZLES[each >> 62], *shape, transposed)
+                for each in descriptors[:, 0].tolist()
+            ]
         )
         addresses = addresses.ravel() + (m.batch.rank.take(ids) << RANK_SHIFT)
         data = m.memory.load(_READ, ids, addresses, 16, m.ordering.warpgroup_agent(ids)).view(np.uint8)
@@ -140,7 +128,7 @@ def _form(d: StepDecoder) -> tuple[int, str, str, str]:
     acc_type, a_type = d.need(("f16", "f32", "s32")), d.need(_FAMILIES)
     family = _FAMILIES[a_type]
     b_type = d.need(family.inputs)
-    n = int(shape[1]) if shape and int(shape[2]) * BITS[a_type] == 8 * _K_BYTES else 0
+    n = int(shape[1]) if shape and int(shape[2]) * BITS[a_type] == 8 * K_BYTES else 0
     if n not in range(8, 257, 8) or acc_type not in family.accumulators:
         d.unsupported("there is no such shape with these types")
     return n, acc_type, a_type, b_type

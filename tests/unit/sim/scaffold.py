@@ -112,3 +112,28 @@ CTA_SYNC = "bar.sync 0;\n"
 CLUSTER_SYNC = "barrier.cluster.arrive; barrier.cluster.wait;\n"
 BULK_WAIT = "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;\n"
 TO_SHARED = "shared::cluster.global.mbarrier::complete_tx::bytes"
+
+
+def allocate(columns, group=1):
+    """Warp 0, where %p3 is true, allocates tensor memory. %r100 is its address, and %r101 the warp's own."""
+    return f"""setp.lt.u32 %p3, %t, 32;
+        @%p3 tcgen05.alloc.cta_group::{group}.sync.aligned.shared::cta.b32 [%signal+24], {columns};
+        {CTA_SYNC} ld.shared.b32 %r100, [%signal+24];
+        and.b32 %r101, %t, 96; mad.lo.u32 %r101, %r101, 65536, %r100;
+    """
+
+
+def free(columns, group=1):
+    return f"@%p3 tcgen05.dealloc.cta_group::{group}.sync.aligned.b32 %r100, {columns};\n"
+
+
+def descriptor(register, offset):
+    """Of rows of 32 bytes at this offset in the tile, unswizzled: as [rows / 8, 2, 8, 16 bytes]."""
+    return f"""add.u32 %i, %tile, {offset}; bfe.u32 %i, %i, 4, 14; cvt.u64.u32 {register}, %i;
+        or.b64 {register}, {register}, {8 << 16 | 16 << 32 | 1 << 46};
+    """
+
+
+BEFORE_SYNC, AFTER_SYNC = "tcgen05.fence::before_thread_sync;\n", "tcgen05.fence::after_thread_sync;\n"
+LOADED, STORED = "tcgen05.wait::ld.sync.aligned;\n", "tcgen05.wait::st.sync.aligned;\n"
+COMMIT = "@%first tcgen05.commit.cta_group::1.mbarrier::arrive::one.shared::cluster.b64 [%signal];\n"

@@ -9,12 +9,20 @@ from ptxgen.runtime import TensorMapOf, to_device
 from ptxgen.sim import Finding, Simulator
 from ptxgen.sim.findings import IGNORABLE
 from tests.unit.sim.scaffold import (
+    AFTER_SYNC,
+    BEFORE_SYNC,
     BULK_WAIT,
     CLUSTER_SYNC,
+    COMMIT,
     CTA_SYNC,
+    LOADED,
+    STORED,
     TO_SHARED,
+    allocate,
+    descriptor,
     expect,
     fill,
+    free,
     initialize,
     kernel,
     run,
@@ -214,6 +222,90 @@ CLUSTER_TWINS = {
     },
     "barrier": {"a wait without an arrival": "«¦barrier.cluster.arrive;» ⚠barrier.cluster.wait;"},
 }
+
+PUT = "tcgen05.st.sync.aligned.32x32b.x8.b32 [%r101], {%t, %t, %t, %t, %t, %t, %t, %t};"
+GET = "tcgen05.ld.sync.aligned.32x32b.x1.b32 {%r0}, [%r101];"
+F16_128X8 = 1 << 4 | 1 << 17 | 8 << 24
+READY = f"{initialize(1)} {allocate(32)} {descriptor('%d0', 0)} {fill(4096)}"
+DONE, END = f"{COMMIT} {wait()} {AFTER_SYNC}", f"{LOADED} {STORED} {CTA_SYNC} {free(32)}"
+ALLOC = "@%p3 tcgen05.alloc.cta_group::1.sync.aligned.shared::cta.b32 [%tile],"
+SCALED = "@%first tcgen05.mma.cta_group::1.kind::mxf8f6f4.block_scale [%r100+8], %d0, %d0,"
+WARP_SCALED = (
+    "mma.sync.aligned.m16n8k64.row.col.kind::mxf4.block_scale.f32.e2m1.e2m1.f32.ue8m0 {%r0, %r1, %r2, %r3}, "
+    "{%t, %t, %t, %t}, {%t, %t}, {%t, %t, %t, %t},"
+)
+
+
+def mma(described=F16_128X8, adds=0, at="%r100", group=1, by="%first"):
+    return f"@{by} tcgen05.mma.cta_group::{group}.kind::f16 [{at}], %d0, %d0, {described}, {adds};"
+
+
+TWINS["thread-fence"] = {
+    "a load after the wait for an MMA": f"{READY} {mma()} {COMMIT} {wait()} «¦{AFTER_SYNC}» ⚠{GET} {END}",
+    "an MMA after other warps' stores": f"{READY} {PUT} {STORED} «¦{BEFORE_SYNC}» {CTA_SYNC} {AFTER_SYNC} "
+    f"⚠{mma(adds=1)} {DONE} {END}",
+    "an MMA after another thread's": f"{READY} {mma()} {BEFORE_SYNC} {CTA_SYNC} «¦{AFTER_SYNC}» "
+    f"setp.eq.u32 %first, %t, 64; ⚠{mma(adds=1)} {DONE} {END}",
+}
+TWINS["async"] |= {
+    "accumulators before their commit": f"{READY} {mma()} «{CTA_SYNC} {AFTER_SYNC}¦{DONE}» ⚠{GET} "
+    f"«{DONE}¦» {END}",
+    "a commit by another thread": f"{READY} {mma()} setp.eq.u32 %p0, %t, «1¦0»; "
+    f"{DONE.replace('%first', '%p0')} ⚠{GET} {END}",
+    "an operand of a tcgen05.mma": f"{READY} {mma()} {CTA_SYNC} «¦{DONE}» ⚠{WRITE} «{DONE}¦» {END}",
+    "an MMA of another shape": f"{READY} {mma()} ⚠{mma(f'«{F16_128X8 + (1 << 17)}¦{F16_128X8}»')} "
+    f"{DONE} {END}",
+    "a load after a store": f"{READY} {PUT} «¦{STORED}» ⚠{GET} {END}",
+    "an MMA over a load": f"{READY} {PUT} {STORED} {GET} «¦{LOADED}» {BEFORE_SYNC} {CTA_SYNC} {AFTER_SYNC} "
+    f"⚠{mma()} {DONE} {END}",
+    "freeing what other warps use": f"{READY} {PUT} {STORED} «¦{CTA_SYNC}» ⚠{free(32)}",
+}
+TWINS["uninitialized"]["accumulators"] = f"{READY} ⚠{mma(adds='«1¦0»')} {DONE} {END}"
+TWINS["proxy-fence"]["a tcgen05.mma"] = f"{READY} {WRITE} «¦{FENCE}» {CTA_SYNC} ⚠{mma()} {DONE} {END}"
+TWINS["misaligned"]["accumulators"] = f"{READY} ⚠{mma(at='%r100+«65536¦0»')} {DONE} {END}"
+TWINS["out-of-bounds"] |= {
+    "another warp's lanes": f"{READY} «mov.b32 %r101, %r100;¦» ⚠{PUT} {END}",
+    "columns past the allocation": f"{READY} ⚠{mma(at='%r100+«28¦24»')} {DONE} {END}",
+    "tensor memory taken to start at 0": f"{READY} ⚠{mma(at='«0¦%r100»')} {DONE} {END}",
+    "freed tensor memory": f"{READY} «{END}¦» ⚠{PUT} «¦{END}»",
+}
+TWINS["barrier"]["an allocation with no room"] = (
+    f"{allocate(512)} {CTA_SYNC} «¦{free(512)}» ⚠{ALLOC} 512; {free(512)}"
+)
+TWINS["invalid"] |= {
+    "48 columns": f"setp.lt.u32 %p3, %t, 32; ⚠{ALLOC} «48¦32»; @%p3 ld.shared.b32 %r100, [%tile]; {free(32)}",
+    "a larger allocation": f"{allocate(32)} {free(32)} ⚠{ALLOC} «64¦32»; {free(32)}",
+    "an allocation with no permit": f"{allocate(32)} {free(32)} "
+    f"«@%p3 tcgen05.relinquish_alloc_permit.cta_group::1.sync.aligned;¦» ⚠{ALLOC} 32; {free(32)}",
+    "freeing half": f"{allocate(64)} ⚠{free('«32¦64»')}",
+    "an exit with tensor memory": f"{allocate(32)} «¦{free(32)}» ⚠ret;",
+    "lanes with different addresses": f"{READY} «add.u32 %r101, %r101, %t;¦» ⚠{PUT} {END}",
+    "a descriptor of wgmma's": f"{READY} «xor.b64 %d0, %d0, {1 << 46};¦» ⚠{mma()} {DONE} {END}",
+    "an M of 96": f"{READY} ⚠{mma(f'«{F16_128X8 - (2 << 24)}¦{F16_128X8}»')} {DONE} {END}",
+    "a reserved bit": f"{READY} ⚠{mma(f'«{F16_128X8 | 1 << 23}¦{F16_128X8}»')} {DONE} {END}",
+    "scales in some lanes only": f"{READY} «¦and.b32 %t, %t, 31;» {PUT} {STORED} {BEFORE_SYNC} {CTA_SYNC} "
+    f"{AFTER_SYNC} ⚠{SCALED} {1 << 17 | 1 << 23 | 1 << 27}, [%r100], [%r100+4], 0; {DONE} {END}",
+    "an odd byte of two scales": f"⚠{WARP_SCALED} %t, {{«1¦2», 0}}, %t, {{0, 0}};",
+    "a third pair of a quad": f"⚠{WARP_SCALED} %t, {{0, «2¦1»}}, %t, {{0, 0}};",
+}
+
+PAIR = f"{initialize(1)} {allocate(32, 2)} {descriptor('%d0', 0)} setp.eq.and.u32 %p0, %block, 0, %first;"
+PAIR_MMA = mma(1 << 4 | 2 << 17 | 8 << 24, group=2, by="%p0")
+PAIR_DONE = (
+    "mov.b16 %h0, 3; @%p0 tcgen05.commit.cta_group::2.mbarrier::arrive::one.shared::cluster"
+    f".multicast::cluster.b64 [%signal], %h0; {wait()} {AFTER_SYNC}"
+)
+CLUSTER_TWINS["race"]["an MMA on the peer's operands"] = (
+    f"{PAIR} {CLUSTER_SYNC} {fill(2048)} «¦{CLUSTER_SYNC}» ⚠{PAIR_MMA} {PAIR_DONE} "
+    f"{CLUSTER_SYNC} {free(32, 2)}"
+)
+CLUSTER_TWINS["async"] = {
+    "freeing what the peer still reads": f"{PAIR} {fill(2048)} {CLUSTER_SYNC} {PAIR_MMA} {PAIR_DONE} {GET} "
+    f"{LOADED} «{CTA_SYNC}¦{CLUSTER_SYNC}» ⚠{free(32, 2)}"
+}
+CLUSTER_TWINS["barrier"]["a pair's deallocation by one CTA"] = (
+    f"{PAIR} «setp.eq.and.u32 %p3, %block, 0, %p3;¦» ⚠{free(32, 2)} {CLUSTER_SYNC}"
+)
 
 
 def twin(body, which):

@@ -23,7 +23,7 @@ STRAYS = [*'{}[]()<>,;:.|!@+-="_0é\0', "/*", "//", "-1", "1.5", "1e999", "0f7FC
     ("statement", "kind", "words"),
     [
         ("frobnicate.u32 %r0, %r1;", "unsupported", "frobnicate"),
-        ("tcgen05.fence::before_thread_sync;", "unsupported", "tcgen05"),
+        ("tcgen05.shift.cta_group::1.down [%r0];", "unsupported", "tcgen05"),
         ("ld.global.sideways.b32 %r0, [%x];", "unsupported", ".sideways"),
         ("add.rn.u32 %r0, %r1, %r2;", "unsupported", "add.rn.u32"),
         ("atom.global.inc.f32 %r0, [%x], %r1;", "unsupported", ".inc"),
