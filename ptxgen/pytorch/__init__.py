@@ -6,5 +6,6 @@ except ImportError as error:
     raise ImportError("ptxgen.pytorch needs PyTorch: pip install 'ptxgen[torch]'.") from error
 
 from ptxgen.pytorch.linear import QuantizedLinear
+from ptxgen.pytorch.weight_module import WeightModule
 
-__all__ = ["QuantizedLinear"]
+__all__ = ["QuantizedLinear", "WeightModule"]

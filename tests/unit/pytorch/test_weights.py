@@ -12,7 +12,7 @@ from tests.unit.quantize.cases import GPTQ, K, N, gptq, normal, product, weight
 
 torch = pytest.importorskip("torch")
 
-from ptxgen.pytorch import QuantizedLinear  # noqa: E402
+from ptxgen.pytorch import QuantizedLinear, WeightModule  # noqa: E402
 
 OPS = torch.ops.ptxgen
 KINDS = ["q4_k", "f16", "nvfp4", "act_order", "w4a8"]
@@ -151,6 +151,33 @@ def test_a_state_dict_keeps_its_layout():
     for layer in (QuantizedLinear(weight("w4a8")), QuantizedLinear(weight("q4_k"))):
         with pytest.raises(RuntimeError, match="has the layout '1:n=40,k=256,group=128'"):
             layer.load_state_dict(state, strict=False)
+
+
+@pytest.mark.parametrize("experts", [(), (2,)])
+@pytest.mark.parametrize("kind", [*KINDS, "mxfp4", "fp8"])
+def test_a_state_dict_alone_gives_the_module_back(kind, experts, torch_device):
+    w, bias = weight(kind, *experts, N, K), normal(*experts, N)
+    saved = WeightModule(w, bias=bias).to(torch_device)
+    module = WeightModule.from_state_dict(saved.state_dict(), kind if kind in ("q4_k", "f16") else None)
+    assert module.format == saved.format and np.array_equal(module.bias.cpu(), bias)
+    assert np.array_equal(module.bfloat16().as_weight().dequantize(), w.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"layout": torch.tensor([*b"2:n=40"], dtype=torch.uint8)}, "layout '2'"),
+        ({"layout": None}, "give the format"),
+        ({"zeros": None}, "zeros must be torch.int8 .* but is absent"),
+        ({"scales": torch.ones(4, 48)}, "scales must be torch.float16"),
+        ({"places": None}, "both `order` and `places`"),
+        ({"rotation": torch.ones(1)}, "not the tensors of"),
+    ],
+)
+def test_a_damaged_state_dict_is_refused(change, message):
+    state = QuantizedLinear(weight("act_order")).state_dict() | change
+    with pytest.raises(UsageError, match=message):
+        QuantizedLinear.from_state_dict({name: each for name, each in state.items() if each is not None})
 
 
 def test_from_linear_takes_a_scheme(torch_device):
