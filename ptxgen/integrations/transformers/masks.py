@@ -12,6 +12,13 @@ from transformers.masking_utils import sdpa_mask
 
 from ptxgen import UsageError
 
+_MASK_EDITS = {
+    "getitem", "setitem", "add", "radd", "iadd", "sub", "rsub", "mul", "rmul", "eq", "ne", "lt", "le", "gt",
+    "ge", "invert", "and", "or", "bool", "float", "where", "masked_fill", "cat", "pad", "repeat",
+    "repeat_interleave", "expand", "view", "reshape", "squeeze",
+}  # fmt: skip
+"""The names of what models do to masks, less their underscores."""
+
 
 class VisibleKeys(NamedTuple):
     start: torch.Tensor
@@ -51,6 +58,7 @@ class VisibleKeys(NamedTuple):
     @staticmethod
     def of(mask: torch.Tensor) -> "VisibleKeys":
         """From what a layer is given: the result of `packed`, or a mask of the caller's own."""
+        mask = _unsealed(mask)
         if mask.ndim == 4 and mask.dtype == torch.int32 and mask.shape[1] in (2, 3):
             _, columns, window, chunk = mask.shape
             return VisibleKeys(mask[:, 0, 0, 0], mask[:, 1, 0, 0], columns == 3, window - 1, chunk - 1)
@@ -63,8 +71,47 @@ class VisibleKeys(NamedTuple):
         return _recognised(mask[:, 0] == 0)
 
 
+class _SealedMask(torch.Tensor):  # type: ignore[misc]
+    """The result of `packed`, which may be copied and moved, but not computed with as if it were a mask."""
+
+    contents: torch.Tensor
+    """The same as a plain tensor. Only that enters a compiled graph, which may not take a subclass."""
+
+    @staticmethod
+    def of(mask: torch.Tensor) -> torch.Tensor:
+        sealed = mask.as_subclass(_SealedMask)
+        sealed.contents = mask
+        return sealed
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "").strip("_")
+        if name in _MASK_EDITS:
+            raise UsageError(
+                'this model edits its attention mask, so it cannot take attn_implementation="ptxgen".'
+            )
+        if name in ("contiguous", "to", "clone") and isinstance(args[0], cls):
+            return cls.of(function(*map(_unsealed, args), **kwargs or {}))
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+
+def _unsealed(value: Any) -> Any:
+    return value.contents if isinstance(value, _SealedMask) else value
+
+
 def create_mask(**described: Any) -> torch.Tensor:
-    """It is never None, since a layer that does not call our attention would then mask nothing."""
+    """It is never None, since a layer that does not call our attention would then mask nothing.
+
+    A prompt's mask is sealed. A model that edits masks is refused there, so the steps after it need no seal.
+    """
+    mask = _packed_mask(**described)
+    is_prompt = described["q_length"] > 1 or described["kv_length"] == 1
+    return _SealedMask.of(mask) if is_prompt and not torch.compiler.is_compiling() else mask
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _packed_mask(**described: Any) -> torch.Tensor:
     _require_interface(type(described.get("config")))
     if (mask := sdpa_mask(**described)) is None:
         causal = described.get("allow_is_causal_skip", True)

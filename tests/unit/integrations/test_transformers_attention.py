@@ -5,65 +5,29 @@ import copy
 import pytest
 
 from ptxgen import UsageError
+from tests.unit.integrations import transformers_models
+from tests.unit.integrations.transformers_models import (
+    LEFT,
+    MODELS,
+    PADDINGS,
+    assert_close,
+    batch,
+    config_of,
+    torch,
+    transformers,
+)
 
-torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
-
-import ptxgen.integrations.transformers  # noqa: E402, F401
-
-SIZES = {
-    "vocab_size": 50,
-    "hidden_size": 32,
-    "intermediate_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 16,
-    "initializer_range": 0.3,
-    "pad_token_id": 0,
-    "bos_token_id": None,
-    "eos_token_id": None,
-}
-EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
-WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
-MODELS = {
-    "llama": {},
-    "qwen3_moe": EXPERTS | {"moe_intermediate_size": 16},
-    "gpt_oss": EXPERTS | WINDOWS,
-    "gemma2": WINDOWS | {"attn_logit_softcapping": 0.5},
-    "gemma3_text": WINDOWS,
-    "llama4_text": EXPERTS
-    | {"attention_chunk_size": 4, "intermediate_size_mlp": 32, "no_rope_layers": [1, 0]},
-}
-LEFT = [[1] * 9, [0] * 3 + [1] * 6, [0] * 8 + [1]]
-PADDINGS = {"none": [[1] * 9] * 3, "left": LEFT, "right": [row[::-1] for row in LEFT]}
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def where(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("this torch has no CUDA")
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield request.param
+where = transformers_models.where
 
 
 def both(name, where, auto=transformers.AutoModelForCausalLM, **options):
-    config = transformers.AutoConfig.for_model(name, **SIZES | MODELS.get(name, {}) | options)
+    config = config_of(name, **options)
     plain, ours = (
         auto.from_config(copy.deepcopy(config), attn_implementation=each).eval().to(where)
         for each in ("eager", "ptxgen")
     )
     ours.load_state_dict(plain.state_dict())
     return plain, ours
-
-
-def batch(mask, where):
-    mask = torch.tensor(mask, device=where)
-    return {"input_ids": torch.randint(1, 50, mask.shape, device=where) * mask, "attention_mask": mask}
-
-
-def assert_close(got, expected):
-    assert (got - expected).norm() < 1e-4 * expected.norm()
 
 
 @pytest.mark.parametrize("padding", PADDINGS)
@@ -152,3 +116,20 @@ def test_a_model_with_attention_of_its_own_is_refused(where):
     _, ours = both("bloom", where)
     with pytest.raises(UsageError, match="BloomModel has attention of its own"):
         ours(**batch(PADDINGS["none"], where))
+
+
+@pytest.mark.parametrize("heads", [2, 3])
+@pytest.mark.parametrize("mask", [LEFT, PADDINGS["none"], [[1]]])
+def test_a_model_that_edits_the_mask_is_refused(mask, heads, where):
+    """With three heads, what we pass for a causal mask would even broadcast."""
+    _, ours = both("doge", where, num_attention_heads=heads, num_key_value_heads=heads)
+    with pytest.raises(UsageError, match="edits its attention mask"):
+        ours(**batch(mask, where))
+    with pytest.raises(UsageError, match="edits its attention mask"):
+        ours.generate(**batch(LEFT, where), max_new_tokens=1, cache_implementation="static")
+
+
+def test_layers_that_are_compiled_one_by_one(where):
+    inputs, (plain, ours) = batch(LEFT, where), both("llama", where, num_hidden_layers=1)
+    ours.model.layers[0].compile(backend="aot_eager", fullgraph=True)
+    assert_close(*(model(**inputs, use_cache=False).logits[:, -1] for model in (ours, plain)))
