@@ -133,5 +133,7 @@ def assert_generates_alike(model, reference, limit=1e-4, mask=LEFT, steps=3, **o
     got = model.generate(**inputs, max_new_tokens=steps, **options)
     whole = torch.nn.functional.pad(inputs["attention_mask"], (0, steps - 1), value=1)
     positions = (whole.cumsum(1) - 1).clamp(min=0)
-    expected = reference(got.sequences[:, :-1], whole, position_ids=positions).logits[:, -steps:]
+    expected = reference(got.sequences[:, :-1], attention_mask=whole, position_ids=positions).logits[
+        :, -steps:
+    ]
     assert_close(torch.stack(got.logits, 1), expected, limit)
