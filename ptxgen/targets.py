@@ -24,6 +24,8 @@ class Target:
     """The max shared memory that one CTA may use."""
     resident_threads: int
     """The max threads that one SM holds."""
+    opt_in: bool = False
+    """Whether it is used only when asked for by name, because its own instructions have run on no card."""
 
     @property
     def portable(self) -> bool:
@@ -53,7 +55,9 @@ TARGETS = {
         Target("sm_90", 90, (7, 8), 232448, 2048),
         Target("sm_90a", 90, (8, 0), 232448, 2048),
         Target("sm_100", 100, (8, 6), 232448, 2048),
+        Target("sm_100a", 100, (8, 6), 232448, 2048, opt_in=True),
         Target("sm_120", 120, (8, 7), 101376, 1536),
+        Target("sm_120a", 120, (8, 7), 101376, 1536, opt_in=True),
     )
 }
 
@@ -64,8 +68,13 @@ def parse_target(name: str | Target) -> Target:
 
 def target_for(capability: tuple[int, int]) -> Target:
     """The best target for a GPU. One that we do not know gets the highest portable target not above it."""
-    usable = [target for target in TARGETS.values() if target.runs_on(capability)]
+    usable = [target for target in TARGETS.values() if target.runs_on(capability) and not target.opt_in]
     if not usable:
         major, minor = capability
         raise DeviceError(f"this GPU has compute capability {major}.{minor}; ptxgen needs 7.5 or later.")
     return usable[-1]
+
+
+def opt_in_target_for(capability: tuple[int, int]) -> Target | None:
+    """The target with a GPU's own instructions, if `target_for` passes over it."""
+    return next((target for target in TARGETS.values() if target.opt_in and target.runs_on(capability)), None)

@@ -8,14 +8,16 @@ import ptxgen
 from ptxgen.cli.cases import small_cases
 
 CASES = {case.id: case for case in small_cases()}
+SWEPT_TARGETS = [name for name, target in ptxgen.TARGETS.items() if not target.opt_in]
+"""The others write the text of a portable target unless asked for more, as a test of the variants shows."""
 USUAL_TARGETS = ("sm_80", "sm_90a")
 
 every_case = pytest.mark.parametrize("case", CASES)
 
 
 def every_target(usual=USUAL_TARGETS):
-    """Parametrise over all targets; the unusual ones are slow."""
-    marked = [pytest.param(name, marks=() if name in usual else pytest.mark.slow) for name in ptxgen.TARGETS]
+    """Parametrise over the targets; the unusual ones are slow."""
+    marked = [pytest.param(name, marks=() if name in usual else pytest.mark.slow) for name in SWEPT_TARGETS]
     return pytest.mark.parametrize("target", marked)
 
 

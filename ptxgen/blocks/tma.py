@@ -11,7 +11,7 @@ from typing import Literal
 
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.tiles import SharedTile
-from ptxgen.dtypes import pred, u8, u16
+from ptxgen.dtypes import pred, u8, u16, u32
 from ptxgen.ptx import Builder, Index, Pointer, Value
 
 _SWIZZLES: dict[int, Literal[0, 32, 64, 128]] = {16: 0, 32: 32, 64: 64, 128: 128}
@@ -46,16 +46,24 @@ class TmaDescriptor:
         *,
         multicast: Value | int | None = None,
         where: Value | None = None,
+        paired: bool = False,
     ) -> None:
-        """Fill `tile` and count its bytes on `full`, in each CTA whose rank's bit is set in `multicast`."""
+        """Fill `tile` and count its bytes on `full`, in each CTA whose rank's bit is set in `multicast`.
+
+        If the cluster is one pair for `tcgen05`, `paired` counts them on the `full` of its even CTA.
+        """
         b = self.b
         opcode = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
         extras = []
         if multicast is not None:
             opcode += ".multicast::cluster"
             extras.append(multicast.to(u16) if isinstance(multicast, Value) else b.value(multicast, u16))
+        signal: Pointer | tuple[Value] = full.pointer
+        if paired:
+            opcode += ".cta_group::2"
+            signal = (b.asm("mapa.shared::cluster.u32", full.pointer.address, 0, returns=u32),)
         for box, coordinates in self._boxes(tile, corner):
-            b.asm(opcode, box, (self.address, coordinates), full.pointer, *extras, where=where)
+            b.asm(opcode, box, (self.address, coordinates), signal, *extras, where=where)
 
     def prefetch_to_l2(self, tile: SharedTile, corner: Sequence[Index]) -> None:
         """Fetch into L2 what a later `load` will copy."""

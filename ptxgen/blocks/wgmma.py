@@ -47,9 +47,10 @@ class Descriptor:
         offset = row * tile.panel_bytes + panel * tile.panel_stride + byte
         return Descriptor(tile, self.transposed, self.low_word + (offset >> 4))
 
-    def register(self) -> Value:
+    def register(self, more: int = 0) -> Value:
+        """With `more` bits in the high word, as `tcgen05` needs. Otherwise its descriptors are the same."""
         eight_rows = 8 * self.tile.panel_bytes
-        high_word = eight_rows >> 4 | _SWIZZLE_CODES[self.tile.panel_bytes] << 30
+        high_word = eight_rows >> 4 | _SWIZZLE_CODES[self.tile.panel_bytes] << 30 | more >> 32
         return pack([self.low_word, self.low_word.code.value(high_word)], u64)
 
 

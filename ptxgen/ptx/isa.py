@@ -19,7 +19,7 @@ _MNEMONICS = """
 MNEMONICS = frozenset(_MNEMONICS.split())
 
 # (what an opcode contains, the first target that has it, the first PTX version that has it).
-# A target that ends in "a" is the only one that has it.
+# A target that ends in "a" is the only one that has it, unless others are named with it.
 _FEATURES = (
     (r"^ldmatrix|^cvt\.pack|^mma.*(m16n8k8|m8n8k16|m8n8k32)|^abs.*f16", "sm_75", (6, 5)),
     (r"^tanh|^ex2.*f16", "sm_75", (7, 0)),
@@ -49,11 +49,16 @@ _FEATURES = (
     (r"^(st|red)\.async|^(atom|red).*\.v[248]\.|^multimem", "sm_90", (8, 1)),
     (r"^fence\.proxy\.tensormap|^tensormap\.cp_fenceproxy", "sm_90", (8, 3)),
     (r"^cp\.async\.bulk.*\.shared::cta\.global|^fence\.(acquire|release)", "sm_90", (8, 6)),
-    (r"^wgmma|^setmaxnreg", "sm_90a", (8, 0)),
-    (r"^tensormap\.replace", "sm_90a", (8, 3)),
+    (r"^wgmma", "sm_90a", (8, 0)),
+    (r"^setmaxnreg", "sm_90a or sm_100a or sm_120a", (8, 0)),
+    (r"^tensormap\.replace", "sm_90a or sm_100a or sm_120a", (8, 3)),
     (r"^wgmma.*\.(s8\.u8|u8\.s8)", "sm_90a", (8, 4)),
     (r"\.f32x2|^st\.bulk|^clusterlaunchcontrol", "sm_100", (8, 6)),
-    (r"^tcgen05|\.(e2m1|e2m3|e3m2|ue8m0)", "sm_100a", (8, 6)),
+    (r"\.(e2m1|e2m3|e3m2|ue8m0)", "sm_100a or sm_120a", (8, 6)),
+    (r"^tcgen05|\.cta_group::", "sm_100a", (8, 6)),
+    (r"^tcgen05.*\.kind::mxf4nvf4", "sm_100a", (8, 7)),
+    (r"^tcgen05.*\.block(16|32)", "sm_100a", (8, 8)),
+    (r"^mma.*\.kind::", "sm_120a", (8, 7)),
 )
 
 
@@ -66,7 +71,7 @@ class Needs:
         """The target that the instruction needs, in words, if `target` will not do."""
         for name in reversed(self.targets):
             if name.endswith("a"):
-                if target.name != name:
+                if target.name not in name.split(" or "):
                     return name
             elif target.sm < int(name.removeprefix("sm_")):
                 return f"{name} or later"

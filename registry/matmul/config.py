@@ -9,7 +9,7 @@ from typing import Any, Literal
 from ptxgen.errors import UsageError
 from ptxgen.utils.names import fold, look_up
 
-ENGINES = ("wgmma", "mma", "fma")
+ENGINES = ("wgmma", "mma", "fma", "tcgen05")
 SCHEDULERS = ("static", "dynamic", "stream_k", "in_cluster")
 
 _LARGEST_NUMBER = 4096
@@ -28,6 +28,7 @@ _WORDS: dict[str, tuple[str, Any]] = {
     "pingpong": ("pingpong", True),
     "swap": ("swap", True),
     "trim": ("trim", True),
+    "pair": ("pair", True),
     **{scheduler: ("scheduler", scheduler) for scheduler in SCHEDULERS},
 }
 
@@ -39,8 +40,8 @@ class GemmConfig:
     The engine names the main loop, and `mma` with `swap` names the streaming one for small M.
     """
 
-    engine: Literal["wgmma", "mma", "fma"]
-    """Hopper's warpgroup MMA fed by TMA; `mma.sync` fed by `cp.async`; or SIMT, on CUDA cores."""
+    engine: Literal["wgmma", "mma", "fma", "tcgen05"]
+    """Hopper's MMA fed by TMA; `mma.sync` fed by `cp.async`; SIMT, on CUDA cores; or sm_100a's MMA."""
     tile_m: int
     tile_n: int
     tile_k: int
@@ -66,6 +67,8 @@ class GemmConfig:
     """The CTAs that an SM must have room for."""
     trim: bool = False
     """A tile that its group of rows fills only in part takes fewer copies, and narrower MMAs."""
+    pair: bool = False
+    """A cluster's two CTAs share each `tcgen05` MMA, and each holds half of the operand that they share."""
 
     def __post_init__(self) -> None:
         for field in fields(self):
@@ -115,8 +118,13 @@ class GemmConfig:
         return self.split_k > 1 or self.scheduler == "stream_k"
 
     @property
+    def is_warp_specialised(self) -> bool:
+        """Whether some warps only fill the stages, which the MMA then reads by itself."""
+        return self.engine in ("wgmma", "tcgen05")
+
+    @property
     def sides(self) -> tuple[int, int]:
-        """The tile as `wgmma` sees it: the side that it takes 64 at a time, and its width."""
+        """The tile as `wgmma` and `tcgen05` see it: the rows of their `a`, and their width."""
         return (self.tile_n, self.tile_m) if self.swap else (self.tile_m, self.tile_n)
 
     @property
@@ -128,13 +136,13 @@ class GemmConfig:
 
     @property
     def consumers(self) -> int:
-        """The warpgroups that issue `wgmma`."""
+        """The warpgroups that issue `wgmma`, or that take `tcgen05`'s accumulators."""
         return 2 if self.pingpong or self.sides[0] > 64 else 1
 
     @property
     def math_threads(self) -> int:
         """The threads that hold one tile's accumulators."""
-        if self.engine == "wgmma":
+        if self.is_warp_specialised:
             return 128 if self.pingpong else 128 * self.consumers
         parts = self.tile_m // self.part_m * (self.tile_n // self.part_n)
         return 32 * parts if self.engine == "mma" else parts
@@ -152,7 +160,7 @@ def workspaces(c: GemmConfig) -> tuple[bool, bool]:
     return c.splits and c.scheduler != "in_cluster", c.scheduler == "dynamic"
 
 
-def main_loop(c: GemmConfig) -> Literal["wgmma", "mma", "streaming", "sgemm", "simt"]:
+def main_loop(c: GemmConfig) -> Literal["tcgen05", "wgmma", "mma", "streaming", "sgemm", "simt"]:
     """The file or folder of `mainloops/` that runs a configuration."""
     if c.engine == "fma":
         return "sgemm" if c.part_m or c.part_n else "simt"

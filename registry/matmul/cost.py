@@ -63,6 +63,8 @@ _SCALED_AFTER = _Fit(1000, 24, 48, 1200, 0)
 
 _WGMMA = 2048
 """16-bit multiply-adds."""
+_TCGEN05 = 4096
+"""From the B200's published rate. Nothing else was fitted to it, so this only orders what `tune` tries."""
 _SHARED_RATE = 128
 _PARTIAL_RATE = 30
 _START = 2400
@@ -170,7 +172,7 @@ def estimate(p: Matmul, c: GemmConfig, target: Target) -> float:
         fix_up = _CLUSTER_FIX_UP + 4 * outputs * (1 - 1 / c.split_k) / _CLUSTER_RATE
     if p.is_direct(c):
         epilogue = _DIRECT.tile + stored * (1 + c.swap + c.pingpong) / _DIRECT.store_rate
-        hidden = load.items - 1 if c.pingpong else load.items * (1 - 1 / together)
+        hidden = load.items - 1 if c.pingpong or c.engine == "tcgen05" else load.items * (1 - 1 / together)
         working = load.k_tiles * _direct(p, c, card, together) + (load.items - hidden - 1) * epilogue
         memory += matrices * rows * (w.row_bytes + w.n * p.result.bytes) / card.memory_bytes
         memory *= 1 + _IDLE_TAX * load.idle + _NARROW_TAX * _halvings(p, c)
@@ -228,7 +230,7 @@ def _count_tiles(p: Matmul, c: GemmConfig) -> tuple[int, int, int]:
 
 
 def _resident_ctas(p: Matmul, c: GemmConfig, target: Target) -> int:
-    if c.engine == "wgmma" or p.w.rescales:
+    if c.is_warp_specialised or p.w.rescales:
         return 1
     by_registers = int(mma.REGISTER_FILE / (mma.registers(p, c, target) * c.math_threads))
     return max(1, min(target.shared_bytes // footprint(p, c, target), by_registers))
@@ -251,7 +253,10 @@ def _direct(p: Matmul, c: GemmConfig, card: _Card, together: int) -> float:
     products, k_bytes = c.tile_m * c.tile_n * c.tile_k, c.tile_k * size
     x_bytes, w_bytes = c.tile_m * k_bytes / c.cluster_n, c.tile_n * k_bytes / c.cluster_m
     fetching = (x_bytes + w_bytes) / fit.l2_rate
-    if c.engine == "wgmma":
+    if c.engine == "tcgen05":
+        reading = (c.sides[0] + c.sides[1] / (1 + c.pair)) * k_bytes / _SHARED_RATE
+        arithmetic = products * size / 2 / _TCGEN05
+    elif c.engine == "wgmma":
         side, width = c.sides
         reading = side // 64 * (64 + width) * k_bytes / _SHARED_RATE
         arithmetic = max(products * size / 2 / _WGMMA, _WGMMA_CHAIN * k_bytes / 32)

@@ -28,6 +28,8 @@ _MAX_DEPTHS_AHEAD = 8
 """A longer ring of coded weights is slower."""
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
 _NEARLY_ALL_SMS = 104
+_PROVEN_FIRST = 6
+"""`tcgen05` has run on no card. It comes after this many others, so it is no default, but `tune` tries it."""
 SMALL_M = 64
 
 
@@ -37,7 +39,8 @@ def ranked(p: Matmul, target: Target) -> list[GemmConfig]:
     if not _is_small_m(p) and tiled[0].engine == "wgmma":
         splits = [c for shape in tiled for c in _cluster_splits(p, shape, target)]
         tiled = sorted([*tiled, *splits], key=lambda c: refined_key(p, c, target))
-    return list(dict.fromkeys([*_for_small_m(p, target), *tiled]))
+    proven = list(dict.fromkeys([*_for_small_m(p, target), *tiled]))
+    return [*proven[:_PROVEN_FIRST], *_on_tensor_memory(p, target), *proven[_PROVEN_FIRST:]]
 
 
 def best(p: Matmul, target: Target) -> GemmConfig:
@@ -161,6 +164,22 @@ def _wide_shapes(p: Matmul, target: Target) -> list[GemmConfig]:
     useful = (c for c in shapes if (c.cluster_m - 1) * c.tile_m < p.m and c.tile_m // 2 < max(p.m, 64))
     deep = (with_stages(p, c, target, 6 if c.swap else 8) for c in useful if is_valid(p, c, target))
     return [c for c in deep if c.stages > 2]
+
+
+def _on_tensor_memory(p: Matmul, target: Target) -> list[GemmConfig]:
+    """`tcgen05`, for a lone CTA, for a pair, and for two that multicast along either side."""
+    if first_broken(instruction_rules(p, "tcgen05", target)) or p.batch_invariant:
+        return []
+    tiles = [(128, n, False) for n in range(128, 257, 32)]
+    tiles += [(m, 128, True) for m in (16, 32, 64, *range(96, 257, 32)) if m // 2 < max(p.m, 16) <= 4 * m]
+    shapes = (
+        GemmConfig("tcgen05", m, n, 1024 // p.x.bits, cluster_m=i, cluster_n=j, swap=swap, pair=pair)
+        for (m, n, swap), (i, j), pair in product(tiles, _CLUSTERS, (True, False))
+        if (i - 1) * m < p.m and (j - 1) * n < p.w.n
+    )
+    deep = [with_stages(p, c, target) for c in shapes if is_valid(p, c, target)]
+    valid = (c for shape in deep for c in _schedules(p, shape) if is_valid(p, c, target))
+    return sorted(valid, key=lambda c: sort_key(p, c, target))
 
 
 def _cluster_splits(p: Matmul, c: GemmConfig, target: Target) -> list[GemmConfig]:

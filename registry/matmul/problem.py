@@ -94,19 +94,18 @@ class Matmul:
 
     def is_direct(self, c: GemmConfig) -> bool:
         """Whether the MMA takes the weights' stage as it is, as `wgmma` without `swap` must."""
-        return self.w.is_direct or (c.engine == "wgmma" and not c.swap)
+        return self.w.is_direct or (c.is_warp_specialised and not c.swap)
 
     def promotion_span(self, k_tile: int) -> int:
         """How many of a k-tile's columns lie between two promotions."""
         return min(size for size in (self.w.promotion_group, self.x.group, k_tile) if size)
 
-    @property
-    def promotes_long_k(self) -> bool:
-        """Whether plain operands need `LONGEST_RUN`: FP8 does, and 16-bit ones for an f32 result."""
+    def promotes_long_k(self, c: GemmConfig) -> bool:
+        """Whether plain operands need `LONGEST_RUN`: for an f32 result, and FP8 for any but on `tcgen05`."""
         if not self.w.is_direct or self.w.k <= LONGEST_RUN or self.x.mma_type in ("f32", "tf32", "s8"):
             return False
         results = [output.dtype or self.result for output in self.epilogue.graph.outputs.values()]
-        return self.x.is_fp8 or f32 in results
+        return (self.x.is_fp8 and c.engine != "tcgen05") or f32 in results
 
     def frame(self, inputs: Inputs) -> dict[str, Any]:
         """What `Epilogue.declare` needs to know, whatever the main loop."""
@@ -119,8 +118,8 @@ class Matmul:
         return largest_warp_atom(target, self.w.mma_type, self.w.x_mma_type(self.x), acc)
 
     def stages(self, c: GemmConfig, target: Target) -> Stages:
-        """For the `mma` and the `wgmma` loop."""
-        assert main_loop(c) in ("mma", "wgmma")
+        """For the tiled loops on tensor cores."""
+        assert main_loop(c) in ("mma", "wgmma", "tcgen05")
         x, scales = self.x, None
         if x.scales and x.group and not self.is_direct(c):
             scales = TablePlane(x.scales, c, x.group, is_x=True, gathered=self.rows.gathered)

@@ -6,15 +6,23 @@ Each main loop and each operand states its own rules, beside the code that needs
 from ptxgen.errors import UnsupportedError, UsageError
 from ptxgen.registry.matmul.choices import MAX_TOKENS
 from ptxgen.registry.matmul.config import GemmConfig, main_loop
-from ptxgen.registry.matmul.mainloops import mma, sgemm, simt, streaming, wgmma
+from ptxgen.registry.matmul.mainloops import mma, sgemm, simt, streaming, tcgen05, wgmma
 from ptxgen.registry.matmul.operands.base import Rules
 from ptxgen.registry.matmul.operands.blocks import BlockWeights
 from ptxgen.registry.matmul.operands.paired import Paired
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.targets import Target
 
-MAIN_LOOPS = {"wgmma": wgmma, "mma": mma, "streaming": streaming, "sgemm": sgemm, "simt": simt}
+MAIN_LOOPS = {
+    "tcgen05": tcgen05,
+    "wgmma": wgmma,
+    "mma": mma,
+    "streaming": streaming,
+    "sgemm": sgemm,
+    "simt": simt,
+}
 
+_OWN_TARGETS = {"wgmma": "sm_90a", "tcgen05": "sm_100a"}
 _MAX_STAGES = 16
 _MAX_ITEMS = 2**27
 _MAX_SPLIT_K_TILES = 2**19
@@ -49,13 +57,13 @@ def instruction_rules(p: Matmul, loop: str, target: Target) -> Rules:
     if loop == "streaming" and isinstance(p.w, BlockWeights):  # It has an engine for every type and target.
         return
     yield x_type != "f32", "tensor cores take f32 only as tf32, which must be asked for"
-    if loop != "wgmma":
+    if loop not in _OWN_TARGETS:
         yield p.warp_atom(target).exists_on(target), f"{x_type} needs sm_{89 if p.x.is_fp8 else 80} or later"
         return
-    yield target.name == "sm_90a", "wgmma needs sm_90a"
-    yield p.x.bits > 4, "wgmma has no int4"
+    yield target.name == _OWN_TARGETS[loop], f"{loop} needs {_OWN_TARGETS[loop]}"
+    yield p.x.bits > 4, f"{loop} has no int4"
     is_k_major = p.x.values.k_major and p.w.k_major
-    yield x_type in ("f16", "bf16") or is_k_major, f"wgmma takes {x_type} only as a[m, k] and b[n, k]"
+    yield x_type in ("f16", "bf16") or is_k_major, f"{loop} takes {x_type} only as a[m, k] and b[n, k]"
 
 
 def _rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
@@ -66,6 +74,7 @@ def _rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
             not hopper_only,
             "pingpong, cluster, dynamic and in_cluster are for wgmma, and swap is not for fma",
         )
+    yield not c.pair or loop == "tcgen05", "pair is for tcgen05"
     if c.trim:
         is_plain = loop == "wgmma" and c.swap and c.cluster == 1 and not c.splits
         yield is_plain and p.rows.is_ragged, "trim is for rows in groups, on wgmma with swap and no splits"

@@ -57,7 +57,7 @@ class Schedule:
         self._tile_columns = -(-n // self._width)
         self._overhangs = n % self._width != 0
         self._is_stream_k = config.scheduler == "stream_k"
-        owns_its_tile = config.engine != "wgmma" or config.scheduler == "in_cluster"
+        owns_its_tile = not config.is_warp_specialised or config.scheduler == "in_cluster"
         self._is_persistent = self._is_stream_k or not owns_its_tile
         max_tiles = rows.max_tile_rows(self._height) * self._tile_columns
         items = max_tiles * config.split_k

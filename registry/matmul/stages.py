@@ -101,12 +101,16 @@ class Tiles(TilePlane):
     def __init__(self, matrix: GlobalMatrix, c: GemmConfig, bits: int, is_x: bool, gathered: bool = False):
         """`bits` is that of one value, of which an element of the buffer may hold several."""
         self.matrix, self.config, self.is_x = matrix, c, is_x
+        self.sharers = c.cluster_n if is_x else c.cluster_m
+        """The CTAs of a cluster that need the same tile. Each copies a slice of it to all, by multicast."""
         self.outer = c.tile_m if is_x else c.tile_n // matrix.span
+        self._is_halved = c.pair and self.sharers == 2
+        """A pair's MMA reads both CTAs' shared memory, so each holds only half of such a tile."""
+        if self._is_halved:
+            self.outer, self.sharers = self.outer // 2, 1
         self.depth = c.tile_k * bits // matrix.dtype.bits
         self.stage_bytes = self.outer * self.depth * matrix.dtype.bytes
         self.takes_tma = matrix.alignment == CHUNK_BYTES and not gathered
-        self.sharers = c.cluster_n if is_x else c.cluster_m
-        """The CTAs of a cluster that need the same tile. Each copies a slice of it to all, by multicast."""
         self._step = c.heights.step if is_x and c.trim else 0
         """Under `trim`, x comes in slices of so many rows, and those past the matrix's last stay behind."""
 
@@ -139,19 +143,25 @@ class Tiles(TilePlane):
         return slices * (self.stage_bytes * self._step // self.outer)
 
     def prefetch(self, work: Work, k_tile: Value) -> None:
+        self._map.prefetch_to_l2(self.tiles, self._own_corner(work, k_tile))
+
+    def _own_corner(self, work: Work, k_tile: Value) -> list[Index]:
         corner = _corner(self._buffer, self.matrix, work, self.is_x, k_tile * self.depth)
-        self._map.prefetch_to_l2(self.tiles, corner)
+        if self._is_halved:
+            axis = -2 if self.matrix.k_major else -1
+            corner[axis] = corner[axis] + self._schedule.rank * self.outer
+        return corner
 
     def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
         c, rank, tile = self.config, self._schedule.rank, self.tiles.stage(stage)
-        corner = _corner(self._buffer, self.matrix, work, self.is_x, k_tile * self.depth)
+        corner = self._own_corner(work, k_tile)
         if self._step:
             for first in range(0, tile.rows, self._step):
                 own, row = tile.row_slice(first, self._step), work.row + first
                 self._map.load(own, [*corner[:-2], row, corner[-1]], full, where=row < work.row_end)
             return
         if self.sharers == 1:
-            self._map.load(tile, corner, full)
+            self._map.load(tile, corner, full, paired=c.pair)
             return
         rank_m, rank_n = rank % c.cluster_m, rank // c.cluster_m
         if self.is_x:
@@ -324,7 +334,7 @@ class Stages:
         self.x_stages, self.w_stages = c.stages, 1 if x.parts > 1 and not is_wgmma else c.stages
         rest = self.w_stages * sum(plane.pitch for plane in self.with_w) + BARRIER_BYTES + layout.shared_bytes
         rest += sum(plane.fixed_bytes for plane in w)
-        if is_wgmma and c.blocks == 1:
+        if c.is_warp_specialised and c.blocks == 1:
             rest += 4 * c.consumers * STAGING_BYTES
         if c.scheduler == "in_cluster":
             rest += math.prod(inbox_shape(c)) * u32.bytes

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from ptxgen.errors import UsageError
 from ptxgen.registry.catalog import find_variant
 from ptxgen.registry.ops.call import Call, size_class
-from ptxgen.targets import Target
+from ptxgen.targets import Target, opt_in_target_for
 from ptxgen.utils import plugins
 
 Parameters: TypeAlias = tuple[tuple[str, Any], ...]
@@ -38,9 +38,26 @@ _NEIGHBOURS = 3
 def with_few_kernels(call: Call, name: str, problem: dict[str, Any], rows: int) -> dict[str, Any]:
     """The parameters with `m` and `config`. Between two anchors, the best of the nearby ones' is taken."""
     gpu, others = getattr(call.device, "name", ""), tuple(item for item in problem.items() if item[0] != "m")
-    config = _among_anchors(name, others, min(size_class(rows, ROW_CLASSES), ROW_LIMITS[0]), call.target, gpu)
+    typical = min(size_class(rows, ROW_CLASSES), ROW_LIMITS[0])
+    config = opt_in(call, name, (*others, ("m", size_class(typical, _ANCHORS[name]))))
+    config = config or _among_anchors(name, others, typical, call.target, gpu)
     is_one_pass = config.engine == "mma" and config.swap and rows <= config.tile_m
     return problem | {"m": config.tile_m if is_one_pass else size_class(rows, ROW_LIMITS), "config": config}
+
+
+def opt_in(call: Call, name: str, parameters: Parameters) -> Any:
+    """The configuration that `tune` checked and timed for this very card's own target, if there is one.
+
+    The call then takes that target. Nothing else makes an op use instructions that have only been simulated.
+    """
+    if (target := opt_in_target_for(call.device.capability)) is None:
+        return None
+    from ptxgen.registry.tuning.winners import usual_tuning
+
+    tuned = usual_tuning().config_on(call.device.name, find_variant(name), dict(parameters), target.name)
+    if config := _if_valid(tuned, _matmul(name, parameters), target):
+        call.target = target
+    return config
 
 
 @lru_cache(maxsize=1024)
@@ -63,19 +80,28 @@ def _among_anchors(name: str, others: Parameters, rows: int, target: Target, gpu
 @lru_cache(maxsize=1024)
 def best_config(name: str, parameters: Parameters, target: Target, gpu: str) -> Any:
     """The tuned one, if there is one and it is still valid, or else the cost model's favourite."""
-    from ptxgen.registry.matmul import heuristics, rules
-    from ptxgen.registry.matmul.config import GemmConfig
+    from ptxgen.registry.matmul import heuristics
     from ptxgen.registry.moe import tiles
     from ptxgen.registry.tuning.winners import usual_tuning
 
     p = _matmul(name, parameters)
-    if tuned := usual_tuning().config(find_variant(name), dict(parameters), target.name, gpu):
-        with suppress(UsageError):
-            rules.check(p, config := GemmConfig.parse(tuned), target)
-            return config
+    tuned = usual_tuning().config(find_variant(name), dict(parameters), target.name, gpu)
+    if config := _if_valid(tuned, p, target):
+        return config
     if p.rows.matrices:
         return tiles.configurations(p, target)[0]
     return heuristics.best(p, target)
+
+
+def _if_valid(tuned: str | None, p: Any, target: Target) -> Any:
+    from ptxgen.registry.matmul import rules
+    from ptxgen.registry.matmul.config import GemmConfig
+
+    if tuned:
+        with suppress(UsageError):
+            rules.check(p, config := GemmConfig.parse(tuned), target)
+            return config
+    return None
 
 
 def _matmul(name: str, parameters: Parameters) -> Any:

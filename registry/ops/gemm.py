@@ -10,7 +10,7 @@ from ptxgen.epilogue import Epilogue
 from ptxgen.epilogue.epilogue import EpilogueLike
 from ptxgen.errors import UsageError
 from ptxgen.registry.ops.call import Call
-from ptxgen.registry.ops.configs import ROW_LIMITS, best_config
+from ptxgen.registry.ops.configs import ROW_LIMITS, best_config, opt_in
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.epilogues import NO_OPERANDS, Accumulator, hand_over, sort_operands, tensors_of
 from ptxgen.runtime.devices import DeviceLike
@@ -91,7 +91,9 @@ def _with_config(call: Call, problem: dict[str, Any], config: Any) -> dict[str, 
 
     typical = problem | {"m": min(row_class(problem["m"]), ROW_LIMITS[-1])}
     gpu = getattr(call.device, "name", "")
-    config = best_config("Gemm", tuple(typical.items()), call.target, gpu) if config is None else config
+    if config is None:
+        parameters = tuple(typical.items())
+        config = opt_in(call, "Gemm", parameters) or best_config("Gemm", parameters, call.target, gpu)
     max_rows = next((limit for limit in ROW_LIMITS if problem["m"] <= limit), problem["m"])
     if problem["batch"]:  # the count of tiles must stay in range
         max_rows = typical["m"]

@@ -105,6 +105,10 @@ class Tuning:
         key = _key(variant, options, target)
         return self._configs.get((*key, gpu)) or self._configs.get((*key, None))
 
+    def config_on(self, gpu: str, variant: Variant, options: Mapping[str, Any], target: str) -> str | None:
+        """The winner on that very model of GPU."""
+        return self._configs.get((*_key(variant, options, target), gpu))
+
     def apply(self, request: Request) -> Request:
         """The request with its tuned configuration, if there is one and it names none itself."""
         variant, options = request.variant, request.options

@@ -5,6 +5,7 @@ import random
 import pytest
 
 import ptxgen
+from tests.cases import SWEPT_TARGETS
 from tests.ptxas.test_variants import check
 
 QUANTIZED = [name for name, format in ptxgen.FORMATS.items() if format.storage.bits == 8]
@@ -28,5 +29,5 @@ def test_any_formats_rows_and_lengths(seed):
     pick = random.Random(seed).choice
     formats = {name: pick(QUANTIZED) for name in ("format", "k_format", "v_format")}
     sizes = {"k": pick([2048, 3584, 4096, 5120, 14336]), "m": pick([1, 2, 3, 8, 12, 16]), "kv_dim": 512}
-    target = pick(list(ptxgen.TARGETS))
+    target = pick(SWEPT_TARGETS)
     check(ptxgen.build("QuantizedQkv", target=target, norm=pick([True, False]), **sizes, **formats))

@@ -4,6 +4,7 @@ from ptxgen import TARGETS, UnsupportedError
 from ptxgen.mixed import Layer
 from ptxgen.registry.matmul.heuristics import ranked
 from ptxgen.registry.matmul.variants.mixed import MixedGemm
+from tests.cases import SWEPT_TARGETS
 from tests.ptxas.test_gemm import assembles_cleanly
 from tests.unit.matmul.mixed_cases import SCALED_FIRST, SCHEMES, build, each_scheme
 
@@ -28,7 +29,7 @@ def test_weights_that_are_scaled_first_do_not_spill(m, layer):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", SWEPT_TARGETS)
 @each_scheme
 def test_the_pick_and_the_hungriest_do_not_spill(scheme, target):
     try:

@@ -3,6 +3,7 @@
 import pytest
 
 import ptxgen
+from tests.cases import SWEPT_TARGETS
 
 FULLEST = {
     "LayerNorm": ("hidden_size", 32),
@@ -18,7 +19,7 @@ FULLEST = {
 @pytest.mark.parametrize("dtype", ["bf16", pytest.param("f32", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "target",
-    [pytest.param(name, marks=() if name == "sm_90" else pytest.mark.slow) for name in ptxgen.TARGETS],
+    [pytest.param(name, marks=() if name == "sm_90" else pytest.mark.slow) for name in SWEPT_TARGETS],
 )
 def test_the_fullest_rows_do_not_spill(name, dtype, target):
     size, values = FULLEST[name]
@@ -37,7 +38,7 @@ def test_the_fullest_rows_do_not_spill(name, dtype, target):
 @pytest.mark.parametrize("dtype", ["bf16", pytest.param("f32", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "target",
-    [pytest.param(name, marks=() if name == "sm_90" else pytest.mark.slow) for name in ptxgen.TARGETS],
+    [pytest.param(name, marks=() if name == "sm_90" else pytest.mark.slow) for name in SWEPT_TARGETS],
 )
 def test_fused_quantising_does_not_spill(name, parameters, to, group, dtype, target):
     fullest = 32 * 512 * (8 if ptxgen.TARGETS[target].sm >= 90 else 1)

@@ -6,16 +6,16 @@ import pytest
 
 import ptxgen
 from ptxgen.cli.kernels import for_targets
-from tests.cases import CASES, built
+from tests.cases import CASES, SWEPT_TARGETS, built
 
-OTHER_TARGETS = [name for name in ptxgen.TARGETS if name != "sm_90a"]
+OTHER_TARGETS = [name for name in SWEPT_TARGETS if name != "sm_90a"]
 
 
 def sweep(case):
     """By default, sm_90a and one other target, which the cases rotate through."""
     usual = ("sm_90a", OTHER_TARGETS[zlib.crc32(case.encode()) % len(OTHER_TARGETS)])
     return [
-        pytest.param(case, name, marks=() if name in usual else pytest.mark.slow) for name in ptxgen.TARGETS
+        pytest.param(case, name, marks=() if name in usual else pytest.mark.slow) for name in SWEPT_TARGETS
     ]
 
 
@@ -36,7 +36,7 @@ def test_a_small_case_assembles_without_spills(case, target):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "case",
-    for_targets(ptxgen.read_spec("llama3-8b"), ptxgen.TARGETS, "cuda"),
+    for_targets(ptxgen.read_spec("llama3-8b"), SWEPT_TARGETS, "cuda"),
     ids=lambda c: f"{c.id}-{c.target}",
 )
 def test_a_full_sized_case_assembles_without_spills(case):

@@ -1,7 +1,7 @@
-"""What the `mma` and `wgmma` loops have in common: their setup, and the accumulators of decoded weights."""
+"""What the tiled loops on tensor cores share: their setup, and the accumulators of decoded weights."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
@@ -40,7 +40,7 @@ def tiled_rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     if p.rows.kind == "summed":
         yield not c.pingpong and c.accumulators <= 32, "summed rows take no pingpong, and 32 accumulators"
     yield p.w.is_direct or p.x.values.k_major, "decoded weights need the rows of x to run along k"
-    has_room = not p.promotes_long_k or p.promotes_with(c) or c.accumulators <= 64
+    has_room = not p.promotes_long_k(c) or p.promotes_with(c) or c.accumulators <= 64
     yield has_room, "so long a k leaves registers for 64 accumulators"
     yield fits_shared(c.blocks * p.stages(c, target).shared_bytes, target)
 
@@ -87,14 +87,22 @@ def in_runs(
     b: Builder, p: Matmul, c: GemmConfig, work: Work, shape: tuple[int | range, int], multiply: Multiply
 ) -> RegisterTile:
     """`multiply` the work, a run of k at a time if it is too long for the tensor cores' own additions."""
-    if not p.promotes_long_k:
+    if not p.promotes_long_k(c):
         return multiply(work)
-    length = LONGEST_RUN // c.tile_k
     promoted = RegisterTile.zeros(b, f32, *shape)
-    for first in b.range(work.first_k_tile, work.end_k_tile, length, name="runs"):
-        run = replace(work, first_k_tile=first, end_k_tile=minimum(first + length, work.end_k_tile))
+    for run in runs(b, p, c, work):
         promoted.update(operator.add, multiply(run))
     return promoted
+
+
+def runs(b: Builder, p: Matmul, c: GemmConfig, work: Work) -> Iterator[Work]:
+    """A run-time loop over the parts that `in_runs` cuts the work into."""
+    if not p.promotes_long_k(c):
+        yield work
+        return
+    length = LONGEST_RUN // c.tile_k
+    for first in b.range(work.first_k_tile, work.end_k_tile, length, name="runs"):
+        yield replace(work, first_k_tile=first, end_k_tile=minimum(first + length, work.end_k_tile))
 
 
 class Accumulators:

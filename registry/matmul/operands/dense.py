@@ -41,7 +41,7 @@ class DenseWeights(PackedRows):
         return "tf32" if self.matrix.dtype == f32 else self.matrix.dtype.name
 
     def rules(self, c: GemmConfig) -> Rules:
-        spans = (64, 128, 256) if c.engine == "wgmma" else (64, 128)
+        spans = (64, 128, 256) if c.is_warp_specialised else (64, 128)
         yield c.tile_k * self.bits // 8 in spans, f"tile_k spans {' or '.join(map(str, spans))} bytes"
 
     def unpack(self, entries: Mapping[str, RowValues], b: Builder, rows: Sequence[int]) -> Unpacking:

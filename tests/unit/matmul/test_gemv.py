@@ -11,6 +11,7 @@ from ptxgen.formats import FORMATS, QuantizedFormat
 from ptxgen.sim import Simulator
 from ptxgen.targets import TARGETS
 from ptxgen.testing import assert_correct
+from tests.cases import SWEPT_TARGETS
 from tests.real_blocks import REAL
 
 QUANTIZED = [name for name, format in FORMATS.items() if isinstance(format, QuantizedFormat)]
@@ -29,7 +30,7 @@ def gemv(**parameters):
 
 
 @pytest.mark.parametrize("kernel, format", [("Q4KGemv", "q4_k"), ("Q6KGemv", "q6_k")])
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", SWEPT_TARGETS)
 def test_real_weights_on_every_target(kernel, format, target, device):
     if device == "cuda" and not TARGETS[target].runs_on(ptxgen.runtime.resolve_device(device).capability):
         pytest.skip(f"this GPU does not run {target}")
@@ -124,7 +125,7 @@ def test_three_formats_in_one_launch(m, formats, device):
     n=st.integers(1, 70),
     m=st.integers(1, 18),
     dtype=st.sampled_from(["f32", "f16", "bf16"]),
-    target=st.sampled_from(list(TARGETS)),
+    target=st.sampled_from(SWEPT_TARGETS),
     norm=st.booleans(),
 )
 def test_drawn_shapes(format, blocks, n, **parameters):

@@ -55,3 +55,11 @@ def test_a_buffer_below_its_alignment_is_refused(case, target, device):
             arguments[name] = padded[offset:].reshape(np.shape(array))
         with pytest.raises(ptxgen.UsageError, match=f"{moved} must start at a multiple of"):
             kernel(**arguments)
+
+
+@pytest.mark.slow
+@every_case
+def test_an_opt_in_target_has_the_portable_text_by_default(case):
+    target = ("sm_100", "sm_120")[len(case) % 2]
+    portable, own = built(case, target), built(case, f"{target}a")
+    assert own.ptx.replace(own.target, target) == portable.ptx

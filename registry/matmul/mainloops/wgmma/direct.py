@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Callable
 from itertools import product
 
 from ptxgen.blocks import wgmma
@@ -132,23 +133,29 @@ class DirectProduct(TileProduct):
         return {row: w.tables["scales"].load(entry) for row, entry in entries.items()}
 
     def _scale_direct(self, work: Work, acc: RegisterTile) -> RegisterTile:
-        """Apply the scales that are the same all along k. Here the weights' rows are the columns."""
-        p, w, inputs = self.p, self.p.w, self.stages.inputs
-        if w.is_direct:
-            return acc
-        assert isinstance(w, PackedRows) and p.x.scales
-        buffers, rows = inputs.w_of(work.matrix), RowValues()
-        if p.x.group and w.group and "tensor_scale" not in buffers:
-            return acc
-        common = self.b.value(w.final_scale(buffers, on_tensor_cores=True), f32)
-        own = self._own_row() + work.row
-        for row in acc.rows:
-            table = inputs.x_of(p.x.scales.name, work.matrix)
-            index, exists = inputs.rows.source(table, own + row, work.row_end)
-            rows[row] = common if p.x.group else table[index].load(exists) * common
-        if "scales" in w.tables and not w.group:
-            own = work.column + self.b.lane % 4 * 2
-            entries = {column: buffers["scales"] + minimum(own + column, w.n - 1) for column in acc.columns}
-            scales = ColumnValues({c: w.tables["scales"].load(entry) for c, entry in entries.items()})
-            acc = acc.map(operator.mul, scales)
-        return acc.map(operator.mul, rows)
+        return scaled_at_the_end(self.p, self.stages.inputs, work, self._own_row, acc)
+
+
+def scaled_at_the_end(
+    p: Matmul, inputs: Inputs, work: Work, own_row: Callable[[], Value], acc: RegisterTile
+) -> RegisterTile:
+    """Apply the scales that are the same all along k. Here the weights' rows are the columns."""
+    b, w = inputs.rows.b, p.w
+    if w.is_direct:
+        return acc
+    assert isinstance(w, PackedRows) and p.x.scales
+    buffers, rows = inputs.w_of(work.matrix), RowValues()
+    if p.x.group and w.group and "tensor_scale" not in buffers:
+        return acc
+    common = b.value(w.final_scale(buffers, on_tensor_cores=True), f32)
+    own = own_row() + work.row
+    for row in acc.rows:
+        table = inputs.x_of(p.x.scales.name, work.matrix)
+        index, exists = inputs.rows.source(table, own + row, work.row_end)
+        rows[row] = common if p.x.group else table[index].load(exists) * common
+    if "scales" in w.tables and not w.group:
+        own = work.column + b.lane % 4 * 2
+        entries = {column: buffers["scales"] + minimum(own + column, w.n - 1) for column in acc.columns}
+        scales = ColumnValues({c: w.tables["scales"].load(entry) for c, entry in entries.items()})
+        acc = acc.map(operator.mul, scales)
+    return acc.map(operator.mul, rows)

@@ -7,7 +7,7 @@ from ptxgen.registry.matmul.mainloops.tiled import tiled_rules
 from ptxgen.registry.matmul.operands.base import Rules
 from ptxgen.registry.matmul.operands.packed import PackedRows
 from ptxgen.registry.matmul.problem import Matmul
-from ptxgen.registry.matmul.stages import Tiles
+from ptxgen.registry.matmul.stages import Stages, Tiles
 from ptxgen.targets import Target
 
 SLAB = 128
@@ -21,7 +21,7 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     if not p.is_direct(c):
         yield side == 64 or (side == 128 and not c.pingpong), "tile_n is 64, or 128 without pingpong"
     elif not p.w.is_direct:
-        yield _takes_codes_directly(p, c), "decoded weights are wgmma's 64-row operand, so say swap"
+        yield takes_codes_directly(p, c), "decoded weights are wgmma's 64-row operand, so say swap"
     yield side in (64, 128, 256), f"{first} is 64, 128 or 256"
     yield width <= 256 and (width % 16 == 0 or width == 8), f"{second} is 8, or a multiple of 16 up to 256"
     held, room = c.accumulators, 192
@@ -49,6 +49,11 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
         stages.takes_tma or (c.cluster == 1 and c.scheduler != "dynamic"),
         "cluster and dynamic need TMA, which takes no gathered rows, and only rows of whole 16 bytes",
     )
+    yield from tile_rules(stages)
+
+
+def tile_rules(stages: Stages) -> Rules:
+    """What TMA and the MMA's descriptors ask of each tile's shape."""
     for plane in stages.planes:
         if isinstance(plane, Tiles):
             name, (rows, _) = plane.matrix.name, plane.matrix.stored(plane.outer, plane.depth)
@@ -64,7 +69,7 @@ def is_in_slabs(p: Matmul, c: GemmConfig) -> bool:
     return is_wide and p.promotes and not p.is_direct(c) and not p.w.has_shifts
 
 
-def _takes_codes_directly(p: Matmul, c: GemmConfig) -> bool:
+def takes_codes_directly(p: Matmul, c: GemmConfig) -> bool:
     """FP8 needs no decoding, if a k-tile has one scale for each row of x and one for 32 rows of weights."""
     w = p.w
     if not (isinstance(w, PackedRows) and p.x.is_fp8 and w.fields == 1 and not w.has_zero_points):

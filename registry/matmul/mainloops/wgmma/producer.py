@@ -8,7 +8,7 @@ from ptxgen.blocks.mma import WARPGROUP
 from ptxgen.blocks.pipeline import Ring, Slot
 from ptxgen.blocks.tile_copy import commit_copies, wait_for_copies
 from ptxgen.dtypes import pred, u32
-from ptxgen.ptx import Value
+from ptxgen.ptx import Index, Value
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.converted import ConvertedRows
 from ptxgen.registry.matmul.mainloops.tiled import TiledLoop
@@ -103,6 +103,9 @@ class Producer:
             with b.when(~is_first_warp):
                 self._convert(works(), copier // 32)
 
+    def expect(self, slot: Slot, nbytes: Index) -> None:
+        slot.full.arrive_expecting(nbytes)
+
     def _parts(self, works: Iterator[Work]) -> Iterator[Work]:
         return (part for work in works for part in self.schedule.parts(work))
 
@@ -124,7 +127,7 @@ class Producer:
                 slot.wait_empty()
                 if loaded:
                     with b.when(leads):
-                        slot.full.arrive_expecting(sum(plane.arriving_bytes(work) for plane in loaded))
+                        self.expect(slot, sum(plane.arriving_bytes(work) for plane in loaded))
                         for plane in loaded:
                             plane.load(work, k_tile, slot.stage, slot.full)
                 if copied:
