@@ -185,7 +185,7 @@ class ScaledAtom(Atom):
         return f"mma.sync.aligned.{self.shape}.row.col.{scaling}.f32.{self.a}.{self.b}.f32.{self.scales}"
 
     def accumulate_scaled(
-        self, sums: Sequence[Var], a: Sequence[Value], b: Sequence[Value], *scales: ScaleWord
+        self, sums: Sequence[Value], a: Sequence[Value], b: Sequence[Value], *scales: ScaleWord
     ) -> None:
         """Add (a · its scales) · (b · its scales) to the accumulators, in place."""
         selected = (

@@ -268,6 +268,7 @@ def _coded_shapes(p: Matmul, loop: str) -> Iterator[GemmConfig]:
     if loop == "mma":
         shapes = [(16, 64, 16, 16), (16, 128, 16, 32), (32, 64, 32, 16), (32, 128, 32, 32), (64, 64, 32, 32)]
         shapes += [(64, 128, 32, 32), (64, 128, 64, 32), (128, 128, 64, 32)]
+        shapes += [(128, 128, 64, 64), (128, 256, 64, 64)] * p.x.is_block_scaled
         depths = (depth,) if p.batch_invariant else (depth, depth // 2)
         for (m, n, part_m, part_n), k, stages in product(shapes, depths, (4, 3, 2)):
             if m // 2 < max(p.m, 16):

@@ -78,7 +78,7 @@ class FusedNorm(NamedTuple):
 
 @dataclass(frozen=True)
 class Activations:
-    """x. Below 16 bits it may come with f32 scales."""
+    """x. Below 16 bits it may come with scales: in f32, or a byte each if it is block-scaled."""
 
     values: GlobalMatrix
     mma_type: str
@@ -95,11 +95,15 @@ class Activations:
         """As the MMA takes them."""
         if self.codes:
             return NUMBERS[self.codes].bits
-        return 4 if self.mma_type == "s4" else self.values.dtype.bits
+        return 4 if self.mma_type in ("s4", "e2m1") else self.values.dtype.bits
 
     @property
     def is_fp8(self) -> bool:
         return self.mma_type in ("e4m3", "e5m2")
+
+    @property
+    def is_block_scaled(self) -> bool:
+        return self.scales is not None and self.scales.dtype.bits == 8
 
     def declare(self, b: Builder, rows: Rows) -> dict[str, Pointer]:
         arrays = [self.values, *filter(None, [self.scales])]

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from ptxgen.blocks.mma import Atom, largest_warp_atom
-from ptxgen.dtypes import DType, f16, f32
+from ptxgen.blocks.mma import Atom, largest_warp_atom, scaled_atoms
+from ptxgen.dtypes import DType, bf16, f16, f32
 from ptxgen.epilogue import Epilogue
 from ptxgen.registry.matmul.config import GemmConfig, main_loop
 from ptxgen.registry.matmul.inputs import Activations, Inputs
@@ -84,7 +84,8 @@ class Matmul:
     @property
     def promotes(self) -> bool:
         """Whether the MMA's accumulators are scaled into f32 ones within each k-tile."""
-        return bool(self.w.promotion_group or self.x.group or self.f16_accumulators)
+        x_group = self.x.group and not self.x.is_block_scaled
+        return bool(self.w.promotion_group or x_group or self.f16_accumulators)
 
     def promotes_with(self, c: GemmConfig) -> bool:
         """Also for the sake of FP8 on `wgmma`, unless decoded weights leave no registers for that."""
@@ -113,7 +114,14 @@ class Matmul:
         return {**inputs.rows.frame, "columns": self.w.n, "dtype": self.result, **strides}
 
     def warp_atom(self, target: Target) -> Atom:
-        """The `mma.sync`, with the weights as its `a` or, both being of one type, as either operand."""
+        """The `mma.sync`, with the weights as its `a` or, both being of one type, as either operand.
+
+        Block-scaled ones are its `b`. Where there is no instruction for them, they are widened to bf16.
+        """
+        if self.x.is_block_scaled:
+            wanted = self.x.mma_type, self.w.mma_type, self.x.bits, self.x.group
+            own = next(atom for atom in scaled_atoms() if (atom.a, atom.b, atom.bits, atom.block) == wanted)
+            return own if own.exists_on(target) else largest_warp_atom(target, bf16)
         acc = f16 if self.f16_accumulators else None
         return largest_warp_atom(target, self.w.mma_type, self.w.x_mma_type(self.x), acc)
 

@@ -6,13 +6,14 @@ import numpy as np
 
 from ptxgen.blocks import q8
 from ptxgen.checking.samples import random_array
-from ptxgen.dtypes import Array, s32
+from ptxgen.dtypes import Array, s32, u8
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.quantize import activations
+from ptxgen.registry.quantize.packing import E2M1, E8M0_BIAS
 from ptxgen.registry.quantize.reference import nibbles
 
 _NO_MATRIX = -1
-_SPREADS = {"s8": 74.0, "s4": 4.6}
+_SPREADS = {"s8": 74.0, "s4": 4.6, "e2m1": 3.0}
 """The root mean square of a type's samples, where it is not 1."""
 
 
@@ -60,7 +61,11 @@ def _rows_of_x(p: Matmul, inputs: dict[str, Any]) -> Array:
     if p.x.codes:
         converted = activations.reference(activations.Quantize(k=k, to=p.x.codes, group=p.x.group), x)
         x, factors = converted["codes"], converted["scales"]
-    x = (nibbles(x) ^ 8) - 8.0 if p.x.bits == 4 else x.astype(np.float64, copy=False)
+    if p.x.bits == 4:
+        x = E2M1[nibbles(x)] if p.x.mma_type == "e2m1" else (nibbles(x) ^ 8) - 8.0
+    x = x.astype(np.float64, copy=False)
+    if scales and scales.dtype == u8:
+        factors = np.exp2(inputs[scales.name] - float(E8M0_BIAS))
     if factors is not None:
         x = x * factors[..., np.arange(k) // (p.x.group or k)].astype(np.float64)
     if p.x.norm:
@@ -102,7 +107,9 @@ def sample(p: Matmul, rng: "np.random.Generator") -> dict[str, Any]:
     if x.scales:
         axes = [*[layout.matrices] * layout.x_has_leading_axis, rows] if layout.size_name else []
         shape = (*axes, x.scales.depth)
-        inputs[x.scales.name] = (rng.uniform(0.5, 2, shape) / _SPREADS.get(x.mma_type, 1)).astype(np.float32)
+        sizes = rng.uniform(0.5, 2, shape) / _SPREADS.get(x.mma_type, 1)
+        stored = np.rint(np.log2(sizes)) + E8M0_BIAS if x.scales.dtype == u8 else sizes
+        inputs[x.scales.name] = stored.astype(x.scales.dtype.numpy)
     if layout.kind == "grouped":
         inner = np.sort(rng.integers(0, p.m + 1, layout.matrices - 1))
         inputs["offsets"] = np.array([0, *inner, p.m], index_type)
@@ -131,6 +138,10 @@ def limit(p: Matmul) -> dict[str, float]:
     limits: dict[str, float] = {}
     for w, epilogue in p.projections:
         products = F16_LIMIT if w.rounds or p.x.mma_type == "tf32" else f32_limit(w.k)
-        is_coarse = p.x.is_fp8 or p.f16_accumulators or (w.rounds and w.mma_type == "bf16")
+        is_coarse = (
+            (p.x.is_fp8 and not p.x.is_block_scaled)
+            or p.f16_accumulators
+            or (w.rounds and w.mma_type == "bf16")
+        )
         limits |= epilogue.limits(p.result, BF16_LIMIT if is_coarse else products)
     return limits

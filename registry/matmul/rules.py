@@ -50,6 +50,10 @@ def first_broken(rules: Rules) -> str | None:
 def instruction_rules(p: Matmul, loop: str, target: Target) -> Rules:
     """Whether the target has the instructions that a main loop would use on these types."""
     x_type = p.w.x_mma_type(p.x)
+    if p.x.is_block_scaled:
+        yield loop == "mma", "block-scaled activations take mma, without swap"
+        yield target.sm >= 80, "block-scaled activations need sm_80 or later"
+        return
     if loop in ("sgemm", "simt"):
         yield not p.x.codes or isinstance(p.w, BlockWeights), "CUDA cores take x as it is"
         yield p.x.mma_type in ("f32", "f16", "bf16"), f"CUDA cores take f32, f16 and bf16, not {p.x.mma_type}"

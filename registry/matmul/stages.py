@@ -240,7 +240,7 @@ class TablePlane(Plane):
 
     def __init__(self, table: GlobalMatrix, c: GemmConfig, group: int, is_x: bool, gathered: bool = False):
         self.table, self.tile_k, self.group, self.is_x = table, c.tile_k, group, is_x
-        self._copy_bytes = table.dtype.bytes if is_x else CHUNK_BYTES
+        self._copy_bytes = CHUNK_BYTES if not is_x else 4 if table.alignment >= 4 else 1
         least = CHUNK_BYTES // table.dtype.bytes if is_x and c.engine == "wgmma" and not gathered else 1
         self.groups = max(c.tile_k // group, least)
         """A row of a TMA box has at least 16 bytes, so several k-tiles may each load the same groups."""
@@ -261,6 +261,11 @@ class TablePlane(Plane):
             group = (k_tile * self.tile_k + k) // self.group % self.groups
         own = self._memory[stage] + first * outer_stride + group * group_stride
         return {offset: own + offset * outer_stride for offset in offsets}
+
+    def entry(self, stage: Index, outer: Index, group: Index) -> Pointer:
+        """Where the k-tile has whole groups, counted from its first."""
+        row, column = self.table.stored(outer, group)
+        return self._memory[stage] + row * self.shape[1] + column
 
     def use_tma(self, schedule: Schedule) -> list[tma.TmaDescriptor]:
         b, buffer = self.b, self._buffer
@@ -295,7 +300,9 @@ class TablePlane(Plane):
             group = own_group + first_group
             source, wanted = start + group * self._group_stride, exists & (group < self.table.depth)
             to, takes_part = self._memory[stage] + entry, entry < math.prod(self.shape)
-            if b.supports("cp.async"):
+            if nbytes == 1:
+                to.cast(u8).store(source.cast(u8).load(wanted & takes_part), takes_part)
+            elif b.supports("cp.async"):
                 size = select(wanted, nbytes, 0)
                 b.asm("cp.async.ca.shared.global", to, source, nbytes, size, where=takes_part)
             else:

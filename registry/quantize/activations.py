@@ -1,6 +1,7 @@
 """Dynamic quantisation of activations: a scale for each row, or for each group of a row, and the codes."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +20,8 @@ from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Pointer, Value, fma, maximum, minimum, select
 from ptxgen.registry.common.row_axes import RowAxes
 from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, Buffers, ElementsPerThread, RowOptions
-from ptxgen.registry.quantize.numbers import LARGEST, NUMBERS
+from ptxgen.registry.quantize import block_scales
+from ptxgen.registry.quantize.numbers import BLOCK_SCALED, LARGEST, NUMBERS, SCALE_TYPES
 from ptxgen.variant import Family
 
 CODE_TYPES = ("e4m3", "e5m2", "int8", "int4")
@@ -39,19 +41,23 @@ _F16_POWER = 2.0**-14
 class Quantize(RowOptions):
     k: int = options.count(4096, "The elements in a row.", at_most=MAX_ROW_LENGTH)
     to: str = options.choice(
-        "int8", "The type of the codes. int4 comes two a byte; f16 gets a power of two.", [*CODE_TYPES, "f16"]
+        "int8",
+        "The type of the codes. Those of 4 bits come two a byte; f16 gets a power of two.",
+        [*CODE_TYPES, "f16", *BLOCK_SCALED],
     )
     group: int = options.count(0, "The elements that share a scale; 0 for a whole row.", 0, MAX_ROW_LENGTH)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.to == "int4" and (self.k % 2 or self.length % 2):
-            raise UsageError("int4 codes come two a byte, so a row and a group must have even lengths.")
+        if (block := NUMBERS[self.to].block) and self.group not in (0, block):
+            raise UsageError(f"{self.to} has groups of {block}, not of {self.group}.")
+        if self.per_element > 1 and (self.k % 2 or self.length % 2):
+            raise UsageError(f"{self.to} codes come two a byte, so a row and a group must have even lengths.")
 
     @property
     def length(self) -> int:
         """The length of a group. The last of a row may be shorter."""
-        return min(self.group or self.k, self.k)
+        return min(self.group or NUMBERS[self.to].block or self.k, self.k)
 
     @property
     def groups(self) -> int:
@@ -60,7 +66,7 @@ class Quantize(RowOptions):
     @property
     def per_element(self) -> int:
         """How many codes one element of the buffer holds."""
-        return 2 if self.to == "int4" else 1
+        return 2 if NUMBERS[self.to].bits == 4 else 1
 
     def width(self, length: int) -> int:
         """An access stays within one group."""
@@ -81,13 +87,13 @@ class CodeBuffers:
         align = min(self._vector_codes * stored.bytes, VECTOR_BYTES)
         codes = b.output("codes", stored, (*axes.shape, row_codes), align=align)
         self.codes = codes.cast(stored, (axes.count, row_codes))
-        self.scales = b.output("scales", f32, (*axes.shape, p.groups))
+        self.scales = b.output("scales", SCALE_TYPES[NUMBERS[p.to].scales], (*axes.shape, p.groups))
 
     def store(self, first: Pointer, vector: RowVector, ratios: Sequence[Value]) -> None:
         """Round a vector's ratios to codes. `first` points at the code of the vector's column 0."""
-        if self._p.to == "int4":
+        if self._p.per_element > 1:
             pairs = first + (vector.base >> 1).multiple_of(self._vector_codes) + vector.offset // 2
-            _store_int4(pairs, ratios, vector.inside)
+            store_codes(pairs, self._p.to, ratios, vector.inside)
         else:
             store(vector.of(first), ratios, vector.inside)
 
@@ -115,7 +121,8 @@ class GroupLaunch:
 
     def store(self, ratios: RowTile, scale: Value) -> None:
         self._b.comment("Round and store")
-        (self._outputs.scales + self.rows.index).store(scale, self.rows.leader)
+        own = self._outputs.scales + self.rows.index
+        (own if own.dtype == f32 else own.cast(u8)).store(scale, self.rows.leader)
         first = self._outputs.codes[self._row] + self._group * (self._p.length // self._p.per_element)
         for vectors in self.rows.spans("store"):
             for vector in vectors:
@@ -123,11 +130,15 @@ class GroupLaunch:
 
 
 def quantize(b: Builder, p: Quantize) -> None:
+    tensor_scale = b.scalar("tensor_scale", f32) if p.to == "nvfp4" else None
     groups = GroupLaunch(b, p, ["x"])
     (values,) = groups.inputs
 
     b.comment("Find its amax")
-    scale, ratio = scaling(p.to, amax_of(values))
+    amax = amax_of(values)
+    scale, ratio = (
+        block_scales.scaling(p.to, amax, tensor_scale) if p.to in BLOCK_SCALED else scaling(p.to, amax)
+    )
     groups.store(values.map(ratio), scale)
 
 
@@ -146,7 +157,7 @@ def scaling(to: str, amax: Value) -> tuple[Value, Callable[[Value], Value]]:
 
 def store_codes(pointer: Pointer, to: str, ratios: Sequence[Value], where: Value | None = None) -> None:
     """Round the ratios to neighbouring codes."""
-    (_store_int4 if to == "int4" else store)(pointer, ratios, where)
+    {"s4": _store_int4, "e2m1": _store_e2m1}.get(NUMBERS[to].operand, store)(pointer, ratios, where)
 
 
 def _schedule(b: Builder, p: Quantize) -> RowSchedule:
@@ -199,10 +210,23 @@ def _store_int4(pointer: Pointer, values: Sequence[Value], where: Value | None) 
         (words + start // each).store(word ^ _INT4_SIGNS, where)
 
 
-def reference(p: Quantize, x: Array, **strides: int) -> dict[str, Array]:
+def _store_e2m1(pointer: Pointer, values: Sequence[Value], where: Value | None) -> None:
+    each = min(len(values), 8)
+    words = pointer.cast({2: u8, 4: u16, 8: u32}[each])
+    for start in range(0, len(values), each):
+        codes = [
+            block_scales.e2m1_code(value) << 4 * i for i, value in enumerate(values[start : start + each])
+        ]
+        (words + start // each).store(tree_reduce(codes, operator.or_), where)
+
+
+def reference(p: Quantize, x: Array, tensor_scale: float = 1, **strides: int) -> dict[str, Array]:
     """This computes in f32, as the kernel does, so that the two agree in every bit."""
     x = x.astype(np.float32)
     amax = reference_amax(p, x)
+    if p.to in BLOCK_SCALED:
+        scales, inverses = block_scales.reference_scaling(p.to, amax, tensor_scale)
+        return {"codes": reference_codes(p, x * inverses[..., np.arange(p.k) // p.length]), "scales": scales}
     if p.to == "f16":
         scales = np.maximum((amax.view(np.uint32) & _EXPONENT).view(np.float32) * _F16_POWER, 2.0**-126)
     else:
@@ -216,12 +240,18 @@ def reference_amax(p: Quantize, x: Array) -> Array:
 
 
 def reference_codes(p: Quantize, ratios: Array) -> Array:
-    if NUMBERS[p.to].mantissa:
-        return ratios.clip(-LARGEST[p.to], LARGEST[p.to]).astype(NUMBERS[p.to].stored.numpy)
+    if (number := NUMBERS[p.to]).operand == "e2m1":
+        return block_scales.reference_e2m1(ratios)
+    if number.mantissa:
+        return ratios.clip(-LARGEST[number.operand], LARGEST[number.operand]).astype(number.stored.numpy)
     codes: Array = np.rint(ratios).clip(-LARGEST[p.to] - 1, LARGEST[p.to]).astype(np.int8)
     if p.to == "int4":
         codes = codes.view(np.uint8)[..., ::2] & 15 | codes.view(np.uint8)[..., 1::2] << 4
     return codes
 
 
-QUANTIZE = Family(Quantize, quantize, reference, lambda p, rng: p.sample_sizes, limit=lambda p: 0.0)
+def _sample(p: Quantize, rng: "np.random.Generator") -> dict[str, float]:
+    return {**p.sample_sizes, **({"tensor_scale": rng.uniform(0.01, 0.1)} if p.to == "nvfp4" else {})}
+
+
+QUANTIZE = Family(Quantize, quantize, reference, _sample, limit=lambda p: 0.0)

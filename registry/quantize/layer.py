@@ -17,6 +17,8 @@ _WEIGHTS_FOR = {
     **dict.fromkeys(("e4m3", "e5m2"), (*_UP_TO_INT4, "e2m1", "e4m3", "e5m2")),
     "int8": (*INTEGERS,),
     "int4": _UP_TO_INT4,
+    "mxfp8": ("e2m1", "e4m3", "e5m2"),
+    **dict.fromkeys(("mxfp4", "nvfp4"), ("e2m1",)),
 }
 """The weights whose every value a matrix instruction on these activations can take exactly."""
 _MAX_SIDE = 2**22
@@ -42,18 +44,28 @@ class Layer(Settings):
     experts: int = count(0, "how many matrices of weights there are; 0 for no such axis", 0, MAX_MATRICES)
     modest_scales: bool = flag(False, "a promise that every e8m0 scale is 2^-127, or from 2^-100 to 2^16")
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "x_group", self.x_group or self.x.block)
+
     def _refusals(self) -> Mapping[str, object]:
         x, least, fitting = self.activations, self.mma_k, _WEIGHTS_FOR[self.activations]
         usual = " or ".join(name for name in fitting if NUMBERS[name].bits in (4, 8))
+        block, kind = self.x.block, self.x.scales
         return {
+            f"{x} activations take {usual} weights with scales={kind},group={block}, "
+            "and no other x_group.": block
+            and (
+                self.weights not in fitting
+                or (self.scales, self.group, self.x_group or block) != (kind, block, block)
+            ),
             f"{x} activations take {usual} weights, or narrower integers: no matrix instruction on them "
             f"can hold {self.weights} values.": self.weights not in fitting,
             f"with {x} activations a group is a power of two from {least}, "
-            "which is how many one matrix instruction sums.": any(
-                size and (size < least or size & size - 1) for size in (self.group, self.x_group)
-            ),
+            "which is how many one matrix instruction sums.": not block
+            and any(size and (size < least or size & size - 1) for size in (self.group, self.x_group)),
             f"{x} activations have no scales, so no x_group.": self.x_group and not self.scales_x,
-            "int4 activations come two a byte, so k must be even.": self.x.bits == 4 and self.k % 2,
+            f"{x} activations come two a byte, so k must be even.": self.x.bits == 4 and self.k % 2,
             "modest_scales is about e8m0 scales.": self.modest_scales and self.scales != "e8m0",
             "zero points are for integer weights.": self.zeros != "none" and self.w.mantissa,
             "group, block and zeros describe the scales, so those cannot be none.": self.scales == "none"
@@ -83,7 +95,7 @@ class Layer(Settings):
 
     @property
     def has_fp8_x(self) -> bool:
-        return self.scales_x and self.x.mantissa > 0
+        return self.x.bits == 8 and self.x.mantissa > 0
 
     @property
     def x_bytes(self) -> int:

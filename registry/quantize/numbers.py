@@ -16,6 +16,10 @@ class Number(NamedTuple):
     """The element of a buffer that holds them."""
     mantissa: int = 0
     """The bits of the mantissa. An integer has none."""
+    scales: str = "f32"
+    """How the scales of such activations are stored."""
+    block: int = 0
+    """For a block-scaled format, the values that share one."""
 
     @property
     def run(self) -> int:
@@ -29,6 +33,11 @@ class Number(NamedTuple):
 
 
 INTEGERS = {f"int{bits}": Number(bits, f"s{bits}", s8 if bits == 8 else u8) for bits in range(1, 9)}
+BLOCK_SCALED = {
+    "mxfp8": Number(8, "e4m3", e4m3, 3, "e8m0", 32),
+    "mxfp4": Number(4, "e2m1", u8, 1, "e8m0", 32),
+    "nvfp4": Number(4, "e2m1", u8, 1, "e4m3", 16),
+}
 NUMBERS = {
     "f16": Number(16, "f16", f16, 10),
     "bf16": Number(16, "bf16", bf16, 7),
@@ -36,6 +45,7 @@ NUMBERS = {
     "e5m2": Number(8, "e5m2", e5m2, 2),
     "e2m1": Number(4, "e2m1", u8, 1),
     **INTEGERS,
+    **BLOCK_SCALED,
 }
 FLOATS = {"f32": f32, "f16": f16, "bf16": bf16}
 SCALE_TYPES = {**FLOATS, "e4m3": e4m3, "e8m0": u8, "uint8": u8}

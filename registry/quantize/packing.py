@@ -40,6 +40,9 @@ def pack(
     buffers = {"w": _pack_weights(layer, numbers("weights", weights))}
     if scales is not None:
         buffers["scales"] = _pack_table(layer, "scales", numbers("scales", scales), SCALE_TYPES[layer.scales])
+        if layer.x.scales == "e4m3":
+            table = buffers["scales"].swapaxes(-1, -2)
+            _require("scales", table >= 0, table, "the unsigned e4m3 that nvfp4 activations need")
     if zeros is not None:
         buffers["zeros"] = _pack_table(layer, "zeros", numbers("zeros", zeros), ZERO_TYPES[layer.zeros])
     if tensor_scale is not None:

@@ -152,5 +152,21 @@ kernels:
   - {kernel: GatedDeltaRule, per_channel: [false, true], beta_dtype: [f32, none], targets: [sm_90a]}
   - {kernel: ChunkedGatedDeltaRule, per_channel: [false, true], tile_v: 128, targets: [sm_90a]}
 
+  # Blackwell's own instructions, and the same block-scaled layers without them
+  - kernel: Gemm
+    target: sm_100a
+    dtype: [bf16, e4m3]
+    transpose_b: true
+    config:
+      - tcgen05,tile=128x128x64,cluster=1x2,stream_k
+      - tcgen05,tile=128x256x64,stages=4,cluster=2x1,pair
+      - tcgen05,tile=64x128x64,cluster=1x2,swap,pair
+  - kernel: MixedGemm
+    targets: [sm_120, sm_120a]
+    layer:
+      - weights=e2m1,activations=nvfp4,scales=e4m3,group=16,tensor_scale
+      - weights=e2m1,activations=mxfp8,scales=e8m0,group=32
+  - {kernel: Quantize, to: [mxfp8, mxfp4, nvfp4], dtype: bf16, targets: [sm_120]}
+
   # The targets that no row above has
   - {kernel: [QuantizedGemv, QuantizedGemm, MixedGemm, Gemm, DecodeAttention, RmsNorm], targets: [sm_86, sm_90, sm_100]}

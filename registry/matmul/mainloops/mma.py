@@ -1,7 +1,9 @@
 """The multistage main loop on `mma.sync`, for every target: all warps copy ahead, and all multiply."""
 
+import operator
 from collections.abc import Callable, Sequence
 
+from ptxgen.blocks.mma import ScaledAtom
 from ptxgen.blocks.register_tile import FragmentReader, Fragments, RegisterTile, Role
 from ptxgen.blocks.tile_copy import commit_copies, wait_for_copies
 from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile
@@ -9,8 +11,10 @@ from ptxgen.dtypes import f32, u8, u32
 from ptxgen.ptx import Builder, Index, Value, Var, permute_bytes, select
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Inputs
+from ptxgen.registry.matmul.mainloops.block_scaled import BlockScaledProduct
 from ptxgen.registry.matmul.mainloops.tiled import Accumulators, TiledLoop, in_runs, tiled_rules
 from ptxgen.registry.matmul.operands.base import Rules, WarpTile
+from ptxgen.registry.matmul.operands.codes import BlockScaledCodes
 from ptxgen.registry.matmul.operands.dense import to_tf32
 from ptxgen.registry.matmul.operands.packed import FRAGMENT_BYTES
 from ptxgen.registry.matmul.problem import Matmul
@@ -49,6 +53,10 @@ def registers(p: Matmul, c: GemmConfig, target: Target) -> float:
     """About what ptxas takes. With decoded weights, it loads all the scales of a k-tile early."""
     if p.w.is_direct:
         return 1.4 * c.accumulators + 40 + 30 * c.splits
+    if p.x.is_block_scaled:
+        is_native = isinstance(p.warp_atom(target), ScaledAtom)
+        copies = p.stages(c, target).tile_bytes // (CHUNK_BYTES * c.math_threads)
+        return c.accumulators + (c.part_m + c.part_n) * (0.5 if is_native else 1.25) + copies + 48
     acc = c.accumulators * (1 + p.promotes) + c.part_m // 4 * p.w.has_zero_points
     fragments = (c.part_m + c.part_n) // 2 * (1 + _is_emulated(p, target))
     scales = (c.tile_k // p.promotion_span(c.tile_k) - 1) * c.part_n // 2
@@ -98,10 +106,10 @@ class Multistage(TiledLoop):
         if self.p.w.is_direct:
             c = self.config
             return in_runs(self.b, self.p, c, work, (c.part_m, c.part_n), self._multiply_direct)
-        return self._multiply_decoded(work)
+        return (self._multiply_block_scaled if self.p.x.is_block_scaled else self._multiply_decoded)(work)
 
     def _as_y(self, acc: RegisterTile) -> RegisterTile:
-        return acc if self.p.w.is_direct else self.p.w.by_rows_of_x(acc)
+        return acc if self.p.w.is_direct or self.p.x.is_block_scaled else self.p.w.by_rows_of_x(acc)
 
     def _multiply_direct(self, work: Work) -> RegisterTile:
         """Each MMA's fragments are read while those before are multiplied, even across k-tiles."""
@@ -140,6 +148,29 @@ class Multistage(TiledLoop):
         b.barrier()
         return acc
 
+    def _multiply_block_scaled(self, work: Work) -> RegisterTile:
+        b, c, w = self.b, self.config, self.p.w
+        assert isinstance(w, BlockScaledCodes)
+        tile = WarpTile(work, self.first_n, c.part_n, self.first_m, c.part_m)
+        product = BlockScaledProduct(b, w.layer, self.stages, self.atom, tile)
+        for plane in self.stages.planes:
+            plane.begin(work)
+        reading, writing = self._fill(
+            lambda stage: self._copy(work, b.value(work.first_k_tile) + stage, stage)
+        )
+
+        b.comment("Refill the stage that was read last, and multiply the next")
+        for k_tile in work.k_tiles(b, "k_tiles"):
+            self._wait_for_stage()
+            self._copy(work, k_tile + (c.stages - 1), writing)
+            commit_copies(b)
+            product.multiply(reading)
+            self._rotate(reading, writing)
+        wait_for_copies(b)
+        b.barrier()
+        scale = w.final_scale(self.stages.inputs.w_of(work.matrix), on_tensor_cores=True)
+        return product.acc.map(operator.mul, scale) if isinstance(scale, Value) else product.acc
+
     def _multiply_decoded(self, work: Work) -> RegisterTile:
         b, c = self.b, self.config
         tile = WarpTile(work, self.first_n, c.part_n, self.first_m, c.part_m)
@@ -158,12 +189,9 @@ class Multistage(TiledLoop):
         """The next k-tile's first fragments are read before this one's last MMA, which hides them."""
         b, c, p, decoder, x = self.b, self.config, self.p, accumulators.decoder, self.stages.x.tiles
         span, mma_k = p.promotion_span(c.tile_k), 8 * FRAGMENT_BYTES // self.atom.bits
-
-        def copy(k_tile: Value, stage: Index) -> None:
-            for plane in self.stages.planes:
-                plane.copy(work, k_tile, stage)
-
-        reading, writing = self._fill(lambda stage: copy(b.value(work.first_k_tile) + stage, stage))
+        reading, writing = self._fill(
+            lambda stage: self._copy(work, b.value(work.first_k_tile) + stage, stage)
+        )
         self._wait_for_stage()
         carried = [each.map(lambda word: b.var(u32, word)) for each in (decoder.peek(0), reader.read(x, 0))]
 
@@ -183,7 +211,7 @@ class Multistage(TiledLoop):
                 next_k = (k + mma_k) % c.tile_k * self.atom.bits // x.dtype.bits
                 following = reader.read(x.stage(reading), next_k)
                 if k == 0:
-                    copy(k_tile + (c.stages - 1), writing)
+                    self._copy(work, k_tile + (c.stages - 1), writing)
                     commit_copies(b)
                 if p.promotes and k % span == 0:
                     accumulators.clear()
@@ -221,6 +249,10 @@ class Multistage(TiledLoop):
                     fragments = reader.read(x.tiles.stage(reading), k)
                     accumulators.mma(decoder.decode(part * columns + k), fragments)
                 self._rotate(reading, writing)
+
+    def _copy(self, work: Work, k_tile: Value, stage: Index) -> None:
+        for plane in self.stages.planes:
+            plane.copy(work, k_tile, stage)
 
     def _fill(self, copy: Callable[[int], None]) -> tuple[Var, Var]:
         """Gives the stage to read first, and the one to fill next."""

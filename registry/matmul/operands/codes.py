@@ -15,9 +15,11 @@ import numpy as np
 from ptxgen.blocks.register_tile import RowValues
 from ptxgen.blocks.vectors import narrow
 from ptxgen.dtypes import Array, bf16, bf16x2, f16, f16x2, f32, s8, s32, u8, u32
+from ptxgen.errors import UsageError
 from ptxgen.expr import Size
 from ptxgen.ptx import Builder, Pointer, Value, fma, maximum, permute_bytes
-from ptxgen.registry.matmul.operands.base import Factors
+from ptxgen.registry.matmul.config import GemmConfig
+from ptxgen.registry.matmul.operands.base import Factors, Rules
 from ptxgen.registry.matmul.operands.packed import PackedRows, TableType, Unpacking
 from ptxgen.registry.quantize import reference
 from ptxgen.registry.quantize.layer import Layer
@@ -38,6 +40,8 @@ class ScaledCodes(PackedRows):
 
     @staticmethod
     def of(layer: Layer, scale_first: bool = False) -> "ScaledCodes":
+        if layer.x.block:
+            raise UsageError(f"{layer.activations} activations are only for MixedGemm and `ops.linear`.")
         return ScaledCodes(layer.n, layer.k, replace(layer, experts=0, bias=False), scale_first)
 
     @property
@@ -139,7 +143,7 @@ class ScaledCodes(PackedRows):
     def value(self, code: Value, entries: Mapping[str, Value]) -> Value:
         w, half = self.layer.w, 1 << self.bits - 1
         if w.mantissa:
-            weight = _widen_floats(code, 0, w, _F32).view(f32) * 2.0 ** (_F32.bias - w.bias)
+            weight = widen_floats(code, 0, w, _F32).view(f32) * 2.0 ** (_F32.bias - w.bias)
         else:
             weight = ((code if self.layer.stores_unsigned else code ^ half).view(s32) - half).to(f32)
         if "zeros" in entries:
@@ -157,6 +161,29 @@ class ScaledCodes(PackedRows):
     def sample(self, rng: np.random.Generator, matrices: tuple[int, ...]) -> dict[str, Array]:
         layer = replace(self.layer, experts=sum(matrices))
         return pack(layer, **reference.plain_arrays(layer, rng))
+
+
+@dataclass(frozen=True)
+class BlockScaledCodes(ScaledCodes):
+    """Beside block-scaled activations, whose scales the MMA applies too: see `mainloops/block_scaled.py`."""
+
+    @staticmethod
+    def beside(layer: Layer) -> "BlockScaledCodes":
+        return BlockScaledCodes(layer.n, layer.k, replace(layer, experts=0, bias=False))
+
+    @property
+    def mma_type(self) -> str:
+        return self.layer.w.operand
+
+    @property
+    def promotion_group(self) -> int:
+        return 0
+
+    def rules(self, c: GemmConfig) -> Rules:
+        yield c.tile_k in (128, 256), "tile_k is 128 or 256"
+
+    def final_scale(self, buffers: Mapping[str, Pointer], on_tensor_cores: bool) -> Value | float:
+        return super().final_scale(buffers, on_tensor_cores=False)
 
 
 class _Widening:
@@ -207,7 +234,7 @@ class _Widening:
             copies = (word >> at // 8 * 8 & 0x000F000F << at % 8) * (0x1040 >> at % 8)
             placed = copies & 0x81C081C0
         elif source.mantissa:
-            placed = _widen_floats(word, at, source, operand)
+            placed = widen_floats(word, at, source, operand)
         elif operand.bits == 16:
             # A code counts in subnormals anywhere in the low byte, which spares a shift.
             to = at % 8 if at % 8 + source.bits <= 8 else 0
@@ -245,7 +272,7 @@ def _load_entry(pointer: Pointer, kind: str, flushes: bool) -> Value:
     return byte.to(f32)
 
 
-def _widen_floats(word: Value, at: int, source: Number, wider: Number) -> Value:
+def widen_floats(word: Value, at: int, source: Number, wider: Number) -> Value:
     """The float at bit `at` of each element, with its sign and mantissa where `wider` has them."""
     size = source.bits - 1
     sign = _move(word, at + size, 1, wider.bits - 1, wider)

@@ -4,17 +4,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ptxgen import epilogue as ep
-from ptxgen.dtypes import f32
 from ptxgen.errors import UsageError
 from ptxgen.options import choice, count, flag, options_of, parsed
 from ptxgen.registry.common.strides import strided_option
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Activations, GlobalMatrix
-from ptxgen.registry.matmul.operands.codes import ScaledCodes
+from ptxgen.registry.matmul.operands.codes import BlockScaledCodes, ScaledCodes
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.rows import RowLayout
 from ptxgen.registry.matmul.variants.family import fast_accumulation_option, is_auto, matmul_family
 from ptxgen.registry.quantize.layer import Layer
+from ptxgen.registry.quantize.numbers import SCALE_TYPES
 from ptxgen.registry.quantize.settings import Settings
 from ptxgen.utils.names import fold
 from ptxgen.variant import Variant
@@ -111,16 +111,13 @@ class MixedGemm:
     def matmul(self) -> Matmul:
         layer, form = self.layer, self.computation.form
         values = GlobalMatrix.of_rows("x", layer.x.stored, layer.x_bytes, self.strided)
-        scales = (
-            GlobalMatrix.of_rows("x_scales", f32, layer.groups(layer.x_group) * f32.bytes)
-            if layer.scales_x
-            else None
-        )
+        dtype = SCALE_TYPES[layer.x.scales]
+        scales = GlobalMatrix.of_rows("x_scales", dtype, layer.groups(layer.x_group) * dtype.bytes)
         kind: Any = "masked" if form == "masked" else "grouped" if layer.experts else "dense"
         return Matmul(
             m=self.m,
-            x=Activations(values, layer.x.operand, scales, layer.x_group),
-            w=ScaledCodes.of(layer, self.scale_first),
+            x=Activations(values, layer.x.operand, scales if layer.scales_x else None, layer.x_group),
+            w=BlockScaledCodes.beside(layer) if layer.x.block else ScaledCodes.of(layer, self.scale_first),
             epilogue=self.fused,
             result=layer.result,
             rows=RowLayout(kind, layer.experts, gathered=form == "indexed"),

@@ -1,4 +1,4 @@
-"""One case for each kind of `tcgen05` configuration and problem, for the simulator, ptxas and a GPU."""
+"""One case for each kind of configuration and problem on Blackwell, for the simulator, ptxas and a GPU."""
 
 import pytest
 
@@ -36,6 +36,15 @@ PROBLEMS = [
     {"dtype": "s8", **_ALONG_K},
     {"dtype": "f32", "tf32": True, **_ALONG_K, "k": 72},
 ]
+
+LAYERS = {
+    "mxfp4": "weights=e2m1,activations=mxfp4,scales=e8m0,group=32",
+    "nvfp4": "weights=e2m1,activations=nvfp4,scales=e4m3,group=16,tensor_scale",
+    "w4a8": "weights=e2m1,activations=mxfp8,scales=e8m0,group=32",
+    "mxfp8": "weights=e4m3,activations=mxfp8,scales=e8m0,group=32",
+    "mxfp8_e5m2": "weights=e5m2,activations=mxfp8,scales=e8m0,group=32",
+}
+"""The block-scaled ones."""
 
 
 def build(config, **options):
