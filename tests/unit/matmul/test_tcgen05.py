@@ -4,9 +4,11 @@ import re
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 
 import ptxgen
 from ptxgen import Simulator, UsageError, ops
+from ptxgen.cli import main
 from ptxgen.epilogue import READY_MADE
 from ptxgen.registry.matmul.heuristics import best, pick, ranked
 from ptxgen.registry.matmul.variants.gemm import Gemm
@@ -112,3 +114,19 @@ def test_ops_take_it_only_once_it_is_tuned_on_this_card(tuned_on, is_taken, tune
     x, w = np.ones((16, 64), np.float16), np.ones((128, 64), np.float16)
     assert (ops.gemm(x, w.T, device=device) == 64).all()
     assert any(opcode.startswith("tcgen05") for opcode in device.profile.instructions) == is_taken
+
+
+@pytest.mark.slow
+def test_from_tune_to_ops_linear(tune, monkeypatch):
+    """On the simulator, with a clock that favours `tcgen05`."""
+    device = Simulator(2, capability=(10, 0), profile=True)
+    device.name = "A B200"
+    monkeypatch.setattr("ptxgen.registry.tuning.tuner.require_gpu", lambda *_: device)
+    monkeypatch.setattr(ptxgen.Tuner, "_time", lambda _, kernel: 1.0 if "tcgen05" in kernel.ptx else 2.0)
+    command = "tune gemm --m 64 --n 128 --k 64 --dtype f16 --transpose-b --target sm_100a --candidates 7"
+    assert "tcgen05" in CliRunner().invoke(main, command).stdout
+    device.profile.instructions.clear()
+    assert (
+        ops.linear(np.ones((40, 64), np.float16), np.ones((128, 64), np.float16), device=device) == 64
+    ).all()
+    assert any(opcode.startswith("tcgen05") for opcode in device.profile.instructions)
