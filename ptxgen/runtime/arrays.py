@@ -84,6 +84,14 @@ class DeviceArray:
         layout = replace(self.layout, shape=view.shape, strides=dense_strides(view.shape, view.itemsize))
         return DeviceArray(self.memory, layout, self.address - self.memory.address)
 
+    def swapaxes(self, first: int, second: int) -> "DeviceArray":
+        try:
+            view = self.layout.window(self.address).swapaxes(first, second)
+        except (ValueError, TypeError) as error:
+            raise UsageError(f"{error}.") from None
+        layout = replace(self.layout, shape=view.shape, strides=view.strides)
+        return DeviceArray(self.memory, layout, self.address - self.memory.address)
+
     def numpy(self, stream: Any = None) -> Array:
         """A copy on the host, once the stream's earlier work is done."""
         return np.asarray(unpack(self._download(stream), self.layout), order="C")

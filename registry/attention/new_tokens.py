@@ -192,6 +192,7 @@ def cache_write(b: Builder, p: CacheWrite) -> None:
     b.exit(where=(slot < 0) | (b.value(caches.page_size) == 0))
     if p.appends == "none":
         page, row = slot.view(u32) // caches.page_size, slot.view(u32) % caches.page_size
+        page = page % maximum(b.value(pages), 1) if p.ring else page
     else:
         b.exit(where=slot.view(u32) >= caches.capacity())
         page, row = b.value(caches.listed_page(number, slot.view(u32))), caches.row(slot.view(u32))

@@ -188,6 +188,9 @@ class CacheWrite(NewTokens):
         "In place of `slots`, token i is key seq_len[i] - 1 of sequence i, in a cache of this kind.",
         ("none", "contiguous", "paged"),
     )
+    ring: bool = flag(
+        False, "A slot past the cache's end wraps round to its start, as suits a sliding window."
+    )
     own_positions: bool = flag(
         True, "RoPE goes by `positions`. Otherwise it goes by the index that appends gives."
     )
@@ -199,7 +202,7 @@ class CacheWrite(NewTokens):
         super().__post_init__()
         appends, paged = self.appends != "none", self.appends == "paged"
         self.refuse_unless(appends, "appends", "own_positions")
-        self.refuse_unless(not appends, "slots", "row_axes")
+        self.refuse_unless(not appends, "slots", "ring", *["row_axes"] * (self.row_axes > 1))
         self.refuse_unless(self.own_positions, "own_positions", "sections")
         self.refuse_other_indices(
             slots=not appends, positions=self.has_positions, seq_len=appends, block_table=paged

@@ -144,8 +144,8 @@ def cache_write(p: CacheWrite, k: Array, **given: Any) -> dict[str, Array]:
     positions = given.get("positions", 0) if p.own_positions else np.maximum(given["seq_len"] - 1, 0)
     k, (pages, _, page_size, _) = _transformed(p, "k", k, positions, given), given["k_cache"].shape
     for token, slot in np.ndenumerate(slots):
-        if 0 <= slot < pages * page_size:
-            _store(p, given, slot // page_size, slot % page_size, k[token], v[token])
+        if pages * page_size and slot >= 0 and (p.ring or slot < pages * page_size):
+            _store(p, given, slot // page_size % pages, slot % page_size, k[token], v[token])
     return given | {"q_out": _transformed(p, "q", given["q"], positions, given)} if p.queries else given
 
 

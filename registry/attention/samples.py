@@ -101,6 +101,7 @@ def cache_write(p: CacheWrite, rng: "np.random.Generator") -> dict[str, Any]:
     tokens, page_size = math.prod(shape), 16
     pages = tokens // page_size + 2
     slots = rng.permutation(pages * page_size)[:tokens]
+    slots += p.ring * pages * page_size * (np.arange(tokens) % 3)
     slots[max(tokens - 1, 1) :] = -1
     drawn = {"page_size": page_size, **_scales(p), **_factors(p, rng)}
     if p.appends == "none":

@@ -108,8 +108,10 @@ class Buffers:
     def input(self, name: str) -> Pointer:
         return self.b.input(name, self.p.dtype, **self._layout(name))
 
-    def output(self, name: str, may_alias: Sequence[str]) -> Pointer:
-        return self.b.output(name, self.p.dtype, may_alias=may_alias, **self._layout(name))
+    def output(self, name: str, may_alias: Sequence[str], dtype: DType | None = None) -> Pointer:
+        dtype = dtype or self.p.dtype
+        layout: dict[str, Any] = self._layout(name) | {"align": self._align(dtype)}
+        return self.b.output(name, dtype, may_alias=may_alias, **layout)
 
     def per_column(self, name: str, dtype: DType) -> Pointer:
         return self.b.input(name, dtype, (self.length,), align=self._align(dtype))

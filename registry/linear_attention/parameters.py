@@ -1,6 +1,7 @@
 """The parameters of the gated delta rule's two kernels."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ptxgen import options
 from ptxgen.dtypes import DType, bf16, f16, f32, s32, s64
@@ -21,6 +22,9 @@ class DeltaRule(SequenceOptions):
     k_heads: int = options.count(16, "The heads of q and k.", at_most=_MAX_HEADS)
     v_heads: int = options.count(
         32, "The heads of v and of the state: a multiple of k_heads.", at_most=_MAX_HEADS
+    )
+    tiled_heads: bool = options.flag(
+        False, "Value head h uses key head h % k_heads, as in GGUF, and not h // (v_heads / k_heads)."
     )
     k_dim: int = options.count(128, "The elements in a head of q and k.", at_most=MAX_K_DIM)
     v_dim: int = options.count(128, "The elements in a head of v.", at_most=MAX_V_DIM)
@@ -52,6 +56,10 @@ class DeltaRule(SequenceOptions):
     def group(self) -> int:
         """The value heads that share a key head."""
         return self.v_heads // self.k_heads
+
+    def key_head(self, v_head: Any) -> Any:
+        """For a register, or for numpy."""
+        return v_head % self.k_heads if self.tiled_heads else v_head // self.group
 
     @property
     def result_scale(self) -> float:

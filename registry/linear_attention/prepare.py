@@ -64,7 +64,7 @@ class ChunkWarp:
         end: Value,
     ) -> None:
         self.b, self.p, self.buffers, self.records = b, records.p, buffers, records
-        self.record, self.head, self.k_head = record, head, head // records.p.group
+        self.record, self.head, self.k_head = record, head, records.p.key_head(head)
         self.triangles, self.row = Triangles(b, records.size), b.lane // 4
         self.first, self.last = first, end - 1
         tokens = {row: first + self.row + row for row in range(0, records.size, 8)}

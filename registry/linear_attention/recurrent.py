@@ -137,7 +137,7 @@ class RecurrentKernel:
             self.b.asm("prefetch.global.L2", start + own, where=wanted)
 
     def _prefetch_token(self, token: Value) -> None:
-        p, buffers, k_head = self.p, self.buffers, self.head // self.p.group
+        p, buffers, k_head = self.p, self.buffers, self.p.key_head(self.head)
         for array in (buffers.q, buffers.k):
             self._prefetch(array[token, k_head], p.k_dim)
         self._prefetch(buffers.v[token, self.head], p.v_dim)
@@ -158,7 +158,7 @@ class RecurrentKernel:
         if not self.conv:
             return
         for name in "qkv":
-            head, size = (self.head, p.v_dim) if name == "v" else (self.head // p.group, p.k_dim)
+            head, size = (self.head, p.v_dim) if name == "v" else (p.key_head(self.head), p.k_dim)
             first = self.conv.channel(name, head * size)
             self._prefetch(self.conv.weight[first], size * p.conv_width)
             if not p.slots_dtype:
@@ -223,7 +223,7 @@ class RecurrentKernel:
 
     def _share(self, token: Value, slot: Value) -> dict[str, Pointer]:
         """Each element is read, and convolved, by one thread. The padding is zeros."""
-        b, p, buffers, k_head = self.b, self.p, self.buffers, self.head // self.p.group
+        b, p, buffers, k_head = self.b, self.p, self.buffers, self.p.key_head(self.head)
         lengths = dict.fromkeys(["q", "k", *["decay"] * p.per_channel], self.padded_rows) | {
             "v": self.columns
         }

@@ -64,7 +64,7 @@ def delta_reference(
         beta = None if beta is None else _sigmoid(beta)
     if p.normalize_qk:
         q, k = (x / np.sqrt((x * x).sum(axis=-1, keepdims=True) + QK_EPSILON) for x in (q, k))
-    q, k = (x.repeat(p.group, axis=1) for x in (q, k))
+    q, k = (x[:, p.key_head(np.arange(p.v_heads))] for x in (q, k))
 
     y = np.zeros_like(v)
     for token, slot in _tokens(len(v), len(state), offsets, slots):

@@ -157,7 +157,7 @@ class ChunkScan:
         values = TileCopy(b, self.v_tile, b.thread.x, WARPGROUP)
         keys = TileCopy(b, self.tiles["k_write"], b.thread.x, WARPGROUP)
         q_rows, k_rows = (
-            _of_head(array, self.head // self.p.group) for array in (self.buffers.q, self.buffers.k)
+            _of_head(array, self.p.key_head(self.head)) for array in (self.buffers.q, self.buffers.k)
         )
         v_rows = _of_head(self.buffers.v, self.head, self.left)
         v_columns = self.p.v_dim - self.left if self.p.v_dim % self.v_tile.columns else None

@@ -28,7 +28,13 @@ from ptxgen.registry.quantize.layer import MAX_MATRICES, Layer
 from ptxgen.registry.quantize.weight import parse_scheme
 
 _MAX_SIDE = 2**22
-_KINDS = {"chosen": "chosen", "summed": "summed", "indexed": "grouped", "contiguous": "grouped"}
+_KINDS = {
+    "chosen": "chosen",
+    "summed": "summed",
+    "indexed": "grouped",
+    "contiguous": "grouped",
+    "masked": "masked",
+}
 
 
 @dataclass(frozen=True)
@@ -168,9 +174,8 @@ class ExpertMatmul:
             assert isinstance(self.scheme, WeightFormat)
             self.scheme.for_rows_of(self.k)
             names = ("w_gate", "w_up") if self._is_paired else ("w",)
-            return BlockWeights(
-                self.n * self.epilogue.span, self.k, self.scheme, names, halves=is_halved, x_by_rows=True
-            )
+            rows, x_by_rows = self.n * self.epilogue.span, self.routing != "masked"
+            return BlockWeights(rows, self.k, self.scheme, names, halves=is_halved, x_by_rows=x_by_rows)
         return Paired.of(each, is_halved) if self._is_paired else each
 
 

@@ -31,6 +31,8 @@ _LONG_RUN = 24
 
 def configurations(p: Matmul, target: Target) -> list[GemmConfig]:
     """The valid ones that are worth considering, the most promising first."""
+    if p.rows.kind == "masked" and p.m == 1 and isinstance(p.w, BlockWeights):
+        return [simt.config(1)]  # This saves the launch that narrows x.
     shapes = (c for c in _shapes(p, target) if is_valid(p, replace(c, stages=2), target))
     deepest = (c if c.stages > 2 or c.engine == "fma" else with_stages(p, c, target) for c in shapes)
     valid = [c for c in dict.fromkeys(deepest) if fits(p, c, target)]
@@ -41,7 +43,7 @@ def configurations(p: Matmul, target: Target) -> list[GemmConfig]:
 
 def _shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
     """Those that leave `stages` at its default take as many as fit."""
-    mean = p.m // p.rows.matrices
+    mean = p.all_rows // p.rows.matrices
     if p.rows.is_unsorted:
         height = next(rows for rows in (8, 16, 32, p.m) if rows >= p.m)
     else:

@@ -46,7 +46,14 @@ VARIANTS = (
     ),
     Variant("RmsNorm", NORM, _ONE, _RMS, _METHOD),
     Variant("VectorizedRmsNorm", NORM, _ONE, _RMS, _METHOD),
-    Variant("BatchedVectorizedRmsNorm", NORM, _BATCHED, _RMS, _METHOD, {"batch_size": 16}),
+    Variant(
+        "BatchedVectorizedRmsNorm",
+        NORM,
+        (*_BATCHED, "out_dtype", "add_after"),
+        _RMS,
+        _METHOD,
+        {"batch_size": 16},
+    ),
     Variant(
         "PreciseRmsNorm",
         NORM,

@@ -29,6 +29,8 @@ class Norm(RowOptions):
     gamma_dtype: DType | None = options.parsed(
         None, "The type of gamma and beta, if not dtype.", _DTYPE.parse, _DTYPE.choices
     )
+    out_dtype: DType | None = options.optional_type("The type of y, if not dtype.")
+    add_after: bool = options.flag(False, "Add `residual` to the result, as a norm after a layer needs.")
     centred: bool = False
     residual: bool = False
     gated: bool = False
@@ -48,17 +50,18 @@ def norm(b: Builder, p: Norm) -> None:
     buffers = Buffers(b, p, p.hidden_size)
     names = ("x", "residual") if p.residual else ("x",)
     inputs = [buffers.input(name) for name in names]
-    gates = [buffers.input("gate")] if p.gated else []
+    # A gate multiplies the result, and a late residual is added to it.
+    later = [buffers.input(name) for name in ["gate"] * p.gated + ["residual"] * p.add_after]
     weights = [buffers.per_column(name, p.gamma_dtype or p.dtype) for name in p.weights]
-    aliases = (*names, *(gate.name for gate in gates))
-    outputs = [buffers.output(name, may_alias=aliases) for name in ("y", "residual_out")[: len(names)]]
+    aliases = [matrix.name for matrix in inputs + later] * (p.out_dtype in (None, p.dtype))
+    outputs = [buffers.output(name, aliases, p.out_dtype) for name in ("y", "residual_out")[: len(names)]]
     rows = RowLaunch(b, p.schedule(b, p.hidden_size, _PER_THREAD), buffers.rows.count)
     index = buffers.rows.index(rows.index)
 
     b.comment("Read the row")
     factors = [rows.load(weight, in_order=p.small_m) for weight in weights]
     x, *residual = (rows.load(matrix[index], in_order=p.small_m) for matrix in inputs)
-    gate = [rows.load(matrix[index], in_order=p.small_m) for matrix in gates]
+    last = [rows.load(matrix[index], in_order=p.small_m) for matrix in later]
     y = total = x.map(lambda v, r: v + r, *residual) if residual else x
     if p.centred:
         b.comment("Subtract its mean")
@@ -71,8 +74,8 @@ def norm(b: Builder, p: Norm) -> None:
     b.comment("Scale and store")
     if factors:
         y = y.map(fma if len(factors) == 2 else lambda v, gamma: v * gamma, *factors)
-    if gate:
-        y = y.map(lambda v, z: v * (z * sigmoid(z)), *gate)
+    if last:
+        y = y.map((lambda v, z: v * (z * sigmoid(z))) if p.gated else lambda v, r: v + r, *last)
     rows.store(*((matrix[index], tile) for matrix, tile in zip(outputs, (y, total), strict=False)))
 
 
@@ -112,12 +115,12 @@ def _two_sum(first: State, second: State) -> State:
 def reference(
     p: Norm, x: Array, gamma: Any = 1.0, beta: Any = 0.0, residual: Any = 0.0, gate: Any = 0.0, **strides: int
 ) -> dict[str, Array]:
-    total = x + residual
+    total = x if p.add_after else x + residual
     centred = total - total.mean(axis=-1, keepdims=True) if p.centred else total
     y = centred / np.sqrt(np.mean(centred**2, axis=-1, keepdims=True) + p.epsilon) * gamma + beta
     if p.gated:
         y = y * gate / (1 + np.exp(-gate))
-    return {"y": y, "residual_out": total} if p.residual else {"y": y}
+    return {"y": y, "residual_out": total} if p.residual else {"y": y + residual}
 
 
 NORM = Family(Norm, norm, reference, sample=lambda p, rng: p.sample_sizes)

@@ -148,3 +148,18 @@ INDICES = {"q_offsets": np.int32([0, 1, 2]), "seq_len": np.int32([3, 3])}
 def test_bad_calls_are_refused(options, reason):
     with pytest.raises(UsageError, match=reason):
         ops.attention(Q, CACHE, CACHE, **INDICES, **options, device="sim")
+
+
+@pytest.mark.parametrize(
+    "options", [{"ring": True}, {"appends": "contiguous", "row_axes": 1, "queries": True}], ids=str
+)
+def test_writes_round_a_ring_and_through_strides(options, device):
+    report = ptxgen.build("CacheWrite", tokens=5, head_dim=16, n_kv_heads=2, **options).verify(device)
+    assert report, str(report)
+
+
+@pytest.mark.parametrize(
+    "options", [{"heads": (8, 8), "sizes": (96, 96)}, {"heads": (12, 6), "sinks": True}], ids=str
+)
+def test_gangs_of_neighbouring_kv_heads(options, device):
+    Step(((1, 500), (2, 40)), **options).run(on("sm_90a", device, sms=8))

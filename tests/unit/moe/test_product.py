@@ -124,3 +124,11 @@ def test_experts_that_were_not_chosen_count_for_nothing(ids, config, device):
 def test_what_cannot_be_built_is_refused(options, reason):
     with pytest.raises(UsageError, match=reason):
         _ = ptxgen.build("ExpertMatmul", target="sm_90a", **options).ptx
+
+
+@pytest.mark.parametrize(
+    "scheme, m",
+    [("q5_0", 1), ("q5_0", 40), ("bf16", 3), (INT4, 3), pytest.param(W4A8, 3, marks=pytest.mark.slow)],
+)
+def test_a_matrix_for_each_of_some_masked_rows(scheme, m, device):
+    verify(device, routing="masked", scheme=scheme, m=m, k=128, strided=True)

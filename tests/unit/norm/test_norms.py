@@ -141,3 +141,19 @@ def test_softmax_of_extreme_logits(schedule, device):
 def test_bad_parameters_are_refused(parameters, message):
     with pytest.raises(ptxgen.UsageError, match=message):
         ptxgen.build("RmsNorm", **parameters)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"out_dtype": "bf16"},
+        {"add_after": True},
+        {"dtype": "f16", "out_dtype": "f32", "add_after": True, "hidden_size": 101},
+    ],
+    ids=str,
+)
+def test_a_norm_into_another_type_or_onto_a_residual(options, device):
+    report = ptxgen.build("BatchedVectorizedRmsNorm", batch_size=3, **{"hidden_size": 96} | options).verify(
+        device
+    )
+    assert report, str(report)

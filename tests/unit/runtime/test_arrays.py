@@ -24,6 +24,7 @@ def test_views_read_and_write_as_numpys_do(device, index, dtype):
     host[index] = 99
     whole[index].copy_from(np.asarray(host[index]))
     assert_array_equal(whole.reshape(-1, 5).numpy(), host.reshape(-1, 5))
+    assert_array_equal(whole[1:].swapaxes(0, 1).numpy(), host[1:].swapaxes(0, 1))
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,7 @@ def test_views_read_and_write_as_numpys_do(device, index, dtype):
         (lambda array: array[::-1], "cannot be reversed"),
         (lambda array: array[:, :2].reshape(-1), "only a dense"),
         (lambda array: array.reshape(7), "cannot reshape"),
+        (lambda array: array.swapaxes(0, 3), "out of bounds"),
         (lambda array: array.copy_from(CUBE[0]), "same dtype and shape"),
         (lambda array: np.asarray(array), r"\.numpy\(\)"),
         (lambda array: to_device([1], "sim"), "takes a numpy array"),
