@@ -26,6 +26,14 @@ _MAX_DIFFS, _MAX_DIFF_LINES = 3, 60
 @click.option(
     "--gguf", cls=KernelSource, metavar="FILE", help="As --spec: the kernels of a model, and its plan.json."
 )
+@click.option(
+    "--chunk", type=click.IntRange(1), metavar="N", help="With --gguf, a prefill's max tokens: 512."
+)
+@click.option("--context", type=click.IntRange(1), metavar="N", help="With --gguf, the max tokens in all.")
+@click.option(
+    "--activations", type=click.Choice(["f32", "bf16"], case_sensitive=False),
+    help="With --gguf, the type of prefill's: f32, or bf16, which is faster.",
+)  # fmt: skip
 @target_option("sm_80, or the spec's")
 @click.option("-o", "--output", metavar="PATH", help="The file for KERNEL, or the folder for an export.")
 @click.option("--check", is_flag=True, help="Write nothing, and show the files that are out of date.")
@@ -44,12 +52,16 @@ def command(
     header: bool,
     cubin: bool,
     tuning: str | None,
+    **planning: Any,
 ) -> None:
     """Print a kernel's PTX, or write a spec's or a model's to a folder."""
+    planning = {name: value for name, value in planning.items() if value is not None}
     if gguf is None:
+        if planning:
+            raise click.UsageError(f"--{min(planning)} is for --gguf.")
         requests, plan = choose(request, spec, targets, "sm_80", "cuda"), None
     else:
-        requests, plan = _planned(gguf, targets)
+        requests, plan = _planned(gguf, targets, planning)
     if tuning is not None:
         requests = _tuned(requests, tuning)
     if request is None:
@@ -123,11 +135,14 @@ def _fail_check(changes: list[Any], path: str) -> None:
     sys.exit(FAILED)
 
 
-def _planned(path: str, targets: tuple[str, ...]) -> tuple[list[Request], "Plan"]:
+def _planned(path: str, targets: tuple[str, ...], options: dict[str, Any]) -> tuple[list[Request], "Plan"]:
     from ptxgen import llm
 
-    plan = llm.Plan(llm.load(path))
-    return for_targets(list(plan.kernels.values()), targets, "cuda"), plan
+    plan = llm.Plan(llm.load(path), **options)
+    requests = for_targets(list(plan.kernels.values()), targets, "cuda")
+    # The steps are the same on every target, but the kernels' configurations may differ.
+    plans = {target: llm.Plan(plan.model, target, **options) for target in {r.target for r in requests}}
+    return [plans[request.target].kernels[request.id] for request in requests], plan
 
 
 def _tuned(requests: list[Request], path: str) -> list[Request]:

@@ -1,15 +1,31 @@
 """`ptxgen generate`"""
 
+import json
 import sys
 from typing import Any
 
 import click
 
 from ptxgen import UsageError, llm
-from ptxgen.cli.output import counted, remark
+from ptxgen.cli.output import byte_progress, counted, remark
 
-_SHORT_CHUNK, _LONG_CHUNK = 64, 512
-"""Tokens in each step of chunked prefill, for short prompts and for long ones."""
+_SHORT_CHUNK = 64
+"""Tokens in each step of chunked prefill, for a short prompt. For a long one the decoder chooses."""
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def _variables(context: click.Context, option: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    variables = {}
+    for name, equals, value in (each.partition("=") for each in given):
+        if not (equals and name.isidentifier()) or name in ("messages", "self"):
+            raise click.BadParameter(
+                f"{name!r:.60} is not a variable's NAME=VALUE, as enable_thinking=false is."
+            )
+        try:
+            variables[name] = json.loads(value)
+        except (ValueError, RecursionError):
+            variables[name] = _WORDS.get(value.lower(), value)
+    return variables
 
 
 @click.command("generate", context_settings={"show_default": True})
@@ -17,6 +33,11 @@ _SHORT_CHUNK, _LONG_CHUNK = 64, 512
 @click.option(
     "-p", "--prompt", required=True, metavar="TEXT", help="The question, or with --raw the text so far."
 )
+@click.option("--system", metavar="TEXT", help="A system message before the question.")
+@click.option(
+    "--set", "variables", multiple=True, callback=_variables, metavar="NAME=VALUE",
+    help="A variable of the chat template, such as enable_thinking=false. The value is JSON, or else text.",
+)  # fmt: skip
 @click.option("-n", "--tokens", type=click.IntRange(1), default=256, metavar="N", help="Max new tokens.")
 @click.option("--temperature", type=float, default=0.0, metavar="T", help="0 is greedy decoding.")
 @click.option(
@@ -26,14 +47,27 @@ _SHORT_CHUNK, _LONG_CHUNK = 64, 512
 @click.option("--seed", type=int, metavar="N", help="Makes sampling repeatable.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the chat template.")
 @click.option("--device", default="auto", metavar="DEVICE", help="auto, cuda, cuda:N, sim or reference.")
-def command(path: str, prompt: str, tokens: int, raw: bool, device: str, **settings: Any) -> None:
+def command(
+    path: str,
+    prompt: str,
+    system: str | None,
+    variables: dict[str, Any],
+    tokens: int,
+    raw: bool,
+    device: str,
+    **settings: Any,
+) -> None:
     """Run a GGUF model on ptxgen's kernels."""
     given = {name: value for name, value in settings.items() if value is not None}
     sampling = llm.Sampling(**given)
     model = llm.load(path)
     tokenizer = llm.Tokenizer(model.metadata)
     if tokenizer.template and not raw:
-        prompt = tokenizer.chat([{"role": "user", "content": prompt}])
+        messages = [] if system is None else [{"role": "system", "content": system}]
+        prompt = tokenizer.chat([*messages, {"role": "user", "content": prompt}], **variables)
+    elif system is not None or variables:
+        reason = "--raw leaves it out" if raw else "this model has none"
+        raise UsageError(f"--system and --set are for a chat template, and {reason}.")
     elif not raw:
         remark("This model has no chat template, so it continues the prompt as it is.")
     ids = tokenizer.encode(prompt, add_eos=False)
@@ -41,8 +75,9 @@ def command(path: str, prompt: str, tokens: int, raw: bool, device: str, **setti
         raise UsageError(
             f"the prompt has {len(ids)} tokens, but this model's context holds {model.context}. Shorten it."
         )
-    chunk = _SHORT_CHUNK if len(ids) <= 2 * _SHORT_CHUNK else _LONG_CHUNK
-    decoder = llm.Decoder(model, min(len(ids) + tokens, model.context), device, chunk)
+    chunk = _SHORT_CHUNK if len(ids) <= 2 * _SHORT_CHUNK else None
+    with byte_progress(model.nbytes, "Loading") as advance:
+        decoder = llm.Decoder(model, min(len(ids) + tokens, model.context), device, chunk, on_upload=advance)
     if decoder.device == "reference" and device.strip().lower() == "auto":
         remark("No GPU can be used, so this runs on the kernels' numpy references. `ptxgen doctor` says why.")
     generated = decoder.generate(ids, tokens, sampling, tokenizer.stop)

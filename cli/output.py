@@ -2,13 +2,16 @@
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import click
 
 T = TypeVar("T")
+
+_LARGE_BYTES = 500e6
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -64,3 +67,17 @@ def progress(items: Sequence[T], doing: str) -> Iterator[Iterator[T]]:
 
     with bar:
         yield each()
+
+
+@contextmanager
+def byte_progress(total: int, doing: str) -> Iterator[Callable[[int], None]]:
+    """Yield the function that counts bytes as done. On a terminal, a large total gets a progress bar."""
+    from rich.console import Console
+    from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
+
+    is_shown, columns = (
+        total >= _LARGE_BYTES and sys.stderr.isatty(),
+        (BarColumn(), DownloadColumn(), TimeElapsedColumn()),
+    )
+    with Progress(doing, *columns, console=Console(stderr=True), transient=True, disable=not is_shown) as bar:
+        yield partial(bar.advance, bar.add_task("", total=total))

@@ -7,15 +7,16 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 import ptxgen
-from ptxgen import FORMATS, Device, Gpu, Kernel, UsageError
+from ptxgen import FORMATS, TARGETS, Device, Gpu, Kernel, UsageError
 from ptxgen.llm.gguf_file import Array, Tensor
 from ptxgen.llm.model import Model
 
 Launch = Callable[[], object]
 
-_NUMPY_TYPES = {"f16": np.float16, "f32": np.float32, "s32": np.int32, "s64": np.int64}
+_NUMPY_TYPES = {"f16": np.float16, "bf16": bfloat16, "f32": np.float32, "s32": np.int32, "s64": np.int64}
 _MAX_DECODED_BYTES = 2 << 30
 _ALIGNMENT = 256
 """Each tensor in a shared allocation starts at a multiple of this many elements."""
@@ -43,11 +44,12 @@ class KernelBackend:
         self.device, self.name, self.target = device, device.name, ptxgen.native_target(device).name
         self.is_async = isinstance(device, Gpu)
         """Whether a launch returns before its work is done."""
+        self.activations = "bf16" if self.is_async and TARGETS[self.target].sm >= 80 else "f32"
 
     def adapt(self, model: Model) -> Model:
         return model
 
-    def weights(self, tensors: dict[str, Array]) -> dict[str, Any]:
+    def weights(self, tensors: dict[str, Array], on_upload: Callable[[int], object]) -> dict[str, Any]:
         """Upload the tensors into one allocation for each dtype: the driver pads large ones to 2 MiB."""
         placed = {}
         for dtype in dict.fromkeys(data.dtype for data in tensors.values()):
@@ -57,6 +59,7 @@ class KernelBackend:
             for (name, data), start in zip(alike.items(), starts, strict=True):
                 placed[name] = pool[start : start + data.size].reshape(data.shape)
                 placed[name].copy_from(data)
+                on_upload(data.nbytes)
         return placed
 
     def buffer(self, shape: list[int], dtype: str, constant: bool) -> Any:
@@ -83,7 +86,7 @@ class KernelBackend:
 class ReferenceBackend:
     """Has the methods of `KernelBackend`, but calls each kernel's numpy reference on host arrays."""
 
-    name, target, is_async = "reference", "sm_80", False
+    name, target, is_async, activations = "reference", "sm_80", False, "f32"
 
     def adapt(self, model: Model) -> Model:
         """Dequantise a small model's weights once. A large one's are dequantised again for each token."""
@@ -96,7 +99,7 @@ class ReferenceBackend:
         }
         return decoded
 
-    def weights(self, tensors: dict[str, Array]) -> dict[str, Any]:
+    def weights(self, tensors: dict[str, Array], on_upload: Callable[[int], object]) -> dict[str, Any]:
         return tensors
 
     def buffer(self, shape: list[int], dtype: str, constant: bool) -> Any:

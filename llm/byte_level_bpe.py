@@ -25,19 +25,37 @@ class _PreTokenizer(NamedTuple):
     adds_bos: bool = False
 
 
-def _words(digits: str) -> str:
-    contractions, letters = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?\p{L}+"
-    return rf"{contractions}|{letters}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_CONTRACTIONS, _LEAD = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def _words(digits: str, letter: str = r"\p{L}") -> str:
+    return rf"{_CONTRACTIONS}|{_LEAD}[{letter}]+|{digits}| ?[^\s{letter}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _cased_words(digits: str, ending: str = "") -> str:
+    """A capital after a small letter starts a new word."""
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = _PreTokenizer((_words(r"\p{N}{1,3}"),), ignore_merges=True, adds_bos=True)
 _QWEN2 = _PreTokenizer((_words(r"\p{N}"),), nfc=True)
+_DEEPSEEK_WORDS = (
+    r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|" + _SPACES
+)
 _PRE_TOKENIZERS = {
     "gpt-2": _PreTokenizer((_GPT2,)),
     "smollm": _PreTokenizer((r"\p{N}", _GPT2)),
     **dict.fromkeys(("llama-bpe", "llama-v3", "llama3"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
+    "qwen35": _PreTokenizer((_words(r"\p{N}", r"\p{L}\p{M}"),)),
+    "glm4": _LLAMA3._replace(adds_bos=False),
+    "gpt-4o": _PreTokenizer((_cased_words(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"),)),
+    "tekken": _PreTokenizer((_cased_words(r"\p{N}"),), ignore_merges=True, adds_bos=True),
+    "deepseek-v3": _PreTokenizer((r"\p{N}{1,3}", "[\u4e00-\u9fa5\u3040-\u30ff]+", _DEEPSEEK_WORDS)),
 }
 
 

@@ -1,18 +1,22 @@
 """Running a plan on one sequence: chunked prefill of the prompt, then decode, one token at a time."""
 
 import functools
-import math
 import secrets
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from ptxgen import Device, DeviceError, UsageError
 from ptxgen.llm.backends import Launch, find_backend
 from ptxgen.llm.gguf_file import Array
 from ptxgen.llm.model import Model
-from ptxgen.llm.plan import CHUNK, Plan, PlanStep
+from ptxgen.llm.plan import CHUNK, Plan
+from ptxgen.llm.trace import PlanStep, Ref, sized
+
+_MAX_CHUNK, _MAX_SCRATCH_BYTES = 4096, 200e6
 
 
 @dataclass(frozen=True)
@@ -35,31 +39,44 @@ class Decoder:
     """A model on a device, with a KV cache for `context` tokens.
 
     `device` is any of ptxgen's, or "reference" for the kernels' numpy references. "auto" is the GPU if
-    there is one, and else "reference".
+    there is one, and else "reference". `chunk` and `activations` are `Plan`'s, and by default suit the
+    device. `on_upload` is called with the bytes of each tensor that has reached it.
     """
 
-    def __init__(self, model: Model, context: int, device: str | Device = "auto", chunk: int = CHUNK) -> None:
-        if not 1 <= context <= model.context:
-            raise UsageError(f"this model's context holds 1 to {model.context} tokens, not {context}.")
+    def __init__(
+        self,
+        model: Model,
+        context: int,
+        device: str | Device = "auto",
+        chunk: int | None = None,
+        activations: str | None = None,
+        on_upload: Callable[[int], object] = lambda nbytes: None,
+    ) -> None:
         self.context = context
         self.position = 0
-        """How many tokens the KV cache holds. Lower it to drop the last ones."""
+        """How many tokens the KV cache holds. Lower it to drop the last ones, up to `plan.rewind`."""
         self.times: list[float] = []
         """`time.perf_counter()` at the start of the last `generate`, then when each token was ready."""
-        self._backend = find_backend(device)
-        self.device = self._backend.name
-        self.plan = Plan(self._backend.adapt(model), self._backend.target, chunk)
-        self._arrays = self._allocate()
+        self._backend, self._furthest = find_backend(device), 0
+        self.device, target = self._backend.name, self._backend.target
+        activations = activations or self._backend.activations
+        plan = functools.partial(
+            Plan, self._backend.adapt(model), target, context=context, activations=activations
+        )
+        self.plan = plan(_fitting_chunk(plan(CHUNK)) if chunk is None else chunk)
+        self._arrays = self._allocate(on_upload)
         self._kernels = {id: request.build() for id, request in self.plan.kernels.items()}
         self._prefill = functools.lru_cache(16)(functools.partial(self._bind, self.plan.prefill))
-        self._prefill(chunk)  # binding JIT-compiles the PTX, which would otherwise delay the first prompt
+        self._prefill(
+            self.plan.chunk
+        )  # binding JIT-compiles the PTX, which would otherwise delay the first prompt
         self._decode = self._backend.capture(self._bind(self.plan.decode, 1))
         self._token = self._arrays["tokens"][:1]
         self._write(**{name: [value] for name, value in vars(Sampling()).items()})
 
     def prefill(self, tokens: Sequence[int]) -> None:
         """Add tokens to the KV cache."""
-        self._check(tokens)
+        self._prepare(tokens)
         for start in range(0, len(tokens), self.plan.chunk):
             chunk = tokens[start : start + self.plan.chunk]
             end = self.position + len(chunk)
@@ -68,11 +85,11 @@ class Decoder:
                 tokens=chunk, positions=range(self.position, end), offsets=[0, len(chunk)], length=[end]
             )
             launch()
-            self.position = end
+            self._advance(len(chunk))
 
     def step(self, token: int) -> Array:
         """Add one token to the KV cache, and return the logits of the next."""
-        self._check([token])
+        self._prepare([token])
         self._write(tokens=[token], length=[self.position + 1])
         self._decode_step()
         logits: Array = self._backend.read(self._arrays["logits"])[0]
@@ -83,7 +100,7 @@ class Decoder:
     ) -> Iterator[int]:
         """Reset the KV cache, then yield up to `count` tokens. A full context or a `stop` token ends it."""
         self.position, self.times = 0, [time.perf_counter()]
-        self._check(prompt)
+        self._prepare(prompt)
         if not len(prompt):
             raise UsageError("the prompt has no tokens. Give it some text.")
         if count < 1:
@@ -106,29 +123,41 @@ class Decoder:
 
     def _decode_step(self) -> None:
         self._decode()
-        self.position += 1
+        self._advance(1)
 
-    def _check(self, tokens: Sequence[int]) -> None:
+    def _advance(self, tokens: int) -> None:
+        self.position += tokens
+        self._furthest = max(self._furthest, self.position)
+
+    def _prepare(self, tokens: Sequence[int]) -> None:
+        """Check that these can come next, and clear the recurrent states for a new sequence."""
+        if self.position and self.position < self._furthest - self.plan.rewind:
+            raise UsageError(
+                f"this model's windows or states can go back {self.plan.rewind} tokens from "
+                f"{self._furthest}, not to {self.position}. Start again from position 0."
+            )
         if (needed := self.position + len(tokens)) > self.context:
             raise UsageError(f"{needed} tokens do not fit a context of {self.context}. Shorten the prompt.")
         vocabulary = self.plan.model.vocabulary
         if wrong := [token for token in tokens if not 0 <= token < vocabulary]:
             raise UsageError(f"token {wrong[0]} is not one of the model's {vocabulary}.")
+        if not self.position:
+            self._furthest = 0
+            self._write(**{name: np.zeros(self._arrays[name].shape, np.float32) for name in self.plan.states})
 
-    def _write(self, **values: Sequence[float]) -> None:
+    def _write(self, **values: Sequence[float] | Array) -> None:
         for name, value in values.items():
             self._backend.write(self._arrays[name], value)
 
-    def _allocate(self) -> dict[str, Any]:
-        model, sizes = self.plan.model, {"rows": self.plan.chunk, "context": self.context}
+    def _allocate(self, on_upload: Callable[[int], object]) -> dict[str, Any]:
+        model, rows = self.plan.model, self.plan.chunk
         try:
             weights = {name: tensor.data for name, tensor in model.tensors.items()}
-            arrays = self._backend.weights(weights | self.plan.constants)
+            arrays = self._backend.weights(weights | self.plan.constants, on_upload)
             for name, (dtype, shape, constant) in self.plan.buffers.items():
-                extents = [sizes[extent] if isinstance(extent, str) else extent for extent in shape]
-                arrays[name] = self._backend.buffer(extents, dtype, constant)
+                arrays[name] = self._backend.buffer(sized(shape, rows, self.context), dtype, constant)
         except DeviceError as error:
-            caches = math.prod([2, model.layers, model.kv_heads, self.context, model.head_dim, 2])
+            caches = self.plan.cache_bytes
             raise DeviceError(
                 f"the weights ({model.nbytes / 1e9:.2f} GB) and KV cache ({caches / 1e9:.2f} GB) do not "
                 f"fit on the {self.device}: {error} Or use fewer tokens, or a smaller model."
@@ -154,8 +183,21 @@ class Decoder:
         return run
 
     def _view(self, name: str, rows: int, declared: Sequence[Any]) -> Any:
-        array, buffer = self._arrays[name], self.plan.buffers.get(name)
-        if buffer and buffer.shape[0] == "rows":
-            array = array[:rows]
+        view = self.plan.views.get(name) or Ref(name, "", ())
+        array, buffer = self._arrays[view.of], self.plan.buffers.get(view.of)
+        array = array[:rows] if buffer and buffer.shape[0] == "rows" else array
+        array = array.reshape(sized(view.whole, rows, self.context)) if view.reshaped else array
+        array = array[(*[slice(None)] * view.cut[0], slice(*view.cut[1:]))] if view.cut else array
+        array = array.swapaxes(0, 1) if view.swapped else array
+        if len(array.shape) == len(declared):
+            return array
         # The matmuls see [rows, heads * head_dim], where attention declares [rows, heads, head_dim].
-        return array if len(array.shape) == len(declared) else array.reshape(rows, *declared[1:])
+        return array.reshape([size if isinstance(size, int) else -1 for size in declared])
+
+
+def _fitting_chunk(plan: Plan) -> int:
+    """Larger chunks are faster, above all with experts. The GEMMs' workspaces about double the buffers."""
+    token_bytes, chunk = sum(b.nbytes(1, 0) for b in plan.buffers.values() if b.shape[0] == "rows"), CHUNK
+    while chunk < min(plan.context, _MAX_CHUNK) and 2 * chunk * token_bytes <= _MAX_SCRATCH_BYTES:
+        chunk *= 2
+    return chunk

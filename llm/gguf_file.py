@@ -44,7 +44,7 @@ class Metadata(dict[str, Any]):
         """The key's value, which must be `default` or one of `others`: any other is not implemented."""
         value = self.read(key, type(default), default)
         if value not in (default, *others):
-            supported = " or ".join(map(repr, (default, *others)))
+            supported = " or ".join(map(repr, dict.fromkeys((default, *others))))
             raise UsageError(f"the model's {key} is {value!r:.40}, and only {supported} is supported.")
         return value
 

@@ -5,13 +5,13 @@ llama.cpp defines the format, so a key matters here exactly if it changes llama.
 
 import math
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from ptxgen import UsageError
-from ptxgen.llm.gguf_file import Metadata
+from ptxgen.llm.gguf_file import Metadata, Tensor
 
-# Keys under the architecture's prefix that converters write, and that leave the logits of a dense model
-# without YaRN or sliding windows as they are.
+# Keys under the architecture's prefix that converters write, and that do nothing unless it reads them.
 _NO_EFFECT = {
     "vocab_size",
     "tensor_data_layout",
@@ -21,7 +21,7 @@ _NO_EFFECT = {
     "expert_group_used_count",
     "rope.freq_base_swa",
     "rope.scaling.finetuned",
-    "rope.scaling.original_context_length",
+    "rope.dimension_sections",
     "pooling_type",
     "embedding_length_out",
     "classifier.output_labels",
@@ -46,6 +46,20 @@ class Hyperparameters:
         if size < 1:
             raise self._damaged(key, size)
         return size
+
+    def count(self, key: str) -> int:
+        """A size that may be 0, as it is by default."""
+        return self._read(key, int, 0) and self.size(key)
+
+    def pattern(self, key: str, period: int) -> Callable[[int], bool]:
+        """Which layers are of a kind: as an array says, or all but the last of each period."""
+        if not isinstance(flags := self._metadata.get(self._prefix + key), list):
+            period = self.size(key, period)
+            return lambda layer: (layer + 1) % period > 0
+        self._known.add(self._prefix + key)
+        if len(flags) < self.size("block_count") - self.count("nextn_predict_layers"):
+            raise self._damaged(key, flags)
+        return lambda layer: bool(flags[layer])
 
     def real(self, key: str, default: float | None = None, *, positive: bool = False) -> float:
         """A float rounded to f32's 7 digits, so that a manifest shows 1e-05 and not 9.999999747e-06."""
@@ -81,17 +95,67 @@ class Hyperparameters:
             return value[0]
         return self._metadata.read(key, kind, default)
 
-    def _damaged(self, key: str, value: float) -> UsageError:
-        return UsageError(f"the model's {self._prefix}{key} is {value}. Convert it again.")
+    def _damaged(self, key: str, value: object) -> UsageError:
+        return UsageError(f"the model's {self._prefix}{key} is {value!s:.80}. Convert it again.")
 
 
-def refuse_unsupported(metadata: Metadata) -> None:
+class ModelSizes:
+    """What every architecture has. Each reads its other `keys` itself."""
+
+    rope: str
+
+    def __init__(self, metadata: Metadata, tensors: dict[str, Tensor], has_draft_layers: bool) -> None:
+        _refuse_unsupported(metadata, len(tensors))
+        self.metadata, self.architecture = metadata, metadata.read("general.architecture", str)
+        self.keys = keys = Hyperparameters(metadata, self.architecture)
+        drafts = (
+            keys.count("nextn_predict_layers") if has_draft_layers else keys.one_of("nextn_predict_layers", 0)
+        )
+        if (layers := keys.size("block_count") - drafts) < 1:
+            raise UsageError(f"the model's nextn_predict_layers is {drafts}, which leaves it no other layer.")
+        left_out = tuple(f"blk.{layers + i}." for i in range(min(drafts, len(tensors))))
+        self.tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(left_out)}
+        self.layers, self.context = layers, keys.size("context_length")
+        self.hidden = keys.size("embedding_length")
+        self.feed_forward = keys.size("feed_forward_length", keys.count("expert_feed_forward_length") or None)
+        self.heads = keys.size("attention.head_count")
+        self.kv_heads = keys.size("attention.head_count_kv", self.heads)
+        """Fewer than `heads` with GQA (grouped-query attention)."""
+        self.head_dim = keys.size("attention.key_length", self.hidden // self.heads)
+        self.epsilon = keys.real("attention.layer_norm_rms_epsilon")
+        self.theta = keys.real("rope.freq_base", 10000.0, positive=True)
+        keys.one_of("classifier_free_guidance", False)
+        keys.one_of("attention.causal", True)
+        if "token_embd.weight" not in tensors:
+            raise UsageError("the model has no token_embd.weight. Convert it again.")
+        self.vocabulary = tensors["token_embd.weight"].shape[0]
+
+    def rotary_size(self, may_be_partial: bool = False) -> int:
+        """For plain attention, whose values are as wide as its keys."""
+        self.keys.one_of("attention.value_length", self.head_dim)
+        size = self.keys.size("rope.dimension_count", self.head_dim)
+        return (
+            size
+            if may_be_partial and size < self.head_dim
+            else int(self.keys.one_of("rope.dimension_count", self.head_dim))
+        )
+
+    def windows(self, period: int) -> Callable[[int], int]:
+        """Each layer's sliding window, or 0. By default the last layer of each `period` has none."""
+        window, slides = (
+            self.keys.count("attention.sliding_window"),
+            self.keys.pattern("attention.sliding_window_pattern", period),
+        )
+        return lambda layer: window * slides(layer)
+
+
+def _refuse_unsupported(metadata: Metadata, tensors: int) -> None:
     """Check the keys that have no architecture's prefix."""
-    # A shard may lack only optional tensors, such as output.weight, and would then load without an error.
-    if (files := metadata.read("split.count", int, 1)) > 1:
+    # A part may lack only optional tensors, such as output.weight, and would then load without an error.
+    if (files := metadata.read("split.count", int, 1)) > 1 and tensors != metadata.get("split.tensors.count"):
         raise UsageError(
-            f"the model's split.count is {files}, so this file is only a part of it. "
-            "Join the parts with `llama-gguf-split --merge`."
+            f"the model's split.count is {files}, and these are not all of its tensors. "
+            "Keep its parts in one folder, under names like model-00001-of-00003.gguf."
         )
     for key, feature in _UNSUPPORTED.items():
         if metadata.get(key):

@@ -14,6 +14,8 @@ from ptxgen.llm.sentencepiece import SentencePiece
 from ptxgen.llm.special_tokens import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, SpecialTokens
 
 _ALGORITHMS: dict[str, type[ByteLevelBpe | SentencePiece]] = {"gpt2": ByteLevelBpe, "llama": SentencePiece}
+_HARMONY_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")
+"""These control tokens are printed, or gpt-oss's reasoning would run into its answer."""
 
 
 class Tokenizer:
@@ -25,6 +27,8 @@ class Tokenizer:
         self._tokens: list[str] = metadata.read_per_token("tokenizer.ggml.tokens", str)
         self._types: list[int] = metadata.read_per_token("tokenizer.ggml.token_type", Integral, NORMAL)
         ids = {token: id for id, token in enumerate(self._tokens)}
+        for id in (ids[mark] for mark in _HARMONY_MARKS if mark in ids):
+            self._types[id] = USER_DEFINED
         self._algorithm = _ALGORITHMS[kind](metadata, ids)
         self._special = SpecialTokens(metadata, self._tokens, self._types, ids)
         adds_bos = metadata.read("tokenizer.ggml.add_bos_token", bool, self._algorithm.adds_bos)
@@ -62,12 +66,16 @@ class Tokenizer:
         """
         return codecs.iterdecode(self._pieces(tokens, continuation), "utf-8", "replace")
 
-    def chat(self, messages: list[dict[str, str]]) -> str:
-        """Render the chat template, with the generation prompt. It is untrusted, so it runs under limits."""
+    def chat(self, messages: list[dict[str, str]], **variables: Any) -> str:
+        """Render the chat template, with the generation prompt. It is untrusted, so it runs under limits.
+
+        `variables` are the template's own, such as `enable_thinking`.
+        """
         if not self.template:
             raise UsageError("the model has no chat template. Give it the prompt as it is, with --raw.")
-        variables = {"tools": None, "documents": None, "add_generation_prompt": True}
-        return chat_template.render(self.template, messages, variables | self._special.template_variables())
+        usual = {"tools": None, "documents": None, "add_generation_prompt": True}
+        special = self._special.template_variables()
+        return chat_template.render(self.template, messages, usual | special | variables)
 
     def _pieces(self, tokens: Iterable[int], continuation: bool | None) -> Iterator[bytes]:
         before_text = self._algorithm.adds_space

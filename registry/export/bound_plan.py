@@ -27,7 +27,7 @@ HOST_BUFFERS = {
 }  # fmt: skip
 """The buffers that `model.h` writes or reads, in the order of its enum."""
 
-_VERSIONS = (1, 2)
+_VERSIONS = (1, 2, 3)
 _SAMPLE_BYTES = 4096
 """How much of each tensor identifies the file, here and in `model.h`. All of it would take minutes."""
 
@@ -69,10 +69,28 @@ class PlanWeight(NamedTuple):
 
 
 class PlanArray(NamedTuple):
-    """A contiguous weight or buffer, as the kernels address it."""
+    """A weight, a buffer or a view of one, as the kernels address it."""
 
+    of: str
     dtype: DType
     shape: tuple[Size, ...]
+    strides: tuple[Size, ...] | None = None
+    """In elements, unless it is contiguous."""
+    offset: Size = 0
+    """In bytes."""
+
+    def viewed(self, view: Mapping[str, Any]) -> "PlanArray":
+        shape = list(_symbolic(view["shape"]) if view["shape"] else self.shape)
+        if not (view["cut"] or view["swapped"]):
+            return self._replace(shape=tuple(shape))
+        strides, (axis, start, stop) = list(_dense_strides(tuple(shape))), view["cut"] or (0, 0, None)
+        offset, shape[axis] = (
+            _product((start, self.dtype.bytes, strides[axis])),
+            stop - start if stop else shape[axis],
+        )
+        if view["swapped"]:
+            shape[:2], strides[:2] = shape[1::-1], strides[1::-1]
+        return self._replace(shape=tuple(shape), strides=tuple(strides), offset=offset)
 
     @property
     def bytes(self) -> Size:
@@ -82,8 +100,8 @@ class PlanArray(NamedTuple):
 class BoundStep(NamedTuple):
     kernel: str
     manifest: Manifest
-    arrays: Mapping[str, str]
-    """The name of the weight or buffer for each of the kernel's buffers."""
+    arrays: Mapping[str, PlanArray]
+    """For each of the kernel's buffers."""
     scalars: Mapping[str, Size | float]
 
 
@@ -104,9 +122,13 @@ class BoundPlan:
         self.buffers = _buffers(document)
         self.vocabulary = _product(self.buffers["logits"].shape)
         self._arrays = self.buffers | {
-            name: PlanArray(parse_dtype(weight.data.dtype), weight.data.shape)
+            name: PlanArray(name, parse_dtype(weight.data.dtype), weight.data.shape)
             for name, weight in self.weights.items()
         }
+        self._arrays |= {
+            name: self._arrays[view["of"]].viewed(view) for name, view in document.get("views", {}).items()
+        }
+        self.states: list[str] = document.get("states", [])
         self.prefill, self.decode = (
             {
                 target: list(self._bind(document[phase], target, kernels))
@@ -126,7 +148,7 @@ class BoundPlan:
                 raise UsageError(f"the plan runs {id}, which the export lacks for {target}. Add it.")
             given = {argument: self._arrays[name] for argument, name in arrays.items()}
             scalars = _scalars(id, kernels[id], given, phase["most_rows"])
-            yield BoundStep(id, kernels[id], arrays, scalars)
+            yield BoundStep(id, kernels[id], given, scalars)
 
     def _steps(self) -> list[BoundStep]:
         return [step for phase in (self.prefill, self.decode) for steps in phase.values() for step in steps]
@@ -134,8 +156,8 @@ class BoundPlan:
     def _check_inputs(self) -> None:
         """A plan with another input for the host to fill would compile, and then read garbage."""
         steps = self._steps()
-        written = {step.arrays[output] for step in steps for output in step.manifest.outputs}
-        used = {name for step in steps for name in step.arrays.values()}
+        written = {step.arrays[output].of for step in steps for output in step.manifest.outputs}
+        used = {array.of for step in steps for array in step.arrays.values()}
         if unfilled := used - written - self.weights.keys() - HOST_BUFFERS.keys():
             raise UsageError(f"the plan reads {min(unfilled)!r:.80}, which a C header does not fill.")
 
@@ -163,12 +185,15 @@ def _weights(document: Mapping[str, Any], model: StoredModel) -> dict[str, PlanW
     weights = {name: PlanWeight(tensor.data, tensor.offset) for name, tensor in model.tensors.items()}
     for name, values in document.get("constants", {}).items():
         weights[name] = PlanWeight(np.array(values, np.float32), None)
-    steps = document["prefill"]["steps"] + document["decode"]["steps"]
-    used = {name for step in steps for name in step["arguments"].values()}
+    for name, values in document.get("tables", {}).items():
+        weights[name] = PlanWeight(np.array(values, np.int32), None)
+    steps, views = document["prefill"]["steps"] + document["decode"]["steps"], document.get("views", {})
+    names = {name for step in steps for name in step["arguments"].values()}
+    used = {views[name]["of"] if name in views else name for name in names}
     ordered = sorted(weights.items(), key=lambda item: item[1].offset or 0)
     weights = {name: weight for name, weight in ordered if name in used}
     for name, (data, offset) in weights.items():
-        if offset is None and (data.ndim > 1 or data.dtype != np.float32):
+        if offset is None and data.dtype != np.int32 and (data.ndim > 1 or data.dtype != np.float32):
             raise _not_stored(f"{name!r:.80}")
     return weights
 
@@ -187,15 +212,22 @@ def _identify(model: StoredModel) -> tuple[int, int, int]:
 
 def _not_stored(what: str) -> UsageError:
     return UsageError(
-        f"a C header loads its weights from a GGUF file, and {what} comes from none. "
-        "Save the model as GGUF, and open that with `llm.load`."
+        f"a C header loads its weights from one GGUF file, and {what} comes from none. "
+        "Save the model as GGUF, or join its parts, and open that with `llm.load`."
     )
 
 
+def _symbolic(shape: list[Any]) -> tuple[Size, ...]:
+    return tuple({"rows": ROWS, "context": CONTEXT}.get(extent, extent) for extent in shape)
+
+
+def _dense_strides(shape: tuple[Size, ...]) -> tuple[Size, ...]:
+    return tuple(_product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
 def _buffers(document: Mapping[str, Any]) -> dict[str, PlanArray]:
-    symbols = {"rows": ROWS, "context": CONTEXT}
     buffers = {
-        name: PlanArray(parse_dtype(buffer["type"]), tuple(symbols.get(e, e) for e in buffer["shape"]))
+        name: PlanArray(name, parse_dtype(buffer["type"]), _symbolic(buffer["shape"]))
         for name, buffer in document["buffers"].items()
     }
     for name, dtype in HOST_BUFFERS.items():
@@ -215,7 +247,7 @@ def _scalars(
         if given[name].dtype != buffer.dtype:
             raise UsageError(f"{id} takes {name} as {buffer.dtype}, but the plan has {given[name].dtype}.")
         shape = tuple(1 if max_rows == 1 and extent == ROWS else extent for extent in given[name].shape)
-        pairs += ((name, declared, actual) for declared, actual in _match(buffer, shape))
+        pairs += ((name, declared, actual) for declared, actual in _match(buffer, shape, given[name].strides))
     sizes: dict[str, Size] = {}
     for _, declared, actual in pairs:
         if isinstance(declared, Expr) and declared.op == "arg":
@@ -239,8 +271,10 @@ def _scalars(
     return scalars
 
 
-def _match(buffer: Buffer, shape: tuple[Size, ...]) -> Iterator[tuple[Size, Size]]:
-    """Each size that the kernel declares for a buffer, with what it is for a contiguous array."""
+def _match(
+    buffer: Buffer, shape: tuple[Size, ...], strides: tuple[Size, ...] | None
+) -> Iterator[tuple[Size, Size]]:
+    """Each size and stride that the kernel declares for a buffer, with what it is for an array."""
     elements = _product(shape)
     if len(shape) != len(buffer.shape):
         # The kernel splits or merges axes, as attention sees [rows, heads * head_dim] by head. An axis that
@@ -249,8 +283,7 @@ def _match(buffer: Buffer, shape: tuple[Size, ...]) -> Iterator[tuple[Size, Size
         shape = tuple(extent if isinstance(extent, int) else elements // fixed for extent in buffer.shape)
         yield _product(buffer.shape), elements
     yield from zip(buffer.shape, shape, strict=True)
-    for axis, stride in enumerate(buffer.strides):
-        yield stride, _product(shape[axis + 1 :])
+    yield from zip(buffer.strides, strides or _dense_strides(shape), strict=True)
 
 
 def _product(sizes: tuple[Size, ...]) -> Size:

@@ -51,8 +51,8 @@ def _weights(plan: BoundPlan) -> Iterator[str]:
     rows = []
     for index, (name, weight) in enumerate(plan.weights.items()):
         if weight.offset is None:
-            yield f"\nstatic const uint32_t ptxgen_plan_values_{index}[] = {{ /* the bits of f32s */"
-            words = [f"{word:#010x}u," for word in weight.data.view(np.uint32).tolist()]
+            yield f"\nstatic const uint32_t ptxgen_plan_values_{index}[] = {{ /* the bits of f32s or s32s */"
+            words = [f"{word:#010x}u," for word in weight.data.reshape(-1).view(np.uint32).tolist()]
             for start in range(0, len(words), _WORDS_PER_LINE):
                 yield "    " + " ".join(words[start : start + _WORDS_PER_LINE])
             yield "};"
@@ -115,9 +115,11 @@ class _TargetCode:
 
     def _buffers(self) -> Iterator[str]:
         yield f"\nstatic const ptxgen_plan_buffer {self._prefix}_buffers[] = {{"
-        yield from (f"    /* {i} */ {{{_label(name)}, 0}}," for i, name in enumerate(self._plan.buffers))
+        for index, (name, buffer) in enumerate(self._plan.buffers.items()):
+            state_bytes = buffer.bytes if name in self._plan.states else 0
+            yield f"    /* {index} */ {{{_label(name)}, 0, {state_bytes}}},"
         for (id, workspace), index in self._workspaces.items():
-            yield f"    /* {index} */ {{{_label(f'{workspace.name} of {id}')}, {workspace.zeroed:d}}},"
+            yield f"    /* {index} */ {{{_label(f'{workspace.name} of {id}')}, {workspace.zeroed:d}, 0}},"
         yield "};"
         sizes = [(index, c_size(buffer.bytes)) for index, buffer in enumerate(self._plan.buffers.values())]
         for step in self._steps:
@@ -153,7 +155,9 @@ class _TargetCode:
         for argument in step.manifest.arguments:
             match argument:
                 case Buffer():
-                    yield self._arrays[step.arrays[argument.name]]
+                    array = step.arrays[argument.name]
+                    offset = f" + (CUdeviceptr){c_size(array.offset)}" if array.offset != 0 else ""
+                    yield self._arrays[array.of] + offset
                 case Workspace():
                     yield f"buffers[{self._workspaces[step.kernel, argument]}]"
                 case ScalarArgument():

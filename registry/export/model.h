@@ -24,6 +24,7 @@ typedef struct {
 typedef struct {
     const char *name;
     int zeroed;
+    size_t state_bytes; /* its size, if each sequence needs it to start as zeros */
 } ptxgen_plan_buffer;
 
 /* One kernel. The offsets are into its target's struct of kernels, and `cubin` is NULL without --cubin. */
@@ -438,6 +439,11 @@ static inline CUresult ptxgen_plan_write_tokens(ptxgen_model *model, const int32
     int64_t length = model->position + rows;
     model->decoded = 0;
     model->sampled = -1;
+    for (size_t i = 0; model->position == 0 && i < model->target->buffer_count; i++) {
+        size_t bytes = model->target->buffers[i].state_bytes;
+        if (bytes == 0) continue;
+        PTXGEN_TRY(ptxgen_plan_check(model, "clear a state", cuMemsetD8Async(model->buffers[i], 0, bytes, model->stream)));
+    }
     PTXGEN_TRY(ptxgen_plan_write(model, model->buffers[PTXGEN_PLAN_TOKENS], tokens, (size_t)rows * sizeof *tokens));
     return ptxgen_plan_write(model, model->buffers[PTXGEN_PLAN_LENGTH], &length, sizeof length);
 }

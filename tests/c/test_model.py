@@ -16,6 +16,7 @@ from tests.c.c_model import CError, CModel
 from tests.c.compiling import EXAMPLE, compile_c, load_library, needs_compiler, real_driver
 from tests.c.simulated_driver import OUT_OF_MEMORY, IdleSimulator, SimulatedDriver
 from tests.unit.cli.conftest import run  # noqa: F401 - a fixture
+from tests.unit.llm.convert import FOLDER
 from tests.unit.llm.models import random_model, with_keys
 
 # ruff: noqa: F811
@@ -109,7 +110,7 @@ def test_the_logits_have_the_decoders_bits(tmp_path, architecture, device):
     """The decoder goes first, which also makes a GPU's context current."""
     chunk, prefilled, steps = (4, 5, 2) if device == "sim" else (16, 41, 20)
     path = export(tmp_path, MODELS[architecture](), ptxgen.native_target(device).name, chunk)
-    decoder, c = llm.Decoder(llm.load(path), 64, device, chunk), CModel(tmp_path, device)
+    decoder, c = llm.Decoder(llm.load(path), 64, device, chunk, "f32"), CModel(tmp_path, device)
     decoder.prefill(TOKENS[:prefilled])
     expected = [decoder.step(token).tobytes() for token in TOKENS[prefilled:][:steps]]
     if device == "sim":
@@ -121,6 +122,26 @@ def test_the_logits_have_the_decoders_bits(tmp_path, architecture, device):
     assert c.read_token() == np.frombuffer(expected[-1], np.float32).argmax()
     c.call("unload")
     assert c.holds_nothing()
+
+
+@pytest.mark.parametrize("name", ["qwen35moe", "deepseek-v3", "phi3"])
+@pytest.mark.parametrize(
+    "device", [pytest.param("sim", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_views_tables_and_states(tmp_path, name, device):
+    """The first sequence leaves states that the second must not see."""
+    model, tokens = llm.load(FOLDER / f"{name}.gguf"), [1, 2, 3] if device == "sim" else [1, 2, 3] * 50
+    decoder = llm.Decoder(model, 200, device, 4, "bf16")
+    ptxgen.export(decoder.plan.kernels.values(), tmp_path, header=True, plan=decoder.plan)
+    decoder.prefill(tokens)
+    expected, c = decoder.step(4).tobytes(), CModel(tmp_path, device)
+    if device == "sim":
+        c.use(ptxgen.Simulator())
+    c.load(model.path, 200).step(5)
+    c.call("reset")
+    c.prefill(tokens)
+    assert c.step(4).tobytes() == expected
+    c.call("unload")
 
 
 def generated_by_the_command(run, monkeypatch, arguments):

@@ -76,7 +76,7 @@ def test_the_context_ends_where_a_stride_would_overflow(model, capacity, max_con
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 3}, "cannot run a plan of version 3"),
+        ({"version": 4}, "cannot run a plan of version 4"),
         ({"x": ("f16", "rows", 64)}, "norm takes x as f32, but the plan has f16"),
         ({"x": ("f32", "rows", 32)}, r"norm takes x with shape \(rows, 64\), but the plan has \(rows, 32\)"),
         ({"x": ("f32", "rows", 3, 7)}, "norm takes x with shape"),

@@ -103,5 +103,5 @@ def test_a_model_file_that_mixes_them_all(device, tmp_path):
     tensors = written.tensors | {"blk.1.attn_k.weight": other}
     model = llm.load(write_gguf(tmp_path / "model.gguf", written.metadata, tensors))
     assert {tensor.format for tensor in model.tensors.values()} >= set(LOW_BIT)
-    got = decoded(llm.Decoder(model, 8, device, chunk=4), tokens, prefilled=5)
+    got = decoded(llm.Decoder(model, 8, device, 4, "f32"), tokens, prefilled=5)
     assert divergence(forward(model, tokens)[5:], got) < 1e-3

@@ -86,14 +86,14 @@ def test_a_file_cut_anywhere_is_refused(path):
     "metadata, tensors, message",
     [
         ({"general.architecture": "mamba"}, {}, "architecture 'mamba'"),
-        ({"qwen2.rope.scaling.type": "yarn"}, {}, "rope.scaling.type is 'yarn'"),
+        ({"qwen2.rope.scaling.type": "ntk"}, {}, "rope.scaling.type is 'ntk'"),
         ({"qwen2.attention.causal": False}, {}, "qwen2.attention.causal is False"),
         ({"general.alignment": 24}, {}, "general.alignment is 24"),
         ({"tokenizer.chat_template": "{{ 'ab' * 500000 }}"}, {}, "longer than the limit"),
         ({"qwen2.block_count": 3}, {}, "no blk.2.attn_norm.weight"),
         ({"qwen2.block_count": "two"}, {}, "no proper qwen2.block_count"),
         ({"qwen2.feed_forward_length": 96}, {}, "ffn_gate.weight has shape (128, 64)"),
-        ({}, {"blk.0.ffn_up.bias": MODEL.tensors["output_norm.weight"]}, "'blk.0.ffn_up.bias'"),
+        ({}, {"blk.0.ffn_up.scale": MODEL.tensors["output_norm.weight"]}, "'blk.0.ffn_up.scale'"),
         ({}, {"output.weight": llm.Tensor("q8_k", (1, 256), np.zeros((1, 292), np.uint8))}, "q8_k"),
     ],
 )
@@ -101,6 +101,36 @@ def test_a_model_that_cannot_run_gets_one_message(run, metadata, tensors, messag
     write_gguf("model.gguf", MODEL.metadata | metadata, MODEL.tensors | tensors)
     (line,) = run("generate model.gguf -p hi", 2).stderr.splitlines()
     assert message in line
+
+
+def test_a_system_message_and_variables_reach_the_template(run):
+    template = "{{ raise_exception([messages[0].role, messages[0].content, think, depth, tone] | tojson) }}"
+    write_gguf("model.gguf", MODEL.metadata | {"tokenizer.chat_template": template}, MODEL.tensors)
+    result = run(
+        "generate model.gguf -p hi --system Brief --set think=False --set depth=1e-5 --set tone=a=b", 2
+    )
+    assert '["system", "Brief", false, 1e-05, "a=b"]' in result.stderr
+
+
+@pytest.mark.parametrize(
+    "command, message",
+    [
+        ("generate model.gguf -p hi --raw --system Brief", "--raw leaves it out"),
+        ("generate model.gguf -p hi --set think", "NAME=VALUE"),
+        ("generate model.gguf -p hi --set messages=1", "NAME=VALUE"),
+        ("emit --gguf model.gguf -o ptx --context 65", "holds 1 to 64 tokens"),
+        ("emit rms-norm --context 8", "--context is for --gguf"),
+    ],
+)
+def test_a_setting_that_cannot_take_effect_is_refused(run, path, command, message):
+    assert message in run(command, 2).stderr
+
+
+def test_an_export_takes_the_chunk_the_context_and_the_activations(run, path):
+    run("emit --gguf model.gguf -o ptx --chunk 8 --context 32 --activations BF16")
+    plan = json.loads(Path("ptx/plan.json").read_text())
+    assert (plan["prefill"]["most_rows"], plan["most_context"]) == (8, 32)
+    assert plan["buffers"]["gated_bf16"] == {"type": "bf16", "shape": ["rows", 128]}
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,7 @@ def test_the_residual_stream_is_kept_in_f32(peak, device):
     for name, w in weights.items():
         if name.split(".")[-2] in ("token_embd", "attn_output", "ffn_down"):
             model.tensors[name] = Tensor("q8_0", w.shape, ptxgen.FORMATS["q8_0"].encode(gain * w))
-    got = decoded(Decoder(model, 4, device, chunk=4), TOKENS[:4], prefilled=3)
+    got = decoded(Decoder(model, 4, device, 4, "f32"), TOKENS[:4], prefilled=3)
     assert divergence(forward(model, TOKENS[:4])[3:], got) < 1e-4
 
 
@@ -62,7 +62,7 @@ def test_the_residual_stream_is_kept_in_f32(peak, device):
 @pytest.mark.parametrize("architecture", MODELS)
 def test_the_kernels_generate_on_a_gpu(architecture):
     model = random_model(architecture, **MODELS[architecture])
-    decoder, expected = Decoder(model, 200, "cuda", chunk=64), forward(model, TOKENS)
+    decoder, expected = Decoder(model, 200, "cuda", 64, "f32"), forward(model, TOKENS)
     assert divergence(expected, decoded(decoder, TOKENS)) < 1e-4
     assert divergence(expected[150:], decoded(decoder, TOKENS, prefilled=150)) < 1e-4
     new = list(decoder.generate(TOKENS[:70], 50))

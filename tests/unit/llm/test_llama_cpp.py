@@ -20,6 +20,7 @@ ENDS = {
     "phi-3": {"</s>", "<|endoftext|>", "<|end|>"},
     "llama-bpe": {"<|eot_id|>", "<|end_of_text|>"},
     "qwen2": {"<|endoftext|>", "<|im_end|>", "</s>"},
+    "qwen35": {"<|endoftext|>", "<|im_end|>", "</s>"},
     "gpt-2": {"<|endoftext|>"},
 }
 CONVERSATION = [

@@ -37,7 +37,7 @@ def test_rope_scaling_takes_effect(architecture, keys, rope_scale, attn_factor):
     "where", [pytest.param("sim", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 def test_the_kernels_apply_rope_scaling(where):
-    got = decoded(Decoder(with_keys(MODEL, SCALED), 5, where, chunk=4), TOKENS[:5], prefilled=4)
+    got = decoded(Decoder(with_keys(MODEL, SCALED), 5, where, 4, "f32"), TOKENS[:5], prefilled=4)
     assert divergence(forward(MODEL, TOKENS[:5], 4, 1.5)[4:], got) < 1e-4
 
 
@@ -63,15 +63,13 @@ def test_keys_that_change_nothing_leave_the_plan_as_it_is():
         ("llama.attention.value_length", 8),
         ("llama.attention.layer_norm_rms_epsilon", -1.0),
         ("llama.classifier_free_guidance", True),
-        ("llama.expert_count", 8),
         ("llama.nextn_predict_layers", 1),
         ("llama.rope.dimension_count", 8),
         ("llama.rope.freq_base", 0.0),
         ("llama.rope.scale_linear", float("nan")),
         ("llama.rope.scaling.attn_factor", 0.0),
         ("llama.rope.scaling.factor", "4"),
-        ("llama.rope.scaling.type", "yarn"),
-        ("llama.rope.scaling.type", "longrope"),
+        ("llama.rope.scaling.type", "dynamic"),
         ("prism.hadamard.version", 1),
         ("split.count", 2),
         ("tokenizer.ggml.suppress_tokens", [5]),
@@ -87,7 +85,7 @@ def test_a_key_that_cannot_take_effect_is_refused_by_name(key, value):
     [
         "output.bias",
         "rope_factors_long.weight",
-        "blk.0.attn_output.bias",
+        "blk.0.attn_norm.bias",
         "blk.0.attn_qkv.weight",
         "blk.1.attn_k.bias",
         "blk.1.ffn_down.scale",

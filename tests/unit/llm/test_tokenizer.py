@@ -5,6 +5,7 @@ import pytest
 
 from ptxgen import UsageError
 from ptxgen.llm import Tokenizer
+from ptxgen.llm.byte_level_bpe import _PRE_TOKENIZERS
 from tests.unit.llm.models import byte_vocabulary, sentencepiece_vocabulary
 
 tokenizers = pytest.importorskip("tokenizers")
@@ -185,3 +186,27 @@ def test_ids_are_those_of_smollms_own_tokenizer():
     types = [3 if id in control else 1 for id in range(len(tokens))]
     ours = tokenizer(tokens=tokens, merges=model["merges"], token_type=types)
     assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text).ids for text in TEXTS]
+
+
+@pytest.mark.parametrize(
+    "rule, words",
+    [
+        ("gpt-4o", "camel|Case| HTTPServer| I'LL| |123|45| ?/\n/|x"),
+        ("tekken", "camel|Case| I|'LL| |1|2| ?/\n/|x"),
+        ("glm4", "camelCase| I|'LL| |123|45| ?/\n|/x"),
+        ("qwen35", "cafe\u0301s| |1|2| I|'LL"),
+        ("deepseek-v3", "a| |123|45|日本語の|text|.com| (|\u00e9|)\n"),
+    ],
+)
+def test_each_pre_tokenizer_finds_its_words(rule, words):
+    splits = [
+        tokenizers.pre_tokenizers.Split(tokenizers.Regex(p), "isolated")
+        for p in _PRE_TOKENIZERS[rule].patterns
+    ]
+    found = tokenizers.pre_tokenizers.Sequence(splits).pre_tokenize_str(words.replace("|", ""))
+    assert "|".join(word for word, _ in found) == words
+
+
+def test_the_marks_between_a_channel_and_its_message_are_printed():
+    harmony = with_tokens({"<|channel|>": 3, "<|message|>": 3})
+    assert "".join(harmony.decode([258, 260, 256, 261])) == "<|channel|>hi<|message|>"

@@ -17,7 +17,7 @@ torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 
-def their_logits(model, tokens):
+def their_logits(model, tokens, rope_scale=1, attn_factor=1):
     weights = {name: torch.tensor(array) for name, array in dequantised(model).items()}
     config = transformers.AutoConfig.for_model(
         model.architecture,
@@ -29,11 +29,11 @@ def their_logits(model, tokens):
         num_key_value_heads=model.kv_heads,
         head_dim=model.head_dim,
         rms_norm_eps=model.epsilon,
-        rope_parameters={"rope_type": "linear", "factor": model.rope_scale, "rope_theta": model.theta},
+        rope_parameters={"rope_type": "linear", "factor": rope_scale, "rope_theta": model.theta},
         tie_word_embeddings=False,
     )
     theirs = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    theirs.model.rotary_emb.attention_scaling = model.rope_attn_factor
+    theirs.model.rotary_emb.attention_scaling = attn_factor
     theirs.model.rotary_emb.inv_freq /= weights.pop("rope_freqs.weight", 1)
     weights.setdefault("output.weight", weights["token_embd.weight"])
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[model.architecture.upper()], model.layers)
@@ -49,9 +49,12 @@ def their_logits(model, tokens):
         return theirs(torch.tensor([tokens])).logits[0].numpy()
 
 
-def divergences(model, tokens, device):
+def divergences(model, tokens, device, *scaling):
     """Of every position by decoding alone, and of the last quarter after a prefill of the rest."""
-    decoder, expected = llm.Decoder(model, len(tokens), device, chunk=64), their_logits(model, tokens)
+    decoder, expected = (
+        llm.Decoder(model, len(tokens), device, 64, "f32"),
+        their_logits(model, tokens, *scaling),
+    )
     return [divergence(expected[n:], decoded(decoder, tokens, n)) for n in (0, len(tokens) * 3 // 4)]
 
 
@@ -62,8 +65,7 @@ def test_logits(architecture):
 
 def test_logits_with_linear_rope_scaling():
     model = with_keys(random_model(), {"rope.scaling.factor": 4.0, "rope.scaling.attn_factor": 1.5})
-    assert (model.rope_scale, model.rope_attn_factor) == (4, 1.5)
-    assert max(divergences(model, TOKENS[:40], "auto")) < 1e-4
+    assert max(divergences(model, TOKENS[:40], "auto", 4.0, 1.5)) < 1e-4
 
 
 if __name__ == "__main__":
