@@ -31,7 +31,7 @@ _UNSUPPORTED = {
     "prism.hadamard.version": "a Hadamard transform of the activations",
     "tokenizer.ggml.suppress_tokens": "some tokens never to be sampled",
 }
-_MAX_LISTED = 8
+_MAX_LISTED, _MAX_SIZE = 8, 1 << 24
 
 
 class Hyperparameters:
@@ -43,7 +43,7 @@ class Hyperparameters:
 
     def size(self, key: str, default: int | None = None) -> int:
         size: int = self._read(key, int, default)
-        if size < 1:
+        if size < 1 or (size > _MAX_SIZE and key != "context_length"):
             raise self._damaged(key, size)
         return size
 

@@ -23,6 +23,11 @@ class Matrix(NamedTuple):
     w: Ref
     bias: Ref | None = None
 
+    @property
+    def term(self) -> str:
+        """Its result, in an epilogue."""
+        return "(acc + bias)" if self.bias else "acc"
+
 
 @dataclass
 class Normed:
@@ -95,8 +100,7 @@ class Products(Trace):
     ) -> Ref:
         """`formula` is an epilogue, in which {} is the product. `y` is the result, or its role."""
         y = self.scratch(y, w.w.size(-2), dtype=dtype) if isinstance(y, str) else y
-        term = "(acc + bias)" if w.bias else "acc"
-        return self.product(x, [w], y, formula.format(term), {"bias": w.bias, **inputs})
+        return self.product(x, [w], y, formula.format(w.term), {"bias": w.bias, **inputs})
 
     def add(self, x: Ref, h: Ref, w: Matrix) -> None:
         """x += h @ w.T"""
@@ -140,10 +144,8 @@ class Products(Trace):
         elif self.is_decode:
             variant, options = "QuantizedGemv", options | {"format": w.dtype, "constant_weights": True}
         elif self._takes_gemm(ws[0]):
-            variant, options = (
-                "Gemm",
-                options | {"m": self.rows, "transpose_b": True, "tf32": w.dtype == "f32"},
-            )
+            variant, options = "Gemm", options | {"m": self.rows, "transpose_b": True}
+            options["tf32"] = w.dtype == "f32"
             arrays = {{"x": "a", "w": "b", "y": "c"}.get(name, name): ref for name, ref in arrays.items()}
         else:
             variant, options = "QuantizedGemm", options | {"m": self.rows, "format": w.dtype}
@@ -156,8 +158,8 @@ class Products(Trace):
             terms = {n: f"({n} + {n}_bias)" if w.bias else n for n, w in (("gate", gate), ("up", up))}
             biases = {"gate_bias": gate.bias, "up_bias": up.bias}
             return self.product(h, [gate, up], y, activation.format(**terms), biases, **routing)
-        self.product(h, [up], y, "acc + bias" if up.bias else "acc", {"bias": up.bias}, **routing)
-        formula = activation.format(gate="(acc + bias)" if gate.bias else "acc", up="lifted")
+        self.product(h, [up], y, up.term, {"bias": up.bias}, **routing)
+        formula = activation.format(gate=gate.term, up="lifted")
         return self.product(h, [gate], y, formula, {"bias": gate.bias, "lifted": y}, **routing)
 
     def mlp(self, h: Normed, width: int, activation: str = SWIGLU, kind: str = "") -> tuple[Ref, Matrix]:
@@ -214,11 +216,8 @@ class Products(Trace):
         routing = {"offsets": offsets, "m": self.rows * top_k}
         hidden = self.scratch("sorted_hidden", top_k, width, dtype=self.type_for(down))
         self.gated(h, gate, up, hidden, activation, routing="indexed", indices=indices, **routing)
-        results, formula = (
-            self.scratch("sorted", top_k, h.size(), dtype="f32"),
-            "acc + bias" if down.bias else "acc",
-        )
-        self.product(hidden, [down], results, formula, {"bias": down.bias}, routing="contiguous", **routing)
+        results = self.scratch("sorted", top_k, h.size(), dtype="f32")
+        self.product(hidden, [down], results, down.term, {"bias": down.bias}, routing="contiguous", **routing)
         arguments = {"x": results, "weights": weights, "places": places, "residual": x, "y": x}
         self.step("combine", "ExpertCombine", arguments, n=h.size(), top_k=top_k, residual="f32")
 

@@ -81,4 +81,5 @@ def _latent_attention(t: Layers, h: Normed, rope: RopeSettings) -> tuple[Ref, Ma
 def _each_head(t: Layers, x: Ref, w: Matrix, y: Ref) -> None:
     """A head is like an expert that has all the tokens. Counts past the rows are clamped."""
     counts = t.constant("all_rows", np.full(t.model.heads, t.chunk, np.int32))
-    t.product(x.heads_first(), [w], y.heads_first(), "acc", {}, routing="masked", counts=counts, strided=True)
+    routing = {"routing": "masked", "counts": counts, "strided": True}
+    t.product(x.heads_first(), [w], y.heads_first(), w.term, {"bias": w.bias}, **routing)

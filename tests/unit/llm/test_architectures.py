@@ -157,6 +157,7 @@ def test_layers_for_drafting_are_left_out():
         ("gemma3", "attention.sliding_window_pattern", [True]),
         ("phi3", "rope.dimension_count", 32),
         ("qwen35", "ssm.inner_size", 32),
+        ("deepseek-v3", "attention.head_count", 2**32 - 1),
         ("deepseek-v3", "expert_gating_func", 3),
         ("deepseek-v3", "nextn_predict_layers", 3),
         ("deepseek-v3", "attention.temperature_scale", 0.1),
