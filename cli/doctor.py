@@ -51,7 +51,9 @@ def _gpu() -> Iterator[Diagnosis]:
     yield Diagnosis("ok", "driver", "CUDA {}.{}".format(*gpu.driver_version))
     capability = "{}.{}".format(*gpu.capability)
     yield Diagnosis("ok", "GPU", f"{gpu.name}, compute capability {capability}, {gpu.multiprocessors} SMs")
-    yield Diagnosis("ok", "target", target.name)
+    own = [name for name, each in ptxgen.TARGETS.items() if each.opt_in and each.runs_on(gpu.capability)]
+    hints = [f"`ptxgen tune --target {name}` tries this GPU's own matrix instructions" for name in own]
+    yield Diagnosis("ok", "target", "; ".join([target.name, *hints]))
     yield _smoke_test("launch", gpu)
 
 

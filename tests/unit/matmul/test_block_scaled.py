@@ -113,6 +113,26 @@ def test_zeros_stay_zeros_and_a_nan_spoils_only_its_row(to, target, device):
     assert np.array_equal(y.astype(float), np.repeat([[0], [192], [np.nan], [np.nan]], 16, 1), equal_nan=True)
 
 
+@pytest.mark.slow
+def test_an_nvfp4_checkpoint_with_its_calibrated_input_scale():
+    rng = np.random.default_rng(0)
+    tensors = {
+        "weight": rng.integers(0, 256, (32, 64), np.uint8),
+        "weight_scale": rng.uniform(1, 448, (32, 8)).astype(ml_dtypes.float8_e4m3fn),
+        "weight_scale_2": np.float32([2e-4]),
+    }
+    x = rng.normal(0, 0.01, (5, 128)).astype(np.float32)
+    input_scale = float(np.abs(x).max()) / (6 * 448)
+    config = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+    packed = mixed.from_checkpoint(tensors, config, activations="nvfp4", output="f32")
+    codes, scales = ops.quantize(x, "nvfp4", tensor_scale=input_scale, device="sim")
+    kernel = build(packed.layer, SMALL, "sm_120a", m=5, epilogue="alpha * acc")
+    y = kernel(x=codes, x_scales=scales, alpha=input_scale, **packed.buffers, device="sim")
+    w = decoded(tensors["weight"], tensors["weight_scale"], "nvfp4") * 2e-4
+    assert np.allclose(y, input_scale * decoded(codes, scales, "nvfp4") @ w.T, atol=1e-6)
+    assert np.linalg.norm(y - x @ w.T) < 0.15 * np.linalg.norm(y)
+
+
 @pytest.mark.parametrize(
     ("action", "message"),
     [
