@@ -27,7 +27,7 @@ _HUB_OPTIONS = (
 
 
 def accelerate(model: Any, weights: Any = None) -> Any:
-    """Swap in our attention, norms and experts, in place, and give the model back.
+    """Swap in our attention, linear attention, norms and experts, in place, and give the model back.
 
     With `weights`, a format or a scheme that `Weight.quantize` takes, the linear layers and the experts are
     quantised too, but for the head and the routers. A module that is not recognised stays, with a warning.

@@ -18,6 +18,13 @@ class NormForm(NamedTuple):
     """Whether a weight of a wider type than x widens the result."""
 
 
+class GatedNormForm(NamedTuple):
+    """x / √(mean(x²) + eps) · weight · activation(gate)"""
+
+    eps: float
+    activation: str
+
+
 class ExpertsForm(NamedTuple):
     activation: str
     """An epilogue of `gate` and `up`, or of `acc` for experts with no gate."""
@@ -57,7 +64,7 @@ class FusedRmsNorm(torch.nn.Module):  # type: ignore[misc]
 
     def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
         x, (eps, offset, promotes) = hidden_states, self.form
-        _refuse_training(self, x)
+        refuse_training(self, x)
         # bf16 would lose most of a small weight's bits beside the 1.
         gamma = self.weight.float() + offset if offset else self.weight
         x = x.to(torch.promote_types(x.dtype, self.weight.dtype)) if promotes else x
@@ -65,6 +72,22 @@ class FusedRmsNorm(torch.nn.Module):  # type: ignore[misc]
 
     def extra_repr(self) -> str:
         return f"{len(self.weight)}, eps={self.form.eps}, offset={self.form.offset}"
+
+
+class FusedGatedRmsNorm(torch.nn.Module):  # type: ignore[misc]
+    def __init__(self, weight: torch.nn.Parameter, form: GatedNormForm) -> None:
+        super().__init__()
+        self.weight, self.form = weight, form
+
+    def forward(self, hidden_states: torch.Tensor, gate: torch.Tensor) -> torch.Tensor:
+        x, (eps, activation) = hidden_states, self.form
+        refuse_training(self, x)
+        if activation == "silu":
+            return _OPS.gated_rms_norm(x, gate.to(x.dtype).expand_as(x), self.weight, eps)
+        return _OPS.rms_norm(x, self.weight, eps) * gate.sigmoid().to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.form.eps}, {self.form.activation}"
 
 
 class FusedExperts(torch.nn.Module):  # type: ignore[misc]
@@ -116,16 +139,16 @@ class QuantizedEmbedding(torch.nn.Module):  # type: ignore[misc]
 
 
 def _moe(module: torch.nn.Module, x: Any, ids: Any, weights: Any, matrices: list[tuple[Any, Any]]) -> Any:
-    _refuse_training(module, x)
+    refuse_training(module, x)
     (gate, gate_bias), (up, up_bias), (down, down_bias) = matrices
     biases = {"gate_bias": gate_bias, "up_bias": up_bias, "down_bias": down_bias}
     return _OPS.moe(x, ids, weights.float(), gate, up, down, activation=module.form.activation, **biases)
 
 
-def _refuse_training(module: torch.nn.Module, x: torch.Tensor) -> None:
+def refuse_training(module: torch.nn.Module, x: torch.Tensor) -> None:
     if (
         module.training
         and torch.is_grad_enabled()
         and any(t.requires_grad for t in (x, *module.parameters()))
     ):
-        raise UsageError("ptxgen's norms and experts have no backward pass: call model.eval().")
+        raise UsageError("ptxgen's modules have no backward pass: call model.eval().")

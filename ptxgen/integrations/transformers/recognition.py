@@ -1,6 +1,6 @@
 """What a module computes, found by running it.
 
-transformers has a copy of each norm and each layer of experts for every model, and some differ by one line.
+transformers has a copy of each norm and each kind of layer for every model, and some differ by one line.
 So a name proves nothing. A copy of the module runs on the CPU with small random weights, and must give the
 numbers of a form that our kernels have. One that fails in any way is not recognised.
 """
@@ -11,15 +11,18 @@ import dis
 import functools
 import inspect
 import itertools
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
+from transformers.cache_utils import LinearAttentionLayer
 from transformers.pytorch_utils import Conv1D
 
 import ptxgen
-from ptxgen.integrations.transformers.modules import ExpertsForm, NormForm
+from ptxgen.integrations.transformers.linear_attention import DeltaNetForm
+from ptxgen.integrations.transformers.modules import ExpertsForm, FusedGatedRmsNorm, GatedNormForm, NormForm
 
 Form = TypeVar("Form")
 
@@ -28,6 +31,10 @@ _MAGNITUDES = (1e-4, 1e-2, 1.0, 1e1, 1e3, 1e5)
 _TOLERANCE = 2e-5
 """Above f32's rounding, and below the difference between GELU and its tanh form."""
 _PROBE_HIDDEN_SIZE = 4
+_GATES = {"silu": torch.nn.functional.silu, "sigmoid": torch.sigmoid}
+_MAX_K_DIM, _MAX_V_DIM, _CONV_WIDTHS = 256, 1024, range(2, 9)
+"""What `ops.gated_delta_rule` and `ops.causal_conv1d` take."""
+_MIXER_ARGUMENTS = ["hidden_states", "cache", "attention_mask", "kwargs"]
 _ACTIVATIONS = ("silu", "gelu", "gelu_erf", "squared_relu", "relu")
 _ONE_PROTOCOL = ("auto", "grouped_mm", "batched_mm", "deepgemm", "sonicmoe")
 """transformers' own implementations of experts, which mean the same. `batched_mm` runs anywhere."""
@@ -41,6 +48,10 @@ def looks_like_experts(module: torch.nn.Module) -> bool:
     return type(module).__module__ != NormForm.__module__ and any(
         tensor.ndim == 3 and "proj" in name for name, tensor in module.named_parameters(recurse=False)
     )
+
+
+def looks_like_delta_net(module: torch.nn.Module) -> bool:
+    return "deltanet" in type(module).__name__.lower() and type(module).__module__ != DeltaNetForm.__module__
 
 
 def linear_matrix(module: torch.nn.Module) -> torch.Tensor | None:
@@ -79,6 +90,17 @@ def _attribute_chains(cls: type) -> set[tuple[str, str]]:
     return chains
 
 
+@contextlib.contextmanager
+def _no_advice_on_kernels() -> Iterator[None]:
+    """transformers would log that its slow code is running, which is true only of the probe."""
+    logger: Any = logging.getLogger("transformers.integrations.hub_kernels")
+    logger.warning_once = lambda *_, **__: None
+    try:
+        yield
+    finally:
+        vars(logger).pop("warning_once", None)
+
+
 def _probe(recognise: Callable[[Any], Form | None]) -> Callable[[Any], Form | None]:
     @functools.wraps(recognise)
     def guarded(module: torch.nn.Module) -> Form | None:
@@ -87,6 +109,7 @@ def _probe(recognise: Callable[[Any], Form | None]) -> Callable[[Any], Form | No
             torch.device("cpu"),
             torch.autocast("cpu", enabled=False),
             torch.random.fork_rng([]),
+            _no_advice_on_kernels(),
         ):
             torch.default_generator.manual_seed(0)
             with contextlib.suppress(Exception):  # it is the model's code, on inputs that it may not expect
@@ -116,6 +139,98 @@ def norm_form(module: Any) -> NormForm | None:
         if all(map(_agree, results, expected)):
             return NormForm(eps, offset, promotes=narrow_x == torch.float32)
     return None
+
+
+@_probe
+def gated_norm_form(module: Any) -> GatedNormForm | None:
+    """A gate that may be left out is refused, since the probe would never try that."""
+    _, _, gate = inspect.signature(type(module).forward).parameters.values()
+    if _state(module) != {"weight"} or gate.name != "gate" or gate.default is not gate.empty:
+        return None
+    (size,), weight = module.weight.shape, _normal(*module.weight.shape)
+    norm = _with_weights(module, weight=weight)
+    shapes = (2, size), (2, 3, size), (2, 3, 2, size)
+    inputs = [((_normal(*shape) + 0.5) * m, _normal(*shape) * m) for shape in shapes for m in _MAGNITUDES]
+    results = [norm.forward(x.clone(), z.clone()) for x, z in inputs]
+    if norm.forward(*(each.bfloat16() for each in inputs[2])).dtype != torch.bfloat16:
+        return None
+    for form in itertools.starmap(GatedNormForm, itertools.product(_numbers(module, "eps"), _GATES)):
+        if all(map(_agree, results, (_gated_norm(form, weight, *each) for each in inputs))):
+            return form
+    return None
+
+
+def _gated_norm(form: GatedNormForm, weight: torch.Tensor, x: torch.Tensor, gate: torch.Tensor) -> Any:
+    return x * (x.square().mean(-1, keepdim=True) + form.eps).rsqrt() * weight * _GATES[form.activation](gate)
+
+
+@_probe
+def delta_net_form(module: Any) -> DeltaNetForm | None:
+    """Its norm must be ours already. The projections may be any modules, since they are still called."""
+    sizes = module.num_k_heads, module.head_k_dim, module.num_v_heads, module.head_v_dim
+    form = DeltaNetForm(*sizes, is_grouped=hasattr(module, "in_proj_qkvz"))
+    members = {*module._parameters, *module._buffers, *module._modules}
+    if (
+        members != {*form.projections, "conv1d", "A_log", "dt_bias", "norm", "out_proj"}
+        or not isinstance(module.norm, FusedGatedRmsNorm)
+        or form.k_dim > _MAX_K_DIM
+        or form.v_dim > _MAX_V_DIM
+    ):
+        return None
+    layer = _with_small_projections(module, form.projections, conv1d=module.conv1d)
+    layer.A_log, layer.dt_bias = _normal(form.v_heads) - 1, _normal(form.v_heads)
+    layer.norm = functools.partial(_gated_norm, module.norm.form, _normal(form.v_dim))
+    layer.out_proj = torch.neg  # any function shows that it is called, and on what
+    return form if _mixes_tokens_as(layer, functools.partial(_delta_net, form, layer)) else None
+
+
+def _delta_net(form: DeltaNetForm, layer: Any, x: torch.Tensor) -> torch.Tensor:
+    qkv, z, b, a = form.project(layer, x)
+    q, k, v = form.heads(torch.nn.functional.silu(_convolved(layer.conv1d, qkv)))
+    q, k = (each * (each.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for each in (q, k))
+    q, k = (each.repeat_interleave(form.v_heads // form.k_heads, 2)[..., None, :] for each in (q, k))
+    decay = (-layer.A_log.exp() * torch.nn.functional.softplus(a + layer.dt_bias)).exp()[..., None, None]
+    beta, v = b.sigmoid()[..., None, None], v[..., None, :]
+    state, y = torch.zeros(len(x), form.v_heads, form.k_dim, form.v_dim), []
+    for t in range(x.shape[1]):
+        state *= decay[:, t]
+        state.addcmul_(k[:, t].mT, beta[:, t] * (v[:, t] - k[:, t] @ state))
+        y.append(q[:, t] @ state * form.k_dim**-0.5)
+    heads = torch.cat(y, 2).transpose(1, 2)
+    return layer.out_proj(layer.norm(heads, z.view(heads.shape)).flatten(2))
+
+
+def _convolved(conv: Any, x: torch.Tensor) -> torch.Tensor:
+    width = conv.weight.shape[-1]
+    windows = torch.nn.functional.pad(x, (0, 0, width - 1, 0)).unfold(1, width, 1)
+    return (windows * conv.weight[:, 0]).sum(-1) + (0 if conv.bias is None else conv.bias)
+
+
+def _with_small_projections(module: Any, widths: dict[str, int], **convolutions: Any) -> Any:
+    """A copy with a tiny hidden size, random projections and convolutions, and no other weights."""
+    layer = copy.copy(module)
+    vars(layer).pop("forward", None)
+    vars(layer).update(training=False, layer_idx=0, _parameters={}, _modules={})
+    for name, width in widths.items():
+        setattr(layer, name, torch.nn.Linear(_PROBE_HIDDEN_SIZE, width, bias=False, dtype=torch.float32))
+    for name, conv in convolutions.items():
+        drawn = {key: _normal(*parameter.shape) for key, parameter in conv.named_parameters()}
+        setattr(layer, name, _with_weights(conv, **drawn))
+        if conv.weight.shape[-1] not in _CONV_WIDTHS:
+            raise ValueError("our convolution does not take this width")
+    return layer
+
+
+def _mixes_tokens_as(layer: Any, formula: Callable[[torch.Tensor], torch.Tensor]) -> bool:
+    """Through a cache go a padded prompt, two more tokens, and then one token of each magnitude."""
+    if list(inspect.signature(type(layer).forward).parameters)[1:] != _MIXER_ARGUMENTS:
+        return False
+    prompt, mask = _normal(1, 5, _PROBE_HIDDEN_SIZE), torch.tensor([[0, 1, 1, 1, 1]])
+    later = [_normal(1, 2, _PROBE_HIDDEN_SIZE), *(_normal(1, 1, _PROBE_HIDDEN_SIZE) * m for m in _MAGNITUDES)]
+    cache = Cache(layers=[LinearAttentionLayer()])
+    results = [layer.forward(prompt.clone(), cache, mask), *(layer.forward(x.clone(), cache) for x in later)]
+    expected = formula(torch.cat([prompt * mask[..., None], *later], 1))
+    return all(map(_agree, results, expected.split([each.shape[1] for each in results], 1)))
 
 
 @_probe

@@ -9,7 +9,13 @@ import torch
 import ptxgen
 from ptxgen import FORMATS, UsageError, Weight
 from ptxgen.integrations.transformers import recognition
-from ptxgen.integrations.transformers.modules import FusedExperts, FusedRmsNorm, QuantizedExperts
+from ptxgen.integrations.transformers.linear_attention import FusedGatedDeltaNet
+from ptxgen.integrations.transformers.modules import (
+    FusedExperts,
+    FusedGatedRmsNorm,
+    FusedRmsNorm,
+    QuantizedExperts,
+)
 
 _HOOKS = [name for name in vars(torch.nn.Module()) if name.startswith("_forward")]
 _FALLBACK_FORMAT = "q8_0"
@@ -41,17 +47,24 @@ def require_whole_weights(model: torch.nn.Module) -> None:
 
 
 def fuse(model: torch.nn.Module) -> None:
-    """Swap in our norms, and our kernels for experts of floats."""
+    """Swap in our norms, linear attention and experts of floats. Children go before their parents."""
     left = []
-    for name, module in list(model.named_modules(remove_duplicate=False)):
+    for name, module in reversed(list(model.named_modules(remove_duplicate=False))):
         if recognition.looks_like_rms_norm(module):
             if norm := recognition.norm_form(module):
                 replace(model, name, FusedRmsNorm(module.weight, norm))
+            elif gated := recognition.gated_norm_form(module):
+                replace(model, name, FusedGatedRmsNorm(module.weight, gated))
             elif list(module.parameters()):
                 left.append(module)
         elif recognition.looks_like_experts(module):
             if experts := recognition.experts_form(module):
                 replace(model, name, FusedExperts(module, experts))
+            else:
+                left.append(module)
+        elif recognition.looks_like_delta_net(module):
+            if delta_net := recognition.delta_net_form(module):
+                replace(model, name, FusedGatedDeltaNet(module, delta_net))
             else:
                 left.append(module)
     warn_of(left, "compute something that ptxgen does not recognise, so they stay as they are")

@@ -25,7 +25,23 @@ SIZES = {
 }
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 WINDOWS = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+SHARED_EXPERT = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
 MODELS = {
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | SHARED_EXPERT,
+    "qwen3_next": DELTA_NET | SHARED_EXPERT,
     "llama": {},
     "qwen3_moe": EXPERTS | {"moe_intermediate_size": 32},
     "gpt_oss": EXPERTS | WINDOWS,
