@@ -139,6 +139,8 @@ def _planned(path: str, targets: tuple[str, ...], options: dict[str, Any]) -> tu
     from ptxgen import llm
 
     plan = llm.Plan(llm.load(path), **options)
+    if "context" not in options and "rope_factors_long.weight" in plan.model.tensors:
+        remark("LongRoPE's factors are those for the model's whole context. For a short one, give --context.")
     requests = for_targets(list(plan.kernels.values()), targets, "cuda")
     # The steps are the same on every target, but the kernels' configurations may differ.
     plans = {target: llm.Plan(plan.model, target, **options) for target in {r.target for r in requests}}

@@ -52,6 +52,7 @@ _PRE_TOKENIZERS = {
     **dict.fromkeys(("llama-bpe", "llama-v3", "llama3"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
     "qwen35": _PreTokenizer((_words(r"\p{N}", r"\p{L}\p{M}"),)),
+    "dbrx": _PreTokenizer(_LLAMA3.patterns),
     "glm4": _LLAMA3._replace(adds_bos=False),
     "gpt-4o": _PreTokenizer((_cased_words(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"),)),
     "tekken": _PreTokenizer((_cased_words(r"\p{N}"),), ignore_merges=True, adds_bos=True),

@@ -16,7 +16,7 @@ from ptxgen.llm.model import Model
 from ptxgen.llm.plan import CHUNK, Plan
 from ptxgen.llm.trace import PlanStep, Ref, sized
 
-_MAX_CHUNK, _MAX_SCRATCH_BYTES = 4096, 200e6
+_MAX_CHUNK, _MAX_SCRATCH_BYTES = 4096, 380e6
 
 
 @dataclass(frozen=True)
@@ -131,6 +131,8 @@ class Decoder:
 
     def _prepare(self, tokens: Sequence[int]) -> None:
         """Check that these can come next, and clear the recurrent states for a new sequence."""
+        if not 0 <= self.position <= self._furthest:
+            raise UsageError(f"the position is {self.position}, but {self._furthest} tokens were added.")
         if self.position and self.position < self._furthest - self.plan.rewind:
             raise UsageError(
                 f"this model's windows or states can go back {self.plan.rewind} tokens from "
@@ -196,8 +198,8 @@ class Decoder:
 
 
 def _fitting_chunk(plan: Plan) -> int:
-    """Larger chunks are faster, above all with experts. The GEMMs' workspaces about double the buffers."""
-    token_bytes, chunk = sum(b.nbytes(1, 0) for b in plan.buffers.values() if b.shape[0] == "rows"), CHUNK
-    while chunk < min(plan.context, _MAX_CHUNK) and 2 * chunk * token_bytes <= _MAX_SCRATCH_BYTES:
+    """Larger chunks are faster, above all with experts."""
+    chunk = plan.chunk
+    while chunk < min(plan.context, _MAX_CHUNK) and 2 * chunk * plan.token_bytes <= _MAX_SCRATCH_BYTES:
         chunk *= 2
     return chunk

@@ -17,6 +17,7 @@ _NO_EFFECT = {
     "tensor_data_layout",
     "attention.layer_norm_epsilon",
     "expert_used_count",
+    "expert_shared_feed_forward_length",
     "expert_group_count",
     "expert_group_used_count",
     "rope.freq_base_swa",

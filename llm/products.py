@@ -14,7 +14,6 @@ from ptxgen.llm.trace import Ref, Trace
 SWIGLU, GEGLU = "silu({gate}) * {up}", "gelu({gate}) * {up}"
 
 _PLAIN = ("f32", "f16", "bf16")
-_KINDS = {"bias": "PerColumn", "gate_bias": "PerColumn", "up_bias": "PerColumn", "gain": "PerRow"}
 
 
 class Matrix(NamedTuple):
@@ -76,9 +75,9 @@ class Products(Trace):
         self.step(role, "Elementwise", {"x": x, **more, "y": y}, epilogue=epilogue, **options)
         return y
 
-    def type_for(self, w: Matrix) -> str:
+    def type_for(self, w: Matrix, may_be_large: bool = False) -> str:
         """The type of x that suits these weights best. On tensor cores, plain ones need their own."""
-        return w.w.dtype if self._takes_gemm(w) else self.dtype
+        return w.w.dtype if self._takes_gemm(w) and not (may_be_large and w.w.dtype == "f16") else self.dtype
 
     def _takes_gemm(self, w: Matrix) -> bool:
         return self.dtype != "f32" and w.w.dtype in _PLAIN
@@ -130,6 +129,9 @@ class Products(Trace):
         w, role = ws[0].w, ws[0].role.replace("gate", "gate_up") if len(ws) > 1 else ws[0].role
         arrays = {name: value for name, value in routing.items() if isinstance(value, Ref)}
         options = {name: value for name, value in routing.items() if name not in arrays}
+        if isinstance(x, Ref) and self._takes_gemm(ws[0]) and w.dtype == "f16" != x.dtype:
+            x, scales = self._scaled_to_f16(x)
+            formula, inputs = formula.replace("acc", "acc * gain_of_x"), inputs | {"gain_of_x": scales}
         options |= {"n": w.size(-2), "k": w.size(), "epilogue": _epilogue(formula, inputs, y)}
         if isinstance(x, Normed) and self.is_decode and not (x.made or routing):
             arrays, x = {"gamma": x.gamma}, x.x
@@ -152,6 +154,18 @@ class Products(Trace):
         self.step(f"{'gemv' if self.is_decode else 'gemm'}-{role}-{w.dtype}", variant, arrays, **options)
         return y
 
+    def _scaled_to_f16(self, x: Ref) -> tuple[Ref, Ref]:
+        """Each row gets a power of two, so that none overflows."""
+        *leading, k = map(int, x.whole[1:])
+        codes, scales = (
+            self.scratch("scaled", *leading, k, dtype="f16"),
+            self.scratch("scales", *leading, 1, dtype="f32"),
+        )
+        self.step(
+            "narrow", "Quantize", {"x": x, "codes": codes, "scales": scales}, k=k, to="f16", dtype=x.dtype
+        )
+        return codes, scales
+
     def gated(self, h: Normed, gate: Matrix, up: Matrix, y: Ref, activation: str, **routing: Any) -> Ref:
         """It takes two launches if the matrices' formats differ, and on the plain GEMM."""
         if gate.w.dtype == up.w.dtype and (routing or not self._takes_gemm(gate)):
@@ -168,7 +182,7 @@ class Products(Trace):
             f"ffn_up{kind}", h.size(), **{f"ffn_gate{kind}": width, f"ffn_up{kind}": width}
         )
         down = self.matrix(f"ffn_down{kind}", h.size(), width)
-        y = self.scratch("gated", width, dtype=self.type_for(down))
+        y = self.scratch("gated", width, dtype=self.type_for(down, may_be_large=True))
         return self.gated(h, gate, up, y, activation), down
 
     def route(self, h: Normed, bias: Ref | None = None, **options: Any) -> tuple[Ref, Ref]:
@@ -214,7 +228,7 @@ class Products(Trace):
         sorting = {"ids": ids, "offsets": offsets, "indices": indices, "places": places}
         self.step("sort", "ExpertSort", sorting, experts=experts, top_k=top_k, warps=32)
         routing = {"offsets": offsets, "m": self.rows * top_k}
-        hidden = self.scratch("sorted_hidden", top_k, width, dtype=self.type_for(down))
+        hidden = self.scratch("sorted_hidden", top_k, width, dtype=self.type_for(down, may_be_large=True))
         self.gated(h, gate, up, hidden, activation, routing="indexed", indices=indices, **routing)
         results = self.scratch("sorted", top_k, h.size(), dtype="f32")
         self.product(hidden, [down], results, down.term, {"bias": down.bias}, routing="contiguous", **routing)
@@ -227,5 +241,6 @@ def _role(name: str) -> str:
 
 
 def _epilogue(formula: str, inputs: dict[str, Any], y: Ref) -> str:
-    declared = [f"{name}: {_KINDS.get(name, 'Tensor')}[{ref.dtype}]; " for name, ref in inputs.items() if ref]
+    kinds = {n: "PerColumn" if "bias" in n else "PerRow" if "gain" in n else "Tensor" for n in inputs}
+    declared = [f"{name}: {kinds[name]}[{ref.dtype}]; " for name, ref in inputs.items() if ref]
     return f"{''.join(declared)}cast({formula}, {y.dtype})"

@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3, and GLM-4.7-Flash: MLA, and after a few dense layers, experts beside a shared one."""
+"""DeepSeek-V3 and GLM-4.7-Flash: MLA, and after a few dense layers, experts beside a shared one."""
 
 import numpy as np
 
@@ -13,6 +13,10 @@ _SCORING = {1: "softmax", 2: "sigmoid"}
 
 def forward(t: Layers) -> None:
     keys, width = t.keys, t.keys.size("expert_feed_forward_length")
+    if t.has("blk.0.attn_kv_b.weight") and not t.has("blk.0.attn_k_b.weight"):
+        raise UsageError(
+            "the model's attn_kv_b is not supported. Today's converter splits it, so convert again."
+        )
     rope, x = scaled_rope(t, keys.size("rope.dimension_count")), t.embedding()
     for i in t.blocks():
         t.add(x, *_latent_attention(t, t.norm(x, "attn_norm"), rope))
@@ -28,12 +32,14 @@ def forward(t: Layers) -> None:
 
 
 def _route(t: Layers, h: Normed) -> tuple[Ref, Ref]:
-    keys, groups = t.keys, t.keys.count("expert_group_count") or 1
+    # DeepSeek-V3 was converted before GGUF had keys for its groups.
+    keys, is_v3 = t.keys, (t.model.layers, t.keys.size("expert_count")) == (61, 256)
+    groups = keys.count("expert_group_count") or (8 if is_v3 else 1)
     bias = t.floats("exp_probs_b.bias", keys.size("expert_count")) if t.has("exp_probs_b.bias") else None
     scoring = _SCORING[keys.one_of("expert_gating_func", 2 if bias else 1, *_SCORING)]
     if groups > 1 and scoring == "softmax":
         raise UsageError("the model's expert_group_count is supported only with sigmoid scores.")
-    top_groups = keys.size("expert_group_used_count") if groups > 1 else 1
+    top_groups = keys.size("expert_group_used_count", 4 if is_v3 else None) if groups > 1 else 1
     normalize = keys.one_of("expert_weights_norm", False, True)
     return t.route(h, bias, scoring=scoring, normalize=normalize, groups=groups, top_groups=top_groups)
 

@@ -84,6 +84,11 @@ def test_a_windowed_layer_keeps_only_its_window_and_a_chunk():
     assert [buffers[f"blk.{i}.k_cache"].shape for i in (0, 1)] == [(1, 2, 128, 16), (1, 2, "context", 16)]
 
 
+@pytest.mark.slow
+def test_a_chunk_across_the_end_of_a_ring_in_the_simulator():
+    assert error("phi3", Decoder(model_of("phi3"), 200, Simulator(2), 70, "bf16"), 139, 140) < LIMITS["bf16"]
+
+
 def test_a_ring_can_go_back_by_a_chunk():
     decoder = Decoder(model_of("gpt-oss"), 200, "reference", chunk=104)
     decoder.prefill(TOKENS[:96] + TOKENS[:104])

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 
@@ -98,3 +100,21 @@ def test_too_little_memory_says_how_much_is_needed():
 
     with pytest.raises(ptxgen.DeviceError, match=r"weights \(.* GB\) and KV cache \(.* GB\).*out of memory"):
         Decoder(random_model(), 8, Full())
+
+
+@pytest.mark.parametrize("position", [-2, 5])
+def test_a_position_that_was_never_reached_is_refused(decoder, position):
+    decoded(decoder, TOKENS[:4], prefilled=3)
+    decoder.position = position
+    with pytest.raises(ptxgen.UsageError, match="4 tokens were added"):
+        decoder.step(1)
+
+
+@pytest.mark.parametrize("where", ["reference", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_hidden_layer_may_exceed_f16_beside_f16_weights(where):
+    model = random_model(formats=("f16",))
+    up = model.tensors["blk.0.ffn_up.weight"]
+    model.tensors["blk.0.ffn_up.weight"] = Tensor("f16", up.shape, up.data * np.float16(2**15))
+    with mock.patch("ptxgen.llm.backends._MAX_DECODED_BYTES", 0):
+        got = decoded(Decoder(model, 6, where, 4, "bf16"), TOKENS[:6], prefilled=4)
+    assert divergence(forward(model, TOKENS[:6])[4:], got) < 1e-3
