@@ -8,8 +8,7 @@ import torch
 
 import ptxgen
 from ptxgen import FORMATS, UsageError, Weight
-from ptxgen.integrations.transformers import recognition
-from ptxgen.integrations.transformers.linear_attention import FusedGatedDeltaNet
+from ptxgen.integrations.transformers import mixer_recognition, recognition
 from ptxgen.integrations.transformers.modules import (
     FusedExperts,
     FusedGatedRmsNorm,
@@ -62,9 +61,9 @@ def fuse(model: torch.nn.Module) -> None:
                 replace(model, name, FusedExperts(module, experts))
             else:
                 left.append(module)
-        elif recognition.looks_like_delta_net(module):
-            if delta_net := recognition.delta_net_form(module):
-                replace(model, name, FusedGatedDeltaNet(module, delta_net))
+        elif mixer_recognition.looks_like_mixer(module):
+            if mixer := mixer_recognition.fused_mixer(module):
+                replace(model, name, mixer)
             else:
                 left.append(module)
     warn_of(left, "compute something that ptxgen does not recognise, so they stay as they are")

@@ -65,6 +65,13 @@ def test_hybrids_give_transformers_own_logits(name, where):
     torch.testing.assert_close(model.state_dict(), floats.state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_lfm2_gives_transformers_own_logits(has_bias, where):
+    model = accelerated(floats := plain("lfm2", where, conv_bias=has_bias))
+    assert "FusedShortConv" in kinds(model) and list(model.state_dict()) == list(floats.state_dict())
+    assert_generates_alike(model, floats, mask=SHORT, steps=4)
+
+
 def test_padding_changes_nothing(where):
     model, inputs = accelerated(hybrid(QWEN, where, **ONE_LAYER)), batch([[0, 0, 1, 1, 1, 0]], where)
     inputs["input_ids"] += 1 - inputs["attention_mask"]  # token 0's embedding is zeros already
@@ -72,8 +79,9 @@ def test_padding_changes_nothing(where):
     assert_close(model(**inputs, use_cache=False).logits[:, 2:5], alone)
 
 
-def test_beam_search(where):
-    model, inputs = accelerated(floats := hybrid(QWEN, where)), batch(SHORT[1:], where)
+@pytest.mark.parametrize("name", [QWEN, "lfm2"])
+def test_beam_search(name, where):
+    model, inputs = accelerated(floats := hybrid(name, where)), batch(SHORT[1:], where)
     options = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 4, "do_sample": False}
     options |= {"return_dict_in_generate": True, "output_scores": True}
     got, expected = (each.generate(**inputs, **options) for each in (model, floats))
@@ -82,9 +90,11 @@ def test_beam_search(where):
     assert_close(torch.stack(got.scores), torch.stack(expected.scores))
 
 
-def test_speculative_decoding(where):
+def test_speculative_decoding(where, monkeypatch):
     """The prompt holds every token, so that each step finds a draft, and has to take some of it back."""
-    model = accelerated(floats := hybrid(QWEN, where, vocab_size=4))
+    model, taken_back = accelerated(floats := hybrid(QWEN, where, vocab_size=4)), []
+    crop = transformers.Cache.crop
+    monkeypatch.setattr(transformers.Cache, "crop", lambda self, n: taken_back.append(n) or crop(self, n))
     ids = torch.tensor([[1, 2, 3, 0, 2, 1, 3]], device=where)
     options = {"attention_mask": torch.ones_like(ids), "max_new_tokens": 4, "do_sample": False}
     options |= {"return_dict_in_generate": True, "output_logits": True}
@@ -92,7 +102,7 @@ def test_speculative_decoding(where):
         model.generate(ids, prompt_lookup_num_tokens=2, **options),
         floats.generate(ids, **options),
     )
-    assert torch.equal(got.sequences, expected.sequences)
+    assert any(taken_back) and torch.equal(got.sequences, expected.sequences)
     assert_close(torch.stack(got.logits), torch.stack(expected.logits))
 
 
@@ -182,7 +192,7 @@ def test_bf16_takes_the_chunked_kernel_and_keeps_its_state_in_f32(name, where):
     assert_close(got[:, -1], expected[:, -1], 0.03)
 
 
-@pytest.mark.parametrize("name", [QWEN, NEXT])
+@pytest.mark.parametrize("name", [QWEN, NEXT, "lfm2"])
 def test_generate_compiles_a_hybrids_steps_whole(name, where):
     model = accelerated(floats := hybrid(name, where))
     options = {} if where == "cuda" else {"backend": "aot_eager", "mode": None}
@@ -193,7 +203,9 @@ def test_generate_compiles_a_hybrids_steps_whole(name, where):
     assert hasattr(model, "_compiled_call")
 
 
-@pytest.mark.parametrize(("name", "weights"), [("qwen3_5_moe_text", None), (QWEN, "q8_0"), (NEXT, "q8_0")])
+@pytest.mark.parametrize(
+    ("name", "weights"), [("qwen3_5_moe_text", None), (QWEN, "q8_0"), (NEXT, None), ("lfm2", None)]
+)
 def test_a_saved_hybrid_comes_back_the_same(name, weights, where, tmp_path):
     model = accelerated(floats := hybrid(name, where, initializer_range=0.15))
     ours.accelerate(model, weights).save_pretrained(tmp_path)
@@ -201,7 +213,7 @@ def test_a_saved_hybrid_comes_back_the_same(name, weights, where, tmp_path):
         tmp_path, device_map=DEVICE_MAPS[where], output_loading_info=True
     )
     assert not any(report.values())
-    assert repr(loaded) == repr(model) and "FusedGatedDeltaNet" in kinds(loaded)
+    assert repr(loaded) == repr(model) and kinds(loaded) & {"FusedGatedDeltaNet", "FusedShortConv"}
     torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
     assert_generates_alike(loaded, decoded(model, floats), 2 * ROUNDED if weights else 1e-4, SHORT[1:], 2)
 
@@ -277,11 +289,36 @@ def test_a_delta_net_with_other_maths_stays(maths, monkeypatch):
     assert model.model.layers[0].linear_attn is layer
 
 
+def test_a_short_convolution_with_other_maths_stays(monkeypatch):
+    model = plain("lfm2")
+    forward_with(lambda x, cache, mask: (x.clamp(-1e4, 1e4), cache, mask))(
+        monkeypatch, model.model.layers[0].conv
+    )
+    with pytest.warns(UserWarning, match="Lfm2ShortConv compute something"):
+        assert "FusedShortConv" not in kinds(ours.accelerate(model))
+
+
 @pytest.mark.parametrize("sizes", [{"linear_conv_kernel_dim": 9}, {"linear_key_head_dim": 272}])
 def test_a_delta_net_past_our_kernels_limits_stays(sizes, where):
     with pytest.warns(UserWarning, match="Qwen3_5GatedDeltaNet compute something"):
         model = accelerated(floats := hybrid(QWEN, where, **sizes))
     assert_same_logits(model, floats)
+
+
+MAMBA = {"attn_layer_indices": [1], "mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 16}
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "left"),
+    [
+        ("bamba", MAMBA, "BambaRMSNormGated"),
+        ("olmo_hybrid", transformers_models.DELTA_NET, "OlmoHybridGatedDeltaNet"),
+    ],
+)
+def test_other_hybrids_keep_their_own_recurrence(name, options, left, where):
+    with pytest.warns(UserWarning, match=f"of type {left} compute something"):
+        model = accelerated(floats := hybrid(name, where, **options))
+    assert_generates_alike(model, floats, mask=SHORT, steps=2)
 
 
 def test_packed_sequences_and_training_are_refused():

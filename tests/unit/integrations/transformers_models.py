@@ -42,6 +42,7 @@ MODELS = {
     "qwen3_5_text": DELTA_NET,
     "qwen3_5_moe_text": DELTA_NET | SHARED_EXPERT,
     "qwen3_next": DELTA_NET | SHARED_EXPERT,
+    "lfm2": {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "llama": {},
     "qwen3_moe": EXPERTS | {"moe_intermediate_size": 32},
     "gpt_oss": EXPERTS | WINDOWS,

@@ -1,6 +1,6 @@
-"""The module that stands in for transformers' Gated DeltaNet.
+"""The modules that stand in for transformers' Gated DeltaNet and LFM2's short convolution.
 
-Its states live in transformers' own cache, which can therefore reorder, reset and crop them.
+Their states live in transformers' own cache, which can therefore reorder, reset and crop them.
 """
 
 from typing import Any, NamedTuple
@@ -131,6 +131,24 @@ class FusedGatedDeltaNet(torch.nn.Module):  # type: ignore[misc]
         return "keys={} x {}, values={} x {}".format(*self.form)
 
 
+class FusedShortConv(torch.nn.Module):  # type: ignore[misc]
+    """out_proj(c · conv(b · x)), where in_proj gives b, c and x."""
+
+    def __init__(self, layer: torch.nn.Module) -> None:
+        super().__init__()
+        self.layer_idx = layer.layer_idx
+        for name, child in layer.named_children():
+            self.add_module(name, child)
+
+    def forward(
+        self, hidden_states: torch.Tensor, cache: Any = None, attention_mask: Any = None, **others: Any
+    ) -> torch.Tensor:
+        refuse_training(self, hidden_states)
+        cache = others.get("past_key_values", cache)  # its former name, which transformers still takes
+        b, c, x = self.in_proj(_unpadded(hidden_states, attention_mask, others)).chunk(3, -1)
+        return self.out_proj(c * _convolve(self.conv, b * x, cache, self.layer_idx, None))
+
+
 def _unpadded(x: torch.Tensor, mask: torch.Tensor | None, others: dict[str, Any]) -> torch.Tensor:
     """As in transformers, padding becomes zeros, which leave a state of zeros as it is."""
     if given := [name for name in ("cu_seq_lens_q", "seq_idx") if others.get(name) is not None]:
@@ -157,9 +175,12 @@ def _convolve(conv: Any, x: torch.Tensor, cache: Any, layer: int, activation: st
     """transformers' own layers cache one token more than they need. Each side can go on from the other's."""
     batch, _, channels = x.shape
     taps, length = conv.weight[:, 0], conv.weight.shape[-1] - 1
-    window = x.new_zeros((batch, channels, length))
-    if cache is not None:
-        if (earlier := cache.get_conv_state(layer)) is not None:
-            window[..., -earlier.shape[-1] :] = earlier[..., -length:]
-        cache.update_conv_state(x.mT, layer, conv_kernel_size=length)
+    if (window := _window_in_place(conv, x, cache, layer)) is not None:
+        cache.increase_count(layer, 0)
+    else:
+        window = x.new_zeros((batch, channels, length))
+        if cache is not None:
+            if (earlier := cache.get_conv_state(layer)) is not None:
+                window[..., -earlier.shape[-1] :] = earlier[..., -length:]
+            cache.update_conv_state(x.mT, layer, conv_kernel_size=length)
     return _OPS.causal_conv1d(x.flatten(0, 1), taps, window, conv.bias, activation, _offsets(x)).view(x.shape)
