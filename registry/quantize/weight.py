@@ -140,6 +140,22 @@ class Weight:
             placement_of(matrix)
         )
 
+    @staticmethod
+    def concatenate(parts: Sequence[Weight], *, alternate: bool = False) -> Weight:
+        """The rows of several weights of one kind as one, such as Q, K and V. Nothing is quantised again.
+
+        With `alternate` the parts take turns row by row, which is how a gated epilogue wants gate and up.
+        The result lies where the first part does.
+        """
+        if not isinstance(parts, list | tuple) or not parts or any(type(w) is not Weight for w in parts):
+            raise UsageError("concatenate takes a list of Weights.")
+        shapes = {w.shape if alternate else (*w.shape[:-2], w.shape[-1]) for w in parts}
+        if len(shapes) > 1 or len({_kind(w._stored.scheme) for w in parts}) > 1:
+            differ = "nothing" if alternate else "their count of rows alone"
+            raise UsageError(f"the parts may differ in {differ}, but are {list(parts)!r:.300}.")
+        joined = _joined([w._stored.to_host() for w in parts], alternate)
+        return weight_of(joined).to(placement_of(parts[0]._stored.w))
+
     @property
     def shape(self) -> tuple[int, ...]:
         """`(n, k)`, or `(experts, n, k)`."""
@@ -283,6 +299,49 @@ def stacked(experts: Sequence[Stored]) -> Stored:
             join = np.concatenate if name == "tensor_scale" else np.stack
             columns[name] = join([neutral if array is None else array for array in arrays])
     return Stored(scheme_of(replace(layer, experts=len(experts))), **columns)
+
+
+def _kind(scheme: str) -> object:
+    """What the parts of one matrix must share. A symmetric part is one whose zero points are all 0."""
+    layer = layer_in(scheme)
+    if layer is None:
+        return scheme
+    zeros = "none" if layer.zeros == "int8" else layer.zeros
+    return replace(layer, n=1, block=1, zeros=zeros, modest_scales=False)
+
+
+def _joined(parts: Sequence[Stored], alternate: bool) -> Stored:
+    """Weights of one kind on the host, as one matrix with all their rows."""
+    first, counts = parts[0], [part.w.shape[-2] for part in parts]
+    for name, what in (("order", "act-order"), ("tensor_scale", "tensor_scale")):
+        if not all(np.array_equal(getattr(part, name), getattr(first, name)) for part in parts):
+            raise UsageError(f"one matrix has one {what}, but these parts differ in theirs.")
+
+    def join(arrays: Sequence[Array], axis: int) -> Array:
+        if not alternate:
+            return np.concatenate(arrays, axis)
+        shape = list(arrays[0].shape)
+        shape[axis] = sum(counts)
+        return np.stack(arrays, axis).reshape(shape)
+
+    def table(name: str, length: int) -> Array | None:
+        """Its last axis has an entry for each row, and then padding. A part without one gets zeros."""
+        tables = [getattr(part, name) for part in parts]
+        if (model := next((each for each in tables if each is not None), None)) is None:
+            return None
+        filled = [
+            np.zeros((*model.shape[:-1], n), model.dtype) if each is None else each[..., :n]
+            for each, n in zip(tables, counts, strict=True)
+        ]
+        return np.pad(join(filled, -1), [*[(0, 0)] * (model.ndim - 1), (0, length - sum(counts))])
+
+    stored = first._replace(w=join([part.w for part in parts], -2))
+    if not (layers := [layer for part in parts if (layer := layer_in(part.scheme))]):
+        return stored
+    layer = next((each for each in layers if each.zeros != "none"), layers[0])
+    layer = replace(layer, n=sum(counts), block=1, modest_scales=all(each.modest_scales for each in layers))
+    tables = {name: table(name, layer.padded_n) for name in ("scales", "zeros")}
+    return stored._replace(scheme=scheme_of(layer), bias=table("bias", layer.n), **tables)
 
 
 def _padded(stored: Stored, k: int) -> Stored:

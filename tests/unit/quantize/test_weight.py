@@ -15,7 +15,7 @@ MATRIX = normal(N, K) / 50
 
 def test_its_public_names():
     assert {name for name in dir(weight("q4_k")) if name[0] != "_"} == {
-        *("from_checkpoint", "quantize", "shape", "activations", "nbytes", "dequantize", "to")
+        *("from_checkpoint", "quantize", "concatenate", "shape", "activations", "nbytes", "dequantize", "to")
     }
 
 
@@ -246,3 +246,40 @@ def test_an_unknown_activation_scheme_is_refused():
     config = {"quant_method": "fp8", "activation_scheme": "dynamc", "weight_block_size": [128, 128]}
     with pytest.raises(UsageError, match="activation_scheme is dynamic or static, not 'dynamc'"):
         Weight.from_checkpoint(FP8_BLOCKS, config)
+
+
+@pytest.mark.parametrize("alternate", [False, True])
+@pytest.mark.parametrize("experts", [(), (2,)])
+@pytest.mark.parametrize("kind", ["q4_k", "awq", "fp8", "mxfp4"])
+def test_concatenated_weights_have_the_rows_of_their_parts(kind, experts, alternate):
+    parts = [weight(kind, *experts, n, K, seed=i) for i, n in enumerate((20, 20 if alternate else 8))]
+    matrices = [part.dequantize() for part in parts]
+    expected = np.stack(matrices, -2).reshape(*experts, -1, K) if alternate else np.concatenate(matrices, -2)
+    assert np.array_equal(Weight.concatenate(parts, alternate=alternate).dequantize(), expected)
+
+
+def test_concatenated_checkpoints_keep_their_order_and_get_the_zero_points_and_biases_that_they_lack(device):
+    first, x = gptq(8)[0], normal(2, K, dtype=np.float16)
+    symmetric = first | {"qzeros": np.full_like(first["qzeros"], 0x88888888 - 2**32), "bias": normal(8)}
+    parts = [Weight.from_checkpoint(tensors, GPTQ) for tensors in (symmetric, first)]
+    expected = x @ np.concatenate([part.dequantize() for part in parts]).T
+    expected[:, :8] += symmetric["bias"]
+    got = ops.linear(x, Weight.concatenate(parts), out_dtype="f32", device=device)
+    assert np.allclose(got, expected, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("parts", "alternate", "message"),
+    [
+        ([("q4_k", 8, K), ("q8_0", 8, K)], False, "may differ in their count of rows alone"),
+        ([("awq", 8, K), ("w4a16", 8, K)], False, "may differ in their count of rows alone"),
+        ([("q4_k", 8, K), ("q4_k", 8, 2 * K)], False, "may differ in their count of rows alone"),
+        ([("q4_k", 8, K), ("q4_k", 16, K)], True, "may differ in nothing"),
+        ([("act_order", 8, K), ("act_order", 8, K)], False, "one act-order"),
+        ([("nvfp4", 8, K), ("nvfp4", 8, K)], False, "one tensor_scale"),
+        ([], False, "a list of Weights"),
+    ],
+)
+def test_unlike_weights_are_not_concatenated(parts, alternate, message):
+    with pytest.raises(UsageError, match=message):
+        Weight.concatenate([weight(*part, seed=i) for i, part in enumerate(parts)], alternate=alternate)
