@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 import ptxgen
-from benchmarks.gguf_writer import write_gguf
+from benchmarks.gguf_writer import finer_format, random_matrix, write_gguf
 from benchmarks.harness import Contender, Table, run_sections, time_interleaved
 from benchmarks.llama_cpp_peer import LlamaCppDecoder
 from ptxgen import llm
@@ -27,39 +27,28 @@ NEW_TOKENS, PROMPT, LONG_PROMPT = 128, 512, 4096
 CONTEXT = LONG_PROMPT + NEW_TOKENS + 1
 CACHED_TOKEN_BYTES = LAYERS * 2 * KV * 2
 TOKENS = np.random.default_rng(0).integers(VOCABULARY, size=CONTEXT).tolist()
-_DISTINCT_BLOCKS = 4096
-
-
-@functools.cache
-def _matrix(name: str, n: int, k: int) -> llm.Tensor:
-    rng, format = np.random.default_rng([n, k]), ptxgen.FORMATS[name]
-    blocks = format.encode(rng.standard_normal((_DISTINCT_BLOCKS, format.block)) / np.sqrt(k))
-    picks = rng.integers(_DISTINCT_BLOCKS, size=n * k // format.block)
-    return llm.Tensor(name, (n, k), blocks.take(picks, axis=0).reshape(n, -1))
 
 
 @functools.cache
 def model_file() -> Path:
     ones = llm.Tensor("f32", (HIDDEN,), np.ones(HIDDEN, np.float32))
     tensors = {
-        "token_embd.weight": _matrix("q4_k", VOCABULARY, HIDDEN),
+        "token_embd.weight": random_matrix("q4_k", VOCABULARY, HIDDEN),
         "output_norm.weight": ones,
-        "output.weight": _matrix("q6_k", VOCABULARY, HIDDEN),
+        "output.weight": random_matrix("q6_k", VOCABULARY, HIDDEN),
     }
-    eighth = LAYERS // 8
     for i in range(LAYERS):
-        # Q4_K_M spends more bits on the first and last eighth of the layers, and on every third between.
-        finer = "q6_k" if not eighth <= i < LAYERS - eighth or (i - eighth) % 3 == 2 else "q4_k"
+        finer = finer_format(i, LAYERS)
         layer = {
             "attn_norm": ones,
-            "attn_q": _matrix("q4_k", HIDDEN, HIDDEN),
-            "attn_k": _matrix("q4_k", KV, HIDDEN),
-            "attn_v": _matrix(finer, KV, HIDDEN),
-            "attn_output": _matrix("q4_k", HIDDEN, HIDDEN),
+            "attn_q": random_matrix("q4_k", HIDDEN, HIDDEN),
+            "attn_k": random_matrix("q4_k", KV, HIDDEN),
+            "attn_v": random_matrix(finer, KV, HIDDEN),
+            "attn_output": random_matrix("q4_k", HIDDEN, HIDDEN),
             "ffn_norm": ones,
-            "ffn_gate": _matrix("q4_k", FEED_FORWARD, HIDDEN),
-            "ffn_up": _matrix("q4_k", FEED_FORWARD, HIDDEN),
-            "ffn_down": _matrix(finer, HIDDEN, FEED_FORWARD),
+            "ffn_gate": random_matrix("q4_k", FEED_FORWARD, HIDDEN),
+            "ffn_up": random_matrix("q4_k", FEED_FORWARD, HIDDEN),
+            "ffn_down": random_matrix(finer, HIDDEN, FEED_FORWARD),
         }
         tensors |= {f"blk.{i}.{name}.weight": tensor for name, tensor in layer.items()}
     sizes = {
