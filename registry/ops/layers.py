@@ -11,6 +11,7 @@ from ptxgen.registry.ops.call import FLOATS, Call
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.epilogues import Accumulator, hand_over, tensors_of
 from ptxgen.registry.quantize.layer import Layer
+from ptxgen.registry.quantize.numbers import SCALE_TYPES
 from ptxgen.registry.quantize.weight import Stored, layer_in
 from ptxgen.runtime.devices import DeviceLike
 from ptxgen.runtime.plan import inspect
@@ -66,7 +67,7 @@ def quantized_activations(pair: tuple[Any, ...], w: Stored | None) -> dict[str, 
 def _check_codes(call: Call, layer: Layer) -> None:
     codes, scales, groups = call["x"], call["x_scales"], layer.groups(layer.x_group)
     found = codes.dtype, codes.shape[-1:], scales.dtype, scales.shape
-    if found != (layer.x.stored, (layer.x_bytes,), f32, (*codes.shape[:-1], groups)):
+    if found != (layer.x.stored, (layer.x_bytes,), SCALE_TYPES[layer.x.scales], (*codes.shape[:-1], groups)):
         raise UsageError(
             f'w takes what `ops.quantize(x, "{layer.activations}", group={layer.x_group})` gives for rows of '
             f"{layer.k}, not {codes.dtype.numpy.name} codes {codes.shape} "

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import ptxgen
-from ptxgen import UsageError, mixed, ops
+from ptxgen import Simulator, UsageError, mixed, ops
 from ptxgen.testing import assert_correct
 from tests.unit.matmul.blackwell_cases import LAYERS, mostly_slow
 from tests.unit.matmul.mixed_cases import build
@@ -131,6 +131,35 @@ def test_an_nvfp4_checkpoint_with_its_calibrated_input_scale():
     w = decoded(tensors["weight"], tensors["weight_scale"], "nvfp4") * 2e-4
     assert np.allclose(y, input_scale * decoded(codes, scales, "nvfp4") @ w.T, atol=1e-6)
     assert np.linalg.norm(y - x @ w.T) < 0.15 * np.linalg.norm(y)
+
+
+@mostly_slow("name", LAYERS, quick=["mxfp4"])
+def test_linear_quantises_x_as_the_weight_says(name, device):
+    rng = np.random.default_rng(0)
+    w = ptxgen.Weight.quantize(rng.normal(0, 0.1, (24, 128)), LAYERS[name])
+    x, (to, group) = rng.normal(0, 1, (2, 3, 128)).astype(np.float16), w.activations
+    pair = ops.quantize(x, to, group, device=device)
+    for given in (x, pair):
+        y = ops.linear(given, w, out_dtype="f32", device=device)
+        assert np.allclose(y, decoded(*pair, to) @ w.dequantize().T, atol=1e-5)
+
+
+@pytest.mark.parametrize(("tuned_on", "is_taken"), [("Another", False), ("An RTX 5090", True)])
+def test_linear_takes_the_card_s_own_mma_only_once_it_is_tuned(tuned_on, is_taken, tune):
+    w = ptxgen.Weight.quantize(np.ones((16, 128)), LAYERS["mxfp4"])
+    layer = f"n=16,k=128,{LAYERS['mxfp4']},output=f16,modest_scales"
+    tune(tuned_on, "sm_120a", "MixedGemm", {"m": 8, "layer": layer}, SMALL)
+    device = Simulator(1, capability=(12, 0), profile=True)
+    device.name = "An RTX 5090"
+    assert (ops.linear(np.ones((3, 128), np.float16), w, device=device) == 128).all()
+    assert any("block_scale" in opcode for opcode in device.profile.instructions) == is_taken
+
+
+def test_experts_refuse_them():
+    w = ptxgen.Weight.quantize(np.ones((2, 32, 32)), LAYERS["mxfp4"])
+    x, ids, shares = np.ones((1, 32), np.float16), np.zeros((1, 1), np.int32), np.ones((1, 1), np.float32)
+    with pytest.raises(UsageError, match="only for MixedGemm"):
+        ops.moe(x, ids=ids, weights=shares, w_gate=w, w_up=w, w_down=w, device="sim")
 
 
 @pytest.mark.parametrize(
