@@ -201,13 +201,17 @@ class LlamaCppDecoder:
         api.llama_backend_init()
         placement, settings = api.llama_model_default_params(), api.llama_context_default_params()
         placement.n_gpu_layers, settings.n_ctx, settings.n_batch = 999, context, context
-        model = api.llama_model_load_from_file(bytes(path), placement)
+        self._model = model = api.llama_model_load_from_file(bytes(path), placement)
         self._context = api.llama_init_from_model(model, settings)
         self._vocabulary = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
 
     @staticmethod
     def is_installed() -> bool:
         return _packaged_libraries() is not None and _ggml() is not None
+
+    def close(self) -> None:
+        self._api.llama_free(self._context)
+        self._api.llama_model_free(self._model)
 
     def keep(self, tokens: int) -> None:
         """Forget all but the first of the cached tokens."""
