@@ -17,7 +17,6 @@ Merge: TypeAlias = Callable[[Sequence[State], int], State]
 
 WARP = 32
 
-_SLOT_WORDS = 2
 _REDUX: dict[Combine, str] = {operator.add: "add", maximum: "max", minimum: "min"}
 
 
@@ -46,7 +45,9 @@ class ReductionGroup:
     read that buffer. Each reduction costs one barrier.
     """
 
-    def __init__(self, b: Builder, threads: int) -> None:
+    def __init__(self, b: Builder, threads: int, words: int = 2) -> None:
+        """A state has at most `words` registers: 2 or 4."""
+        self._words = words
         self.b, self.ctas = b, b.entry.cluster[0] if b.entry.cluster else 1
         self.size = threads * self.ctas
         self.rank = b.thread.x % threads if threads < b.threads else b.thread.x
@@ -57,11 +58,12 @@ class ReductionGroup:
             self._arrivals = MBarrier.array(b, "arrivals", 2, arrivals=1)
             publish_barriers(b)
         if self._warps > 1:
-            self._scratch = b.shared("partials", u32, (2, self._warps, _SLOT_WORDS))
+            self._scratch = b.shared("partials", u32, (2, self._warps, words))
             self._iteration = b.var(u32, 0)
 
     def reduce(self, state: State, merge: Merge) -> State:
         """Every thread gets the same bits, merged in the same order on every run."""
+        assert len(state) <= self._words
         state = merge([state], min(self.size, WARP))
         if self._warps <= 1:
             return state
@@ -71,7 +73,7 @@ class ReductionGroup:
         self._iteration += 1
         lanes = min(self._warps, WARP)
         mine = area[self.b.lane % lanes].cast(u32)
-        slots = [mine[i * _SLOT_WORDS].load_vector(len(state)) for i in range(0, self._warps, lanes)]
+        slots = [mine[i * self._words].load_vector(len(state)) for i in range(0, self._warps, lanes)]
         return merge([[w.view(v.dtype) for w, v in zip(slot, state, strict=True)] for slot in slots], lanes)
 
     def sum(self, value: Value) -> Value:

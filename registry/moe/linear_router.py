@@ -50,7 +50,8 @@ class LinearRouting(Routing):
     def experts_per_cta(self) -> int:
         """Each CTA reads all of its token's x, so more of them than fill the SMs only add traffic."""
         fitting = _MOST_WEIGHTS * _THREADS * u32.bytes // (self.k * self.w_dtype.bytes)
-        return max(1, min(self.experts * self.m // _ENOUGH_CTAS, fitting, 4))
+        most = min(self.experts * self.m // _ENOUGH_CTAS, fitting)
+        return 4 if most >= 4 else 2 if most >= 2 else 1
 
 
 def linear_route(b: Builder, p: LinearRouting) -> None:
@@ -66,7 +67,7 @@ def linear_route(b: Builder, p: LinearRouting) -> None:
     arrivals = b.workspace("arrivals", u32, (tokens,), zeroed=True)
     b.launch((-(-p.experts // each), tokens), _THREADS)
     b.release_next_kernel()
-    token, first, group = b.block.y, b.block.x * each, ReductionGroup(b, _THREADS)
+    token, first, group = b.block.y, b.block.x * each, ReductionGroup(b, _THREADS, max(each, 2))
     columns = [b.thread.x * VECTOR + start for start in range(0, p.k, _THREADS * VECTOR)]
     rows = [w[minimum(first + i, p.experts - 1)] for i in range(each)]
     for row in rows:

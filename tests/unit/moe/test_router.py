@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from ml_dtypes import bfloat16
 
+import ptxgen
 from ptxgen import UsageError, Weight, ops
 
 
@@ -89,6 +90,12 @@ def test_the_router_with_its_own_product(tokens, k, dtype, norm, device):
         expected_ids, expected_weights = route_by_the_book(logits[token], *settings)
         assert ids[token].tolist() == expected_ids
         np.testing.assert_allclose(weights[token], expected_weights, rtol=1e-4)
+
+
+@pytest.mark.parametrize("experts, tokens", [(64, 4), (128, 3), (130, 4)])
+def test_a_cta_may_take_several_experts(experts, tokens, device):
+    report = ptxgen.build("LinearRouting", experts=experts, m=tokens, k=64, norm=True).verify(device)
+    assert report, str(report)
 
 
 def test_a_quantised_router(device):
