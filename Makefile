@@ -19,7 +19,7 @@ test: lint
 ## Also the sweeps: every variant on every target, and every way to install. And the tests that need
 ## PyTorch or transformers, which take gigabytes to install.
 test-full: lint
-	$(BIN)/python -m pip install -q --disable-pip-version-check torch transformers
+	$(BIN)/python -m pip install -q --disable-pip-version-check torch transformers accelerate
 	$(PYTEST) -m ''
 
 lint: $(VENV)/.installed-test

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -15,6 +15,7 @@ from ptxgen.llm.gguf_file import Array, Tensor
 from ptxgen.llm.model import Model
 
 Launch = Callable[[], object]
+Shapes = Mapping[str, Sequence[int]]
 
 _NUMPY_TYPES = {"f16": np.float16, "bf16": bfloat16, "f32": np.float32, "s32": np.int32, "s64": np.int64}
 _MAX_DECODED_BYTES = 2 << 30
@@ -50,20 +51,22 @@ class KernelBackend:
         return model
 
     def weights(self, tensors: dict[str, Array], on_upload: Callable[[int], object]) -> dict[str, Any]:
-        """Upload the tensors into one allocation for each dtype: the driver pads large ones to 2 MiB."""
         placed = {}
         for dtype in dict.fromkeys(data.dtype for data in tensors.values()):
-            alike = {name: data for name, data in tensors.items() if data.dtype == dtype}
-            starts = [0, *accumulate(data.size + -data.size % _ALIGNMENT for data in alike.values())]
-            pool = ptxgen.empty(starts.pop(), dtype, self.device, constant=True)
-            for (name, data), start in zip(alike.items(), starts, strict=True):
-                placed[name] = pool[start : start + data.size].reshape(data.shape)
-                placed[name].copy_from(data)
-                on_upload(data.nbytes)
+            alike = {name: data.shape for name, data in tensors.items() if data.dtype == dtype}
+            placed |= self.buffers(alike, dtype, constant=True)
+        for name, data in tensors.items():
+            placed[name].copy_from(data)
+            on_upload(data.nbytes)
         return placed
 
-    def buffer(self, shape: list[int], dtype: str, constant: bool) -> Any:
-        return ptxgen.empty(shape, dtype, self.device, constant=constant)
+    def buffers(self, shapes: Shapes, dtype: Any, constant: bool) -> dict[str, Any]:
+        """They share one allocation, since the driver pads each large one to 2 MiB."""
+        sizes = list(map(math.prod, shapes.values()))
+        starts = [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
+        pool = ptxgen.empty(starts.pop(), dtype, self.device, constant=constant)
+        parts = zip(shapes.items(), starts, sizes, strict=True)
+        return {name: pool[start : start + size].reshape(shape) for (name, shape), start, size in parts}
 
     def write(self, array: Any, values: Any) -> None:
         array[: len(values)].copy_from(np.array(values, array.dtype))
@@ -102,8 +105,8 @@ class ReferenceBackend:
     def weights(self, tensors: dict[str, Array], on_upload: Callable[[int], object]) -> dict[str, Any]:
         return tensors
 
-    def buffer(self, shape: list[int], dtype: str, constant: bool) -> Any:
-        return np.zeros(shape, _NUMPY_TYPES[dtype])
+    def buffers(self, shapes: Shapes, dtype: str, constant: bool) -> dict[str, Any]:
+        return {name: np.zeros(shape, _NUMPY_TYPES[dtype]) for name, shape in shapes.items()}
 
     def write(self, array: Any, values: Any) -> None:
         array[: len(values)] = values

@@ -152,12 +152,13 @@ class Decoder:
             self._backend.write(self._arrays[name], value)
 
     def _allocate(self, on_upload: Callable[[int], object]) -> dict[str, Any]:
-        model, rows = self.plan.model, self.plan.chunk
+        model, buffers, rows = self.plan.model, self.plan.buffers, self.plan.chunk
         try:
             weights = {name: tensor.data for name, tensor in model.tensors.items()}
             arrays = self._backend.weights(weights | self.plan.constants, on_upload)
-            for name, (dtype, shape, constant) in self.plan.buffers.items():
-                arrays[name] = self._backend.buffer(sized(shape, rows, self.context), dtype, constant)
+            for kind in dict.fromkeys(buffers.values()):
+                alike = {n: sized(b.shape, rows, self.context) for n, b in buffers.items() if b == kind}
+                arrays |= self._backend.buffers(alike, kind.dtype, kind.constant)
         except DeviceError as error:
             caches = self.plan.cache_bytes
             raise DeviceError(

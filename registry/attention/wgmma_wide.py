@@ -24,7 +24,7 @@ class WideConsumer(Consumer):
 
     def emit(self) -> None:
         b = self.b
-        self._both = b.named_barrier(2 * WARPGROUP)
+        self._free, self._written = (b.named_barrier(2 * WARPGROUP) for _ in range(2))
         self._thread = b.thread.x % WARPGROUP
         self._row_values = b.shared("row_values", f32, (WARPGROUP, 4), align=16)[self._thread]
         self._each_tile()
@@ -41,13 +41,13 @@ class WideConsumer(Consumer):
                 weights, correction = self._softmax(work, key, s)
                 operands = weights.to_operands(self.p.dtype)
                 # Past this, no warp still reads the keys, or what was handed over last.
-                self._both.sync()
+                self._free.sync()
                 for k, fragments in operands.items():
                     places[k].store(list(fragments.registers.values()))
                 self._row_values.store(list(correction.values()))
             with b.otherwise():
-                self._both.sync()
-            self._both.sync()
+                self._free.arrive()
+            self._written.sync()
             self._release_keys()
             with b.when(key + step >= work.end_key):
                 self._release(self.q_slot)
@@ -75,8 +75,11 @@ class WideConsumer(Consumer):
 
     def _hand_over_softmax(self) -> None:
         state = self.softmax.state
-        self._both.sync()
-        self._row_values.store(state, self.index == 0)
-        self._both.sync()
+        with self.b.when(self.index == 0):
+            self._free.sync()
+            self._row_values.store(state)
+        with self.b.otherwise():
+            self._free.arrive()
+        self._written.sync()
         for variable, value in zip(state, self._row_values.load_vector(len(state)), strict=True):
             variable.set(value)

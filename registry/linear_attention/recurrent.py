@@ -28,7 +28,7 @@ _TILE_V = 32
 _ROWS, _MAX_ROWS = 8, 16
 """How many rows of the state a thread should hold, and how many it may."""
 _THREADS = 256
-_PREFETCH_BYTES = 64
+_PREFETCH_BYTES = 32
 _PREFETCH_TOKENS = 4
 
 

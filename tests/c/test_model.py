@@ -171,11 +171,12 @@ def test_the_example_gives_the_tokens_of_ptxgen_generate(run, monkeypatch, tmp_p
 
 @pytest.mark.gpu
 def test_the_example_gives_the_tokens_of_ptxgen_generate_on_the_gpu(run, monkeypatch, tmp_path):
-    """The prompt is long enough for two chunks, and for the command to take the chunk size of an export."""
+    """The export has the chunk and the activations that the command chooses for this prompt."""
     pytest.importorskip("tokenizers")
     save(tmp_path / "model.gguf", random_model(hidden=256, context=1024, formats=("q4_k", "q6_k")))
     cubins = bool(ptxgen.find_ptxas())
-    run("emit --gguf model.gguf -o . --header --target sm_80,native" + " --cubin" * cubins)
+    settings = "--chunk 1024 --activations bf16" + " --cubin" * cubins
+    run(f"emit --gguf model.gguf -o . --header --target sm_80,native {settings}")
     compile_c(tmp_path, "-O2", EXAMPLE / "generate.c", real_driver(), "-o", "generate")
     text = "".join(chr(ord("a") + token % 26) for token in TOKENS)
     for sampling in (llm.Sampling(seed=0), llm.Sampling(0.9, 40, 0.9, seed=7)):

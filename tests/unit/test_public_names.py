@@ -40,7 +40,7 @@ PACKAGES = {
     "ptxgen.sim": "Simulator Finding Profile",
     "ptxgen.llm": "load Model Tensor Tokenizer Decoder Sampling Plan",
     "ptxgen.mixed": "Layer Computation MixedConfig pack pack_int4 from_gptq from_awq from_checkpoint",
-    "ptxgen.pytorch": "QuantizedLinear",
+    "ptxgen.pytorch": "QuantizedLinear WeightModule",
     "ptxgen.testing": "assert_correct assert_snapshot diff",
 }
 

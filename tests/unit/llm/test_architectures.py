@@ -1,7 +1,6 @@
 """Each architecture, from llama.cpp's converter, against transformers' logits. `convert.py` made both."""
 
 import functools
-import json
 import re
 import shutil
 
@@ -13,7 +12,6 @@ from ptxgen import FORMATS, Simulator, UsageError
 from ptxgen.llm import Decoder, Model, Plan, Tensor, load
 from tests.unit.llm.convert import CONFIGS, FOLDER, TOKENS
 from tests.unit.llm.models import decoded, divergence
-from tests.unit.llm.test_plan_schema import VALIDATOR
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
@@ -72,11 +70,6 @@ def test_other_targets_and_plain_weights_in_the_simulator(name, capability, form
 def test_the_kernels_on_a_gpu(name, format, activations):
     decoder = Decoder(model_of(name, format), 200, "cuda", 64, activations)
     assert max(error(name, decoder, 0), error(name, decoder, 150)) < 1e-3
-
-
-@each_model
-def test_the_plan_follows_the_schema(name):
-    VALIDATOR.validate(json.loads(Plan(model_of(name), chunk=64, activations="bf16").to_json()))
 
 
 def test_a_windowed_layer_keeps_only_its_window_and_a_chunk():

@@ -5,6 +5,7 @@ import jsonschema
 import pytest
 
 from ptxgen import llm
+from tests.unit.llm.convert import FOLDER
 from tests.unit.llm.models import random_model, with_keys
 
 SCHEMA = json.loads(files("ptxgen").joinpath("plan.schema.json").read_text())
@@ -16,6 +17,13 @@ VALIDATOR = jsonschema.Draft202012Validator(SCHEMA)
 def test_plans_follow_the_schema(architecture, keys):
     model = with_keys(random_model(architecture, formats=("q4_0", "q8_0", "f16")), keys)
     VALIDATOR.validate(json.loads(llm.Plan(model, chunk=64).to_json()))
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen35moe", "deepseek-v3"])
+def test_tables_views_and_states_follow_the_schema(name):
+    plan = llm.Plan(llm.load(FOLDER / f"{name}.gguf"), chunk=64, activations="bf16")
+    VALIDATOR.validate(document := json.loads(plan.to_json()))
+    assert document["version"] == 3
 
 
 def test_the_schema_is_one_and_has_the_manifests_types():
