@@ -28,7 +28,7 @@ _ACCUMULATORS = {f16: 0, f32: 1, s32: 2}
 
 
 @dataclass(frozen=True)
-class Allocation:
+class TensorMemoryColumns:
     """Columns of tensor memory, in all its lanes. One whole warp of each CTA does all but read `address`."""
 
     b: Builder
@@ -37,9 +37,9 @@ class Allocation:
     result: Pointer
 
     @staticmethod
-    def declare(b: Builder, columns: int, ctas: int = 1) -> Allocation:
+    def declare(b: Builder, columns: int, ctas: int = 1) -> TensorMemoryColumns:
         rounded = max(1 << (columns - 1).bit_length(), _MIN_COLUMNS)
-        return Allocation(b, rounded, ctas, b.shared("tensor_memory", u32, (1,)))
+        return TensorMemoryColumns(b, rounded, ctas, b.shared("tensor_memory", u32, (1,)))
 
     def allocate(self) -> None:
         """This is the CTA's only allocation. A pair's other CTA must have started."""

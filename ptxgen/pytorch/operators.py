@@ -9,8 +9,8 @@ from ptxgen import ops
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.errors import UsageError
 from ptxgen.pytorch import weights
-from ptxgen.registry.ops.codes import code_type
-from ptxgen.registry.quantize.numbers import NUMBERS
+from ptxgen.registry.ops.activations import quantized_type
+from ptxgen.registry.quantize.numbers import NUMBERS, SCALE_TYPES
 
 OPERATORS = torch.ops.ptxgen
 
@@ -83,10 +83,13 @@ def _best(x: Any, k: int, **_: Any) -> Any:
 
 
 def _codes(x: Any, dtype: Any, group: int = 0) -> Any:
-    to, (*leading, k) = code_type(dtype), x.shape
-    element = getattr(torch, NUMBERS[to].stored.numpy.name)
-    codes = x.new_empty((*leading, k // 2 if to == "int4" else k), dtype=element)
-    return codes, x.new_empty((*leading, (k + group - 1) // group if group else 1), dtype=torch.float32)
+    number, (*leading, k) = NUMBERS[quantized_type(dtype)], x.shape
+    element, scale = (getattr(torch, each.numpy.name) for each in (number.stored, SCALE_TYPES[number.scales]))
+    codes, group = (
+        x.new_empty((*leading, k // 2 if number.bits == 4 else k), dtype=element),
+        group or number.block,
+    )
+    return codes, x.new_empty((*leading, (k + group - 1) // group if group else 1), dtype=scale)
 
 
 def _fused_codes(x: Any, quantize: Any, group: int = 0, **_: Any) -> Any:

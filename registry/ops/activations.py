@@ -25,7 +25,7 @@ def quantize(
     """
     if tensor_scale is None:
         return run(_choose_quantize, (dtype, group), device, x=x)
-    if _type_name(dtype) != "nvfp4":
+    if quantized_type(dtype) != "nvfp4":
         raise UsageError("tensor_scale is for nvfp4.")
     if not (isinstance(tensor_scale, Real) and 2.0**-100 <= float(tensor_scale) <= 2.0**100):
         raise UsageError(f"tensor_scale must be a number from 2^-100 to 2^100, not {tensor_scale!r:.40}.")
@@ -33,10 +33,10 @@ def quantize(
 
 
 def _choose_quantize(call: Call, dtype: object, group: int) -> Choice:
-    return quantization(call, _type_name(dtype), group)
+    return quantization(call, quantized_type(dtype), group)
 
 
-def _type_name(dtype: object) -> str:
+def quantized_type(dtype: object) -> str:
     return name if (name := str(dtype).lower()) in BLOCK_SCALED else code_type(dtype)
 
 

@@ -169,7 +169,7 @@ def _aligned(d: StepDecoder, run: Action) -> None:
     d.emit(run, gate=convergence.all_lanes)
 
 
-class _Fragment:
+class _Transfer:
     """The operands of a load or a store, and the cells that a warp's registers stand for."""
 
     def __init__(self, d: StepDecoder, queue: Queue) -> None:
@@ -204,7 +204,7 @@ class _Fragment:
 
 def _load(d: StepDecoder) -> None:
     """The ISA lets the registers be used at once. Only the cells are in use until the wait."""
-    fragment = _Fragment(d, Queue.LOADS)
+    fragment = _Transfer(d, Queue.LOADS)
     results = [d.result(each, "b32") for each in fragment.registers]
 
     def run(m: Machine, t: Threads) -> None:
@@ -217,7 +217,7 @@ def _load(d: StepDecoder) -> None:
 
 
 def _store(d: StepDecoder) -> None:
-    fragment = _Fragment(d, Queue.STORES)
+    fragment = _Transfer(d, Queue.STORES)
     sources = gather([d.source(each, "b32") for each in fragment.registers], "b32")
 
     def run(m: Machine, t: Threads) -> None:

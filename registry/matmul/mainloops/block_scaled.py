@@ -26,7 +26,7 @@ _FP4_IN_BYTES = 0x3C3C3C3C
 _BF16_NAN = 0x7FC0
 
 
-class _Side:
+class _ScaledRows:
     """A warp's rows of x or of the weights."""
 
     def __init__(
@@ -110,8 +110,8 @@ class BlockScaledProduct:
         assert isinstance(x, Tiles) and isinstance(x_scales, TablePlane)
         assert isinstance(w, Tiles) and isinstance(w_scales, TablePlane)
         self.atom, self.acc = atom, RegisterTile.zeros(b, atom.sums, tile.m, tile.n)
-        self._x = _Side(b, x, x_scales, layer.x, layer.x, tile.first_m, tile.m)
-        self._w = _Side(b, w, w_scales, layer.w, layer.x, tile.first_n, tile.n)
+        self._x = _ScaledRows(b, x, x_scales, layer.x, layer.x, tile.first_m, tile.m)
+        self._w = _ScaledRows(b, w, w_scales, layer.w, layer.x, tile.first_n, tile.n)
 
     def multiply(self, stage: Index) -> None:
         x, w, atom = self._x, self._w, self.atom

@@ -88,7 +88,7 @@ class TensorMemoryLoop(TiledLoop):
         self.output.stage_by_tma(_EPILOGUE_WARPS, b.target.shared_bytes - used)
         self.producer.declare_rings()
         self.buffers = Ring.declare(b, "acc", _BUFFERS, consumers=_EPILOGUE_WARPS * self.ctas)
-        self.memory = tcgen05.Allocation.declare(b, _BUFFERS * self.width, self.ctas)
+        self.memory = tcgen05.TensorMemoryColumns.declare(b, _BUFFERS * self.width, self.ctas)
 
     def emit(self) -> None:
         b, producer, warp = self.b, self.producer, self.b.warp_index()

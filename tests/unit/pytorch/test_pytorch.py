@@ -265,3 +265,10 @@ def test_the_tensor_parallel_example(torch_device):
     run = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
     assert run.returncode == 0, run.stdout + run.stderr
     assert all(f"rank {rank} of {ranks}, {backend}" in run.stdout for rank in range(ranks))
+
+
+@pytest.mark.parametrize("name", ["int4", "mxfp4", "nvfp4", "mxfp8"])
+def test_the_compiler_knows_the_shapes_of_codes_and_scales(name, torch_device):
+    x = torch.randn(3, 64, device=torch_device)
+    real, traced = (torch.ops.ptxgen.quantize.named(each, name) for each in (x, x.to("meta")))
+    assert [(t.shape, t.dtype) for t in traced] == [(t.shape, t.dtype) for t in real]
