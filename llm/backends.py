@@ -51,7 +51,7 @@ class KernelBackend:
         return model
 
     def weights(self, tensors: dict[str, Array], on_upload: Callable[[int], object]) -> dict[str, Any]:
-        placed = {}
+        placed: dict[str, Any] = {}
         for dtype in dict.fromkeys(data.dtype for data in tensors.values()):
             alike = {name: data.shape for name, data in tensors.items() if data.dtype == dtype}
             placed |= self.buffers(alike, dtype, constant=True)
