@@ -1,6 +1,7 @@
 """Fixtures and markers for every test. `-m gpu` selects exactly the tests that use a GPU."""
 
 import functools
+import gc
 import os
 from pathlib import Path
 
@@ -10,6 +11,9 @@ from hypothesis import settings
 # Before numpy loads: parallel test processes that each start a thread per core only slow each other.
 for variable in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
     os.environ.setdefault(variable, "1")
+
+# Building and parsing a kernel allocates much and frees little, so frequent collections find nothing.
+gc.set_threshold(50_000)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -50,6 +54,12 @@ def pytest_runtest_setup(item):
     for need in ("gpu", "ptxas"):
         if item.get_closest_marker(need) and (reason := missing(need)):
             pytest.skip(reason)
+
+
+def pytest_runtest_logfinish():
+    """Caches of built kernels grow to millions of objects, and a collection that walks them takes seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=["sim", pytest.param("cuda", marks=pytest.mark.gpu)])

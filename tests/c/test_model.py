@@ -324,7 +324,7 @@ def test_a_kernel_that_gets_no_cta_is_refused(c, path):
 def test_too_little_memory_says_how_much_is_needed(c, path):
     c.load(path).call("unload")
     allocations = [index for index, name in enumerate(c.driver.calls) if name == "cuMemAlloc_v2"]
-    for index, name in [(0, "the weights"), (1, "tokens"), (19, "blk.0.k_cache")]:
+    for index, name in [(0, "the weights"), (1, "tokens"), (19, "gated")]:
         c.use(IdleSimulator()).driver.failing_call = allocations[index]
         assert refusal(c, path) == (
             f"cannot allocate {name} on the GPU: out of memory. The weights take 0.00 GB, and the KV cache "

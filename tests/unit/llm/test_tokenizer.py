@@ -5,7 +5,7 @@ import pytest
 
 from ptxgen import UsageError
 from ptxgen.llm import Tokenizer
-from ptxgen.llm.byte_level_bpe import _PRE_TOKENIZERS
+from ptxgen.llm.byte_level_bpe import _BYTES, _PRE_TOKENIZERS
 from tests.unit.llm.models import byte_vocabulary, sentencepiece_vocabulary
 
 tokenizers = pytest.importorskip("tokenizers")
@@ -198,13 +198,14 @@ def test_ids_are_those_of_smollms_own_tokenizer():
         ("deepseek-v3", "a| |123|45|日本語の|text|.com| (|\u00e9|)\n"),
     ],
 )
-def test_each_pre_tokenizer_finds_its_words(rule, words):
-    splits = [
-        tokenizers.pre_tokenizers.Split(tokenizers.Regex(p), "isolated")
-        for p in _PRE_TOKENIZERS[rule].patterns
-    ]
-    found = tokenizers.pre_tokenizers.Sequence(splits).pre_tokenize_str(words.replace("|", ""))
-    assert "|".join(word for word, _ in found) == words
+def test_each_pre_tokenizer_finds_its_words(rule, words, monkeypatch):
+    """Each word is made a token that no merge reaches, so only the right split finds it."""
+    monkeypatch.setitem(_PRE_TOKENIZERS, rule, _PRE_TOKENIZERS[rule]._replace(ignore_merges=True, nfc=False))
+    characters = {byte: character for character, byte in _BYTES.items()}
+    expected = ["".join(characters[byte] for byte in word.encode()) for word in words.split("|")]
+    tokens = list(dict.fromkeys([*_BYTES, *expected]))
+    ours = tokenizer(pre=rule, tokens=tokens, merges=[], token_type=[1] * len(tokens), add_bos_token=False)
+    assert [tokens[id] for id in ours.encode(words.replace("|", ""))] == expected
 
 
 def test_the_marks_between_a_channel_and_its_message_are_printed():
