@@ -4,6 +4,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
 
+# The tests start hundreds of processes, and without bytecode each would compile ptxgen anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-full lint golden golden-diff sanitize clean
 
 ## Emit a kernel and verify it: on the GPU if there is one, else in the simulator.

@@ -7,7 +7,6 @@ gets a scale of NaN.
 
 from collections.abc import Callable
 
-import ml_dtypes
 import numpy as np
 
 from ptxgen.dtypes import Array, e4m3, f32, u32
@@ -69,5 +68,7 @@ def reference_scaling(to: str, amax: Array, tensor_scale: float) -> tuple[Array,
 
 def reference_e2m1(ratios: Array) -> Array:
     """Two a byte, the first in the low bits."""
+    import ml_dtypes  # imported late, since that takes longer than emitting a kernel
+
     codes = ratios.clip(-LARGEST["e2m1"], LARGEST["e2m1"]).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
     return np.asarray(codes[..., ::2] | codes[..., 1::2] << 4)

@@ -4,7 +4,6 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ptxgen.dtypes import Array, DType, f32
@@ -81,6 +80,8 @@ def _is_torch(given: object) -> bool:
 
 def _from_torch(tensor: Any) -> Array:
     """torch gives numpy none of the floats that numpy itself lacks, so those are passed as bits."""
+    import ml_dtypes  # imported late, since that takes longer than emitting a kernel
+
     torch, name = sys.modules["torch"], str(tensor.dtype).removeprefix("torch.")
     tensor = tensor.detach().cpu().resolve_neg()
     dtype = np.uint8 if name == "float4_e2m1fn_x2" else getattr(ml_dtypes, name, None)

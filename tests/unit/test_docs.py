@@ -47,8 +47,12 @@ def commands_of(page):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("ptxgen ")]
 
 
-def each_page(has_examples):
-    return pytest.mark.parametrize("page", list(filter(has_examples, PAGES)), ids=lambda page: page.name)
+def each_page(has_examples, slow=()):
+    pages = [
+        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in slow))
+        for page in filter(has_examples, PAGES)
+    ]
+    return pytest.mark.parametrize("page", pages)
 
 
 @pytest.fixture
@@ -82,7 +86,7 @@ def test_the_examples_run(page, device, run, tmp_path):
     assert done.returncode == 0, done.stderr
 
 
-@each_page(commands_of)
+@each_page(commands_of, slow=["generate.md"])
 def test_the_commands_run(page, run):
     """Those that time kernels get as far as asking for a GPU."""
     for arguments in commands_of(page):

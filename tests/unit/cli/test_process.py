@@ -29,6 +29,7 @@ def test_emit_imports_nothing_heavy():
     imported = {line.split("'")[1] for line in errors.splitlines() if line.startswith("import '")}
     assert code == 0 and ".entry q4k_gemv(" in output and "numpy" in imported
     assert not imported & {"cuda", "rich", "yaml", "torch", "gguf", "ptxgen.sim", "ptxgen.runtime"}
+    assert "ml_dtypes" not in imported
     assert "importlib.metadata" not in imported, "the installed plugins were looked for"
 
 

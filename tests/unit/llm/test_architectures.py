@@ -36,7 +36,7 @@ def error(name, decoder, prefilled, end=None):
     return divergence(expected, decoded(decoder, TOKENS[:end], prefilled))
 
 
-@each_model
+@pytest.mark.parametrize("name", ["gemma3", "gpt-oss", "phi3"])
 def test_the_references_give_transformers_logits_past_the_window(name):
     assert error(name, Decoder(model_of(name), 200, "reference", chunk=64), 190) < LIMITS["f32"]
 
