@@ -61,7 +61,8 @@ def test_the_kernels_in_the_simulator(name):
 )
 def test_other_targets_and_plain_weights_in_the_simulator(name, capability, format, activations):
     decoder = Decoder(model_of(name, format), 200, Simulator(2, capability=capability), 4, activations)
-    assert error(name, decoder, 3, 4) < LIMITS[activations]
+    # The limits are on a mean: in bf16, rounding alone moves a single position's error thirtyfold.
+    assert error(name, decoder, 3, 6) < LIMITS[activations]
 
 
 @pytest.mark.gpu
