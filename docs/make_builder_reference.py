@@ -1,4 +1,4 @@
-"""Write builder-reference.md from docstrings. `make golden` runs this, and a test keeps the page current."""
+"""Write reference/builder.md from docstrings. `make golden` runs this, and a test keeps it current."""
 
 import ast
 import functools
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ptxgen.utils.files import write_file
 
-PAGE = Path(__file__).with_name("builder-reference.md")
+PAGE = Path(__file__).parent / "reference" / "builder.md"
 NAMES = {
     "ptxgen.ptx": """
         Builder Value Var Pointer Operand Index
@@ -42,8 +42,8 @@ INTRODUCTION = """# Builder reference
 <!-- Written by docs/make_builder_reference.py. Run `make golden` rather than editing it. -->
 
 Every name on this page is [promised to stay](limits.md#what-stays-the-same-between-releases).
-[The builder](builder.md) is the guide. Types such as `f32` come from `ptxgen.dtypes`. A `Size` is a Python
-integer, a `b.size`, or arithmetic on those with `+ - * //` and `ptxgen.expr.ceil_div`.
+[Writing a kernel](../guides/writing-a-kernel.md) is the guide. Types such as `f32` come from `ptxgen.dtypes`.
+A `Size` is a Python integer, a `b.size`, or arithmetic on those with `+ - * //` and `ptxgen.expr.ceil_div`.
 """
 
 _Definitions = dict[str, tuple[ast.stmt, str]]

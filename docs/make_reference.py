@@ -1,4 +1,4 @@
-"""Write kernels.md from the registry. `make golden` runs this, and a test keeps the page current."""
+"""Write reference/kernels.md from the registry. `make golden` runs this, and a test keeps it current."""
 
 import json
 from itertools import groupby
@@ -7,7 +7,7 @@ from pathlib import Path
 import ptxgen
 from ptxgen.cli.families import PLUGINS, listings
 
-PAGE = Path(__file__).with_name("kernels.md")
+PAGE = Path(__file__).parent / "reference" / "kernels.md"
 GUIDES = {
     "QuantizedGemv": "gemv.md",
     "Gemm": "gemm.md",

@@ -1,4 +1,4 @@
-"""A decoder for GGUF models that runs on ptxgen's kernels alone. `docs/generate.md` is the guide."""
+"""A decoder for GGUF models that runs on ptxgen's kernels alone. `docs/guides/generate.md` is the guide."""
 
 from ptxgen.llm.decoder import Decoder, Sampling
 from ptxgen.llm.model import Model, Tensor, load

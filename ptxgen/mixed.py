@@ -1,4 +1,4 @@
-"""Describing and packing the layers of `MixedGemm`. `docs/mixed.md` is the guide."""
+"""Describing and packing the layers of `MixedGemm`. `docs/reference/weights.md` is the guide."""
 
 from ptxgen.registry.matmul.variants.mixed import Computation, MixedConfig
 from ptxgen.registry.quantize.checkpoints import from_awq, from_gptq

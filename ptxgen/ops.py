@@ -1,4 +1,4 @@
-"""Functions on arrays that choose their own kernel. `docs/ops.md` describes them."""
+"""Functions on arrays that choose their own kernel. `docs/reference/ops.md` describes them."""
 
 from ptxgen.registry.ops.activations import quantize
 from ptxgen.registry.ops.attention import attention, cache_write, decode_attention

@@ -1,1 +1,1 @@
-"""Lists of kernels that ship with ptxgen. `docs/specs.md` describes the format."""
+"""Lists of kernels that ship with ptxgen. `docs/reference/files.md` describes the format."""

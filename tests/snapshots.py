@@ -1,4 +1,4 @@
-"""What tests/golden/ should hold. `make golden` runs this to refresh it; docs/testing.md is the guide."""
+"""What tests/golden/ should hold. `make golden` runs this to refresh it: see docs/design/testing.md."""
 
 import argparse
 import functools

@@ -1,4 +1,4 @@
-/* Runs a GGUF model with no Python and no library but the driver. docs/c.md says how to build it.
+/* Runs a GGUF model with no Python and no library but the driver. docs/guides/c.md says how to build it.
  * It takes the prompt's token ids, and prints the ids that `ptxgen generate` would turn into text. */
 
 #include <errno.h>

@@ -1,4 +1,5 @@
-/* A Q4_K GEMV and a Hopper GEMM, with no Python and no library but the driver. docs/c.md says how to build it. */
+/* A Q4_K GEMV and a Hopper GEMM, with no Python and no library but the driver.
+ * docs/guides/c.md says how to build it. */
 
 #include <math.h>
 #include <stdio.h>

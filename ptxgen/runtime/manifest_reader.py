@@ -1,4 +1,4 @@
-"""Reading a manifest from its JSON form. `docs/manifest.md` describes the format.
+"""Reading a manifest from its JSON form. `docs/reference/files.md` describes the format.
 
 The rules of each field are in `manifest.schema.json`. Only those that relate several fields are here.
 """

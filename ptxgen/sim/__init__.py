@@ -1,4 +1,4 @@
-"""Runs and checks PTX text without a GPU. See docs/simulator.md."""
+"""Runs and checks PTX text without a GPU. See docs/reference/simulator.md."""
 
 from ptxgen.sim.findings import Finding
 from ptxgen.sim.profile import Profile

@@ -1,4 +1,4 @@
-"""Specs: YAML lists of kernels. `docs/specs.md` describes the format."""
+"""Specs: YAML lists of kernels. `docs/reference/files.md` describes the format."""
 
 import hashlib
 import itertools

@@ -1,7 +1,7 @@
 """The real `vllm serve` on loopback, against transformers on the same dequantised weights.
 
 ptxgen must be installed, for vLLM to find the plugin. `SMOLLM2_GGUF` names SmolLM2-135M-Instruct as a GGUF
-file (docs/generate.md says how to make it), with the model's config.json and tokenizer beside it.
+file (docs/guides/generate.md says how to make it), with the model's config.json and tokenizer beside it.
 """
 
 import json

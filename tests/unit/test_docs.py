@@ -22,7 +22,7 @@ from ptxgen.registry.tuning.winners import SHIPPED
 from tests.unit.llm.models import random_model
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 NEED_A_GPU = ("bench", "tune")
 
 

@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md that import-linter cannot state."""
+"""The rules of docs/design/architecture.md that import-linter cannot state."""
 
 import ast
 from collections import defaultdict
@@ -41,5 +41,5 @@ def test_each_folder_of_unit_tests_is_named_after_one_of_the_source():
 
 
 def test_the_architecture_page_names_every_folder():
-    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    page = (ROOT / "docs" / "design" / "architecture.md").read_text("utf-8")
     assert {name for name in packages("ptxgen") | packages("registry") if f"`{name}/`" not in page} == set()

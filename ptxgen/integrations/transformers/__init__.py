@@ -1,4 +1,4 @@
-"""ptxgen in transformers' models. `docs/transformers.md` is the guide.
+"""ptxgen in transformers' models. `docs/guides/transformers.md` is the guide.
 
 Importing this lets them take `attn_implementation="ptxgen"`, and load what an accelerated model has saved.
 """

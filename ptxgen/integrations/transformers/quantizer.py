@@ -1,4 +1,4 @@
-"""ptxgen as one of transformers' quantisation methods. `docs/transformers.md` defines what it saves.
+"""ptxgen as one of transformers' quantisation methods. `docs/guides/transformers.md` defines what it saves.
 
 transformers loads the floats, and the quantizer reads the packed layers, one at a time. Until then a buffer
 of their size holds their place, so that a `device_map` is planned for what the model will really take.

@@ -1,4 +1,4 @@
-"""The vLLM plugin, which vLLM finds through its entry point. `docs/vllm.md` describes it.
+"""The vLLM plugin, which vLLM finds through its entry point. `docs/guides/vllm.md` describes it.
 
 vLLM calls `register` in each of its processes, whatever the model, so nothing here may fail.
 """

@@ -22,8 +22,8 @@ from tests.unit.runtime.conftest import install  # noqa: F401
 ROOT = Path(__file__).parents[3]
 EXAMPLE = ROOT / "examples" / "plugin"
 KERNEL = (EXAMPLE / "unit_rows.py").read_text("utf-8")
-PAGE = (ROOT / "docs" / "plugins.md").read_text("utf-8")
-FORMAT = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "formats.md").read_text("utf-8"))[1]
+PAGE = (ROOT / "docs" / "guides" / "plugins.md").read_text("utf-8")
+FORMAT = re.search(r"(?s)## Adding a weight format.*?```python\n(.*?)```", PAGE)[1]
 
 pytestmark = pytest.mark.filterwarnings("always:the plugin")
 

@@ -70,7 +70,7 @@ def test_small_activations_beside_an_outlier_that_meets_zeros(rows, device):
     for arithmetic, limit in (("f16", F16_LIMIT), ("f32", 1e-5)):
         y = ops.linear(x, w, format="q8_0", arithmetic=arithmetic, device=device)
         assert compare(y, x @ weights.T, limit)
-    # The bound that docs/limits.md states for int16 activations.
+    # The bound that docs/reference/limits.md states for int16 activations.
     slack = np.abs(x).reshape(rows, -1, 32).max(-1).repeat(32, 1) / 65000 @ np.abs(weights).T
     assert (np.abs(ops.linear(x, w, format="q8_0", device=device) - x @ weights.T) <= slack).all()
 

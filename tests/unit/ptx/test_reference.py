@@ -9,7 +9,7 @@ from docs import make_builder_reference as reference
 from tests.unit.test_public_names import MODULES, PACKAGES
 
 PROMISED = {module: set(names.split()) for module, names in (PACKAGES | MODULES).items()}
-GUIDE = reference.PAGE.with_name("builder.md").read_text("utf-8")
+GUIDE = (reference.PAGE.parents[1] / "guides" / "writing-a-kernel.md").read_text("utf-8")
 
 
 def headings():
