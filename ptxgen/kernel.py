@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import namedtuple
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Never
 
@@ -124,17 +125,18 @@ class Kernel:
     ) -> Report:
         """Run on `sample_inputs(seed, **given)` and compare with the reference.
 
-        It runs again with every buffer at the min alignment that the manifest allows. `program` runs in
+        It runs again with every buffer at the least alignment that the manifest allows. `program` runs in
         the kernel's place, to check text that was exported earlier.
         """
-        from ptxgen.checking import check
+        from ptxgen.checking.verification import check, faults_when_shifted
         from ptxgen.runtime import resolve_device
 
-        resolved = resolve_device(device)
+        program, resolved = program or self.program, resolve_device(device)
         inputs = self._sample_inputs(seed, given, resolved)
-        return check(
-            program or self.program, inputs, self._expected(inputs), self.limits, resolved, shifted=True
-        )
+        case = program, inputs, self._expected(inputs), self.limits, resolved
+        if not (report := check(*case)):
+            return report
+        return replace(report, faults=tuple(faults_when_shifted(*case, program.declared.buffers)))
 
     def measure(self, device: str | Device = "cuda", **given: Any) -> Measurement:
         """Verify on `sample_inputs(**given)`, then time the kernel on the same inputs. It needs a GPU."""

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ptxgen.testing import diff
+from ptxgen.checking.ptx_diff import diff
 from ptxgen.utils.files import write_file
 from tests import emit_cases
 from tests.snapshots import REFUSED, add_selection, digest_of, pinned_text, selected

@@ -24,14 +24,11 @@ def check(
     expected: Mapping[str, Array],
     limits: Mapping[str, float],
     device: DeviceLike = "auto",
-    *,
-    shifted: bool = False,
 ) -> Report:
     """Run a program on numpy `inputs`, which stay as they are, and compare every output with `expected`.
 
     An output that is not among the inputs starts as poison. To check a kernel in place, give the output
-    the very array of the input that it may be. With `shifted`, a program that is right runs again with every
-    buffer at the least alignment that its manifest allows.
+    the very array of the input that it may be.
     """
     declared, resolved = program.declared, resolve_device(device)
     for name in declared.outputs:
@@ -52,9 +49,6 @@ def check(
         if faults or not all(outputs.values()):
             faults += ["right once, but wrong when launched again on the same workspace"] * repeat
             break
-    else:
-        if shifted:
-            faults = faults_when_shifted(program, inputs, expected, limits, resolved, declared.buffers)
     return Report(declared.kernel, str(declared.target), device_name(resolved), outputs, tuple(faults))
 
 

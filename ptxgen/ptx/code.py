@@ -179,7 +179,7 @@ class Code:
             if isinstance(operand, Pointer):
                 if has_one_type(opcode) or opcode.startswith(("mov.", "cvt.", "shfl.", "mma.")):
                     raise operand.not_loaded()
-                operand.check_access(opcode, access_bytes(opcode))
+                operand.check_access(access_bytes(opcode), opcode)
                 operand.check_alignment(access_alignment(opcode, operands, position))
         guard = "" if where is None else f"@{self._spell(self.value(where, pred), '')} "
         text = f"{guard}{opcode} {', '.join(self._spell(operand, opcode) for operand in operands)}".rstrip()

@@ -246,7 +246,7 @@ class Pointer:
         )
         return ".".join(part for part in parts if part)
 
-    def check_access(self, opcode: str, nbytes: int) -> None:
+    def check_access(self, nbytes: int, opcode: str) -> None:
         """Refuse an access that is wrong for certain."""
         space = re.match(r"(?:ld|st|atom|red)\..*?\b(global|shared)\b", opcode)
         if space and space[1] != self.space:

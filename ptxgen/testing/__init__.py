@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ptxgen.checking.ptx_diff import diff
+from ptxgen.checking import ptx_diff
 from ptxgen.utils.files import read_text, write_file
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ptxgen.device import Device
     from ptxgen.kernel import Kernel
 
-__all__ = ["assert_correct", "assert_snapshot", "diff"]
+__all__ = ["assert_correct", "assert_snapshot"]
 
 _UPDATE = "PTXGEN_UPDATE_SNAPSHOTS"
 _MAX_SNAPSHOT_BYTES = 64 << 20
@@ -64,7 +64,7 @@ def assert_snapshot(kernel: Kernel, path: str | Path, *, update: bool | None = N
         raise AssertionError(
             f"there is no snapshot of {kernel.name} at {os.path.abspath(path)}. To make it, {cure}"
         )
-    lines = diff(stored, kernel.ptx, str(path)).split("\n")
+    lines = ptx_diff.diff(stored, kernel.ptx, str(path)).split("\n")
     if len(lines) > _MAX_DIFF_LINES:
         lines[_MAX_DIFF_LINES:] = [f"... and {len(lines) - _MAX_DIFF_LINES} more lines"]
     raise AssertionError(

@@ -77,7 +77,7 @@ def _rows_of_x(p: Matmul, inputs: dict[str, Any]) -> Array:
         x = np.vstack([x, np.zeros(k)])[np.where((indices >= 0) & (indices < len(x)), indices, -1)]
     if p.rows.kind == "chosen":
         return np.broadcast_to(x, (p.rows.matrices, *x.shape))
-    return x.repeat(p.rows.top_k, axis=0) if p.rows.kind == "routed" and not p.rows.row_per_id else x
+    return x.repeat(p.rows.top_k, axis=0) if p.rows.kind == "routed" else x
 
 
 def _matrix_of_each_row(p: Matmul, x: Array, inputs: dict[str, Any]) -> Array | None:

@@ -42,8 +42,6 @@ class RowLayout:
     size_name: str | None = "m"
     """The argument that counts the rows. With None there is one row, and no axis for it."""
     top_k: int = 1
-    row_per_id: bool = False
-    """Whether routed x has a row for each id, and not for each token."""
     strided_ids: bool = False
     bias_dtype: DType | None = None
     """That of `matrix_bias[matrices, n]`, which summed rows add to each product before they weight it."""
@@ -257,7 +255,7 @@ class RoutedRows(Rows):
     """Each row is a row of tiles by itself. One whose id is out of range reads no x, and so gives zeros."""
 
     def declare_x_rows(self, name: str) -> Size:
-        return self.count if self.layout.row_per_id else self.m
+        return self.m
 
     def declare_groups(self, n: int) -> None:
         layout = self.layout
@@ -269,7 +267,7 @@ class RoutedRows(Rows):
         return TileRow(select(self._is_routed, wanted, 0), index, index + 1)
 
     def source(self, x: Pointer, row: Value, row_end: Index) -> tuple[Value, Value]:
-        return row if self.layout.row_per_id else row // self.layout.top_k, (row < row_end) & self._is_routed
+        return row // self.layout.top_k, (row < row_end) & self._is_routed
 
 
 class ChosenRows(Rows):

@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 
 from ptxgen.dtypes import DType, s32, s64
 from ptxgen.errors import UsageError
-from ptxgen.options import choice, count, element_type, flag
-from ptxgen.registry.common.strides import strided_option
+from ptxgen.options import choice, count, element_type
 from ptxgen.registry.matmul.mainloops import simt
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.rows import RowLayout
@@ -40,20 +39,11 @@ class ExpertGemm(QuantizedGemm):
 class ExpertGemv(ExpertGemm):
     top_k: int = count(2, "the experts that each row of x is routed to", at_most=MAX_TOP_K)
     index_dtype: DType = element_type(s32, "the type of ids", (s32, s64))
-    strided_inputs: bool = strided_option("x and of ids")
-    row_per_id: bool = flag(False, "x has a row for each id, as a down projection's has, not for each token")
 
     @property
     def matmul(self) -> Matmul:
-        rows = RowLayout(
-            "routed",
-            self.experts,
-            index_dtype=self.index_dtype,
-            top_k=self.top_k,
-            row_per_id=self.row_per_id,
-            strided_ids=self.strided_inputs,
-        )
-        p = self.on_blocks(self.strided_inputs)
+        rows = RowLayout("routed", self.experts, index_dtype=self.index_dtype, top_k=self.top_k)
+        p = self.on_blocks(strided_x=False)
         return replace(p, rows=rows, config=simt.config(1), argument_order=("w", "groups"))
 
 

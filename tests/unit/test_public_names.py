@@ -41,7 +41,8 @@ PACKAGES = {
     "ptxgen.llm": "load Model Tensor Tokenizer Decoder Sampling Plan",
     "ptxgen.mixed": "Layer Computation MixedConfig pack pack_int4 from_gptq from_awq from_checkpoint",
     "ptxgen.pytorch": "QuantizedLinear WeightModule",
-    "ptxgen.testing": "assert_correct assert_snapshot diff",
+    "ptxgen.integrations.transformers": "accelerate from_pretrained",
+    "ptxgen.testing": "assert_correct assert_snapshot",
 }
 
 # These modules hold more, but only what the docs teach is promised.

@@ -9,11 +9,11 @@ import pytest
 
 import ptxgen
 from ptxgen import Builder, Program
+from ptxgen.checking.ptx_diff import diff
 from ptxgen.dtypes import DType, f32, u32
 from ptxgen.ptx.code import Code
 from ptxgen.ptx.module import finish
 from ptxgen.ptx.origin import caller
-from ptxgen.testing import diff
 
 MAIN_LOOPS = {
     "mma-sm_75": {"target": "sm_75"},

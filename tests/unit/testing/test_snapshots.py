@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 import ptxgen
+from ptxgen.checking.ptx_diff import diff
 from ptxgen.checking.ptx_text import digest
 from ptxgen.ptx import code
-from ptxgen.testing import assert_snapshot, diff
+from ptxgen.testing import assert_snapshot
 
 TEXT = """\
 .version 8.0
