@@ -1,13 +1,17 @@
-# Everything is installed into $(VENV); a fresh machine needs only Python 3.11 or later and make.
+# Everything is installed into virtual environments; a fresh machine needs only Python 3.11 or later and make.
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+# PyTorch has an environment of its own, so that `make test` never finds it and stays quick.
+TORCH_VENV ?= $(VENV)-torch
+TORCH_PACKAGES := torch==2.13.0 'transformers>=5.27,<5.28' 'accelerate>=1.16,<1.17'
+PYTEST := -m pytest -q -n auto --maxprocesses 8 --dist worksteal
+INSTALL := -m pip install -q --disable-pip-version-check
 
 # The tests start hundreds of processes, and without bytecode each would compile ptxgen anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-full lint golden golden-diff sanitize clean
+.PHONY: demo test test-torch test-full lint golden golden-diff sanitize clean
 
 ## Emit a kernel and verify it: on the GPU if there is one, else in the simulator.
 demo: $(VENV)/.installed
@@ -15,15 +19,17 @@ demo: $(VENV)/.installed
 	@head -n 24 build/q4k_gemv.ptx; echo "    ... the rest is in build/q4k_gemv.ptx"; echo
 	$(BIN)/ptxgen verify q4k-gemv --k 4096 --n 256
 
-## What CI runs. Tests that need a GPU are skipped without one.
+## Lint, and the tests that need no PyTorch. Those that need a GPU are skipped without one. CI runs this.
 test: lint
-	$(PYTEST)
+	$(BIN)/python $(PYTEST)
 
-## Also the sweeps: every variant on every target, and every way to install. And the tests that need
-## PyTorch or transformers, which take gigabytes to install.
-test-full: lint
-	$(BIN)/python -m pip install -q --disable-pip-version-check torch transformers accelerate
-	$(PYTEST) -m ''
+## The tests that need PyTorch or transformers, on the CPU and with no model downloaded. CI runs this too.
+test-torch: $(TORCH_VENV)/.installed-torch
+	HF_HUB_OFFLINE=1 $(TORCH_VENV)/bin/python $(PYTEST) -m 'torch and not gpu'
+
+## Every test, with the sweeps: every variant on every target, and every way to install.
+test-full: lint $(TORCH_VENV)/.installed-torch
+	$(TORCH_VENV)/bin/python $(PYTEST) -m ''
 
 lint: $(VENV)/.installed-test
 	$(BIN)/ruff check .
@@ -65,14 +71,19 @@ sanitize: $(VENV)/.installed-test
 clean:
 	rm -rf build dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache
 
-$(BIN)/python:
+$(BIN)/python $(TORCH_VENV)/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ptxgen needs Python 3.11 or later: make PYTHON=...")'
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(@:%/bin/python=%)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q --disable-pip-version-check -e .
+	$(BIN)/python $(INSTALL) -e .
 	@touch $@
 
+# Bytecode is left to the first import, since the tests never import most of these packages' files.
 $(VENV)/.installed-test: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q --disable-pip-version-check -e '.[test]'
+	$(BIN)/python $(INSTALL) --no-compile -e '.[test]'
 	@touch $@ $(VENV)/.installed
+
+$(TORCH_VENV)/.installed-torch: pyproject.toml Makefile | $(TORCH_VENV)/bin/python
+	$(TORCH_VENV)/bin/python $(INSTALL) --no-compile -e '.[test]' $(TORCH_PACKAGES)
+	@touch $@

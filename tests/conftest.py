@@ -1,4 +1,9 @@
-"""Fixtures and markers for every test. `-m gpu` selects exactly the tests that use a GPU."""
+"""Fixtures and markers for every test.
+
+`-m gpu` selects exactly the tests that use a GPU, and `-m torch` those that use PyTorch or transformers. A
+test has the `torch` marker if its module or one of its fixtures has the name `torch`. Any other test that
+needs those packages must be marked by hand, or no make target but `test-full` would run it.
+"""
 
 import functools
 import gc
@@ -38,6 +43,7 @@ def missing(need):
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: uses a GPU; skipped without one")
     config.addinivalue_line("markers", "ptxas: runs ptxas; skipped without it")
+    config.addinivalue_line("markers", "torch: uses PyTorch or transformers; `make test-torch` runs it")
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` looks at the markers
@@ -47,6 +53,8 @@ def pytest_collection_modifyitems(items):
         for need in ("gpu", "ptxas"):
             if Path(__file__).parent / need in folders:
                 item.add_marker(need)
+        if hasattr(item.module, "torch") or "torch" in item.fixturenames:
+            item.add_marker("torch")
 
 
 @pytest.hookimpl(tryfirst=True)  # before the fixtures are made

@@ -21,3 +21,13 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: make test PYTHON=python
+
+  test-torch:
+    runs-on: ubuntu-latest
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      - run: make test-torch PYTHON=python

@@ -67,6 +67,7 @@ def test_a_packed_layer_has_the_same_bytes_and_gives_the_same_result(layer, stor
 
 
 @pytest.mark.parametrize("format", ["q4_k", "q8_0"])
+@pytest.mark.torch
 def test_a_quantized_linear_loads_its_state_dict(format):
     torch = pytest.importorskip("torch")
     from ptxgen.pytorch import QuantizedLinear

@@ -60,18 +60,25 @@ MODULES = {
 }
 
 
+NEEDS = {"ptxgen.pytorch": "torch", "ptxgen.integrations.transformers": "transformers"}
+
+
 def imported(name):
-    if name == "ptxgen.pytorch":
-        pytest.importorskip("torch")
+    if name in NEEDS:
+        pytest.importorskip(NEEDS[name])
     return importlib.import_module(name)
 
 
-@pytest.mark.parametrize("package", PACKAGES)
+def each(names):
+    return [pytest.param(name, marks=[pytest.mark.torch] * (name in NEEDS)) for name in names]
+
+
+@pytest.mark.parametrize("package", each(PACKAGES))
 def test_a_package_exports_these_names_and_no_others(package):
     assert sorted(imported(package).__all__) == sorted(PACKAGES[package].split())
 
 
-@pytest.mark.parametrize("module", PACKAGES | MODULES)
+@pytest.mark.parametrize("module", each(PACKAGES | MODULES))
 def test_every_name_resolves(module):
     assert [
         name for name in (PACKAGES | MODULES)[module].split() if not hasattr(imported(module), name)
@@ -92,7 +99,7 @@ def test_dotted_names_need_only_a_bare_import():
 DOCUMENTED = ("ptxgen.blocks", "ptxgen.cli")
 
 
-@pytest.mark.parametrize("module", [*PACKAGES, *MODULES, *DOCUMENTED])
+@pytest.mark.parametrize("module", each([*PACKAGES, *MODULES, *DOCUMENTED]))
 def test_each_module_can_be_the_first_that_a_program_imports(module):
     """An import cycle shows only in some orders, so each gets a process of its own."""
     imported(module)

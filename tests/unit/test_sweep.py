@@ -122,6 +122,7 @@ def test_a_listed_case_can_be_asked_for(capsys):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [("delta-varlen", (2, 3, 1, 2)), ("kda-decode", (3, 1, 1, 1))], ids=str)
+@pytest.mark.torch
 def test_our_delta_rule_passes_the_check_and_one_without_its_state_does_not(case):
     pytest.importorskip("torch")
     from benchmarks.sweep import recurrences
@@ -138,6 +139,7 @@ def test_our_delta_rule_passes_the_check_and_one_without_its_state_does_not(case
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["q4_k", "bf16", *SCHEMES])
+@pytest.mark.torch
 def test_repeated_weights_pass_the_check_and_a_wrong_column_does_not(kind):
     pytest.importorskip("torch")
     from benchmarks.sweep import products

@@ -48,6 +48,7 @@ def test_a_template_has_the_environment_of_transformers(template):
 
 
 @pytest.mark.slow
+@pytest.mark.torch
 def test_transformers_renders_the_expected_texts():
     assert {template: their_chat(template) for template in RENDERED} == RENDERED
 

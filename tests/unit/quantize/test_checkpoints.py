@@ -196,6 +196,7 @@ def test_mxfp4_experts():
     assert compare(y, np.stack([w.sum(1), w[::-1].sum(1)]) + 1, 2e-3).ok
 
 
+@pytest.mark.torch
 def test_torch_tensors_of_types_that_numpy_lacks():
     torch = pytest.importorskip("torch")
     weights, scales, _ = fp8(1, K)

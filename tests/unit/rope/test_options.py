@@ -93,6 +93,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
         ("qwen3_5", "Qwen3_5Text", {"mrope_section": [6, 5, 5], "partial_rotary_factor": 0.25}),
     ],
 )
+@pytest.mark.torch
 def test_yarn_and_m_rope_match_transformers(model, embedding, rope, device):
     torch = pytest.importorskip("torch")
     theirs = pytest.importorskip(f"transformers.models.{model}.modeling_{model}")
