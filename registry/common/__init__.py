@@ -1,1 +1,1 @@
-"""Parameters and addressing that several families share: rows, strides and indices."""
+"""What several families share: the parameters of rows and strides, indices, and rounding sizes."""

@@ -13,6 +13,8 @@ from ptxgen.dtypes import DType, f32
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Pointer
 from ptxgen.registry.common.row_axes import RowAxes, row_axes_option, sample_sizes
+from ptxgen.registry.common.sizes import cdiv, next_power_of_two
+from ptxgen.registry.common.strides import row_strides
 
 MAX_ROW_LENGTH = 1 << 30
 LAYOUT = ("dtype", "strided", "alignment", "threads", "cluster", "row_axes")
@@ -75,9 +77,8 @@ class RowOptions:
             raise UsageError(f"this kernel needs at least {min_threads} threads, not {self.threads}.")
         width = width or self.width(length)
         limit = min(per_thread.limit, _MAX_ACCESSES * width)
-        group_size = _power_of_two(
-            length / min(per_thread.small_m if self.small_m else per_thread.large_m, limit)
-        )
+        wanted = min(per_thread.small_m if self.small_m else per_thread.large_m, limit)
+        group_size = next_power_of_two(cdiv(length, wanted))
         threads = self.threads or min(max(group_size, min_threads, WARP * (self.cluster > 1)), _MAX_THREADS)
         ctas = self.cluster or (
             self._cluster_size(group_size // threads, per_thread)
@@ -87,7 +88,7 @@ class RowOptions:
         full = threads * ctas == _MAX_THREADS * _MAX_CLUSTER_CTAS
         if full and not (self.threads or self.small_m) and 2 * length <= threads * ctas * limit:
             threads //= 2  # an SM then holds three CTAs instead of two, which hides more latency
-        vectors = -(-length // (width * threads * ctas))
+        vectors = cdiv(length, width * threads * ctas)
         if vectors * width > limit:
             vectors = limit // width // 2
         return RowSchedule(length, width, threads, ctas, vectors)
@@ -98,7 +99,7 @@ class RowOptions:
         return min(wanted, _MAX_CLUSTER_CTAS) if pays else 1
 
 
-class Buffers:
+class RowBuffers:
     """Declares the count of rows, and arrays that have the same columns."""
 
     def __init__(self, b: Builder, p: RowOptions, length: int, rows: RowAxes | None = None) -> None:
@@ -106,26 +107,26 @@ class Buffers:
         self.rows = rows or RowAxes(b, p.row_axes)
 
     def input(self, name: str) -> Pointer:
-        return self.b.input(name, self.p.dtype, **self._layout(name))
+        return self.b.input(name, self.p.dtype, align=self._align(self.p.dtype), **self._own_layout(name))
 
     def output(self, name: str, may_alias: Sequence[str], dtype: DType | None = None) -> Pointer:
         dtype = dtype or self.p.dtype
-        layout: dict[str, Any] = self._layout(name) | {"align": self._align(dtype)}
-        return self.b.output(name, dtype, may_alias=may_alias, **layout)
+        return self.b.output(
+            name, dtype, may_alias=may_alias, align=self._align(dtype), **self._own_layout(name)
+        )
 
     def per_column(self, name: str, dtype: DType) -> Pointer:
         return self.b.input(name, dtype, (self.length,), align=self._align(dtype))
 
+    def layout(self, name: str, length: int, multiple_of: int = 1) -> dict[str, Any]:
+        """The shape and strides of an array that has `length` elements for each of the kernel's rows."""
+        layout = self.rows.layout(name, (length,), multiple_of)
+        if not self.p.row_axes:
+            layout["strides"] = row_strides(self.b, name, self.p.strided, multiple_of)
+        return layout
+
+    def _own_layout(self, name: str) -> dict[str, Any]:
+        return self.layout(name, self.length, self.p.width(self.length))
+
     def _align(self, dtype: DType) -> int:
         return min(self.p.width(self.length) * dtype.bytes, self.p.alignment, VECTOR_BYTES)
-
-    def _layout(self, name: str) -> dict[str, Any]:
-        width = self.p.width(self.length)
-        layout = self.rows.layout(name, (self.length,), width)
-        if self.p.strided and not self.p.row_axes:
-            layout["strides"] = self.b.size(f"{name}_stride", multiple_of=width), 1
-        return layout | {"align": self._align(self.p.dtype)}
-
-
-def _power_of_two(at_least: float) -> int:
-    return 1 << (math.ceil(at_least) - 1).bit_length()

@@ -14,6 +14,7 @@ from ptxgen.errors import UsageError
 from ptxgen.expr import ceil_div
 from ptxgen.options import LARGEST_COUNT, choice, count, element_type, flag, parsed
 from ptxgen.ptx import Builder, fma
+from ptxgen.registry.common.sizes import next_power_of_two
 from ptxgen.variant import Family
 
 _THREADS = 256
@@ -76,7 +77,7 @@ def map_rows(b: Builder, p: Map) -> None:
     """A CTA takes a tile: some columns of one long row, or several short rows."""
     width = max(math.gcd(p.vector, p.n), p.epilogue.span)
     row_runs = math.ceil(p.n / width)
-    lanes = min(_THREADS, 1 << (row_runs - 1).bit_length())
+    lanes = min(_THREADS, next_power_of_two(row_runs))
     runs = min(VECTOR_BYTES // (width * p.dtype.bytes), _MAX_RUNS, math.ceil(row_runs / lanes))
     tile_columns, tile_rows = runs * lanes * width, _THREADS // lanes
     tiles_per_row = math.ceil(p.n / tile_columns)

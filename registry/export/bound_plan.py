@@ -84,10 +84,9 @@ class PlanArray(NamedTuple):
         if not (view["cut"] or view["swapped"]):
             return self._replace(shape=tuple(shape))
         strides, (axis, start, stop) = list(_dense_strides(tuple(shape))), view["cut"] or (0, 0, None)
-        offset, shape[axis] = (
-            _product((start, self.dtype.bytes, strides[axis])),
-            stop - start if stop else shape[axis],
-        )
+        offset = _product((start, self.dtype.bytes, strides[axis]))
+        if stop:
+            shape[axis] = stop - start
         if view["swapped"]:
             shape[:2], strides[:2] = shape[1::-1], strides[1::-1]
         return self._replace(shape=tuple(shape), strides=tuple(strides), offset=offset)

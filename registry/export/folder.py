@@ -25,10 +25,11 @@ if TYPE_CHECKING:
 MANIFEST = "manifest.json"
 HEADER = "kernels.h"
 PLAN = "plan.json"
+SIGNATURE = "\n// Emitted by ptxgen.\n"
+"""Every PTX file and header of ours has this line, so a file with it may be overwritten."""
+MAX_FILE_BYTES = 1 << 28
 
 _GENERATOR = "ptxgen"
-_SIGNATURE = "\n// Emitted by ptxgen.\n"
-_MAX_BYTES = 1 << 28
 _FILE_NAME = re.compile(r"\w[\w.-]{,240}\.ptx", re.ASCII)
 _LISTING = [
     ("exported", "id"),
@@ -85,7 +86,7 @@ class Exported:
 
     @property
     def ptx(self) -> str:
-        return read_text(self.path, _MAX_BYTES)
+        return read_text(self.path, MAX_FILE_BYTES)
 
     @property
     def edited(self) -> bool:
@@ -132,7 +133,7 @@ def export(
     with locked_folder(folder, create=not check):
         changes = _changes(folder, wanted)
         if not check:
-            _apply(changes)
+            apply_changes(changes)
     return changes
 
 
@@ -143,7 +144,7 @@ def _changes(folder: Path, wanted: dict[Path, str | bytes]) -> list[Change]:
     for path, content in wanted.items():
         old = _read(path) if os.path.lexists(path) else None
         if old != content:
-            is_signed = isinstance(old, str) and _SIGNATURE in old
+            is_signed = isinstance(old, str) and SIGNATURE in old
             if path.is_symlink() or not (old is None or path in listed or path.name == MANIFEST or is_signed):
                 raise UsageError(
                     f"{path} is in the way, and ptxgen did not write it. Move it, or change the id."
@@ -168,7 +169,7 @@ def _listed(folder: Path) -> dict[Path, str]:
 
 def _read_manifest(path: str | Path) -> tuple[Path, dict[str, Any]]:
     file = Path(path, MANIFEST) if os.path.isdir(path) else Path(path)
-    text, cure = read_text(file, _MAX_BYTES), "Move it away, or use another folder."
+    text, cure = read_text(file, MAX_FILE_BYTES), "Move it away, or use another folder."
     try:
         document = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -237,11 +238,14 @@ def _files(
 
 
 def _read(path: Path) -> str | bytes:
-    return (read_bytes if path.suffix == ".cubin" else read_text)(path, _MAX_BYTES)
+    return (read_bytes if path.suffix == ".cubin" else read_text)(path, MAX_FILE_BYTES)
 
 
-def _apply(changes: list[Change]) -> None:
-    """Delete stale files before new ones appear: the names may differ only in case, and so collide."""
+def apply_changes(changes: list[Change]) -> None:
+    """Write drafts of all the new files, and only then put them in place.
+
+    Stale files are deleted in between, since a new name may differ from an old one only in case.
+    """
     with ExitStack() as drafts:
         replacements = [drafts.enter_context(drafted(c.path, c.new)) for c in changes if c.new is not None]
         for path in (c.path for c in changes if c.new is None and not c.edited):

@@ -1,16 +1,12 @@
 """One kernel as plain files, without a manifest: its PTX, its C header and its cubin."""
 
 import os
-from contextlib import ExitStack
 from pathlib import Path
 
 from ptxgen.errors import UsageError
 from ptxgen.kernel import Kernel
-from ptxgen.registry.export.folder import Change
-from ptxgen.utils.files import drafted, read_bytes, read_text
-
-_MAX_BYTES = 1 << 28
-_SIGNATURE = "\n// Emitted by ptxgen.\n"
+from ptxgen.registry.export.folder import MAX_FILE_BYTES, SIGNATURE, Change, apply_changes
+from ptxgen.utils.files import read_bytes, read_text
 
 
 def export_kernel(
@@ -41,15 +37,13 @@ def export_kernel(
     changes = []
     for file, new in wanted.items():
         read = read_text if isinstance(new, str) else read_bytes
-        old = read(file, _MAX_BYTES) if os.path.isfile(file) else None
-        if file != path and isinstance(old, str) and _SIGNATURE not in old:
+        old = read(file, MAX_FILE_BYTES) if os.path.isfile(file) else None
+        if file != path and isinstance(old, str) and SIGNATURE not in old:
             raise UsageError(
                 f"{file} is in the way, and ptxgen did not write it. Move it, or use another name."
             )
         if old != new:
             changes.append(Change(file, old, new))
     if not check:
-        with ExitStack() as drafts:  # all are written before the first replaces its file
-            for put_in_place in [drafts.enter_context(drafted(c.path, wanted[c.path])) for c in changes]:
-                put_in_place()
+        apply_changes(changes)
     return changes

@@ -38,13 +38,13 @@ def id_of_pair(ids: Pointer, pair: Value) -> Pointer:
 class ChosenMatrices:
     """The distinct ids that are in range, in rising order. The whole CTA makes this list."""
 
-    def __init__(self, b: Builder, ids: Pointer, matrices: int, most_pairs: int) -> None:
-        longest, firsts, top_k = min(matrices, most_pairs), range(0, matrices, 32), ids.shape[1]
+    def __init__(self, b: Builder, ids: Pointer, matrices: int, max_pairs: int) -> None:
+        longest, firsts, top_k = min(matrices, max_pairs), range(0, matrices, 32), ids.shape[1]
         self._tokens = b.shared("choosers", u32, (32 * len(firsts),))
         self._list = b.shared("chosen", u32, (longest + 1,))
         b.comment("One warp notes which tokens chose each matrix, and lists the matrices that have any")
         with b.when(b.thread.x < 32):
-            count, pairs = b.value(ids.shape[0] * top_k), [b.lane + i for i in range(0, most_pairs, 32)]
+            count, pairs = b.value(ids.shape[0] * top_k), [b.lane + i for i in range(0, max_pairs, 32)]
             found = [load_index(id_of_pair(ids, pair), pair < count, -1).view(u32) for pair in pairs]
             for first in firsts:
                 self._tokens[b.lane + first].store(0)
@@ -70,7 +70,7 @@ class ChosenMatrices:
         return self._tokens[matrix].load()
 
 
-class Shares:
+class RoutingWeights:
     """What each matrix counts for in some tokens. `lanes` neighbouring lanes have the same `tokens`."""
 
     def __init__(self, b: Builder, ids: Pointer, weights: Pointer, tokens: Iterable[Value], lanes: int):
@@ -89,6 +89,6 @@ class Shares:
         return [warp_reduce(tree_reduce(weights), lanes=self._lanes) for weights in own]
 
 
-def weighted(value: Value, share: Value) -> Value:
+def weighted(value: Value, routing_weight: Value) -> Value:
     """A matrix that a token did not choose may have given it an infinity or a NaN."""
-    return select(share == 0, 0.0, value.to(f32) * share)
+    return select(routing_weight == 0, 0.0, value.to(f32) * routing_weight)

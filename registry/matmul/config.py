@@ -72,10 +72,10 @@ class GemmConfig:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value, least = getattr(self, field.name), 0 if field.default == 0 else 1
-            if field.type == "int" and not (type(value) is int and least <= value <= _LARGEST_NUMBER):
+            value, lowest = getattr(self, field.name), 0 if field.default == 0 else 1
+            if field.type == "int" and not (type(value) is int and lowest <= value <= _LARGEST_NUMBER):
                 raise UsageError(
-                    f"{field.name} must be from {least} to {_LARGEST_NUMBER}, not {value!r:.40}."
+                    f"{field.name} must be from {lowest} to {_LARGEST_NUMBER}, not {value!r:.40}."
                 )
         if self.engine not in ENGINES or self.scheduler not in SCHEDULERS:
             raise UsageError(f"the engine must be one of {ENGINES}, and the scheduler one of {SCHEDULERS}.")
@@ -152,7 +152,7 @@ class GemmConfig:
         """How many each of those threads holds."""
         return self.tile_m * self.tile_n // self.math_threads
 
-    summing_threads, sums_per_thread = math_threads, accumulators
+    summing_threads, sums_per_thread = math_threads, accumulators  # These are their released names.
 
 
 def workspaces(c: GemmConfig) -> tuple[bool, bool]:

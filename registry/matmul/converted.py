@@ -16,6 +16,7 @@ from ptxgen.formats import QuantizedFormat
 from ptxgen.formats.halves import powers_of_two
 from ptxgen.ptx import Index, Pointer, Value, maximum, shuffle
 from ptxgen.ptx.functions import WHOLE_WARP
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Activations
 from ptxgen.registry.matmul.rows import ChosenRows
@@ -78,10 +79,8 @@ class ConvertedRows(TilePlane):
         """The warps take the matrix's tokens in turn. A scale for a whole row needs a pass over it first."""
         b, rows = self.b, self.inputs.rows
         assert isinstance(rows, ChosenRows)
-        self._x, is_shared = (
-            self.inputs.x_of(self.x.values.name, work.matrix),
-            not rows.layout.x_has_leading_axis,
-        )
+        self._x = self.inputs.x_of(self.x.values.name, work.matrix)
+        is_shared = not rows.layout.x_has_leading_axis
         is_live = (rows.chosen.tokens(work.matrix) >> b.lane & 1) != 0
         turn = b.lane if is_shared else count_lanes(b, is_live)[0] + work.matrix
         self._own = b.asm(
@@ -98,8 +97,8 @@ class ConvertedRows(TilePlane):
         b, k = self.b, self.x.values.depth
         b.comment("Find the row's amax")
         each = min(row.alignment // row.dtype.bytes, k & -k)
-        steps, amax = -(-k // (32 * each)), b.var(u32, 0)
-        together = -(-steps // -(-steps // _LOADS_IN_FLIGHT))
+        steps, amax = cdiv(k, 32 * each), b.var(u32, 0)
+        together = cdiv(steps, cdiv(steps, _LOADS_IN_FLIGHT))
         for first in b.range(b.lane * each, k, together * 32 * each, name="measure"):
             columns = [first.multiple_of(each) + i * 32 * each for i in range(together)]
             if row.dtype.bits == 16 and each > 1:  # As integers, magnitudes keep their order, two to a word.

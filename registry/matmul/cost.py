@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.mainloops import mma, sgemm
+from ptxgen.registry.matmul.mainloops.tiled import REGISTER_FILE
 from ptxgen.registry.matmul.operands.packed import FRAGMENT_BYTES, PackedRows
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.scheduler import MIN_STREAM_K_TILES, SMS_IN_CLUSTERS
@@ -232,7 +233,7 @@ def _count_tiles(p: Matmul, c: GemmConfig) -> tuple[int, int, int]:
 def _resident_ctas(p: Matmul, c: GemmConfig, target: Target) -> int:
     if c.is_warp_specialised or p.w.rescales:
         return 1
-    by_registers = int(mma.REGISTER_FILE / (mma.registers(p, c, target) * c.math_threads))
+    by_registers = int(REGISTER_FILE / (mma.registers(p, c, target) * c.math_threads))
     return max(1, min(target.shared_bytes // footprint(p, c, target), by_registers))
 
 

@@ -46,10 +46,10 @@ def reference(p: Matmul, **inputs: Any) -> dict[str, Array]:
 def _weighted_sum(p: Matmul, x: Array, inputs: dict[str, Any]) -> Array:
     ids, total = inputs["ids"], np.zeros((x.shape[1], p.w.n))
     for index in np.intersect1d(ids, range(p.rows.matrices)):
-        shares = np.where(ids == index, inputs["weights"], 0).sum(-1)
-        product = p.w.multiply(x[index, shares != 0], {name: inputs[name][index] for name in p.w.names})
+        routing = np.where(ids == index, inputs["weights"], 0).sum(-1)
+        product = p.w.multiply(x[index, routing != 0], {name: inputs[name][index] for name in p.w.names})
         product += inputs["matrix_bias"][index] if p.rows.bias_dtype else 0
-        total[shares != 0] += product * shares[shares != 0, None]
+        total[routing != 0] += product * routing[routing != 0, None]
     return total
 
 

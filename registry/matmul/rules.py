@@ -4,6 +4,7 @@ Each main loop and each operand states its own rules, beside the code that needs
 """
 
 from ptxgen.errors import UnsupportedError, UsageError
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.matmul.choices import MAX_TOKENS
 from ptxgen.registry.matmul.config import GemmConfig, main_loop
 from ptxgen.registry.matmul.mainloops import mma, sgemm, simt, streaming, tcgen05, wgmma
@@ -98,7 +99,7 @@ def _rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
         return
     yield p.rows.kind != "routed", "routed rows take the streaming loop, or fma without a part"
     if c.splits:
-        k_tiles = -(-p.w.k // c.tile_k)
+        k_tiles = cdiv(p.w.k, c.tile_k)
         yield (
             not p.batch_invariant,
             "splitting k would make a row's bits depend on m, against batch_invariant",
@@ -109,6 +110,6 @@ def _rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
         is_whole = c.math_threads % 32 == 0 and c.accumulators % 4 == 0
         yield is_whole, "splitting k needs whole warps, and a multiple of 4 accumulators"
         yield c.accumulators <= 128, "splitting k leaves a thread registers for 128 accumulators"
-    columns = -(-p.w.n // c.tile_n)
+    columns = cdiv(p.w.n, c.tile_n)
     items = max(p.rows.max_tile_rows(p.m, c.tile_m) * c.split_k, c.band) * columns
     yield items <= _MAX_ITEMS, f"there are at most {_MAX_ITEMS} tiles"

@@ -14,6 +14,7 @@ from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.pipeline import store_remote
 from ptxgen.dtypes import pred, u32
 from ptxgen.ptx import Builder, Pointer, Value, shuffle
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.scheduler import Schedule, Split, Work
 
@@ -24,7 +25,7 @@ _LOADS_IN_FLIGHT = 40
 
 def inbox_shape(c: GemmConfig) -> tuple[int, int, int]:
     """The room for the accumulators that the rest of its cluster sends to the warps that a CTA finishes."""
-    return -(-c.math_threads // 32 // c.split_k), c.split_k - 1, 32 * c.accumulators
+    return cdiv(c.math_threads, 32 * c.split_k), c.split_k - 1, 32 * c.accumulators
 
 
 class Partials:

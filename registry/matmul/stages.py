@@ -16,6 +16,7 @@ from ptxgen.blocks.tiles import CHUNK_BYTES, SharedTile
 from ptxgen.blocks.vectors import load_words, store_words
 from ptxgen.dtypes import u8, u32, u64
 from ptxgen.ptx import Builder, Index, Pointer, Value, minimum, select
+from ptxgen.registry.common.sizes import round_up
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import GlobalMatrix, Inputs
 from ptxgen.registry.matmul.rows import RowLayout
@@ -45,7 +46,7 @@ class Plane(ABC):
     @property
     def pitch(self) -> int:
         """The shared memory that one stage takes."""
-        return self.stage_bytes + -self.stage_bytes % self.stage_alignment
+        return round_up(self.stage_bytes, self.stage_alignment)
 
     @abstractmethod
     def allocate(self, stages: int) -> None:

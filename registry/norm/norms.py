@@ -13,7 +13,7 @@ from ptxgen.blocks.row_tile import RowLaunch, RowTile
 from ptxgen.dtypes import Array, DType
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Value, fma, rsqrt, shuffle_xor, sigmoid, sqrt
-from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, ElementsPerThread, RowBuffers, RowOptions
 from ptxgen.variant import Family
 
 _PER_THREAD = ElementsPerThread(small_m=8, large_m=24, limit=32)
@@ -47,7 +47,7 @@ class Norm(RowOptions):
 
 
 def norm(b: Builder, p: Norm) -> None:
-    buffers = Buffers(b, p, p.hidden_size)
+    buffers = RowBuffers(b, p, p.hidden_size)
     names = ("x", "residual") if p.residual else ("x",)
     inputs = [buffers.input(name) for name in names]
     # A gate multiplies the result, and a late residual is added to it.

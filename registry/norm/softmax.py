@@ -14,7 +14,7 @@ from ptxgen.blocks.reduction_group import State, reduce_lanes
 from ptxgen.blocks.row_tile import RowLaunch, RowVectors
 from ptxgen.dtypes import Array
 from ptxgen.ptx import Builder, Value, exp2, log, maximum, reciprocal
-from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, ElementsPerThread, RowBuffers, RowOptions
 from ptxgen.variant import Family
 
 _PER_THREAD = ElementsPerThread(small_m=8, large_m=32, limit=64)
@@ -28,7 +28,7 @@ class Softmax(RowOptions):
 
 
 def softmax(b: Builder, p: Softmax) -> None:
-    buffers = Buffers(b, p, p.dim)
+    buffers = RowBuffers(b, p, p.dim)
     x, y = buffers.input("x"), buffers.output("y", may_alias=["x"])
     rows = RowLaunch(b, p.schedule(b, p.dim, _PER_THREAD), buffers.rows.count)
     index = buffers.rows.index(rows.index)

@@ -7,7 +7,7 @@ from ptxgen.errors import UsageError
 from ptxgen.registry.ops.call import Call
 from ptxgen.registry.ops.codes import code_type, codes_of
 from ptxgen.registry.ops.dispatch import Choice, run
-from ptxgen.registry.ops.norms import last_axis, row_layout
+from ptxgen.registry.ops.row_axes import last_axis, row_layout
 from ptxgen.registry.quantize.numbers import BLOCK_SCALED, NUMBERS
 from ptxgen.runtime.devices import DeviceLike
 
@@ -44,9 +44,8 @@ def quantization(call: Call, to: str, group: int) -> Choice:
     x = last_axis(call, "x")
     if to == "nvfp4":
         call.scalars["tensor_scale"] = 1.0
-    number = NUMBERS[to]
-    codes = codes_of(call, x, to, number.block if number.block and group == 0 else group)
-    call.results["codes"] = (*x.leading, x.columns // (1 + (number.bits == 4)))
+    block = NUMBERS[to].block
+    codes = codes_of(call, x, to, block if block and group == 0 else group)
     return "Quantize", codes | row_layout(call, x, "x")
 
 

@@ -67,6 +67,14 @@ class FlatRows:
         return self.trailing[-1]
 
 
+def split_axes(name: str, layout: Layout, axes: int) -> FlatRows:
+    """Split an array's shape before its last `axes` axes."""
+    if (split := len(layout.shape) - axes) < 0:
+        raise UsageError(f"{name} has shape {layout.shape}, but needs at least {axes} dimension(s).")
+    is_dense = layout.dense or layout.device is None  # A host array is made dense on its way to the device.
+    return FlatRows(layout.dtype, layout.shape[:split], layout.shape[split:], is_dense)
+
+
 def flattened(name: str, layout: Layout, split: int) -> Layout:
     """The same array with its first `split` axes as one."""
     leading, trailing = layout.shape[:split], layout.shape[split:]
@@ -126,12 +134,9 @@ class Call:
     ) -> FlatRows:
         """Pass an array with its last `axes` axes as they are, and all the others as one."""
         layout = self.whole(name, buffer, shape)
-        split = len(layout.shape) - axes
-        if split < 0:
-            raise UsageError(f"{name} has shape {layout.shape}, but needs at least {axes} dimension(s).")
-        leading, trailing = layout.shape[:split], layout.shape[split:]
-        self.views[name] = flattened(name, layout, split)
-        return FlatRows(layout.dtype, leading, trailing, layout.dense or layout.device is None)
+        rows = split_axes(name, layout, axes)
+        self.views[name] = flattened(name, layout, len(rows.leading))
+        return rows
 
     def result(self, name: str, buffer: str, shape: tuple[int, ...], axes: int = 1) -> None:
         """An output of this shape, seen as rows: the array `name` if the caller gave one, else a new one."""

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 
 from ptxgen.dtypes import parse_dtype
 from ptxgen.errors import UsageError
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.ops.call import Call, FlatRows
 from ptxgen.registry.quantize.activations import CODE_TYPES
 from ptxgen.registry.quantize.numbers import NUMBERS
@@ -28,8 +29,9 @@ def codes_of(call: Call, x: FlatRows, to: str, group: int) -> dict[str, Hashable
     """
     if isinstance(group, bool) or not hasattr(group, "__index__") or group < 0:
         raise UsageError(f"group must be a whole number, or 0 for a whole row, not {group!r:.40}.")
-    groups = () if to == "f16" else (-(-x.columns // (group or x.columns)),)
-    call.results |= {"codes": (*x.leading, x.columns // (1 + (to == "int4"))), "scales": x.leading + groups}
+    groups = () if to == "f16" else (cdiv(x.columns, group or x.columns),)
+    stored_columns = x.columns // 2 if NUMBERS[to].bits == 4 else x.columns
+    call.results |= {"codes": (*x.leading, stored_columns), "scales": x.leading + groups}
     return {"k": x.columns, "to": to, "group": group}
 
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from ptxgen.dtypes import DType
+from ptxgen.dtypes import DType, parse_dtype
 from ptxgen.epilogue import Epilogue, Scalar, Tensor
 from ptxgen.epilogue.epilogue import EpilogueLike
 from ptxgen.epilogue.graph import GraphOutput
 from ptxgen.epilogue.terms import ELEMENT_TYPES, EpilogueError, Input
 from ptxgen.errors import UsageError
-from ptxgen.registry.ops.call import Call
+from ptxgen.registry.ops.call import FLOATS, Call
 
 _traced = lru_cache(maxsize=256)(Epilogue)
 
@@ -88,6 +88,22 @@ def hand_over(call: Call, epilogue: Epilogue, acc: Accumulator, dtype: DType, **
     except UsageError as error:
         raise EpilogueError(str(error)) from None
     return epilogue.typed(**{name: own for name, own in types.items() if own != dtype})
+
+
+def result_type(call: Call, epilogue: Epilogue, out_dtype: Any, usual: DType) -> DType:
+    """`out_dtype`, or else the type of `out`, unless the epilogue states the type of that output."""
+    if out_dtype is not None:
+        if (dtype := parse_dtype(out_dtype)) not in FLOATS:
+            raise UsageError(f"out_dtype is f32, f16 or bf16, not {dtype}. Use an epilogue's `cast`.")
+        return dtype
+    is_free = epilogue.graph.outputs[epilogue.outputs[0]].dtype is None
+    return call.dtype("out") if "out" in call and is_free else usual
+
+
+def typed_as(epilogue: Epilogue, result: DType) -> Epilogue:
+    """Give this type to each array that states none. A kernel would otherwise give them the type of x."""
+    arrays = [name for name, source in epilogue.inputs.items() if source.kind is not Scalar]
+    return epilogue.typed(**dict.fromkeys((*arrays, *epilogue.outputs), result))
 
 
 def tensors_of(call: Call, epilogue: Epilogue) -> list[str]:

@@ -9,6 +9,7 @@ from ptxgen.dtypes import DType, parse_dtype, s32, s64
 from ptxgen.epilogue import Epilogue
 from ptxgen.epilogue.epilogue import EpilogueLike
 from ptxgen.errors import UsageError
+from ptxgen.registry.common.sizes import next_power_of_two
 from ptxgen.registry.ops.call import Call
 from ptxgen.registry.ops.configs import ROW_LIMITS, best_config, opt_in
 from ptxgen.registry.ops.dispatch import Choice, run
@@ -116,7 +117,7 @@ def _sizes(call: Call) -> tuple[dict[str, Any], tuple[int, ...]]:
         if len(a) != len(b) or a[:-2] != b[:-2]:
             raise UsageError(f"a {a} and b {b} must have the same leading axes, unless b has none.")
         call.rows("b", axes=2)
-        batch = 1 << max(call.rows("a", axes=2).count - 1, 0).bit_length()
+        batch = next_power_of_two(call.rows("a", axes=2).count)
         leading, m = a[:-1], a[-2]
     else:
         leading, m = a[:-1], call.rows("a").count

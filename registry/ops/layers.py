@@ -3,11 +3,11 @@
 from dataclasses import replace
 from typing import Any
 
-from ptxgen.dtypes import DType, f32, parse_dtype
+from ptxgen.dtypes import DType, f32
 from ptxgen.epilogue import Epilogue
 from ptxgen.errors import UnsupportedError, UsageError
 from ptxgen.registry.ops.activations import gathering, quantization
-from ptxgen.registry.ops.call import FLOATS, Call
+from ptxgen.registry.ops.call import Call
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.epilogues import Accumulator, hand_over, tensors_of
 from ptxgen.registry.quantize.layer import Layer
@@ -43,10 +43,8 @@ def activations(
     narrows = not layer.scales_x and type_of(x) is f32
     if w.order is not None:
         options = (name, w.places.shape[-1])
-        x, indices = (
-            run(_sorting, options, device, x=x, order=w.order, indices=indices, offsets=offsets),
-            None,
-        )
+        x = run(_sorting, options, device, x=x, order=w.order, indices=indices, offsets=offsets)
+        indices = None  # That launch has gathered the rows too.
     if not narrows and not layer.scales_x:
         return {"x": x, "indices": indices, **w.buffers}
     codes, scales = run(_quantizing, (name, w.scheme), device, x=x)
@@ -120,16 +118,6 @@ def mixed_gemm(call: Call, scheme: str, epilogue: Epilogue, result: DType) -> di
     problem = {"m": x.count, "layer": replace(layer, output=result.name)}
     strided = {"strided": True} if are_apart(call, "x", *tensors_of(call, epilogue)) else {}
     return problem | {"epilogue": epilogue} | strided
-
-
-def result_type(call: Call, epilogue: Epilogue, out_dtype: Any, usual: DType) -> DType:
-    """`out_dtype`, or else the type of `out`, unless the epilogue states the type of that output."""
-    if out_dtype is not None:
-        if (dtype := parse_dtype(out_dtype)) not in FLOATS:
-            raise UsageError(f"out_dtype is f32, f16 or bf16, not {dtype}. Use an epilogue's `cast`.")
-        return dtype
-    is_free = epilogue.graph.outputs[epilogue.outputs[0]].dtype is None
-    return call.dtype("out") if "out" in call and is_free else usual
 
 
 def are_apart(call: Call, *names: str) -> bool:

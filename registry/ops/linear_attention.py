@@ -6,6 +6,7 @@ from typing import Any
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import f32, s32, s64
 from ptxgen.errors import UsageError
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.linear_attention.parameters import suits_chunks
 from ptxgen.registry.ops.call import Call, FlatRows
 from ptxgen.registry.ops.dispatch import Choice, run
@@ -197,7 +198,7 @@ def _gated_delta_rule(
         and suits_chunks(k_dim, v_dim)
         and call.alignment(*vectorised) == VECTOR_BYTES
     ):
-        fills_the_sms = heads_per_sm * -(-v_dim // 64) > 1
+        fills_the_sms = heads_per_sm * cdiv(v_dim, 64) > 1
         return "ChunkedGatedDeltaRule", parameters | {"tile_v": 128 if fills_the_sms else 64}
     return "GatedDeltaRule", recurrent
 

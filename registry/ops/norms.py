@@ -4,11 +4,10 @@ from collections.abc import Hashable
 from typing import Any
 
 from ptxgen.errors import UsageError
-from ptxgen.registry.common.row_options import BATCH_CLASSES
-from ptxgen.registry.ops.call import Call, FlatRows, size_class
+from ptxgen.registry.ops.call import Call, FlatRows
 from ptxgen.registry.ops.codes import fused_codes_of
 from ptxgen.registry.ops.dispatch import Choice, run
-from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
+from ptxgen.registry.ops.row_axes import last_axis, output, row_layout
 from ptxgen.runtime.devices import DeviceLike
 
 
@@ -75,33 +74,6 @@ def softmax(x: Any, dim: int = -1, *, out: Any = None, device: DeviceLike = "aut
 def log_softmax(x: Any, dim: int = -1, *, out: Any = None, device: DeviceLike = "auto") -> Any:
     """x - log(sum(exp(x))). `dim` must be the last axis."""
     return run(_softmax, ("LogSoftmax", dim), device, x=x, out=out)
-
-
-def last_axis(call: Call, name: str, dim: object = -1) -> FlatRows:
-    rows = rows_of(call, name)
-    call.dtype(name)
-    if dim not in (-1, len(rows.leading)):
-        raise UsageError(f"this op works along the last axis, not dim={dim!r:.40}. Move that axis last.")
-    if not rows.columns:
-        raise UsageError(f"{name} has shape {rows.shape}, but each row needs at least one element.")
-    return rows
-
-
-def row_layout(call: Call, x: FlatRows, *vectorised: str) -> dict[str, Hashable]:
-    """Pass the call's rows, and give the parameters that every kernel over rows takes.
-
-    An array that is not `vectorised` has one number for each row.
-    """
-    matrices = [name for name in vectorised if name not in ("weight", "bias")]
-    per_row = [name for name in call.buffers if name not in vectorised and x.leading]
-    row_axes = pass_rows(call, x, matrices + per_row, unstrided=per_row)
-    return {
-        "batch_size": size_class(x.count, BATCH_CLASSES),
-        "dtype": x.dtype,
-        "strided": True,
-        "row_axes": row_axes,
-        "alignment": max(call.alignment(*vectorised), 2),
-    }
 
 
 def _norm(call: Call, eps: float) -> dict[str, Hashable]:

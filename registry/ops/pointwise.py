@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import f32, s32, s64
-from ptxgen.epilogue import Epilogue, Scalar
+from ptxgen.epilogue import Epilogue
 from ptxgen.epilogue.epilogue import EpilogueLike
 from ptxgen.epilogue.gated import of_two_tensors, parse_gated
 from ptxgen.errors import UsageError
@@ -14,10 +14,8 @@ from ptxgen.options import LARGEST_COUNT, options_of
 from ptxgen.registry.ops.call import Call
 from ptxgen.registry.ops.codes import fused_codes_of
 from ptxgen.registry.ops.dispatch import Choice, run
-from ptxgen.registry.ops.epilogues import Accumulator, hand_over, sort_operands, traced
-from ptxgen.registry.ops.layers import result_type
-from ptxgen.registry.ops.norms import last_axis, row_layout
-from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
+from ptxgen.registry.ops.epilogues import Accumulator, hand_over, result_type, sort_operands, traced, typed_as
+from ptxgen.registry.ops.row_axes import last_axis, output, pass_rows, row_layout, rows_of
 from ptxgen.registry.rope.parameters import RopeOptions
 from ptxgen.runtime.devices import DeviceLike
 
@@ -53,8 +51,7 @@ def _choose_elementwise(call: Call, epilogue: Epilogue, out_dtype: Any) -> Choic
     result = result_type(call, epilogue, out_dtype, x.dtype)
     epilogue = hand_over(call, epilogue, Accumulator(x.leading, x.columns), result)
     if result != x.dtype:  # the kernel's `dtype` sets the width of its vectors, which should suit x
-        arrays = [name for name, source in epilogue.inputs.items() if source.kind is not Scalar]
-        epilogue = epilogue.typed(**dict.fromkeys((*arrays, *epilogue.outputs), result))
+        epilogue = typed_as(epilogue, result)
     align = _vector_columns(call, epilogue) * x.dtype.bytes
     return "Elementwise", {
         "n": x.columns,

@@ -1,12 +1,11 @@
 """The router of a mixture of experts."""
 
-import math
 from collections.abc import Hashable
 from typing import Any
 
 from ptxgen.errors import UsageError
 from ptxgen.registry.moe.linear_router import LONGEST_ROW, VECTOR
-from ptxgen.registry.ops.call import Call, FlatRows, size_class
+from ptxgen.registry.ops.call import Call, FlatRows, size_class, split_axes
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.norms import rms_norm
 from ptxgen.registry.ops.weights import linear
@@ -62,24 +61,15 @@ def linear_route(
 
     With `gamma`, x first goes through `rms_norm`, and `(ids, weights, normed)` comes back.
     """
-    settings, (*leading, k) = (top_k, normalize, scoring, groups, top_groups, scale), _shape_of(x)
-    if (
-        type(w) is not Weight
-        and math.prod(leading) <= _FUSED_TOKENS[-1]
-        and k <= LONGEST_ROW
-        and k % VECTOR == 0
-    ):
+    settings = top_k, normalize, scoring, groups, top_groups, scale
+    rows = split_axes("x", inspect("x", x)[1], axes=1)
+    fits = rows.count <= _FUSED_TOKENS[-1] and rows.columns <= LONGEST_ROW and rows.columns % VECTOR == 0
+    if fits and type(w) is not Weight:
         return run(_linear_route, (eps, *settings), device, x=x, w=w, w_bias=w_bias, gamma=gamma, bias=bias)
     normed = x if gamma is None else rms_norm(x, gamma, eps, device=device)
     logits = linear(normed, w, w_bias, out_dtype="f32", device=device)
     chosen = run(_route, settings, device, logits=logits, bias=bias)
     return chosen if gamma is None else (*chosen, normed)
-
-
-def _shape_of(x: Any) -> tuple[int, ...]:
-    if not (shape := inspect("x", x)[1].shape):
-        raise UsageError("x has shape (), but needs at least 1 dimension(s).")
-    return shape
 
 
 def _choice(call: Call, rows: FlatRows, experts: int, settings: tuple[Any, ...]) -> dict[str, Hashable]:

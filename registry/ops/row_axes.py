@@ -1,23 +1,19 @@
 """Passing arrays that share their leading axes to a kernel that has the parameter `row_axes`."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 
 from ptxgen.errors import UsageError
 from ptxgen.options import LARGEST_COUNT
 from ptxgen.registry.common.row_axes import MAX_ROW_AXES
-from ptxgen.registry.ops.call import Call, FlatRows, flattened
+from ptxgen.registry.common.row_options import BATCH_CLASSES
+from ptxgen.registry.ops.call import Call, FlatRows, flattened, size_class, split_axes
 from ptxgen.runtime.layout import Layout
 
 
 def rows_of(call: Call, name: str, axes: int = 1) -> FlatRows:
-    """An array's shape, split before its last `axes` axes."""
-    layout = call[name]
-    if (split := len(layout.shape) - axes) < 0:
-        raise UsageError(f"{name} has shape {layout.shape}, but needs at least {axes} dimension(s).")
-    return FlatRows(
-        layout.dtype, layout.shape[:split], layout.shape[split:], layout.dense or not layout.device
-    )
+    """Like `Call.rows`, but this leaves it to `pass_rows` to decide how the kernel sees the array."""
+    return split_axes(name, call[name], axes)
 
 
 def output(call: Call, name: str, buffer: str, shape: tuple[int, ...]) -> None:
@@ -84,3 +80,30 @@ def _pass_layouts(
             strides=(*(strides[i] for _, strides in axes), *layout.strides[split:]),
         )
     return len(axes)
+
+
+def last_axis(call: Call, name: str, dim: object = -1) -> FlatRows:
+    rows = rows_of(call, name)
+    call.dtype(name)
+    if dim not in (-1, len(rows.leading)):
+        raise UsageError(f"this op works along the last axis, not dim={dim!r:.40}. Move that axis last.")
+    if not rows.columns:
+        raise UsageError(f"{name} has shape {rows.shape}, but each row needs at least one element.")
+    return rows
+
+
+def row_layout(call: Call, x: FlatRows, *vectorised: str) -> dict[str, Hashable]:
+    """Pass the call's rows, and give the parameters that every kernel over rows takes.
+
+    An array that is not `vectorised` has one number for each row.
+    """
+    matrices = [name for name in vectorised if name not in ("weight", "bias")]
+    per_row = [name for name in call.buffers if name not in vectorised and x.leading]
+    row_axes = pass_rows(call, x, matrices + per_row, unstrided=per_row)
+    return {
+        "batch_size": size_class(x.count, BATCH_CLASSES),
+        "dtype": x.dtype,
+        "strided": True,
+        "row_axes": row_axes,
+        "alignment": max(call.alignment(*vectorised), 2),
+    }

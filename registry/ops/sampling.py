@@ -9,14 +9,16 @@ import numpy as np
 from ptxgen.dtypes import DType, f32, s32, s64
 from ptxgen.errors import UsageError
 from ptxgen.options import options_of
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.ops.call import Call
 from ptxgen.registry.ops.dispatch import Choice, run
-from ptxgen.registry.ops.norms import last_axis, row_layout
-from ptxgen.registry.ops.row_axes import output
+from ptxgen.registry.ops.row_axes import last_axis, output, row_layout
 from ptxgen.registry.sampling.logits import PENALTIES
 from ptxgen.registry.sampling.sample import INTEGER_SETTINGS, SETTINGS
 from ptxgen.registry.sampling.top_k import TopK
 from ptxgen.runtime.devices import DeviceLike
+
+_NUMBERS = (int, float, np.number)
 
 
 def argmax(x: Any, dim: int = -1, *, out: Any = None, device: DeviceLike = "auto") -> Any:
@@ -91,9 +93,6 @@ def sample(
     return result if "counter" in numbers and counts is None else result.token
 
 
-_NUMBERS = (int, float, np.number)
-
-
 def _index_type(call: Call, name: str) -> DType:
     return call.dtype(name, (s32, s64)) if name in call else s64
 
@@ -129,7 +128,7 @@ def _sample(call: Call, *numbers: str) -> Choice:
             call.rows(name, shape=None if lone else logits.leading, axes=0)
     if "bitmask" in call:
         call.dtype("bitmask", (s32,))
-        call.whole("bitmask", shape=(*logits.leading, -(-logits.columns // 32)))
+        call.whole("bitmask", shape=(*logits.leading, cdiv(logits.columns, 32)))
     if "counts" in call:
         parameters["counts_dtype"] = call.dtype("counts", (s32, s64))
         call.whole("counts", shape=logits.shape)

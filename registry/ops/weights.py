@@ -6,7 +6,7 @@ from typing import Any
 
 from ptxgen.blocks.vectors import VECTOR_BYTES
 from ptxgen.dtypes import DType, bf16, f32, parse_dtype, s32, s64
-from ptxgen.epilogue import Epilogue, Scalar, Tensor
+from ptxgen.epilogue import Epilogue, Tensor
 from ptxgen.epilogue.epilogue import EpilogueLike
 from ptxgen.epilogue.graph import TermGraph
 from ptxgen.epilogue.terms import Input, apply
@@ -19,8 +19,17 @@ from ptxgen.registry.ops.activations import gathering
 from ptxgen.registry.ops.call import Call, size_class
 from ptxgen.registry.ops.configs import MAX_ROWS, with_few_kernels
 from ptxgen.registry.ops.dispatch import Choice, run
-from ptxgen.registry.ops.epilogues import Accumulator, Operands, hand_over, sort_operands, tensors_of, traced
-from ptxgen.registry.ops.layers import are_apart, refuse_experts, result_type
+from ptxgen.registry.ops.epilogues import (
+    Accumulator,
+    Operands,
+    hand_over,
+    result_type,
+    sort_operands,
+    tensors_of,
+    traced,
+    typed_as,
+)
+from ptxgen.registry.ops.layers import are_apart, refuse_experts
 from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.weight import Weight, layer_in, stored_in
@@ -162,9 +171,8 @@ def _choose_linear(
     if (takes_gemm or (is_long and _is_aligned(call))) and format.storage == dtype:
         problem: dict[str, Any] = {"m": max(x.count, 1), "n": n, "k": k, "batch_invariant": batch_invariant}
         return _dense_gemm(call, problem, epilogue, result)
-    if result != dtype:  # these kernels give the type of x to every array that states none
-        arrays = [name for name, source in epilogue.inputs.items() if source.kind is not Scalar]
-        epilogue = epilogue.typed(**dict.fromkeys((*arrays, *epilogue.outputs), result))
+    if result != dtype:
+        epilogue = typed_as(epilogue, result)
     shared = {"k": k, "n": n // epilogue.span, "format": format, "dtype": dtype, "epilogue": epilogue}
     shared |= {"strided": are_apart(call, *tensors_of(call, epilogue))} | _flags(fused_gate=epilogue.span > 1)
     is_quantized = isinstance(format, QuantizedFormat)

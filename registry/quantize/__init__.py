@@ -5,18 +5,18 @@ from ptxgen.registry.common.row_options import LAYOUT
 from ptxgen.registry.quantize.activations import QUANTIZE
 from ptxgen.registry.quantize.fused import GATED_QUANTIZE, NORM_QUANTIZE
 from ptxgen.registry.quantize.gather import GATHER, Gather
-from ptxgen.registry.quantize.q8 import DEQUANTISE, QUANTISE
+from ptxgen.registry.quantize.q8 import Q8_DEQUANT, Q8_QUANTIZE
 from ptxgen.variant import Variant
 
 VARIANTS = (
     Variant(
         "Q8Quantize",
-        QUANTISE,
+        Q8_QUANTIZE,
         ("n", "dtype"),
         "per block of 32, x_scale = max|x| / 127 and xq = round(x / x_scale)",
         "16 bytes of x per thread; a Q8 block's lanes find its amax by shuffles",
     ),
-    Variant("Q8Dequant", DEQUANTISE, ("n", "dtype"), "y = xq * x_scale", "16 bytes of y per thread"),
+    Variant("Q8Dequant", Q8_DEQUANT, ("n", "dtype"), "y = xq * x_scale", "16 bytes of y per thread"),
     Variant(
         "Quantize",
         QUANTIZE,

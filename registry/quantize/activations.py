@@ -19,9 +19,11 @@ from ptxgen.epilogue.elements import store
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Pointer, Value, fma, maximum, minimum, select
 from ptxgen.registry.common.row_axes import RowAxes
-from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, ElementsPerThread, RowBuffers, RowOptions
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.quantize import block_scales
-from ptxgen.registry.quantize.numbers import BLOCK_SCALED, LARGEST, NUMBERS, SCALE_TYPES
+from ptxgen.registry.quantize.numbers import BLOCK_SCALED, F32_EXPONENT, LARGEST, NUMBERS, SCALE_TYPES
+from ptxgen.registry.quantize.packing import pack_nibbles
 from ptxgen.variant import Family
 
 CODE_TYPES = ("e4m3", "e5m2", "int8", "int4")
@@ -31,7 +33,6 @@ _LANES_PER_GROUP = 8
 """With fewer, a warp's accesses to small groups would cover only parts of their cache lines."""
 _TINY = 2.0**-64
 """Below this, a scale's reciprocal could overflow, or a remainder underflow."""
-_EXPONENT = 0x7F800000
 _INT4_SIGNS = 0x88888888
 _F16_POWER = 2.0**-14
 """An amax whose exponent is 0 gets this scale, which brings it just under the top of f16's range."""
@@ -61,7 +62,7 @@ class Quantize(RowOptions):
 
     @property
     def groups(self) -> int:
-        return -(-self.k // self.length)
+        return cdiv(self.k, self.length)
 
     @property
     def per_element(self) -> int:
@@ -104,7 +105,7 @@ class GroupLaunch:
     def __init__(self, b: Builder, p: Quantize, names: Sequence[str]) -> None:
         """`names` are those of the input matrices."""
         axes = RowAxes(b, p.row_axes, at_most=options.LARGEST_COUNT // p.groups)
-        inputs = [Buffers(b, p, p.k, axes).input(name) for name in names]
+        inputs = [RowBuffers(b, p, p.k, axes).input(name) for name in names]
         self._b, self._p, self._outputs = b, p, CodeBuffers(b, p, axes)
 
         def length_of(group: Value) -> Value:
@@ -145,7 +146,7 @@ def quantize(b: Builder, p: Quantize) -> None:
 def scaling(to: str, amax: Value) -> tuple[Value, Callable[[Value], Value]]:
     """The scale for values with these bits as their amax, and what brings one of them into range."""
     if to == "f16":
-        scale = maximum((amax & _EXPONENT).view(f32) * _F16_POWER, 2.0**-126)
+        scale = maximum((amax & F32_EXPONENT).view(f32) * _F16_POWER, 2.0**-126)
         inverse = 1 / scale
         return scale, lambda value: value * inverse
     scale = amax.view(f32) / LARGEST[to]
@@ -157,7 +158,14 @@ def scaling(to: str, amax: Value) -> tuple[Value, Callable[[Value], Value]]:
 
 def store_codes(pointer: Pointer, to: str, ratios: Sequence[Value], where: Value | None = None) -> None:
     """Round the ratios to neighbouring codes."""
-    {"s4": _store_int4, "e2m1": _store_e2m1}.get(NUMBERS[to].operand, store)(pointer, ratios, where)
+    if NUMBERS[to].bits != 4:
+        store(pointer, ratios, where)
+        return
+    to_word, per_word = _int4_word if to == "int4" else _e2m1_word, min(len(ratios), 8)
+    words = pointer.cast({2: u8, 4: u16, 8: u32}[per_word])
+    for start in range(0, len(ratios), per_word):
+        word = to_word(ratios[start : start + per_word])
+        (words + start // per_word).store(word, where)
 
 
 def _schedule(b: Builder, p: Quantize) -> RowSchedule:
@@ -195,29 +203,21 @@ def _divider(scale: Value) -> Callable[[Value], Value]:
     return divide
 
 
-def _store_int4(pointer: Pointer, values: Sequence[Value], where: Value | None) -> None:
-    """Values from -8 to 7, the first in the lowest bits.
+def _int4_word(values: Sequence[Value]) -> Value:
+    """Pack up to eight values from -8 to 7 into a word, the first in the lowest bits.
 
     Each goes in by one multiply-add. With 8 added to every field none borrows from the next, and flipping
     that bit again leaves two's complement.
     """
-    each = min(len(values), 8)
-    words = pointer.cast({2: u8, 4: u16, 8: u32}[each])
-    for start in range(0, len(values), each):
-        word = values[0].code.value(_INT4_SIGNS, u32)
-        for i, value in enumerate(values[start : start + each]):
-            word = fma(value.to(s32).view(u32), 1 << 4 * i, word)
-        (words + start // each).store(word ^ _INT4_SIGNS, where)
+    word = values[0].code.value(_INT4_SIGNS, u32)
+    for i, value in enumerate(values):
+        word = fma(value.to(s32).view(u32), 1 << 4 * i, word)
+    return word ^ _INT4_SIGNS
 
 
-def _store_e2m1(pointer: Pointer, values: Sequence[Value], where: Value | None) -> None:
-    each = min(len(values), 8)
-    words = pointer.cast({2: u8, 4: u16, 8: u32}[each])
-    for start in range(0, len(values), each):
-        codes = [
-            block_scales.e2m1_code(value) << 4 * i for i, value in enumerate(values[start : start + each])
-        ]
-        (words + start // each).store(tree_reduce(codes, operator.or_), where)
+def _e2m1_word(values: Sequence[Value]) -> Value:
+    codes = [block_scales.e2m1_code(value) << 4 * i for i, value in enumerate(values)]
+    return tree_reduce(codes, operator.or_)
 
 
 def reference(p: Quantize, x: Array, tensor_scale: float = 1, **strides: int) -> dict[str, Array]:
@@ -228,7 +228,7 @@ def reference(p: Quantize, x: Array, tensor_scale: float = 1, **strides: int) ->
         scales, inverses = block_scales.reference_scaling(p.to, amax, tensor_scale)
         return {"codes": reference_codes(p, x * inverses[..., np.arange(p.k) // p.length]), "scales": scales}
     if p.to == "f16":
-        scales = np.maximum((amax.view(np.uint32) & _EXPONENT).view(np.float32) * _F16_POWER, 2.0**-126)
+        scales = np.maximum((amax.view(np.uint32) & F32_EXPONENT).view(np.float32) * _F16_POWER, 2.0**-126)
     else:
         scales = amax / np.float32(LARGEST[p.to])
     ratios = x / np.where(scales == 0, np.float32(1), scales)[..., np.arange(p.k) // p.length]
@@ -245,9 +245,7 @@ def reference_codes(p: Quantize, ratios: Array) -> Array:
     if number.mantissa:
         return ratios.clip(-LARGEST[number.operand], LARGEST[number.operand]).astype(number.stored.numpy)
     codes: Array = np.rint(ratios).clip(-LARGEST[p.to] - 1, LARGEST[p.to]).astype(np.int8)
-    if p.to == "int4":
-        codes = codes.view(np.uint8)[..., ::2] & 15 | codes.view(np.uint8)[..., 1::2] << 4
-    return codes
+    return pack_nibbles(codes.view(np.uint8)) if p.to == "int4" else codes
 
 
 def _sample(p: Quantize, rng: "np.random.Generator") -> dict[str, float]:

@@ -11,11 +11,10 @@ import numpy as np
 
 from ptxgen.dtypes import Array, e4m3, f32, u32
 from ptxgen.ptx import Value, maximum, minimum, select
-from ptxgen.registry.quantize.numbers import LARGEST, NUMBERS
-from ptxgen.registry.quantize.packing import E8M0_BIAS
+from ptxgen.registry.quantize.numbers import F32_EXPONENT, LARGEST, NUMBERS
+from ptxgen.registry.quantize.packing import E8M0_BIAS, pack_nibbles
 
 _MANTISSA = 23
-_EXPONENT = 0x7F800000
 _NAN = {"e8m0": 0xFF, "e4m3": 0x7F}
 _MIN_E4M3 = 2.0**-9
 
@@ -32,7 +31,7 @@ def scaling(to: str, amax: Value, tensor_scale: Value | None) -> tuple[Value, Ca
     else:
         scale = _rounded(maximum(amax.view(f32) / (tensor_scale * float(largest)), _MIN_E4M3), "e4m3")
         byte, inverse = _bits(scale, "e4m3"), 1 / (scale * tensor_scale)
-    return select(amax < _EXPONENT, byte, _NAN[number.scales]), lambda value: value * inverse
+    return select(amax < F32_EXPONENT, byte, _NAN[number.scales]), lambda value: value * inverse
 
 
 def e2m1_code(value: Value) -> Value:
@@ -42,7 +41,7 @@ def e2m1_code(value: Value) -> Value:
 def _rounded(size: Value, to: str) -> Value:
     """The nearest value of a narrow float, ties to even. Adding a large power of two rounds off the rest."""
     number, size = NUMBERS[to], minimum(size, float(LARGEST[to]))
-    exponent = maximum(size.view(u32) & _EXPONENT, E8M0_BIAS + 1 - number.bias << _MANTISSA)
+    exponent = maximum(size.view(u32) & F32_EXPONENT, E8M0_BIAS + 1 - number.bias << _MANTISSA)
     large = (exponent + (_MANTISSA - number.mantissa << _MANTISSA)).view(f32)
     return size + large - large
 
@@ -71,4 +70,4 @@ def reference_e2m1(ratios: Array) -> Array:
     import ml_dtypes  # imported late, since that takes longer than emitting a kernel
 
     codes = ratios.clip(-LARGEST["e2m1"], LARGEST["e2m1"]).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)
-    return np.asarray(codes[..., ::2] | codes[..., 1::2] << 4)
+    return pack_nibbles(codes)

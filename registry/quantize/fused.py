@@ -19,7 +19,7 @@ from ptxgen.epilogue.lowering import lower
 from ptxgen.epilogue.terms import Term, in_order
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Value, fma, maximum, rsqrt, select
-from ptxgen.registry.common.row_options import Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.common.row_options import ElementsPerThread, RowBuffers, RowOptions
 from ptxgen.registry.quantize.activations import (
     CODE_TYPES,
     CodeBuffers,
@@ -95,7 +95,7 @@ class NormQuantize(_Fused):
 
 def norm_quantize(b: Builder, p: NormQuantize) -> None:
     """Dividing a row by its root mean square changes no code, so only the scales are divided by it."""
-    buffers, names = Buffers(b, p, p.k), ("x", "residual")[: 1 + p.residual]
+    buffers, names = RowBuffers(b, p, p.k), ("x", "residual")[: 1 + p.residual]
     inputs = [buffers.input(name) for name in names]
     weights = [buffers.per_column("gamma", p.gamma_dtype or p.dtype)] if p.affine else []
     outputs = CodeBuffers(b, p, buffers.rows)

@@ -10,6 +10,7 @@ from ptxgen.errors import UsageError
 from ptxgen.expr import ceil_div
 from ptxgen.options import count, element_type, flag
 from ptxgen.ptx import Builder, Pointer, Value, minimum, select
+from ptxgen.registry.common.sizes import cdiv, round_up
 from ptxgen.registry.common.strides import row_strides
 from ptxgen.registry.quantize.layer import MAX_MATRICES
 from ptxgen.variant import Family
@@ -46,18 +47,18 @@ def gather(b: Builder, p: Gather) -> None:
     offsets = b.input("offsets", s32, (p.experts + 1,)) if p.experts else None
     order = b.input("order", s32, p.order_shape) if p.permuted else None
     y = b.output("y", p.dtype, (rows, p.k), strides=row_strides(b, "y", True))
-    threads = min(_THREADS, p.k + -p.k % 32)
-    stretch = threads * min(_COLUMNS_PER_THREAD, -(-p.k // threads))
-    b.launch((rows, ceil_div(p.k, stretch)), threads)
+    threads = min(_THREADS, round_up(p.k, 32))
+    cta_columns = threads * min(_COLUMNS_PER_THREAD, cdiv(p.k, threads))
+    b.launch((rows, ceil_div(p.k, cta_columns)), threads)
     b.release_next_kernel()
-    row, first = b.block.x, b.block.y * stretch + b.thread.x
+    row, first = b.block.x, b.block.y * cta_columns + b.thread.x
     b.wait_for_previous_kernel()
 
     b.comment("Read the indices. As unsigned numbers, negative ones are out of range")
     source = indices[row].load().view(u32) if indices else row
     if order and offsets:
         order = order[_expert_of(b, row, offsets, p.experts)]
-    columns = [first + offset for offset in range(0, stretch, threads)]
+    columns = [first + offset for offset in range(0, cta_columns, threads)]
     picked = [order[c].load(c < p.k, otherwise=-1).view(u32) for c in columns] if order else columns
 
     b.comment("Copy the elements as bits")

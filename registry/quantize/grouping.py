@@ -6,6 +6,7 @@ import numpy as np
 
 from ptxgen.dtypes import Array
 from ptxgen.errors import UsageError
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.quantize.packing import numbers, shaped
 
 SHARE_GROUP = 32
@@ -47,7 +48,7 @@ def find_grouping(
 ) -> Grouping:
     """`stored` is how many groups the tables have. If k does not fill them, this is one rank's share."""
     group = group_of(size, k)
-    plain = Grouping(group, -(-k // group) if group > 0 else 1, group)
+    plain = Grouping(group, cdiv(k, group) if group > 0 else 1, group)
     if g_idx is None:
         return plain
     index = shaped("g_idx", numbers("g_idx", g_idx), (k,))
@@ -78,6 +79,6 @@ def padded_shares(columns: Array, groups: Array, size: int) -> Array:
     return np.concatenate([np.pad(share, (0, -len(share) % size), constant_values=-1) for share in shares])
 
 
-def places_of(order: Array) -> Array:
+def inverse_order(order: Array) -> Array:
     """The inverse of an order: where each of the matrix's own columns is stored."""
     return np.argsort(order)[np.count_nonzero(order < 0) :].astype(np.int32)

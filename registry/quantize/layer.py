@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ptxgen.dtypes import DType, bf16
 from ptxgen.options import choice, count, flag
+from ptxgen.registry.common.sizes import cdiv, round_up
 from ptxgen.registry.quantize.numbers import FLOATS, INTEGERS, NUMBERS, SCALE_TYPES, ZERO_TYPES, Number
 from ptxgen.registry.quantize.settings import Settings
 
@@ -110,12 +111,12 @@ class Layer(Settings):
     @property
     def padded_k(self) -> int:
         """k, padded so that a packed row of weights is a multiple of 16 bytes."""
-        return self.k + -self.k % self.w.run
+        return round_up(self.k, self.w.run)
 
     @property
     def padded_n(self) -> int:
         """n, padded so that a row of scales or zero points of any type is a multiple of 16 bytes."""
-        return self.n + -self.n % 16
+        return round_up(self.n, 16)
 
     @property
     def matrices(self) -> tuple[int, ...]:
@@ -124,7 +125,7 @@ class Layer(Settings):
 
     def groups(self, size: int) -> int:
         """How many groups of this size a row has."""
-        return -(-self.k // size) if size else 1
+        return cdiv(self.k, size) if size else 1
 
     @property
     def stores_unsigned(self) -> bool:

@@ -53,3 +53,5 @@ ZERO_TYPES = {"int8": s8, **FLOATS}
 LARGEST = {"f16": 65504, "e4m3": 448, "e5m2": 57344, "e2m1": 6, "uint8": 255}
 LARGEST |= {name: (1 << number.bits - 1) - 1 for name, number in INTEGERS.items()}
 """The largest finite value of each type."""
+F32_EXPONENT = 0x7F800000
+"""The mask of an f32's exponent bits."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from ptxgen.dtypes import Array, DType, f32
 from ptxgen.errors import UsageError
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.numbers import FLOATS, NUMBERS, SCALE_TYPES, ZERO_TYPES
 
@@ -58,10 +59,15 @@ def pack(
 
 def pack_int4(values: Any) -> Array:
     """Activations from -8 to 7, two a byte, the first in the low bits."""
-    codes = _integers("activations", numbers("activations", values), bits=4).view(np.uint8) & 15
+    codes = _integers("activations", numbers("activations", values), bits=4).view(np.uint8)
     if not codes.ndim or codes.shape[-1] % 2:
         raise UsageError(f"int4 activations need rows of even length, not the shape {codes.shape}.")
-    return codes[..., ::2] | codes[..., 1::2] << 4
+    return pack_nibbles(codes)
+
+
+def pack_nibbles(codes: Array) -> Array:
+    """Put the low four bits of each two uint8 codes into one byte, the first in the low bits."""
+    return codes[..., ::2] & 15 | codes[..., 1::2] << 4
 
 
 def numbers(name: str, given: Any) -> Array:
@@ -110,14 +116,14 @@ def _pack_weights(layer: Layer, weights: Array) -> Array:
         if at + bits > width:
             elements[:, chunk + 1] |= code >> width - at
     packed = elements.reshape(*rows, -1).view(np.uint8)
-    return packed if width > 4 else packed[..., ::2] & 15 | packed[..., 1::2] << 4
+    return packed if width > 4 else pack_nibbles(packed)
 
 
 def _codes(layer: Layer, weights: Array) -> Array:
     """A byte for each weight."""
     shape, bits = (*layer.matrices, layer.n, layer.k), layer.w.bits
     if layer.weights == "e2m1" and weights.dtype == np.uint8:
-        pairs = shaped("e2m1 weights in uint8", weights, (*shape[:-1], -(-layer.k // 2)))
+        pairs = shaped("e2m1 weights in uint8", weights, (*shape[:-1], cdiv(layer.k, 2)))
         return np.stack([pairs & 15, pairs >> 4], -1).reshape(*shape[:-1], -1)[..., : layer.k]
     shaped("weights", weights, shape)
     if layer.weights == "e2m1":
@@ -132,7 +138,7 @@ def _codes(layer: Layer, weights: Array) -> Array:
 
 def _pack_table(layer: Layer, name: str, table: Array, dtype: DType) -> Array:
     """An entry for every row of weights, with n as the last axis."""
-    shaped(name, table, (*layer.matrices, -(-layer.n // layer.block), layer.groups(layer.group)))
+    shaped(name, table, (*layer.matrices, cdiv(layer.n, layer.block), layer.groups(layer.group)))
     stored = _exponents(table) if getattr(layer, name) == "e8m0" else _stored(name, table, dtype)
     packed = np.zeros((*layer.matrices, table.shape[-1], layer.padded_n), dtype.numpy)
     packed[..., : layer.n] = stored.swapaxes(-1, -2)[..., np.arange(layer.n) // layer.block]

@@ -81,5 +81,5 @@ def _dequantised(p: Q8, xq: Array, x_scale: Array) -> Array:
     return q8.dequantise_array(xq, x_scale).astype(np.float32).astype(np.float64)
 
 
-QUANTISE = Family(Q8, quantise, _quantised, limit=lambda p: 0.0)
-DEQUANTISE = Family(Q8, dequantise, _dequantised, limit=lambda p: 0.0)
+Q8_QUANTIZE = Family(Q8, quantise, _quantised, limit=lambda p: 0.0)
+Q8_DEQUANT = Family(Q8, dequantise, _dequantised, limit=lambda p: 0.0)

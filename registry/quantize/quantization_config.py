@@ -12,6 +12,7 @@ import numpy as np
 
 from ptxgen.dtypes import Array, e5m2
 from ptxgen.errors import UsageError
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.quantize.checkpoints import (
     Packed,
     from_awq,
@@ -261,7 +262,7 @@ def _compressed_values(source: _Source, bits: int) -> tuple[Array, Array | None]
     """The weights and any zero points. Words hold weights along k, and zero points along n."""
     if "weight_packed" in source.unread:
         n, k = shaped("weight_shape", source.take("weight_shape"), (2,)).astype(int).tolist()
-        words = shaped("weight_packed", source.take("weight_packed"), (n, -(-k * bits // 32)))
+        words = shaped("weight_packed", source.take("weight_packed"), (n, cdiv(k * bits, 32)))
         weights = signed(unpack_words("weight_packed", words, bits)[:, :k], bits)
     else:
         weights = source.take("weight", axes=2)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ptxgen.checking.samples import random_array
 from ptxgen.dtypes import Array
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.packing import E2M1, E8M0_BIAS
 
@@ -57,7 +58,7 @@ def dequantize(layer: Layer, buffers: Mapping[str, Any]) -> Array:
 def plain_arrays(layer: Layer, rng: "np.random.Generator") -> dict[str, Any]:
     """Random arguments for `pack`, scaled so that y is of the order of 1 where the layer allows."""
     shape, half = (*layer.matrices, layer.n, layer.k), 1 << layer.w.bits - 1
-    table = (*layer.matrices, -(-layer.n // layer.block), layer.groups(layer.group))
+    table = (*layer.matrices, cdiv(layer.n, layer.block), layer.groups(layer.group))
     size = 1 / (SPREADS.get(layer.weights, 1) * layer.k**0.5)
     arrays: dict[str, Any] = {}
     if layer.weights == "e2m1":

@@ -22,11 +22,9 @@ def round_to(layer: Layer, matrix: Array) -> dict[str, Array]:
         rows, groups = np.arange(layer.n) // layer.block, np.arange(layer.k) // starts[1].step
         return table.astype(np.float32)[rows][:, groups]
 
-    low, high, largest = (
-        each_block(np.minimum, matrix),
-        each_block(np.maximum, matrix),
-        LARGEST[layer.weights],
-    )
+    low = each_block(np.minimum, matrix)
+    high = each_block(np.maximum, matrix)
+    largest = LARGEST[layer.weights]
     if layer.weights == "int1" and layer.zeros in FLOATS:
         # Of all levels ±a, those at the mean magnitude have the least squared error.
         sums, counts = (each_block(np.add, a) for a in (abs(matrix), np.ones_like(matrix)))

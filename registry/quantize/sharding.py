@@ -9,7 +9,7 @@ import numpy as np
 from ptxgen.dtypes import Array
 from ptxgen.errors import UsageError
 from ptxgen.formats.base import parse_format
-from ptxgen.registry.quantize.grouping import SHARE_GROUP, padded_shares, places_of
+from ptxgen.registry.quantize.grouping import SHARE_GROUP, inverse_order, padded_shares
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.packing import pack
 from ptxgen.registry.quantize.placement import placement_of
@@ -129,7 +129,7 @@ def _scattered_columns(stored: Stored, layer: Layer, columns: slice) -> Stored:
             scheme=scheme_of(replace(layer, k=len(picks), group=size, experts=0)),
             w=pack(replace(bare, k=len(picks)), dequantize(bare, {"w": expert.w})[:, picks])["w"],
             order=order,
-            places=places_of(order),
+            places=inverse_order(order),
         )
 
     return stacked([share(expert) for expert in unstacked(stored)]) if layer.experts else share(stored)

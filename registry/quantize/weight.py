@@ -17,7 +17,7 @@ from ptxgen.formats import FORMATS, WeightFormat
 from ptxgen.formats.base import parse_format
 from ptxgen.registry.quantize import reference
 from ptxgen.registry.quantize.checkpoints import Packed
-from ptxgen.registry.quantize.grouping import places_of
+from ptxgen.registry.quantize.grouping import inverse_order
 from ptxgen.registry.quantize.layer import Layer
 from ptxgen.registry.quantize.placement import moved, on_host, placement_of
 from ptxgen.registry.quantize.quantization_config import declared_activations, from_checkpoint
@@ -385,7 +385,7 @@ def _from_packed(packed: Packed) -> Stored:
     stored = Stored(scheme_of(packed.layer), **packed.buffers)
     if packed.order is None:
         return stored
-    return stored._replace(order=packed.order.astype(np.int32), places=places_of(packed.order))
+    return stored._replace(order=packed.order.astype(np.int32), places=inverse_order(packed.order))
 
 
 def _shape(array: Any) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from ptxgen.dtypes import Array, DType, f32, s32, s64
 from ptxgen.options import count, element_type, flag
 from ptxgen.ptx import Builder, Pointer, Value, fma
 from ptxgen.registry.common.row_axes import RowAxes, row_axes_option, sample_sizes
+from ptxgen.registry.common.sizes import round_up
 from ptxgen.registry.rope.parameters import Positions, RopeOptions
 from ptxgen.registry.rope.reference import rotate_with
 from ptxgen.variant import Family
@@ -58,7 +59,7 @@ def rope(b: Builder, p: Rope) -> None:
 
     heads = math.gcd(p.num_heads, _HEADS_AT_ONCE) if p.batched else 1
     workers = p.num_heads // heads * rotary.threads
-    threads = min(_MAX_THREADS, workers + -workers % 32)
+    threads = min(_MAX_THREADS, round_up(workers, 32))
     ctas = math.ceil(workers / threads)
     b.launch((tokens.count if tokens else 1) * ctas, threads)
     b.release_next_kernel()

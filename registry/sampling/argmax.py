@@ -9,7 +9,8 @@ from ptxgen.blocks.argmax import argmax
 from ptxgen.blocks.row_tile import RowLaunch, RowSchedule
 from ptxgen.dtypes import Array, DType, f32, s32, s64
 from ptxgen.ptx import Builder
-from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, ElementsPerThread, RowBuffers, RowOptions
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.variant import Family
 
 RUN = 1024
@@ -26,7 +27,7 @@ class ArgMax(RowOptions):
 
 
 def whole_rows(b: Builder, p: ArgMax) -> None:
-    buffers = Buffers(b, p, p.length)
+    buffers = RowBuffers(b, p, p.length)
     x, index = buffers.input("x"), b.output("index", p.index_dtype, **buffers.rows.layout("index"))
     rows = RowLaunch(b, p.schedule(b, p.length, _PER_THREAD), buffers.rows.count)
     row = buffers.rows.index(rows.index)
@@ -35,7 +36,7 @@ def whole_rows(b: Builder, p: ArgMax) -> None:
 
 
 def runs(b: Builder, p: ArgMax) -> None:
-    width, count = p.width(p.length), -(-p.length // RUN)
+    width, count = p.width(p.length), cdiv(p.length, RUN)
     x = b.input("x", p.dtype, (p.length,), align=width * p.dtype.bytes)
     values, indices = b.output("values", f32, (count,)), b.output("indices", s32, (count,))
     schedule = RowSchedule(RUN, width, _RUN_THREADS, 1, RUN // _RUN_THREADS // width)

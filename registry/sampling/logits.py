@@ -10,6 +10,7 @@ from ptxgen.blocks.vectors import load_words
 from ptxgen.dtypes import f32, s32, u32
 from ptxgen.ptx import Pointer, Value, fma, maximum, minimum, reciprocal, select
 from ptxgen.registry.common.indices import load_index
+from ptxgen.registry.common.sizes import cdiv
 
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 IN_ORDER = "relaxed.cta"
@@ -46,7 +47,7 @@ class AdjustedLogits:
         assert self.bitmask
         b, group, length = self.rows.b, self.rows.group, self.rows.schedule.length
         first = b.var(u32, length)
-        for i in b.range(group.rank, -(-length // 32), group.size, name="words"):
+        for i in b.range(group.rank, cdiv(length, 32), group.size, name="words"):
             word = self.bitmask[i].cast(u32).load()
             lowest_bit = b.asm("popc.b32", (word - 1) & ~word, returns=u32)
             first.set(minimum(first, i * 32 + lowest_bit), where=word != 0)

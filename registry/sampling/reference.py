@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from ptxgen.dtypes import Array
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.sampling.logits import PENALTIES
 from ptxgen.registry.sampling.sample import Sample
 
@@ -61,7 +62,7 @@ def reference(p: Sample, logits: Array, **given: Any) -> dict[str, Array]:
         adjusted = np.where(allowed, adjusted, -np.inf)
 
         stream = number if "random_seed" in p.scalars else 0
-        words = [np.arange(-(-p.vocab_size // 4)), stream, counter & 0xFFFFFFFF, counter >> 32 & 0xFFFFFFFF]
+        words = [np.arange(cdiv(p.vocab_size, 4)), stream, counter & 0xFFFFFFFF, counter >> 32 & 0xFFFFFFFF]
         uniform = (philox(words, seed).reshape(-1)[: p.vocab_size] + 0.5) / 2**32
         chances = probabilities(adjusted, temperature, top_k, top_p, settings.get("min_p", 0.0))
         tokens[row] = np.argmax(allowed if adjusted.max() == -np.inf else chances / -np.log1p(-uniform))

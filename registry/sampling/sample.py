@@ -21,9 +21,9 @@ from ptxgen.blocks.row_tile import RowLaunch, RowTile, RowVector
 from ptxgen.dtypes import DType, bf16, f16, f32, s32, s64, u32, u64
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Pointer, Value, exp2, fma, log, log2, maximum, minimum, select, unpack
-from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, Buffers, ElementsPerThread, RowOptions
+from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, ElementsPerThread, RowBuffers, RowOptions
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.sampling.logits import IN_ORDER, PENALTIES, AdjustedLogits
-from ptxgen.registry.sampling.rows import side_layout
 from ptxgen.registry.sampling.threshold import find_threshold, from_ordinal, to_ordinal
 from ptxgen.utils.names import look_up
 
@@ -96,7 +96,7 @@ class Sample(RowOptions):
 
 
 def sample(b: Builder, p: Sample) -> None:
-    buffers = Buffers(b, p, p.vocab_size)
+    buffers = RowBuffers(b, p, p.vocab_size)
     logits = buffers.input("logits")
     declared: dict[str, Any] = {
         name: b.scalar(name, dtype, **_SCALAR_LIMITS.get(name, {}))
@@ -105,9 +105,7 @@ def sample(b: Builder, p: Sample) -> None:
         for name, dtype in p.setting_types.items()
     }
     bitmask = (
-        b.input("bitmask", s32, **side_layout(buffers, "bitmask", -(-p.vocab_size // 32)))
-        if p.bitmask
-        else None
+        b.input("bitmask", s32, **buffers.layout("bitmask", cdiv(p.vocab_size, 32))) if p.bitmask else None
     )
     counts = _declare_counts(buffers, p.counts_dtype) if p.counts_dtype else None
     token = b.output("token", p.index_dtype, **buffers.rows.layout("token"))
@@ -170,9 +168,9 @@ def sample(b: Builder, p: Sample) -> None:
         declared["counter"][index].store(counter + 1, where=rows.leader)
 
 
-def _declare_counts(buffers: Buffers, dtype: DType) -> Pointer:
+def _declare_counts(buffers: RowBuffers, dtype: DType) -> Pointer:
     each = math.gcd(buffers.p.width(buffers.length), max(buffers.p.alignment // dtype.bytes, 1))
-    layout = side_layout(buffers, "counts", buffers.length, each)
+    layout = buffers.layout("counts", buffers.length, each)
     return buffers.b.inout("counts", dtype, **layout, align=each * dtype.bytes)
 
 

@@ -49,7 +49,7 @@ def find_threshold(
     `ordinals` are the lowest that it may be, at which fewer may reach it, and that of the row max. `decode`
     turns an ordinal into what `row` holds. `padding` must reach no threshold.
     """
-    b, (fewest, most), (lowest, row_max) = row.rows.b, counts, ordinals
+    b, (min_count, max_count), (lowest, row_max) = row.rows.b, counts, ordinals
     step, is_bracketed = b.var(s64, _FIRST_STEP), b.var(pred, False)
     too_high = b.var(s64, (row_max.to(s64) & -_FIRST_STEP) + _FIRST_STEP)
     found = Threshold(ordinal := b.var(s32, 0), reaching := b.var(u32, 0), exceeding := b.var(u32, 0))
@@ -60,8 +60,8 @@ def find_threshold(
         both = row.reduce(lambda values: _count(b, values, bound), merge_each(operator.add), padding)
         reaching.set(both[0])
         exceeding.set(both[1])
-        is_enough = (reaching >= fewest) | (ordinal == lowest)
-        leave(is_enough & (exceeding <= most))
+        is_enough = (reaching >= min_count) | (ordinal == lowest)
+        leave(is_enough & (exceeding <= max_count))
         too_high.set(trial, where=~is_enough)
         is_bracketed |= is_enough
         step.set(select(is_bracketed, step >> 1, step << 1))

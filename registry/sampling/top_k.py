@@ -17,8 +17,8 @@ from ptxgen.blocks.row_tile import RowLaunch, RowTile, RowVectors
 from ptxgen.dtypes import Array, DType, s32, s64, u32, u64
 from ptxgen.errors import UsageError
 from ptxgen.ptx import Builder, Pointer, Value, maximum, minimum, pack, select, unpack
-from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, Buffers, ElementsPerThread, RowOptions
-from ptxgen.registry.sampling.rows import side_layout
+from ptxgen.registry.common.row_options import MAX_ROW_LENGTH, ElementsPerThread, RowBuffers, RowOptions
+from ptxgen.registry.common.sizes import next_power_of_two
 from ptxgen.registry.sampling.threshold import find_threshold, to_ordinal
 from ptxgen.variant import Family
 
@@ -44,14 +44,14 @@ class TopK(RowOptions):
     @property
     def capacity(self) -> int:
         """The max candidates, a power of two. With more to spare, the search ends sooner."""
-        return max(1 << (min(self.k * 5 // 4, self.length) - 1).bit_length(), 64)
+        return max(next_power_of_two(min(self.k * 5 // 4, self.length)), 64)
 
 
 def top_k(b: Builder, p: TopK) -> None:
-    buffers = Buffers(b, p, p.length)
+    buffers = RowBuffers(b, p, p.length)
     x = buffers.input("x")
     values, indices = (
-        b.output(name, dtype, **side_layout(buffers, name, p.k))
+        b.output(name, dtype, **buffers.layout(name, p.k))
         for name, dtype in (("values", p.dtype), ("indices", p.index_dtype))
     )
     sorters = _MIN_THREADS if p.threads else min(max(p.capacity // 4, _MIN_THREADS), _MAX_THREADS)
@@ -122,10 +122,8 @@ class Candidates:
 
     def __init__(self, rows: RowLaunch, capacity: int) -> None:
         self.b, self._is_remote = rows.b, rows.group.ctas > 1
-        self._entries, self._count = (
-            self.b.shared("candidates", s64, (capacity,)),
-            self.b.shared("count", u32, (1,)),
-        )
+        self._entries = self.b.shared("candidates", s64, (capacity,))
+        self._count = self.b.shared("count", u32, (1,))
         self._count.store(0, where=self.b.thread.x == 0)
 
     def add(self, base: Value, ordinals: Mapping[int, Value], wanted: Mapping[int, Value]) -> None:

@@ -21,6 +21,7 @@ from ptxgen import specs
 from ptxgen.errors import PtxgenError, UsageError
 from ptxgen.options import spell
 from ptxgen.registry.catalog import find_variant
+from ptxgen.registry.common.sizes import round_up
 from ptxgen.registry.export.request import Request
 from ptxgen.targets import parse_target
 from ptxgen.utils.files import read_text
@@ -41,7 +42,7 @@ _IGNORED_PARAMETERS = ("config", "strided")
 def row_class(rows: int) -> int:
     """The count that stands for `rows` when a configuration is chosen. It is never smaller."""
     step = max(128, 1 << max(rows.bit_length() - 5, 0))
-    return next((m for m in _SMALL_M if rows <= m), rows + -rows % step)
+    return next((m for m in _SMALL_M if rows <= m), round_up(rows, step))
 
 
 @dataclass(frozen=True)

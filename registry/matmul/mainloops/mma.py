@@ -12,7 +12,13 @@ from ptxgen.ptx import Builder, Index, Value, Var, permute_bytes, select
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Inputs
 from ptxgen.registry.matmul.mainloops.block_scaled import BlockScaledProduct
-from ptxgen.registry.matmul.mainloops.tiled import Accumulators, TiledLoop, in_runs, tiled_rules
+from ptxgen.registry.matmul.mainloops.tiled import (
+    Accumulators,
+    TiledLoop,
+    in_runs,
+    max_registers,
+    tiled_rules,
+)
 from ptxgen.registry.matmul.operands.base import Rules, WarpTile
 from ptxgen.registry.matmul.operands.codes import BlockScaledCodes
 from ptxgen.registry.matmul.operands.dense import to_tf32
@@ -22,8 +28,6 @@ from ptxgen.registry.matmul.scheduler import Work
 from ptxgen.registry.matmul.split_k import Partials
 from ptxgen.registry.matmul.stages import TilePlane, Tiles
 from ptxgen.targets import Target
-
-REGISTER_FILE = 65536
 
 
 def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
@@ -45,7 +49,7 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
         has_room = not _is_emulated(p, target) or c.accumulators <= 32
         yield has_room, f"{target} widens FP8 for mma, which leaves registers for 32x32"
     else:
-        wanted, available = registers(p, c, target), min(255, REGISTER_FILE // (threads + -threads % 128))
+        wanted, available = registers(p, c, target), max_registers(threads)
         yield wanted <= available, f"a thread would need about {wanted} registers, and has {available}"
 
 
@@ -93,7 +97,7 @@ class Multistage(TiledLoop):
             corner = work.row + self.first_m, work.column + self.first_n
             if is_summed := self.p.rows.kind == "summed":
                 blocks = RegisterTile.of(c.part_m, c.part_n, lambda *_: ()).blocks
-                acc = self.over_matrices(work, corner, list(blocks), lambda w: self._as_y(self._multiply(w)))
+                acc = self.weighted_sum(work, corner, list(blocks), lambda w: self._as_y(self._multiply(w)))
             else:
                 acc = self._multiply(work)
             with partials.reduced(work, warp, acc.registers):
@@ -144,8 +148,7 @@ class Multistage(TiledLoop):
                 present = following
             for variables, fragments in zip(carried, present, strict=True):
                 variables.set(fragments)
-        wait_for_copies(b)
-        b.barrier()
+        self._drain()
         return acc
 
     def _multiply_block_scaled(self, work: Work) -> RegisterTile:
@@ -155,9 +158,7 @@ class Multistage(TiledLoop):
         product = BlockScaledProduct(b, w.layer, self.stages, self.atom, tile)
         for plane in self.stages.planes:
             plane.begin(work)
-        reading, writing = self._fill(
-            lambda stage: self._copy(work, b.value(work.first_k_tile) + stage, stage)
-        )
+        reading, writing = self._fill_planes(work)
 
         b.comment("Refill the stage that was read last, and multiply the next")
         for k_tile in work.k_tiles(b, "k_tiles"):
@@ -166,8 +167,7 @@ class Multistage(TiledLoop):
             commit_copies(b)
             product.multiply(reading)
             self._rotate(reading, writing)
-        wait_for_copies(b)
-        b.barrier()
+        self._drain()
         scale = w.final_scale(self.stages.inputs.w_of(work.matrix), on_tensor_cores=True)
         return product.acc.map(operator.mul, scale) if isinstance(scale, Value) else product.acc
 
@@ -181,17 +181,14 @@ class Multistage(TiledLoop):
         if not self.p.promotes:
             accumulators.clear()
         (self._whole_k_tiles if self.stages.x.parts == 1 else self._parts_of_x)(work, accumulators, reader)
-        wait_for_copies(b)
-        b.barrier()
+        self._drain()
         return accumulators.result()
 
     def _whole_k_tiles(self, work: Work, accumulators: Accumulators, reader: FragmentReader) -> None:
         """The next k-tile's first fragments are read before this one's last MMA, which hides them."""
         b, c, p, decoder, x = self.b, self.config, self.p, accumulators.decoder, self.stages.x.tiles
         span, mma_k = p.promotion_span(c.tile_k), 8 * FRAGMENT_BYTES // self.atom.bits
-        reading, writing = self._fill(
-            lambda stage: self._copy(work, b.value(work.first_k_tile) + stage, stage)
-        )
+        reading, writing = self._fill_planes(work)
         self._wait_for_stage()
         carried = [each.map(lambda word: b.var(u32, word)) for each in (decoder.peek(0), reader.read(x, 0))]
 
@@ -262,6 +259,14 @@ class Multistage(TiledLoop):
             copy(stage)
             commit_copies(b)
         return b.var(u32, 0), b.var(u32, last)
+
+    def _fill_planes(self, work: Work) -> tuple[Var, Var]:
+        return self._fill(lambda stage: self._copy(work, self.b.value(work.first_k_tile) + stage, stage))
+
+    def _drain(self) -> None:
+        """Wait for the copies past the last k-tile, since the epilogue reuses the stages' memory."""
+        wait_for_copies(self.b)
+        self.b.barrier()
 
     def _wait_for_stage(self) -> None:
         """The oldest has then arrived, and every warp has done with the one before it."""

@@ -8,9 +8,10 @@ from ptxgen.blocks.vectors import load_floats, store_floats
 from ptxgen.dtypes import f32, s32, u32, u64
 from ptxgen.epilogue.elements import Fetched, fetch
 from ptxgen.ptx import Builder, Index, Value, Var, minimum
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import GlobalMatrix, Inputs
-from ptxgen.registry.matmul.mainloops.tiled import fits_shared
+from ptxgen.registry.matmul.mainloops.tiled import fits_shared, max_registers
 from ptxgen.registry.matmul.operands.base import Rules
 from ptxgen.registry.matmul.operands.dense import DenseWeights
 from ptxgen.registry.matmul.problem import Matmul
@@ -31,9 +32,9 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     yield threads <= MAX_BLOCK_THREADS, f"a CTA has at most {MAX_BLOCK_THREADS} threads, not {threads}"
     yield c.stages == 2 and c.blocks == 1, "fma has 2 stages, and takes no blocks"
     yield c.tile_k <= 32, "tile_k is at most 32"
-    loads = -(-(c.tile_m + c.tile_n) * c.tile_k // threads)
+    loads = cdiv((c.tile_m + c.tile_n) * c.tile_k, threads)
     wanted = c.accumulators + 2 * (c.part_m + c.part_n) + loads + 20
-    available = min(255, 65536 // (-(-threads // 128) * 128))
+    available = max_registers(threads)
     yield wanted <= available, f"a thread would need {wanted} registers, and has {available}"
     yield fits_shared(shared_bytes(p, c), target)
 
@@ -47,7 +48,7 @@ def _stage_shape(c: GemmConfig, side: int) -> tuple[int, int, int]:
     return 2, c.tile_k, side + _PADDING
 
 
-class _ThreadShare(NamedTuple):
+class _ThreadAxis(NamedTuple):
     """A thread's rows, or its columns, of a tile. They come in runs that one shared load fetches."""
 
     first: Value
@@ -56,9 +57,9 @@ class _ThreadShare(NamedTuple):
     width: int
 
     @staticmethod
-    def of(position: Value, side: int, part: int) -> "_ThreadShare":
+    def of(position: Value, side: int, part: int) -> "_ThreadAxis":
         width = math.gcd(part, 4)
-        return _ThreadShare(position * width, range(0, side, side // part * width), width)
+        return _ThreadAxis(position * width, range(0, side, side // part * width), width)
 
 
 def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
@@ -68,10 +69,10 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
     b.launch(schedule.grid, c.math_threads)
     b.comment(f"Configuration: {c}")
     partials, (thread_m, thread_n) = Partials(b, schedule), _thread_position(b.thread.x, c)
-    rows = _ThreadShare.of(thread_m, c.tile_m, c.part_m)
-    columns = _ThreadShare.of(thread_n, c.tile_n, c.part_n)
-    x = _Side(b, c, inputs, p.x.values, rows, is_x=True)
-    w = _Side(b, c, inputs, p.w.matrix, columns, is_x=False)
+    rows = _ThreadAxis.of(thread_m, c.tile_m, c.part_m)
+    columns = _ThreadAxis.of(thread_n, c.tile_n, c.part_n)
+    x = _Operand(b, c, inputs, p.x.values, rows, is_x=True)
+    w = _Operand(b, c, inputs, p.w.matrix, columns, is_x=False)
     schedule.start()
     for work in schedule.works():
         acc = _multiply_tile(b, c, [x, w], work)
@@ -96,29 +97,31 @@ def _thread_position(thread: Value, c: GemmConfig) -> tuple[Value, Value]:
     return warp // warps_n * 4 + thread // 8 % 4, warp % warps_n * 8 + thread % 8
 
 
-def _multiply_tile(b: Builder, c: GemmConfig, sides: Sequence["_Side"], work: Work) -> list[list[Var]]:
+def _multiply_tile(b: Builder, c: GemmConfig, operands: Sequence["_Operand"], work: Work) -> list[list[Var]]:
     """Each k-tile travels through registers into one stage while the other is multiplied."""
     b.comment("Load the first k-tile")
-    for side in sides:
-        side.begin(work)
-    for side, fetched in [(side, side.fetch_next()) for side in sides]:
-        side.put(0, fetched)
+    for operand in operands:
+        operand.begin(work)
+    for operand, fetched in [(operand, operand.fetch_next()) for operand in operands]:
+        operand.put(0, fetched)
     acc = [[b.var(f32, 0.0) for _ in range(c.part_n)] for _ in range(c.part_m)]
     stage = b.var(u32, 0)
     b.barrier()
-    carried = [[b.var(f32, value) for value in side.values(0, 0)] for side in sides]
+    carried = [[b.var(f32, value) for value in operand.values(0, 0)] for operand in operands]
 
     b.comment("Multiply one k-tile while the next is loaded")
     for _ in work.k_tiles(b, "k_tiles"):
-        in_flight = [side.fetch_next() for side in sides]
+        in_flight = [operand.fetch_next() for operand in operands]
         present: list[Sequence[Value]] = list(carried)
         for k in range(c.tile_k):
             if k == c.tile_k - 1:
                 stage ^= 1
-                for side, fetched in zip(sides, in_flight, strict=True):
-                    side.put(stage, fetched)
+                for operand, fetched in zip(operands, in_flight, strict=True):
+                    operand.put(stage, fetched)
                 b.barrier()
-            following: list[Sequence[Value]] = [side.values(stage, (k + 1) % c.tile_k) for side in sides]
+            following: list[Sequence[Value]] = [
+                operand.values(stage, (k + 1) % c.tile_k) for operand in operands
+            ]
             for index, (row, x) in enumerate(zip(acc, present[0], strict=True)):
                 # A serpentine order lets each FMA reuse an operand of the one before it.
                 for accumulator, y in list(zip(row, present[1], strict=True))[:: -1 if index % 2 else 1]:
@@ -132,13 +135,13 @@ def _multiply_tile(b: Builder, c: GemmConfig, sides: Sequence["_Side"], work: Wo
     return acc
 
 
-class _Side:
+class _Operand:
     """An operand's two stages, which hold f32 as [k, outer] however the operand is stored."""
 
     def __init__(
-        self, b: Builder, c: GemmConfig, inputs: Inputs, matrix: GlobalMatrix, share: _ThreadShare, is_x: bool
+        self, b: Builder, c: GemmConfig, inputs: Inputs, matrix: GlobalMatrix, own: _ThreadAxis, is_x: bool
     ) -> None:
-        self.b, self.inputs, self.matrix, self.share, self.is_x = b, inputs, matrix, share, is_x
+        self.b, self.inputs, self.matrix, self.own, self.is_x = b, inputs, matrix, own, is_x
         self.side, self.tile_k = c.tile_m if is_x else c.tile_n, c.tile_k
         self.stages = b.shared(matrix.name, f32, _stage_shape(c, self.side))
         self.rows, columns = matrix.stored(self.side, c.tile_k)
@@ -192,8 +195,8 @@ class _Side:
 
     def values(self, stage: Index, k: int) -> list[Value]:
         """This thread's share of one k."""
-        first = self.stages[stage, k] + self.share.first
-        return [value for run in self.share.runs for value in load_floats(first + run, self.share.width)]
+        first = self.stages[stage, k] + self.own.first
+        return [value for run in self.own.runs for value in load_floats(first + run, self.own.width)]
 
     def _has(self, row: int) -> Value | None:
         """Whether this thread's row is in the tile."""

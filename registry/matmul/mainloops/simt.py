@@ -11,7 +11,8 @@ from ptxgen.blocks.vectors import load_floats
 from ptxgen.dtypes import f32
 from ptxgen.epilogue import Tail
 from ptxgen.ptx import Builder, Value, fma, minimum, select
-from ptxgen.registry.matmul.choices import Shares, weighted
+from ptxgen.registry.common.sizes import cdiv
+from ptxgen.registry.matmul.choices import RoutingWeights, weighted
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Inputs
 from ptxgen.registry.matmul.operands.base import Rules
@@ -22,22 +23,25 @@ from ptxgen.targets import Target
 MAX_ROWS = 32
 _WARPS = 4
 _COLUMNS = 8
-_SHARERS = 4 * _WARPS
+_ROW_THREADS = 4 * _WARPS
 
 
 def config(rows: int) -> GemmConfig:
     """`rows` of x meet each decoded weight. In place of a k-tile stand the threads that share a row."""
-    return GemmConfig("fma", rows, _COLUMNS, _SHARERS)
+    return GemmConfig("fma", rows, _COLUMNS, _ROW_THREADS)
 
 
 def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
-    is_plain, sides = c.tile_m <= MAX_ROWS and c == config(c.tile_m), f"{MAX_ROWS} x {_COLUMNS} x {_SHARERS}"
+    is_plain, sides = (
+        c.tile_m <= MAX_ROWS and c == config(c.tile_m),
+        f"{MAX_ROWS} x {_COLUMNS} x {_ROW_THREADS}",
+    )
     yield is_plain, f"fma without a part has a tile of up to {sides}, and no other setting"
     yield p.x.values.k_major, "fma without a part needs the rows of x to run along k"
 
 
 def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
-    rows, column_tiles = inputs.rows, -(-p.w.n // _COLUMNS)
+    rows, column_tiles = inputs.rows, cdiv(p.w.n, _COLUMNS)
     epilogue = p.epilogue.declare(b, **p.frame(inputs))
     ctas = rows.max_tile_rows(c.tile_m) * column_tiles
     b.launch(ctas, 32 * _WARPS, resident_blocks=5 if p.rows.kind == "routed" else 2)
@@ -51,16 +55,16 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
 def _weighted_sum(
     b: Builder, p: Matmul, inputs: Inputs, tile_row: TileRow, count: int, left: Value
 ) -> list[Value]:
-    rows, totals, column = inputs.rows, [b.var(f32, 0) for _ in range(count)], left + b.lane // 4
+    rows, acc, column = inputs.rows, [b.var(f32, 0) for _ in range(count)], left + b.lane // 4
     assert isinstance(rows, SummedRows)
-    shares = Shares(b, rows.ids, rows.weights, map(b.value, range(count)), lanes=32)
+    routing = RoutingWeights(b, rows.ids, rows.weights, map(b.value, range(count)), lanes=32)
     for position in b.range(rows.chosen.count, name="matrices"):
         matrix, adds_bias = rows.chosen[position], (b.thread.x < 32) & (b.lane % 4 == 0) & (column < p.w.n)
         bias = rows.bias[matrix, column].load(adds_bias).to(f32) if rows.bias else 0.0
         products = _multiply(b, p, inputs, tile_row._replace(matrix=matrix), count, left)
-        for total, product, share in zip(totals, products, shares.of(matrix), strict=True):
-            total += weighted(product + bias, share)
-    return list(totals)
+        for total, product, routing_weight in zip(acc, products, routing.of(matrix), strict=True):
+            total += weighted(product + bias, routing_weight)
+    return list(acc)
 
 
 def _multiply(
@@ -73,8 +77,8 @@ def _multiply(
     starts = [(x[row], exists if p.rows.gathered else None) for row, exists in sources]
     read = w.row_reader(inputs.w_of(matrix), minimum(left + b.lane // 4, w.n - 1))
     b.comment("Decode one slice of the weights, and multiply each row of x by it")
-    sharer = b.thread.x // 32 * 4 + b.lane % 4
-    for index in b.range(sharer, -(-w.k // w.slice_columns), _SHARERS, name="slices"):
+    rank = b.thread.x // 32 * 4 + b.lane % 4
+    for index in b.range(rank, cdiv(w.k, w.slice_columns), _ROW_THREADS, name="slices"):
         for column, weights in read(index):
             with b.when(b.value(column) < w.k if w.k % w.slice_columns else None):
                 for (start, exists), partial in zip(starts, acc, strict=True):

@@ -10,7 +10,8 @@ from ptxgen.blocks.mma import Atom
 from ptxgen.blocks.register_tile import Block, ColumnValues, Fragments, RegisterTile, RowValues
 from ptxgen.dtypes import f32
 from ptxgen.ptx import Builder, Index, Value, fma, minimum
-from ptxgen.registry.matmul.choices import Shares, weighted
+from ptxgen.registry.common.sizes import round_up
+from ptxgen.registry.matmul.choices import RoutingWeights, weighted
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.converted import ConvertedRows
 from ptxgen.registry.matmul.inputs import Inputs
@@ -23,6 +24,9 @@ from ptxgen.registry.matmul.stages import Stages
 from ptxgen.targets import Target
 
 Multiply: TypeAlias = Callable[[Work], RegisterTile]
+
+REGISTER_FILE = 65536
+"""The 32-bit registers of an SM."""
 
 _EARLY_X_SCALES = 32
 """Up to this many rows of x, there are registers to load their scales before the main loop."""
@@ -45,6 +49,11 @@ def tiled_rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     yield fits_shared(c.blocks * p.stages(c, target).shared_bytes, target)
 
 
+def max_registers(threads: int) -> int:
+    """The registers that each of an SM's `threads` can have. They are allocated four warps at a time."""
+    return min(255, REGISTER_FILE // round_up(threads, 128))
+
+
 def fits_shared(needed: int, target: Target) -> tuple[bool, str]:
     available = target.shared_bytes
     return needed <= available, f"it needs {needed} bytes of shared memory, and {target} has {available}"
@@ -64,20 +73,22 @@ class TiledLoop:
         b.comment(f"Configuration: {c}")
         self.stages.allocate(b, inputs)
 
-    def over_matrices(
+    def weighted_sum(
         self, work: Work, corner: tuple[Value, Value], blocks: Sequence[Block], multiply: Multiply
     ) -> RegisterTile:
         """The weighted sum for summed rows, in these `blocks` of y. `multiply` gives one matrix's product."""
         b, rows, (top, left) = self.b, self.schedule.rows, corner
         assert isinstance(rows, SummedRows)
         total = RegisterTile({block: [b.var(f32, 0), b.var(f32, 0)] for block in blocks})
-        shares = Shares(b, rows.ids, rows.weights, [top + b.lane // 4 + row for row in total.rows], lanes=4)
+        routing = RoutingWeights(
+            b, rows.ids, rows.weights, [top + b.lane // 4 + row for row in total.rows], lanes=4
+        )
         for part in self.schedule.parts(work):
             bias, own = None, left + b.lane % 4 * 2
             if rows.bias:  # The split that has a matrix's first k-tile adds its bias.
                 wanted = {c: (own + c < self.p.w.n) & (part.first_k_tile == 0) for c in total.columns}
                 bias = ColumnValues({c: rows.bias[part.matrix, own + c].load(ok) for c, ok in wanted.items()})
-            factors = RowValues(zip(total.rows, shares.of(part.matrix), strict=True))
+            factors = RowValues(zip(total.rows, routing.of(part.matrix), strict=True))
             product = multiply(part).map(lambda acc, more: acc if more is None else acc + more.to(f32), bias)
             total.update(operator.add, product.map(weighted, factors))
         return total

@@ -28,6 +28,7 @@ from ptxgen.formats.halves import RowScaling, max_scale
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum
 from ptxgen.ptx.functions import WHOLE_WARP
 from ptxgen.ptx.pointers import dense_strides
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.matmul.config import GemmConfig, main_loop
 from ptxgen.registry.matmul.converted import ConvertedRows
 from ptxgen.registry.matmul.inputs import Activations
@@ -190,7 +191,7 @@ class RawRows(Plane):
         self.takes_tma = w.row_bytes % CHUNK_BYTES == 0
         self.alignment = math.gcd(self.nbytes, w.row_bytes, CHUNK_BYTES)
         """Of the start of every k-tile of every row."""
-        self.chunks = -(-(self.nbytes - self.alignment) // CHUNK_BYTES) + 1
+        self.chunks = cdiv(self.nbytes - self.alignment, CHUNK_BYTES) + 1
         self.row_pitch = (self.chunks | 1) * CHUNK_BYTES
         """An odd number of chunks spreads the rows over the banks."""
         self.stage_bytes, self.fixed_bytes = tile_n * self.row_pitch, w.format.codebook_bytes

@@ -19,6 +19,7 @@ from ptxgen.expr import Size, ceil_div
 from ptxgen.formats import QuantizedFormat
 from ptxgen.formats.halves import powers_of_two
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum
+from ptxgen.registry.common.sizes import next_power_of_two, round_up
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import GlobalMatrix, Inputs
 from ptxgen.registry.matmul.rows import Rows
@@ -42,7 +43,7 @@ class _Narrowing:
 
     def __init__(self, b: Builder, rows: Size, k: int, format: QuantizedFormat) -> None:
         self.b, self.k, self.format, self.fragments = b, k, format, _padded(k) // _MMA_K
-        b.launch(rows, min(max(1 << (self.fragments - 1).bit_length(), 32), _MAX_THREADS))
+        b.launch(rows, min(max(next_power_of_two(self.fragments), 32), _MAX_THREADS))
         self.group = ReductionGroup(b, b.threads)
         b.release_next_kernel()
         b.wait_for_previous_kernel()
@@ -74,7 +75,7 @@ class _Narrowing:
 
 
 def _padded(k: int) -> int:
-    return k + -k % K_TILE
+    return round_up(k, K_TILE)
 
 
 class NarrowedTiles(TilePlane):
@@ -100,10 +101,8 @@ class NarrowedTiles(TilePlane):
         """A CTA for each row of each tile. Rows that do not exist become zeros."""
         self.b, self.inputs, rows = b, inputs, inputs.rows
         narrowing = _Narrowing(b, rows.max_tile_rows(self.tile_m) * self.tile_m, self.x.depth, self.format)
-        local_row, (matrix, top, end) = (
-            b.block.x % self.tile_m,
-            rows.take(b.block.x // self.tile_m, self.tile_m),
-        )
+        local_row = b.block.x % self.tile_m
+        matrix, top, end = rows.take(b.block.x // self.tile_m, self.tile_m)
         x, tile = inputs.x_of(self.x.name, matrix), self._tile(matrix, b.value(top))
         source, exists = rows.source(x, local_row + top, end)
         for index, chunk in narrowing.chunks(

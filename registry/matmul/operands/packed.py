@@ -24,6 +24,7 @@ from ptxgen.dtypes import DType, u8
 from ptxgen.expr import Size
 from ptxgen.formats.base import WeightRun
 from ptxgen.ptx import Builder, Index, Pointer, Value, minimum
+from ptxgen.registry.common.sizes import cdiv, round_up
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import GlobalMatrix, Side
 from ptxgen.registry.matmul.operands.base import (
@@ -113,18 +114,18 @@ class PackedRows(WeightOperand):
 
     @property
     def codes(self) -> GlobalMatrix:
-        return GlobalMatrix("w", u8, -(-self.k // self.slice_columns) * self.slice_columns * self.bits // 8)
+        return GlobalMatrix("w", u8, round_up(self.k, self.slice_columns) * self.bits // 8)
 
     @property
     def names(self) -> Sequence[str]:
         return [self.codes.name, *self.tables]
 
     def table(self, name: str) -> GlobalMatrix:
-        groups = -(-self.k // self.group) if self.group else 1
+        groups = cdiv(self.k, self.group) if self.group else 1
         return GlobalMatrix(name, self.tables[name].dtype, groups, k_major=False)
 
     def declare(self, b: Builder, matrices: Sequence[Size], read_early: bool) -> dict[str, Pointer]:
-        rows = {self.codes: self.n} | {self.table(name): self.n + -self.n % 16 for name in self.tables}
+        rows = {self.codes: self.n} | {self.table(name): round_up(self.n, 16) for name in self.tables}
         return {m.name: self.side.of(m).declare(b, matrices, n, read_early) for m, n in rows.items()}
 
     def own(self, buffers: Mapping[str, T]) -> dict[str, T]:
@@ -133,9 +134,9 @@ class PackedRows(WeightOperand):
 
     def rules(self, c: GemmConfig) -> Rules:
         mma_k = 8 * FRAGMENT_BYTES // self.mma_bits
-        least = max(2 * mma_k, self.slice_columns, min(8 * FRAGMENT_BYTES // self.bits, 64))
-        most = max(least, mma_k * (16 if c.engine == "wgmma" and c.tile_m <= LOW_TILE else 8))
-        depths = [least << i for i in range(4) if least << i <= most]
+        min_depth = max(2 * mma_k, self.slice_columns, min(8 * FRAGMENT_BYTES // self.bits, 64))
+        max_depth = max(min_depth, mma_k * (16 if c.engine == "wgmma" and c.tile_m <= LOW_TILE else 8))
+        depths = [min_depth << i for i in range(4) if min_depth << i <= max_depth]
         yield c.tile_k in depths, f"tile_k is one of {depths}"
 
     def planes(self, c: GemmConfig) -> list[Plane]:
@@ -257,11 +258,9 @@ class TileDecoder(PackedDecoder):
         super().__init__(b, sides[0], self._sides[0][1], tile.n)
         codes = [plane.tiles for plane in stages.w if isinstance(plane, Tiles)]
         self._tables = {t.table.name: t for t in stages.w if isinstance(t, TablePlane)}
-        self._tiles, self._column, first = (
-            codes[0],
-            tile.work.column // self._span,
-            tile.first_n // self._span,
-        )
+        self._tiles = codes[0]
+        self._column = tile.work.column // self._span
+        first = tile.first_n // self._span
         self._own = first + self._in_order(b.lane // 4)
         row, further = first + self._in_order(b.lane % (16 // self._span)), b.value(0)
         if self._span > 1:

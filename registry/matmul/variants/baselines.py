@@ -9,6 +9,7 @@ from ptxgen.dtypes import DType, f32
 from ptxgen.expr import ceil_div
 from ptxgen.options import count, element_type
 from ptxgen.ptx import Builder, Pointer, Value, Var, fma
+from ptxgen.registry.common.sizes import cdiv, round_up
 from ptxgen.variant import Family
 
 _LINE = 32
@@ -47,27 +48,27 @@ def coalesced(b: Builder, p: Transposed) -> None:
     width = math.gcd(p.n, 4)
     x, w, y = _declare(b, p, width)
     per_line = _LINE // width
-    sharers = _THREADS // per_line
+    row_groups = _THREADS // per_line
     b.launch(ceil_div(p.n, _LINE), _THREADS)
-    partial = b.shared("partial", f32, (sharers, _LINE))
+    partial = b.shared("partial", f32, (row_groups, _LINE))
     b.release_next_kernel()
-    share, offset = b.thread.x // per_line, b.thread.x % per_line * width
+    row_group, offset = b.thread.x // per_line, b.thread.x % per_line * width
     column = b.block.x * _LINE + offset
     b.wait_for_previous_kernel()
 
-    b.comment(f"Each thread sums one row in {sharers}")
+    b.comment(f"Each thread sums one row in {row_groups}")
     acc = [b.var(f32, 0) for _ in range(width)]
     with b.when(column < p.n):
-        for row in b.range(share, p.k, sharers * _LOADS_IN_FLIGHT, name="rows"):
-            _add_rows(p, acc, x[row], w[row, column], row, sharers)
-    store_floats(partial[share, offset], acc)
+        for row in b.range(row_group, p.k, row_groups * _LOADS_IN_FLIGHT, name="rows"):
+            _add_rows(p, acc, x[row], w[row, column], row, row_groups)
+    store_floats(partial[row_group, offset], acc)
     b.barrier()
 
     b.comment("Add up the threads")
     output = b.block.x * _LINE + b.thread.x
     with b.when((b.thread.x < _LINE) & (output < p.n)):
         first = partial[0, b.thread.x]
-        y[output].store(tree_reduce([first[i * _LINE].load() for i in range(sharers)]).to(p.dtype))
+        y[output].store(tree_reduce([first[i * _LINE].load() for i in range(row_groups)]).to(p.dtype))
 
 
 def _add_rows(p: Transposed, acc: list[Var], x: Pointer, w: Pointer, row: Value, stride: int) -> None:
@@ -84,8 +85,8 @@ def naive_gemm(b: Builder, m: int, n: int, k: int, dtype: DType) -> None:
     rows = b.size("m", at_most=m)
     left, right = b.input("a", dtype, (rows, k)), b.input("b", dtype, (k, n))
     c = b.output("c", dtype, (rows, n))
-    ctas_per_row = -(-n // _NAIVE_THREADS)
-    b.launch(rows * ctas_per_row, min(_NAIVE_THREADS, n + -n % 32))
+    ctas_per_row = cdiv(n, _NAIVE_THREADS)
+    b.launch(rows * ctas_per_row, min(_NAIVE_THREADS, round_up(n, 32)))
     b.release_next_kernel()
     b.wait_for_previous_kernel()
     row, column = b.block.x // ctas_per_row, fma(b.block.x % ctas_per_row, _NAIVE_THREADS, b.thread.x)

@@ -19,10 +19,8 @@ _BATCH = 4
 class DecodedProduct(TileProduct):
     def multiply(self, work: Work) -> RegisterTile:
         b, p, c, width = self.b, self.p, self.config, self.shape[1]
-        promotes, tile = (
-            p.promotes_with(c),
-            WarpTile(work, b.thread.x // 32 % 4 * 16 + self.first, 16, 0, width),
-        )
+        promotes = p.promotes_with(c)
+        tile = WarpTile(work, b.thread.x // 32 % 4 * 16 + self.first, 16, 0, width)
         if p.x.bits == 16 and self.x_ring is self.ring and width <= (8 if promotes else 16):
             atom, loop = p.warp_atom(b.target), self._multiply_by_warps
         else:
@@ -33,6 +31,12 @@ class DecodedProduct(TileProduct):
         loop(work, accumulators)
         return accumulators.result()
 
+    def _leave_stage(self) -> None:
+        """Hand the ring's current stage back to the producer, and move on to the next."""
+        self.finish_reads()
+        self.release(self.ring, self.slot.stage)
+        self.slot.advance()
+
     def _multiply_pipelined(self, work: Work, accumulators: Accumulators) -> None:
         """Each batch is decoded while the one before is multiplied, so a k-tile has at least two of them."""
         b, c, slot, x_slot = self.b, self.config, self.slot, self.x_slot
@@ -42,9 +46,7 @@ class DecodedProduct(TileProduct):
             self.wait_full()
             accumulators.take(slot.stage, k_tile)
             if x_slot is not slot:
-                self.finish_reads()
-                self.release(self.ring, slot.stage)
-                slot.advance()
+                self._leave_stage()
             for k in range(0, c.tile_k, batch):
                 b.comment("Decode a batch, and multiply it")
                 x = wgmma.Descriptor.of(self.stages.x.tiles).stage(x_slot.stage)
@@ -93,23 +95,15 @@ class DecodedProduct(TileProduct):
                         starts[k](x, left, adds_first=k > first or never)
                     wgmma.wait(b)
                     accumulators.promotion(slot.stage, k_tile, first, left)()
-            self.finish_reads()
-            self.release(self.ring, slot.stage)
-            slot.advance()
+            self._leave_stage()
 
     def _multiply_by_warps(self, work: Work, accumulators: Accumulators) -> None:
         """With `mma.sync`, for which each warp reads all of x.
 
         A warpgroup starts a `wgmma` on registers only every 60 cycles, however few rows of x it takes.
         """
-        b, c, p, slot, decoder, x = (
-            self.b,
-            self.config,
-            self.p,
-            self.slot,
-            accumulators.decoder,
-            self.stages.x.tiles,
-        )
+        b, c, p, slot = self.b, self.config, self.p, self.slot
+        decoder, x = accumulators.decoder, self.stages.x.tiles
         span, step = p.promotion_span(c.tile_k), 2 * accumulators.atom.k
         offset = x.offset_of(b.lane % 8, b.lane // 8 * x.chunk_columns)
         for k_tile in work.k_tiles(b, "multiply"):
@@ -128,6 +122,4 @@ class DecodedProduct(TileProduct):
                     accumulators.mma(decoder.decode(k), rows)
                     if p.promotes and (k + accumulators.atom.k) % span == 0:
                         accumulators.promotion(slot.stage, k_tile, k)()
-            self.finish_reads()
-            self.release(self.ring, slot.stage)
-            slot.advance()
+            self._leave_stage()

@@ -31,16 +31,12 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
 
 class WarpSpecialised(TiledLoop):
     def __init__(self, b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
-        warp_tile, roles = (
-            (c.heights.step, 16) if c.swap else (16, c.tile_n),
-            Roles.of(p.stages(c, b.target), c),
-        )
+        warp_tile = (c.heights.step, 16) if c.swap else (16, c.tile_n)
+        roles = Roles.of(p.stages(c, b.target), c)
         super().__init__(b, p, c, inputs, warp_tile, WARPGROUP * c.consumers + roles.threads)
-        self.producer, self.partials, warps = (
-            Producer(self, roles),
-            Partials(b, self.schedule),
-            4 * c.consumers,
-        )
+        self.producer = Producer(self, roles)
+        self.partials = Partials(b, self.schedule)
+        warps = 4 * c.consumers
         used = b.entry.shared_bytes + BARRIER_BYTES + p.rows.shared_bytes
         self.output.stage_by_tma(warps, b.target.shared_bytes_each(c.blocks) - used)
         self.producer.declare_rings()
@@ -104,11 +100,9 @@ class WarpSpecialised(TiledLoop):
 
     def _multiply_and_write(self, work: Work, warp: Value, tile: TileProduct) -> None:
         """The epilogue's inputs set out early."""
-        c, own, corners = (
-            self.config,
-            warp % 4 * 16 + tile.first,
-            RegisterTile.of(*tile.shape, lambda *_: ()).blocks,
-        )
+        c = self.config
+        own = warp % 4 * 16 + tile.first
+        corners = RegisterTile.of(*tile.shape, lambda *_: ()).blocks
         row, column = (work.row, work.column + own) if c.swap else (work.row + own, work.column)
         blocks = [(j, i) if c.swap else (i, j) for i, j in corners]
         self.output.begin(work, warp, row, column, blocks)
@@ -116,9 +110,7 @@ class WarpSpecialised(TiledLoop):
             self.order[self.consumer].wait(self.order_phase)
             self.order_phase.set(self.order_phase ^ 1)
         if is_summed := self.p.rows.kind == "summed":
-            acc = self.over_matrices(
-                work, (row, column), blocks, lambda part: self._as_y(tile.multiply(part))
-            )
+            acc = self.weighted_sum(work, (row, column), blocks, lambda part: self._as_y(tile.multiply(part)))
         else:
             acc = tile.multiply(work)
         if self.order is not None:

@@ -1,4 +1,4 @@
-"""Weights back to floats through their operand: a whole matrix, or the rows that token ids pick."""
+"""Decoding weights to floats with the matmul's operands: all rows, or those that token ids pick."""
 
 import math
 from dataclasses import dataclass
@@ -7,19 +7,20 @@ from typing import Any
 import numpy as np
 
 from ptxgen.blocks.vectors import VECTOR_BYTES, store_floats
-from ptxgen.dtypes import Array, DType, f16, f32, s32, s64, u32, u64
+from ptxgen.dtypes import Array, DType, f32, s32, s64, u32, u64
 from ptxgen.errors import UsageError
 from ptxgen.expr import Size, ceil_div
-from ptxgen.formats import FORMATS, WeightFormat
+from ptxgen.formats import WeightFormat
 from ptxgen.formats.base import format_option
 from ptxgen.options import choice, count, element_type, parsed
 from ptxgen.ptx import Builder, select
 from ptxgen.registry.common.row_axes import RowAxes, row_axes_option, sample_sizes
+from ptxgen.registry.common.sizes import cdiv, next_power_of_two
 from ptxgen.registry.matmul.operands.base import WeightOperand
 from ptxgen.registry.matmul.operands.blocks import BlockWeights
 from ptxgen.registry.matmul.operands.codes import ScaledCodes
 from ptxgen.registry.quantize.layer import Layer
-from ptxgen.variant import Family, Variant
+from ptxgen.variant import Family
 
 _THREADS = 128
 
@@ -64,8 +65,8 @@ def dequant(b: Builder, p: Dequant) -> None:
     layout = tokens.layout("y", (w.k,), width) if tokens else {"shape": (w.n, w.k)}
     y = b.output("y", p.dtype, align=p.alignment, **layout)
 
-    segments = -(-w.k // w.slice_columns)
-    per_row = min(1 << (segments - 1).bit_length(), _THREADS)
+    segments = cdiv(w.k, w.slice_columns)
+    per_row = min(next_power_of_two(segments), _THREADS)
     rows_each = _THREADS // per_row
     b.launch(grid=(ceil_div(rows, rows_each), ceil_div(segments, per_row)), block=(per_row, rows_each))
     b.release_next_kernel()
@@ -113,23 +114,3 @@ def limit(p: Dequant) -> float:
 
 
 DEQUANT = Family(Dequant, dequant, reference, sample, limit)
-
-_SCHEDULE = "a thread decodes up to 64 weights"
-_Q4K, _Q6K = {"format": FORMATS["q4_k"]}, {"format": FORMATS["q6_k"]}
-
-VARIANTS = (
-    Variant("Dequant", DEQUANT, ["k", "n", "format", "dtype", "layer"], "y = w, from any format", _SCHEDULE),
-    Variant("Q4KDequant", DEQUANT, ["k", "n"], "y = w, from Q4_K", _SCHEDULE, _Q4K),
-    Variant(
-        "Q4KDequantFp16", DEQUANT, ["k", "n"], "y = w, from Q4_K to f16", _SCHEDULE, {**_Q4K, "dtype": f16}
-    ),
-    Variant("Q6KDequant", DEQUANT, ["k", "n"], "y = w, from Q6_K", _SCHEDULE, _Q6K),
-    Variant(
-        "Embedding",
-        DEQUANT,
-        ["k", "n", "format", "dtype", "index_dtype", "row_axes", "alignment", "layer"],
-        "y[i] = w[ids[i]], from any format; an id out of range gives zeros",
-        _SCHEDULE,
-        {"gathers": True},
-    ),
-)
