@@ -49,11 +49,11 @@ class Hyperparameters:
         return size
 
     def count(self, key: str) -> int:
-        """A size that may be 0, as it is by default."""
+        """Read a size that may be 0, which is also its default."""
         return self._read(key, int, 0) and self.size(key)
 
     def pattern(self, key: str, period: int) -> Callable[[int], bool]:
-        """Which layers are of a kind: as an array says, or all but the last of each period."""
+        """Tell which layers are of a kind: those that an array flags, or all but the last of each period."""
         if not isinstance(flags := self._metadata.get(self._prefix + key), list):
             period = self.size(key, period)
             return lambda layer: (layer + 1) % period > 0
@@ -101,7 +101,7 @@ class Hyperparameters:
 
 
 class ModelSizes:
-    """What every architecture has. Each reads its other `keys` itself."""
+    """The sizes that every architecture has. Each reads its other `keys` itself."""
 
     rope: str
 
@@ -109,6 +109,7 @@ class ModelSizes:
         _refuse_unsupported(metadata, len(tensors))
         self.metadata, self.architecture = metadata, metadata.read("general.architecture", str)
         self.keys = keys = Hyperparameters(metadata, self.architecture)
+        # An architecture without layers for multi-token prediction refuses a file that has some.
         drafts = (
             keys.count("nextn_predict_layers") if has_draft_layers else keys.one_of("nextn_predict_layers", 0)
         )
@@ -132,21 +133,17 @@ class ModelSizes:
         self.vocabulary = tensors["token_embd.weight"].shape[0]
 
     def rotary_size(self, may_be_partial: bool = False) -> int:
-        """For plain attention, whose values are as wide as its keys."""
+        """Give how many elements of a head rotate, and check that values are as wide as keys."""
         self.keys.one_of("attention.value_length", self.head_dim)
         size = self.keys.size("rope.dimension_count", self.head_dim)
-        return (
-            size
-            if may_be_partial and size < self.head_dim
-            else int(self.keys.one_of("rope.dimension_count", self.head_dim))
-        )
+        if not (may_be_partial and size < self.head_dim):
+            self.keys.one_of("rope.dimension_count", self.head_dim)
+        return size
 
     def windows(self, period: int) -> Callable[[int], int]:
         """Each layer's sliding window, or 0. By default the last layer of each `period` has none."""
-        window, slides = (
-            self.keys.count("attention.sliding_window"),
-            self.keys.pattern("attention.sliding_window_pattern", period),
-        )
+        window = self.keys.count("attention.sliding_window")
+        slides = self.keys.pattern("attention.sliding_window_pattern", period)
         return lambda layer: window * slides(layer)
 
 

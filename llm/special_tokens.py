@@ -39,7 +39,7 @@ _ASCII_SPACES = " \t\n\v\f\r"
 
 
 def stop_tokens(metadata: Metadata) -> set[int]:
-    """A model's kernels can be exported without a proper vocabulary, and then no token stops generation."""
+    """Find the tokens that end an answer. With no proper vocabulary, as an export allows, there are none."""
     try:
         tokens = metadata.read_per_token("tokenizer.ggml.tokens", str)
         return SpecialTokens(metadata, tokens, [], {token: id for id, token in enumerate(tokens)}).stop

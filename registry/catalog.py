@@ -13,7 +13,7 @@ from ptxgen.utils.dynamo import graph_break
 from ptxgen.utils.names import fold, look_up
 from ptxgen.variant import Variant
 
-# The modules, each of which lists its rows in `VARIANTS`.
+# Each of these modules lists its variants in `VARIANTS`.
 _FAMILIES: tuple[str, ...] = (
     "matmul.variants.gemv",
     "dequant",
@@ -38,13 +38,14 @@ def _family(name: str) -> dict[str, Variant]:
 
 
 def variants() -> list[Variant]:
-    """The built-in variants, then those of plugins and those that were registered."""
+    """List the built-in variants, followed by those of plugins and those that were registered."""
     plugins.installed_plugins()
     built_in = {key: variant for family in _FAMILIES for key, variant in _family(family).items()}
     return list((built_in | plugins.registered).values())
 
 
 def find_variant(name: str | Variant) -> Variant:
+    """Find a variant by its name in any spelling. Plugins are loaded only if the name is not known yet."""
     if isinstance(name, Variant):
         return name
     key = fold(str(name))

@@ -4,7 +4,7 @@ from enum import StrEnum
 
 
 class KernelType(StrEnum):
-    """A member's value is its variant's name, and its own name is that of the PTX entry."""
+    """A member's value is the variant's name. The member's own name is the name of the PTX entry."""
 
     # Dense GEMM
     GEMM = "Gemm"

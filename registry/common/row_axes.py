@@ -17,7 +17,7 @@ MAX_ROW_AXES = 4
 
 
 def row_axes_option() -> int:
-    """A dataclass field. It changes the launch arguments, so it is off unless asked for."""
+    """Declare the parameter `row_axes`. It changes the launch arguments, so it is off by default."""
     return count(
         0,
         "Spread the rows, fewer than 2^31 in all, over this many leading axes with run-time strides.",
@@ -27,13 +27,13 @@ def row_axes_option() -> int:
 
 
 def sample_sizes(axes: int, rows: int, name: str = "rows") -> dict[str, int]:
-    """The extent of each axis by its argument's name, for `verify`. The last axis has `rows`."""
+    """Give `verify` an extent for each axis, by its argument's name. The last axis has `rows`."""
     *outer, last = _size_names(axes, name)
     return dict.fromkeys(outer, min(rows, 2)) | {last: rows}
 
 
 class RowAxes:
-    """Declares the extents: the size `name`, or for several axes `name_0`, `name_1` and so on."""
+    """A kernel's row axes. Their extents are the size `name`, or `name_0`, `name_1` and so on."""
 
     def __init__(self, b: Builder, axes: int, name: str = "rows", at_most: int = LARGEST_COUNT) -> None:
         self._b, self.axes = b, axes
@@ -41,16 +41,16 @@ class RowAxes:
         self.count: Size = reduce(operator.mul, self.shape)
 
     def strides(self, name: str, multiple_of: int = 1) -> list[Size]:
-        """Declares the array's stride along each axis: `name_stride_0`, `name_stride_1` and so on."""
+        """Declare an array's stride along each axis: `name_stride_0`, `name_stride_1` and so on."""
         return [self._b.size(f"{name}_stride_{axis}", multiple_of=multiple_of) for axis in range(self.axes)]
 
     def layout(self, name: str, row: Sequence[int] = (), multiple_of: int = 1) -> dict[str, Any]:
-        """The `shape` and `strides` of an array whose dense rows have the shape `row`."""
+        """Give the `shape` and `strides` of an array whose rows are dense and have the shape `row`."""
         strides = [*self.strides(name, multiple_of), *dense_strides(row)] if self.axes else None
         return {"shape": (*self.shape, *row), "strides": strides}
 
     def index(self, row: Value) -> tuple[Value, ...]:
-        """The coordinates of a row. Those of a row past the last are out of range on the first axis."""
+        """Find a row's coordinates. A row past the last one is out of range on the first axis."""
         inner: list[Value] = []
         for extent in reversed(self.shape[1:]):
             quotient = row // extent

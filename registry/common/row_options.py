@@ -34,7 +34,7 @@ class ElementsPerThread:
     small_m: int
     large_m: int
     limit: int
-    """Past this, registers would spill."""
+    """With more elements than this, a thread would spill registers."""
     rereads: bool = True
     """Whether the kernel passes over a row more than once, so that holding it saves reading it again."""
 
@@ -62,17 +62,20 @@ class RowOptions:
 
     @property
     def sample_sizes(self) -> dict[str, int]:
-        """The rows that `verify` tries."""
+        """The counts of rows that `verify` tries."""
         return sample_sizes(self.row_axes, self.batch_size)
 
     def width(self, length: int) -> int:
-        """The elements of one access."""
+        """The elements in one vector load or store, for rows of this length."""
         return math.gcd(length, max(1, self.alignment // self.dtype.bytes))
 
     def schedule(
         self, b: Builder, length: int, per_thread: ElementsPerThread, min_threads: int = 1, width: int = 0
     ) -> RowSchedule:
-        """With `width`, a vector has that many elements, and may take several accesses."""
+        """Choose the threads and CTAs that share a row, and how many vectors each thread holds.
+
+        A `width` sets the elements of a vector, which may then take several loads.
+        """
         if 0 < self.threads < min_threads:
             raise UsageError(f"this kernel needs at least {min_threads} threads, not {self.threads}.")
         width = width or self.width(length)
@@ -94,13 +97,13 @@ class RowOptions:
         return RowSchedule(length, width, threads, ctas, vectors)
 
     def _cluster_size(self, wanted: int, per_thread: ElementsPerThread) -> int:
-        """A cluster's barrier is slow. It pays if it saves much of a row's time, or a second read."""
+        """A cluster's barrier is slow, so use one only to save much of a row's time, or a second read."""
         pays = wanted >= _MAX_CLUSTER_CTAS if self.small_m else wanted > 1 and per_thread.rereads
         return min(wanted, _MAX_CLUSTER_CTAS) if pays else 1
 
 
 class RowBuffers:
-    """Declares the count of rows, and arrays that have the same columns."""
+    """Declares a kernel's count of rows, and its arrays with rows of `length` elements."""
 
     def __init__(self, b: Builder, p: RowOptions, length: int, rows: RowAxes | None = None) -> None:
         self.b, self.p, self.length = b, p, length
@@ -116,6 +119,7 @@ class RowBuffers:
         )
 
     def per_column(self, name: str, dtype: DType) -> Pointer:
+        """Declare a vector that all rows share, such as a norm's weights."""
         return self.b.input(name, dtype, (self.length,), align=self._align(dtype))
 
     def layout(self, name: str, length: int, multiple_of: int = 1) -> dict[str, Any]:

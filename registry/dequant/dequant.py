@@ -42,6 +42,7 @@ class Dequant:
         None, "in place of k, n and format: the layer that `mixed.pack` made the buffers for", _parse_layer
     )
     gathers: bool = False
+    """Whether `ids` pick the rows, as in an embedding. Otherwise every row is decoded."""
 
     def __post_init__(self) -> None:
         self.format.for_rows_of(self.k)
@@ -56,6 +57,7 @@ class Dequant:
 
 
 def dequant(b: Builder, p: Dequant) -> None:
+    """A thread decodes one segment of a row, and a CTA takes one row or several short ones."""
     w = p.weights
     tokens = RowAxes(b, p.row_axes) if p.gathers else None
     rows: Size = tokens.count if tokens else w.n

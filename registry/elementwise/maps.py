@@ -55,6 +55,7 @@ class Map:
 
 
 def map_vector(b: Builder, p: Map) -> None:
+    """A thread takes one vector of a flat array, and at most one of the elements left over at its end."""
     epilogue = p.epilogue.declare(
         b, rows=None, columns=p.n, dtype=p.dtype, width=p.vector, period=p.bias_size
     )
@@ -74,7 +75,7 @@ def map_vector(b: Builder, p: Map) -> None:
 
 
 def map_rows(b: Builder, p: Map) -> None:
-    """A CTA takes a tile: some columns of one long row, or several short rows."""
+    """A CTA takes some columns of one long row, or several short rows."""
     width = max(math.gcd(p.vector, p.n), p.epilogue.span)
     row_runs = math.ceil(p.n / width)
     lanes = min(_THREADS, next_power_of_two(row_runs))

@@ -29,7 +29,7 @@ HOST_BUFFERS = {
 
 _VERSIONS = (1, 2, 3)
 _SAMPLE_BYTES = 4096
-"""How much of each tensor identifies the file, here and in `model.h`. All of it would take minutes."""
+"""Only so many bytes of each tensor are checksummed, here and in `model.h`. All would take minutes."""
 
 
 class StoredTensor(Protocol):
@@ -61,7 +61,7 @@ class ModelPlan(Protocol):
 class PlanWeight(NamedTuple):
     data: Array
     offset: int | None
-    """Where it lies in the file. The header holds a vector that does not lie there in this form."""
+    """Its offset in the GGUF file. With None it is not stored there in this form, so the header holds it."""
 
     @property
     def crc(self) -> int:
@@ -75,9 +75,9 @@ class PlanArray(NamedTuple):
     dtype: DType
     shape: tuple[Size, ...]
     strides: tuple[Size, ...] | None = None
-    """In elements, unless it is contiguous."""
+    """The strides in elements, or None if the array is contiguous."""
     offset: Size = 0
-    """In bytes."""
+    """The offset in bytes from the start of the weight or buffer that `of` names."""
 
     def viewed(self, view: Mapping[str, Any]) -> "PlanArray":
         shape = list(_symbolic(view["shape"]) if view["shape"] else self.shape)
@@ -100,12 +100,12 @@ class BoundStep(NamedTuple):
     kernel: str
     manifest: Manifest
     arrays: Mapping[str, PlanArray]
-    """For each of the kernel's buffers."""
+    """The array that each of the kernel's buffers gets."""
     scalars: Mapping[str, Size | float]
 
 
 class BoundPlan:
-    """`targets` has the manifests of each target's kernels, by their ids."""
+    """A plan with every step's arguments resolved. `targets` has each target's manifests, by kernel id."""
 
     def __init__(self, plan: ModelPlan, targets: Mapping[str, Mapping[str, Manifest]]) -> None:
         model, document = plan.model, json.loads(plan.to_json())
@@ -153,7 +153,7 @@ class BoundPlan:
         return [step for phase in (self.prefill, self.decode) for steps in phase.values() for step in steps]
 
     def _check_inputs(self) -> None:
-        """A plan with another input for the host to fill would compile, and then read garbage."""
+        """Refuse a plan with an input that `model.h` does not fill. It would compile, and read garbage."""
         steps = self._steps()
         written = {step.arrays[output].of for step in steps for output in step.manifest.outputs}
         used = {array.of for step in steps for array in step.arrays.values()}
@@ -161,7 +161,7 @@ class BoundPlan:
             raise UsageError(f"the plan reads {min(unfilled)!r:.80}, which a C header does not fill.")
 
     def _max_context(self, planned: int) -> int:
-        """A cache's strides grow with the context, and may pass a kernel's limit before the model's own."""
+        """Find the longest context. A cache's strides grow with it, and may pass a kernel's limits."""
         limits = {
             (size, step.manifest.scalars[name].high)
             for step in self._steps()
@@ -180,7 +180,7 @@ class BoundPlan:
 
 
 def _weights(document: Mapping[str, Any], model: StoredModel) -> dict[str, PlanWeight]:
-    """Those that a step reads, in the order of the file."""
+    """Collect the weights that the steps read, in the order of the file."""
     weights = {name: PlanWeight(tensor.data, tensor.offset) for name, tensor in model.tensors.items()}
     for name, values in document.get("constants", {}).items():
         weights[name] = PlanWeight(np.array(values, np.float32), None)
@@ -273,7 +273,7 @@ def _scalars(
 def _match(
     buffer: Buffer, shape: tuple[Size, ...], strides: tuple[Size, ...] | None
 ) -> Iterator[tuple[Size, Size]]:
-    """Each size and stride that the kernel declares for a buffer, with what it is for an array."""
+    """Pair each size and stride that a kernel declares for a buffer with the array's actual one."""
     elements = _product(shape)
     if len(shape) != len(buffer.shape):
         # The kernel splits or merges axes, as attention sees [rows, heads * head_dim] by head. An axis that
@@ -286,7 +286,7 @@ def _match(
 
 
 def _product(sizes: tuple[Size, ...]) -> Size:
-    """The constant factors are folded into one."""
+    """Multiply sizes, with the constant factors folded into one."""
     product: Size = math.prod(size for size in sizes if isinstance(size, int))
     for size in sizes:
         if isinstance(size, Expr):

@@ -27,7 +27,7 @@ _WORKSPACE_ALIGNMENT = 256
 
 
 def c_header(sources: Sequence[HeaderKernel], plan: ModelPlan | None = None) -> str:
-    """With a `plan`, the header also has the functions that run its model."""
+    """Write the header. With a `plan`, it also has the functions that run the plan's model."""
     kernels: dict[str, str] = {}
     for source in sources:
         if (name := source.name) in kernels:
@@ -131,7 +131,7 @@ def _rules(manifest: Manifest, argument: Argument) -> Iterator[str]:
 
 
 def _declaration(argument: Argument) -> str:
-    """The `_` keeps a name apart from C's keywords and from our own variables."""
+    """Declare an argument in C. A trailing `_` keeps its name apart from keywords and our variables."""
     declared = c_type(argument.dtype) if isinstance(argument, ScalarArgument) else "CUdeviceptr"
     return f"{declared} {argument.name}_"
 

@@ -18,7 +18,7 @@ _MAX_NAME = 80
 
 
 def model_section(plan: ModelPlan, sources: Sequence[HeaderKernel]) -> Iterator[str]:
-    """Every name from the plan or the model's file goes into a string literal, and nowhere else."""
+    """Write the model's part of the header. Names from the plan or the file go only into string literals."""
     kernels = {
         target: found
         for target in reversed(TARGETS)  # the best first
@@ -151,7 +151,7 @@ class _TargetCode:
         return f"{self._sources[step.kernel].name}_{function}({', '.join([kernel, *arguments])})"
 
     def _arguments(self, step: BoundStep) -> Iterator[str]:
-        """`_launch` makes the tensor maps itself."""
+        """Give a step's arguments in C. Tensor maps are left out, since `_launch` makes them itself."""
         for argument in step.manifest.arguments:
             match argument:
                 case Buffer():

@@ -19,7 +19,7 @@ class HeaderKernel(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Its struct, and the prefix of its functions."""
+        """The name of its struct in C, which is also the prefix of its functions."""
         return "ptxgen_" + re.sub(r"\W", "_", f"{self.id}_{self.manifest['target']}", flags=re.ASCII)
 
 

@@ -55,12 +55,12 @@ class Change:
 
     @property
     def is_changed_ptx(self) -> bool:
-        """A single kernel's PTX file may have any extension, so this rules out the other kinds of file."""
+        """Whether a PTX file changed. It may have any extension, so the other kinds are ruled out."""
         is_text = isinstance(self.old, str) and isinstance(self.new, str)
         return is_text and self.path.suffix.lower() not in (".h", ".json")
 
     def diff(self, max_lines: int = 40) -> str:
-        """A unified diff of a text file. That of changed PTX masks renumbered registers and labels."""
+        """Give a unified diff of a text file. In PTX, it ignores renumbered registers and labels."""
         old, new = (text if isinstance(text, str) else "" for text in (self.old, self.new))
         if self.is_changed_ptx:
             from ptxgen.checking.ptx_diff import diff
@@ -199,7 +199,7 @@ def _read_manifest(path: str | Path) -> tuple[Path, dict[str, Any]]:
 def _files(
     requests: Iterable[Request], header: bool, cubins: bool, plan: "ModelPlan | str | None"
 ) -> dict[str, str | bytes]:
-    """The manifest comes last, so that it never lists a file that is not there yet."""
+    """Build every file's contents. The manifest comes last, so it never lists a file not yet written."""
     contents: dict[str, str | bytes] = {}
     manifests: dict[str, dict[str, Any]] = {}
     images: dict[str, bytes] = {}

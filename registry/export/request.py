@@ -19,7 +19,7 @@ class Request:
     """The parameters that were given. The others take their defaults."""
     target: str = "sm_80"
     id: str = ""
-    """What its files are called."""
+    """The stem of its files' names."""
     where: str = field(default="", compare=False)
     """The file and line that asked for it."""
 

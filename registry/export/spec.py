@@ -28,7 +28,7 @@ BUNDLED = Path(specs.__file__).parent
 
 _MAX_ID_CHARS = 100
 _ID = re.compile(rf"(?!(?:con|prn|aux|nul|com\d|lpt\d)(?:\.|$))\w[\w.-]{{,{_MAX_ID_CHARS - 1}}}", re.A | re.I)
-"""A name that every file system takes, Windows' too."""
+"""An id must be a name that every file system takes, including that of Windows."""
 _SPEC_KEYS = {"version": "version", "targets": "targets", "kernels": "kernels"}
 
 
@@ -171,7 +171,7 @@ def _file_name(stem: str, options: Mapping[str, Any]) -> str:
 
 
 def _distinct(requests: list[Request]) -> list[Request]:
-    """Sweeps may overlap, but one id means one kernel, also where file names ignore case."""
+    """Drop the repeats of overlapping sweeps. An id must mean one kernel, even if case is ignored."""
     owners: dict[str, Request] = {}
     for request in requests:
         first = owners.setdefault(request.id.lower(), request)

@@ -26,7 +26,7 @@ class Node:
     _path: str
     _node: yaml.Node
     _merged: dict[int, _Pairs]
-    """The file's mappings that have been read: merging each only once keeps a bomb of aliases small."""
+    """The mappings read so far. Each is merged only once, so nested aliases cannot blow up."""
 
     @property
     def where(self) -> str:
@@ -111,7 +111,7 @@ def read_yaml(path: str | Path, max_bytes: int) -> Node:
 
 
 def _check_depth(text: str, path: str | Path) -> None:
-    """Composing recurses, in C, so deep nesting has to be refused before it."""
+    """Refuse deep nesting before PyYAML composes the tree, since that recurses in C."""
     depth = 0
     for event in yaml.parse(text, _LOADER):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)

@@ -18,7 +18,7 @@ MAX_TOKENS = 32
 
 
 def shared_bytes(matrices: int) -> int:
-    """Those words, the list and its length, and what aligning them may waste."""
+    """The size of `ChosenMatrices`: a word of tokens for each matrix, the list, its length and padding."""
     return (2 * matrices + 32 + 1 + 8) * u32.bytes
 
 
@@ -30,13 +30,13 @@ def declare_ids(
 
 
 def id_of_pair(ids: Pointer, pair: Value) -> Pointer:
-    """In `ids[tokens, top_k]`, counted token by token. Rows that lie end to end need no division."""
+    """Point at element `pair` of the flattened `ids[tokens, top_k]`. Dense rows need no division."""
     top_k = ids.shape[1]
     return ids + pair if isinstance(ids.strides[0], int) else ids[pair // top_k, pair % top_k]
 
 
 class ChosenMatrices:
-    """The distinct ids that are in range, in rising order. The whole CTA makes this list."""
+    """A list in shared memory of the distinct valid ids, in ascending order. The whole CTA builds it."""
 
     def __init__(self, b: Builder, ids: Pointer, matrices: int, max_pairs: int) -> None:
         longest, firsts, top_k = min(matrices, max_pairs), range(0, matrices, 32), ids.shape[1]
@@ -66,12 +66,12 @@ class ChosenMatrices:
         return self._list[position].load()
 
     def tokens(self, matrix: Index) -> Value:
-        """Those that chose it, as bits."""
+        """Give a bitmask of the tokens that chose this matrix."""
         return self._tokens[matrix].load()
 
 
 class RoutingWeights:
-    """What each matrix counts for in some tokens. `lanes` neighbouring lanes have the same `tokens`."""
+    """The router's weights for some tokens. Each `lanes` neighbouring lanes must have the same `tokens`."""
 
     def __init__(self, b: Builder, ids: Pointer, weights: Pointer, tokens: Iterable[Value], lanes: int):
         top_k, self._lanes = ids.shape[1], lanes
@@ -84,11 +84,11 @@ class RoutingWeights:
             )
 
     def of(self, matrix: Index) -> list[Value]:
-        """For each token. The whole warp must take part."""
+        """Give each token's weight for this matrix, or 0 if it is not chosen. The whole warp calls this."""
         own = ([select(id == matrix, weight, 0.0) for id, weight in each] for each in self._choices)
         return [warp_reduce(tree_reduce(weights), lanes=self._lanes) for weights in own]
 
 
 def weighted(value: Value, routing_weight: Value) -> Value:
-    """A matrix that a token did not choose may have given it an infinity or a NaN."""
+    """Multiply by a routing weight. 0 must give 0, since an unchosen matrix may give an infinity or NaN."""
     return select(routing_weight == 0, 0.0, value.to(f32) * routing_weight)

@@ -41,7 +41,7 @@ class GemmConfig:
     """
 
     engine: Literal["wgmma", "mma", "fma", "tcgen05"]
-    """Hopper's MMA fed by TMA; `mma.sync` fed by `cp.async`; SIMT, on CUDA cores; or sm_100a's MMA."""
+    """The instruction: Hopper's `wgmma`, `mma.sync`, FMAs on CUDA cores (SIMT), or sm_100a's `tcgen05`."""
     tile_m: int
     tile_n: int
     tile_k: int
@@ -54,7 +54,7 @@ class GemmConfig:
     """Two warpgroups take alternate tiles, so that one's epilogue hides behind the other's main loop."""
     cluster_m: int = 1
     cluster_n: int = 1
-    """Neighbouring tiles, whose CTAs share the operand that they have in common by TMA multicast."""
+    """A cluster takes this many neighbouring tiles, and multicasts the operand that they share."""
     swap: bool = False
     """Work out the transposed product, so that `tile_m` can be as small as 8."""
     band: int = 8
@@ -64,7 +64,7 @@ class GemmConfig:
     With `in_cluster`, a tile's splits are one cluster, and meet in distributed shared memory."""
     split_k: int = 1
     blocks: int = 1
-    """The CTAs that an SM must have room for."""
+    """How many CTAs must fit on an SM together."""
     trim: bool = False
     """A tile that its group of rows fills only in part takes fewer copies, and narrower MMAs."""
     pair: bool = False
@@ -124,7 +124,7 @@ class GemmConfig:
 
     @property
     def sides(self) -> tuple[int, int]:
-        """The tile as `wgmma` and `tcgen05` see it: the rows of their `a`, and their width."""
+        """The tile's M and N as `wgmma` and `tcgen05` see them, which `swap` exchanges."""
         return (self.tile_n, self.tile_m) if self.swap else (self.tile_m, self.tile_n)
 
     @property
@@ -149,14 +149,14 @@ class GemmConfig:
 
     @property
     def accumulators(self) -> int:
-        """How many each of those threads holds."""
+        """How many accumulators each of the `math_threads` holds."""
         return self.tile_m * self.tile_n // self.math_threads
 
     summing_threads, sums_per_thread = math_threads, accumulators  # These are their released names.
 
 
 def workspaces(c: GemmConfig) -> tuple[bool, bool]:
-    """Whether it needs those of split-K's fix-up, and that of the dynamic scheduler."""
+    """Whether a configuration needs split-K's workspaces, and whether it needs the dynamic scheduler's."""
     return c.splits and c.scheduler != "in_cluster", c.scheduler == "dynamic"
 
 

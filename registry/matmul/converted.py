@@ -29,15 +29,17 @@ MAX_GROUP = 128
 
 _VECTOR = 8
 _STEP = 32 * _VECTOR
-"""The columns that a warp converts at a time."""
+"""How many columns a warp converts at a time."""
 _LOADS_IN_FLIGHT = 8
 
 
 class ConvertedRows(TilePlane):
+    """The plane for x that threads fill by converting rows, in place of a copy."""
+
     takes_tma = False
 
     def __init__(self, x: Activations, c: GemmConfig, order: QuantizedFormat | None = None) -> None:
-        """With an `order`, the columns are put as that format's lanes decode their weights."""
+        """With an `order`, the columns are permuted to match how that format's lanes decode the weights."""
         assert x.codes
         self.x, self.to, self.config, self.order = x, x.codes, c, order
         self.groups = c.tile_k // x.group if x.group else 1
@@ -66,25 +68,25 @@ class ConvertedRows(TilePlane):
                 store_words(start.cast(u8) + at.multiple_of(CHUNK_BYTES), [b.value(0)] * 4)
 
     def entries(self, stage: Index, k_tile: Value, k: int, first: Value, offsets: Iterable[int]) -> Entries:
-        """The scales for column `k` of the k-tile, at these offsets from row `first`."""
+        """Point at the scales for column `k` of the k-tile, at these offsets from row `first`."""
         own = self._scales[stage, first, k // self.x.group if self.x.group else 0]
         return {offset: own + offset * self.groups for offset in offsets}
 
     def use_copies(self, thread: Value, threads: int) -> None:
-        """In each warp, lane i holds the amax of row i once it is `_measured`."""
+        """In each warp, lane i holds the amax of row i once bit i of `_measured` is set."""
         self._warp, self._warps = thread // 32, threads // 32
         self._amax, self._measured = self.b.var(u32, 0), self.b.var(u32, 0)
 
     def begin(self, work: Work) -> None:
-        """The warps take the matrix's tokens in turn. A scale for a whole row needs a pass over it first."""
+        """Deal the matrix's tokens out to the warps. If a row has one scale, find its amax first."""
         b, rows = self.b, self.inputs.rows
         assert isinstance(rows, ChosenRows)
         self._x = self.inputs.x_of(self.x.values.name, work.matrix)
         is_shared = not rows.layout.x_has_leading_axis
         is_live = (rows.chosen.tokens(work.matrix) >> b.lane & 1) != 0
-        turn = b.lane if is_shared else count_lanes(b, is_live)[0] + work.matrix
+        rank = b.lane if is_shared else count_lanes(b, is_live)[0] + work.matrix
         self._own = b.asm(
-            "vote.sync.ballot.b32", is_live & (turn % self._warps == self._warp), WHOLE_WARP, returns=u32
+            "vote.sync.ballot.b32", is_live & (rank % self._warps == self._warp), WHOLE_WARP, returns=u32
         )
         if self.x.group:
             return
@@ -111,7 +113,7 @@ class ConvertedRows(TilePlane):
         return reduce_lanes([amax], maximum, 32)
 
     def _each_row(self, rows: Value) -> Iterator[Value]:
-        """A run-time loop over the set bits."""
+        """Loop at run time over the rows whose bits are set."""
         b, left = self.b, self.b.var(u32, rows)
         with b.loop("rows") as leave:
             leave(left == 0)
@@ -164,5 +166,6 @@ class ConvertedRows(TilePlane):
 
 
 def _as_for_blocks(amax: Value) -> tuple[Value, Callable[[Value], Value]]:
+    """Scale by a power of two, as `narrowed.py` does for x beside GGUF blocks."""
     up, down = powers_of_two(amax)
     return down, lambda value: value * up

@@ -23,25 +23,25 @@ class GlobalMatrix:
     name: str
     dtype: DType
     depth: int
-    """Its elements along k."""
+    """Its extent along k, in elements of `dtype`."""
     alignment: int = CHUNK_BYTES
-    """The bytes that divide the address of every stored row."""
+    """The alignment, in bytes, of every stored row."""
     strided: bool = False
     """Whether the strides of its rows and matrices are arguments."""
     k_major: bool = True
     """Whether neighbours in memory are neighbours along k."""
     span: int = 1
-    """The accumulator's columns for each step along the outer axis: 2 for one side of a gated pair."""
+    """How many of the accumulator's columns each outer index spans: 2 for the gate or the up of a pair."""
     is_half: bool = False
     """Whether it is half of an array whose outer axis is twice as long."""
 
     @staticmethod
     def of_rows(name: str, dtype: DType, nbytes: int, strided: bool = False) -> "GlobalMatrix":
-        """Rows of `nbytes` along k, each as aligned as it is when they lie end to end."""
+        """Describe rows of `nbytes` along k, with the alignment that they have when they are dense."""
         return GlobalMatrix(name, dtype, nbytes // dtype.bytes, math.gcd(nbytes, CHUNK_BYTES), strided)
 
     def stored(self, outer: T, k: T) -> tuple[T, T]:
-        """As row and column."""
+        """Put an outer and a k coordinate in the order in which the buffer stores them: row, then column."""
         return (outer, k) if self.k_major else (k, outer)
 
     def declare(self, b: Builder, matrices: Sequence[Size], outer: Size, read_early: bool = False) -> Pointer:
@@ -56,7 +56,7 @@ class GlobalMatrix:
 
 
 class Side(NamedTuple):
-    """Which of a gated pair some weights are, if either."""
+    """Marks weights as the "gate" or the "up" of a pair, and names their buffers. Others have no name."""
 
     name: str = ""
     is_half: bool = False
@@ -78,21 +78,21 @@ class FusedNorm(NamedTuple):
 
 @dataclass(frozen=True)
 class Activations:
-    """x. Below 16 bits it may come with scales: in f32, or a byte each if it is block-scaled."""
+    """Describes x. Below 16 bits it may come with scales: in f32, or a byte each if it is block-scaled."""
 
     values: GlobalMatrix
     mma_type: str
-    """As the matrix instructions spell it. f32 counts as "tf32" only where that was asked for."""
+    """Its type as the MMA spells it. f32 is "tf32" only where that was asked for."""
     scales: GlobalMatrix | None = None
     group: int = 0
     """The columns that share a scale; 0 for a whole row."""
     norm: FusedNorm | None = None
     codes: str | None = None
-    """The number type that the kernel converts the values to, with scales that it finds by itself."""
+    """If this is set, the kernel itself quantises the values to this type, and finds their scales."""
 
     @property
     def bits(self) -> int:
-        """As the MMA takes them."""
+        """The bits of one value as the MMA takes it."""
         if self.codes:
             return NUMBERS[self.codes].bits
         return 4 if self.mma_type in ("s4", "e2m1") else self.values.dtype.bits
@@ -128,7 +128,7 @@ class Inputs:
     workspaces: Mapping[str, Pointer]
 
     def x_of(self, name: str, matrix: Index) -> Pointer:
-        """The rows of x, or of its scales, among which are those that meet this matrix."""
+        """Point at x or its scales. If it has a leading axis, point at the part for this matrix."""
         x = self.x[name] if name in self.x else self.workspaces[name]
         return x[matrix] if self.rows.layout.x_has_leading_axis else x
 

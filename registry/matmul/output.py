@@ -17,10 +17,12 @@ from ptxgen.registry.matmul.staging import STAGING_BYTES, Staging, WarpOutput, p
 _UNSTAGED_SUBTILE = (16, 32)
 """How many rows and columns have their loads in flight together."""
 _HELD_REGISTERS = 192
-"""What a thread's accumulators and the vectors loaded before the main loop may take together."""
+"""The max registers for a thread's accumulators and the epilogue's vectors that are loaded early."""
 
 
 class Output:
+    """Runs the epilogue on warps' accumulators, through shared memory where there is room to stage them."""
+
     def __init__(self, b: Builder, schedule: Schedule, epilogue: Epilogue, warp_tile: Block, **frame: Any):
         """Each warp holds whole `warp_tile`s (rows, columns) of y. `frame` is for `Epilogue.declare`."""
         self.b, self.schedule, self.warp_tile = b, schedule, warp_tile
@@ -55,7 +57,7 @@ class Output:
         patch.fetch_vectors(blocks, _HELD_REGISTERS - 2 * len(blocks))
 
     def write(self, work: Work, warp: Value, row: Value, column: Value, acc: RegisterTile) -> None:
-        """`acc` starts at `row` and `column` of y. The whole warp takes part."""
+        """Write accumulators whose corner is at `row` and `column` of y. The whole warp takes part."""
         self.b.comment("Epilogue")
         own, patch = self._begun or self._locate(work, warp, row, column, acc.blocks)
         self._begun = None
@@ -67,7 +69,7 @@ class Output:
         patch.reduce()
 
     def finish(self) -> None:
-        """Each warp that wrote calls this before it ends."""
+        """Wait for the TMA stores. Each warp that wrote calls this before it exits."""
         if self._staging and self._staging.by_tma:
             tma.wait_for_stores(self.b)
 
@@ -104,7 +106,7 @@ class Output:
             staging.send(own, index, results)
 
     def _write_integers(self, patch: Patch, acc: RegisterTile) -> None:
-        """An s32 result is exact, and the epilogue's f32 would round it."""
+        """Store an s32 result directly, since the epilogue's f32 would round it."""
         (name,) = self.epilogue.outputs
         for (row, column), pair in acc.blocks.items():
             for i in range(0, 2, patch.vector_size):

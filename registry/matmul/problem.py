@@ -33,7 +33,7 @@ class GemvOptions:
 
     arithmetic: Arithmetic = "fastest"
     exact_warps: bool = False
-    """Whether the configuration's warps are the user's wish, or only the most that may be used."""
+    """Whether exactly the configuration's warps must be used. Otherwise they are an upper bound."""
     x_in_shared: Literal["any", "whole", "chunks"] = "any"
     spread: bool = True
     """Whether the four lanes of a row take different super-blocks, which avoids bank conflicts."""
@@ -42,22 +42,22 @@ class GemvOptions:
 @dataclass(frozen=True, kw_only=True)
 class Matmul:
     m: int
-    """The most rows."""
+    """The max rows of x."""
     x: Activations
     w: WeightOperand
     epilogue: Epilogue
     result: DType
     rows: RowLayout = RowLayout()
     config: GemmConfig | None = None
-    """None leaves it to the cost model."""
+    """With None, the cost model picks the configuration."""
     more: tuple[Projection, ...] = ()
     """Other weights that meet the same x in the same launch, as k's and v's do beside q's."""
     strided: bool = False
     """Whether the row strides of the epilogue's tensors are arguments."""
     group_strides: bool = False
-    """Whether those between the matrices' own vectors, such as their biases, are."""
+    """Whether the strides between the matrices' own vectors, such as their biases, are arguments."""
     alignment: int = 16
-    """Of those tensors, in the tiled loops."""
+    """The alignment in bytes of the epilogue's tensors, in the tiled loops."""
     batch_invariant: bool = False
     constant_weights: bool = False
     f16_accumulators: bool = False
@@ -65,7 +65,7 @@ class Matmul:
     """Whether FP8 products may stay in Hopper's tensor cores, which keep only some 14 bits as they add."""
     gemv: GemvOptions = GemvOptions()
     argument_order: tuple[str, ...] = ("w", "indices", "groups")
-    """What follows x among the kernel's arguments. Each variant has kept its own since its release."""
+    """The order of the kernel's arguments after x. Each variant keeps the order that it was released with."""
 
     @property
     def projections(self) -> list[Projection]:
@@ -73,7 +73,7 @@ class Matmul:
 
     @property
     def all_rows(self) -> int:
-        """Those that meet a matrix, at most."""
+        """The max rows that are multiplied, over all the matrices."""
         has_all = self.rows.kind in ("batched", "masked")
         return self.m * (self.rows.matrices if has_all else self.rows.top_k)
 
@@ -88,7 +88,7 @@ class Matmul:
         return bool(self.w.promotion_group or x_group or self.f16_accumulators)
 
     def promotes_with(self, c: GemmConfig) -> bool:
-        """Also for the sake of FP8 on `wgmma`, unless decoded weights leave no registers for that."""
+        """Like `promotes`, but FP8 on `wgmma` also promotes for accuracy, if there are registers for it."""
         has_room = self.is_direct(c) or c.accumulators * (2 + self.w.has_shifts) <= 128
         drops_bits = c.engine == "wgmma" and self.x.is_fp8 and not self.fast_accumulation
         return self.promotes or (drops_bits and has_room)
@@ -102,7 +102,10 @@ class Matmul:
         return min(size for size in (self.w.promotion_group, self.x.group, k_tile) if size)
 
     def promotes_long_k(self, c: GemmConfig) -> bool:
-        """Whether plain operands need `LONGEST_RUN`: for an f32 result, and FP8 for any but on `tcgen05`."""
+        """Whether plain operands are promoted after each `LONGEST_RUN` columns.
+
+        An f32 result needs that, and so does FP8 with any result, except on `tcgen05`.
+        """
         if not self.w.is_direct or self.w.k <= LONGEST_RUN or self.x.mma_type in ("f32", "tf32", "s8"):
             return False
         results = [output.dtype or self.result for output in self.epilogue.graph.outputs.values()]
@@ -114,7 +117,7 @@ class Matmul:
         return {**inputs.rows.frame, "columns": self.w.n, "dtype": self.result, **strides}
 
     def warp_atom(self, target: Target) -> Atom:
-        """The `mma.sync`, with the weights as its `a` or, both being of one type, as either operand.
+        """Choose the `mma.sync`. Decoded weights are its `a`, and plain ones may be either operand.
 
         Block-scaled ones are its `b`. Where there is no instruction for them, they are widened to bf16.
         """
@@ -126,7 +129,7 @@ class Matmul:
         return largest_warp_atom(target, self.w.mma_type, self.w.x_mma_type(self.x), acc)
 
     def stages(self, c: GemmConfig, target: Target) -> Stages:
-        """For the tiled loops on tensor cores."""
+        """Describe the shared-memory stages of a tiled loop on tensor cores."""
         assert main_loop(c) in ("mma", "wgmma", "tcgen05")
         x, scales = self.x, None
         if x.scales and x.group and not self.is_direct(c):

@@ -18,7 +18,7 @@ _SPREADS = {"s8": 74.0, "s4": 4.6, "e2m1": 3.0}
 
 
 def reference(p: Matmul, **inputs: Any) -> dict[str, Array]:
-    """Rows that meet no matrix, which the kernel leaves as they were, are NaN. Routed ones count as zeros."""
+    """Multiply in numpy. Rows that the kernel leaves unwritten are NaN, and routed rows of no expert 0."""
     x, layout, outputs = _rows_of_x(p, inputs), p.rows, dict[str, Array]()
     matrices = _matrix_of_each_row(p, x, inputs)
     for w, epilogue in p.projections:
@@ -54,7 +54,7 @@ def _weighted_sum(p: Matmul, x: Array, inputs: dict[str, Any]) -> Array:
 
 
 def _rows_of_x(p: Matmul, inputs: dict[str, Any]) -> Array:
-    """In float64, one for each row of the product."""
+    """Give x in float64, with scales and any norm applied, and with one row for each row of the product."""
     values, scales, k = p.x.values, p.x.scales, p.w.k
     x: Array = inputs[values.name] if values.k_major else inputs[values.name].swapaxes(-1, -2)
     factors = inputs[scales.name] if scales else None
@@ -98,7 +98,7 @@ def _matrix_of_each_row(p: Matmul, x: Array, inputs: dict[str, Any]) -> Array | 
 
 
 def sample(p: Matmul, rng: "np.random.Generator") -> dict[str, Any]:
-    """Every row meets a matrix, since a check wants all of its output written."""
+    """Draw inputs in which every row meets a matrix, since a check wants the whole output written."""
     layout, x, inputs = p.rows, p.x, dict[str, Any]()
     for w, epilogue in p.projections:
         inputs |= w.sample(rng, (layout.matrices,) if layout.matrices else ())
@@ -118,8 +118,8 @@ def sample(p: Matmul, rng: "np.random.Generator") -> dict[str, Any]:
     elif layout.kind == "routed":
         inputs["ids"] = rng.integers(0, layout.matrices, (p.m, layout.top_k), np.int32).astype(index_type)
     elif layout.is_unsorted:
-        in_turn = np.resize(rng.permutation(layout.matrices), (p.m, layout.top_k))
-        inputs["ids"] = in_turn.astype(index_type)
+        ids = np.resize(rng.permutation(layout.matrices), (p.m, layout.top_k))
+        inputs["ids"] = ids.astype(index_type)
     if layout.kind == "chosen":  # Most rows stay as they were, which the reference marks by NaN.
         for name, output in p.epilogue.graph.outputs.items():
             shape = layout.matrices, p.m, p.w.n // output.span

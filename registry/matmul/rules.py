@@ -27,7 +27,7 @@ _OWN_TARGETS = {"wgmma": "sm_90a", "tcgen05": "sm_100a"}
 _MAX_STAGES = 16
 _MAX_ITEMS = 2**27
 _MAX_SPLIT_K_TILES = 2**19
-"""With the items, what the scheduler's 32-bit arithmetic can count."""
+"""This and `_MAX_ITEMS` keep the scheduler's arithmetic within 32 bits."""
 
 
 def check(p: Matmul, c: GemmConfig, target: Target) -> None:

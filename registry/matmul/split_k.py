@@ -3,8 +3,8 @@
 Nobody waits: each warp leaves its accumulators in a workspace and counts itself in. The warp that comes last
 adds all the splits, always from first to last so that the bits repeat, and goes on to the epilogue.
 
-Within a cluster they need no workspace. Each warp's part of the tile is finished by one of the CTAs, to which
-the others send theirs through distributed shared memory. That is sooner done, but the finishing warp waits.
+Within a cluster they need no workspace. Each warp tile is finished by one of the CTAs, to which the
+others send theirs through distributed shared memory. That is sooner done, but the finishing warp waits.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,15 +20,17 @@ from ptxgen.registry.matmul.scheduler import Schedule, Split, Work
 
 _VECTOR = 4
 _LOADS_IN_FLIGHT = 40
-"""The registers that partials may take on their way. With few accumulators, several splits come at once."""
+"""How many registers the loads of partials may fill. With few accumulators, several splits load at once."""
 
 
 def inbox_shape(c: GemmConfig) -> tuple[int, int, int]:
-    """The room for the accumulators that the rest of its cluster sends to the warps that a CTA finishes."""
+    """Give the shape of a CTA's inbox: the warps that it finishes, the other splits, and a warp's values."""
     return cdiv(c.math_threads, 32 * c.split_k), c.split_k - 1, 32 * c.accumulators
 
 
 class Partials:
+    """Adds up the splits of a tile, through a workspace or through a cluster's shared memory."""
+
     def __init__(self, b: Builder, schedule: Schedule) -> None:
         self.b, self.schedule = b, schedule
         c = schedule.config
@@ -60,7 +62,7 @@ class Partials:
             yield
 
     def _send(self, split: Split, warp: Value, acc: Sequence[Value]) -> Value:
-        """To the CTA that finishes this warp's part. The result says whether that is this one."""
+        """Send `acc` to the CTA that finishes this warp tile, and give whether that is this CTA."""
         b, splits = self.b, self.schedule.config.split_k
         b.comment("Add up the tile's splits within the cluster")
         rank, index = warp % splits, warp // splits

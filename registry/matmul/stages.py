@@ -26,7 +26,7 @@ from ptxgen.registry.matmul.staging import STAGING_BYTES
 from ptxgen.targets import Target
 
 BARRIER_BYTES = 1024
-"""The mbarriers, and what aligning the planes may waste."""
+"""The shared memory for the mbarriers, and for the padding that aligns the planes."""
 BOX_ALIGNMENT = 128
 _MIN_X_PARTS = 3
 
@@ -34,10 +34,12 @@ Entries: TypeAlias = dict[int, Pointer]
 
 
 class Plane(ABC):
+    """One buffer's stages in shared memory, and the copies that fill them."""
+
     b: Builder
     inputs: Inputs
     stage_bytes: int
-    """What arrives for one stage."""
+    """The bytes that arrive for one stage."""
     takes_tma: bool
     fixed_bytes = 0
     """The shared memory that it takes beside its stages."""
@@ -53,10 +55,10 @@ class Plane(ABC):
         """Declare `stages * pitch + fixed_bytes` bytes. `b` and `inputs` have been set."""
 
     def allocate_rest(self) -> None:  # noqa: B027
-        """Any of those that need little alignment can wait until now."""
+        """Declare the arrays that need little alignment. This runs after every plane's `allocate`."""
 
     def arriving_bytes(self, work: Work) -> Index:
-        """What `load` brings for one stage."""
+        """The bytes that `load` brings for one stage, which its mbarrier must expect."""
         return self.stage_bytes
 
     def use_tma(self, schedule: Schedule) -> Sequence[tma.TmaDescriptor]:
@@ -64,7 +66,7 @@ class Plane(ABC):
         return []
 
     def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
-        """One thread starts filling a stage, whose bytes `full` counts."""
+        """Start filling a stage by TMA, from one thread. The mbarrier `full` counts the bytes."""
         raise AssertionError("this plane does not come by TMA.")
 
     def prefetch(self, work: Work, k_tile: Value) -> None:  # noqa: B027
@@ -75,13 +77,13 @@ class Plane(ABC):
         self.thread, self.threads = thread, threads
 
     def begin(self, work: Work) -> None:  # noqa: B027
-        """Turn to a new tile, whose k-tiles are then copied in order."""
+        """Move on to a new tile, whose k-tiles are then copied in order."""
 
     @abstractmethod
     def copy(self, work: Work, k_tile: Value, stage: Index) -> None:
         """Start this thread's share of filling a stage. What lies outside the buffer arrives as zeros.
 
-        Beside x in one part, the `mma` loop also asks for k-tiles past the work's end, which it never reads.
+        Unless x comes in parts, the `mma` loop also copies k-tiles past the work's end, but never reads them.
         """
 
 
@@ -100,7 +102,7 @@ class Tiles(TilePlane):
     """The tiles of a matrix, as it is stored."""
 
     def __init__(self, matrix: GlobalMatrix, c: GemmConfig, bits: int, is_x: bool, gathered: bool = False):
-        """`bits` is that of one value, of which an element of the buffer may hold several."""
+        """`bits` is the size of one value. An element of the buffer may hold several."""
         self.matrix, self.config, self.is_x = matrix, c, is_x
         self.sharers = c.cluster_n if is_x else c.cluster_m
         """The CTAs of a cluster that need the same tile. Each copies a slice of it to all, by multicast."""
@@ -113,7 +115,7 @@ class Tiles(TilePlane):
         self.stage_bytes = self.outer * self.depth * matrix.dtype.bytes
         self.takes_tma = matrix.alignment == CHUNK_BYTES and not gathered
         self._step = c.heights.step if is_x and c.trim else 0
-        """Under `trim`, x comes in slices of so many rows, and those past the matrix's last stay behind."""
+        """Under `trim`, x is copied in slices of this many rows, and slices past its last row are skipped."""
 
     def allocate(self, stages: int) -> None:
         matrix = self.matrix
@@ -124,7 +126,7 @@ class Tiles(TilePlane):
         self.tiles = SharedTile.declare(self.b, matrix.name, matrix.dtype, *shape, stages)
 
     def descriptor(self, first: Index = 0) -> wgmma.Descriptor:
-        """Of stage 0, from `first`, a multiple of 64, along the outer axis."""
+        """Make a `wgmma` descriptor of stage 0, from `first` on the outer axis, a multiple of 64."""
         tile = self.tiles
         if self.matrix.k_major:
             return wgmma.Descriptor.of(tile.row_slice(first, tile.rows))
@@ -200,7 +202,7 @@ class Tiles(TilePlane):
         self.copy_next(stage)
 
     def copy_next(self, stage: Index) -> None:
-        """Past the work's last k-tile, this writes zeros."""
+        """Copy the next k-tile into a stage. Past the work's last k-tile, this writes zeros."""
         matrix, copy, tile = self.matrix, self._copy, self.tiles.stage(stage)
         k_left = self._k_left.multiple_of(math.gcd(matrix.depth, self.depth))
         rows, columns = matrix.stored(self._outer_left, k_left)
@@ -216,7 +218,7 @@ class Tiles(TilePlane):
 
 
 def locate(inputs: Inputs, matrix: GlobalMatrix, work: Work, is_x: bool) -> tuple[Pointer, Value, Index]:
-    """The matrix that a tile is in, and where the tile starts and the matrix ends on the outer axis."""
+    """Find a tile's matrix, and where the tile starts and the matrix ends on the outer axis."""
     if is_x:
         return inputs.x_of(matrix.name, work.matrix), work.row, work.row_end
     source = inputs.w_of(work.matrix)[matrix.name]
@@ -255,7 +257,7 @@ class TablePlane(Plane):
         self._memory = self.b.shared(name, dtype, (stages, self.pitch // dtype.bytes), BOX_ALIGNMENT)
 
     def entries(self, stage: Index, k_tile: Value, k: int, first: Value, offsets: Iterable[int]) -> Entries:
-        """Those for column `k` of the k-tile, at these offsets from `first` along the outer axis."""
+        """Point at the entries for column `k` of the k-tile, at these offsets from outer index `first`."""
         outer_stride, group_stride = self.table.stored(self.shape[1], 1)
         group: Index = k // self.group
         if self.groups > 1 and self.groups * self.group > self.tile_k:
@@ -264,7 +266,7 @@ class TablePlane(Plane):
         return {offset: own + offset * outer_stride for offset in offsets}
 
     def entry(self, stage: Index, outer: Index, group: Index) -> Pointer:
-        """Where the k-tile has whole groups, counted from its first."""
+        """Point at one entry. The k-tile must hold whole groups, and `group` counts from its first."""
         row, column = self.table.stored(outer, group)
         return self._memory[stage] + row * self.shape[1] + column
 
@@ -331,13 +333,13 @@ class Stages:
     ) -> None:
         self.x, self.x_scales, self.w = x, x_scales, w
         self.with_w = [*filter(None, [x_scales]), *w]
-        """The planes that have a stage for each k-tile, x's own aside."""
+        """The planes that move in step with the weights: all but x's."""
         self.planes = [x, *self.with_w]
         self.takes_tma = all(plane.takes_tma for plane in self.planes)
         self.copied_bytes = sum(plane.stage_bytes for plane in self.planes if not plane.takes_tma)
         w_bytes = sum(plane.stage_bytes for plane in w if not isinstance(plane, TablePlane))
         self.tile_bytes = x.parts * x.stage_bytes + w_bytes
-        """What arrives for one k-tile, the tables aside."""
+        """The bytes that arrive for one k-tile, not counting the tables."""
         is_wgmma = c.engine == "wgmma"
         self.x_stages, self.w_stages = c.stages, 1 if x.parts > 1 and not is_wgmma else c.stages
         rest = self.w_stages * sum(plane.pitch for plane in self.with_w) + BARRIER_BYTES + layout.shared_bytes
@@ -350,10 +352,10 @@ class Stages:
             fitting = (target.shared_bytes_each(c.blocks) - rest) // x.pitch
             self.x_stages = max(min(x.parts * c.stages, fitting), _MIN_X_PARTS)
         self.shared_bytes = rest + self.x_stages * x.pitch
-        """The least that the kernel needs, with the barriers and the epilogue's staging."""
+        """The min shared memory that the kernel needs, with the mbarriers and the epilogue's staging."""
 
     def allocate(self, b: Builder, inputs: Inputs) -> None:
-        """The swizzled planes come first, since they need the most alignment."""
+        """Declare every plane. The swizzled ones come first, since they need the most alignment."""
         self.inputs = inputs
         for plane in sorted(self.planes, key=lambda plane: not isinstance(plane, TilePlane)):
             plane.b, plane.inputs = b, inputs

@@ -45,7 +45,7 @@ class StagingPlan:
 def plan_staging(
     epilogue: Tail, warp_tile: Block, warp_tiles: int, room: int, fetches: bool
 ) -> StagingPlan | None:
-    """The largest subtiles that fit in a warp's `room`. If there are none, the inputs are left out."""
+    """Find the largest subtiles that fit in a warp's `room`. If none do, stage only the outputs."""
     if any(side % 16 for side in warp_tile):
         return None
     outputs = _stageable(epilogue, epilogue.outputs, warp_tile[1])
@@ -63,7 +63,7 @@ def plan_staging(
 
 
 def _stageable(epilogue: Tail, buffers: Mapping[str, Pointer], columns: int) -> dict[str, float]:
-    """Those whose rows are whole chunks, with the bytes that each has for a column of the accumulator."""
+    """Pick the buffers whose rows are multiples of 16 bytes, with their bytes per accumulator column."""
     densities = {name: buffer.dtype.bytes / epilogue.spans[name] for name, buffer in buffers.items()}
     return {
         name: density
@@ -182,7 +182,7 @@ class _StagedOutput(_Slots):
                 elements.store(tile.at(offset, row, column // self.span), values)
 
     def send(self, own: WarpOutput, index: int) -> None:
-        """With TMA, one lane calls this. Without, the whole warp does."""
+        """Copy a subtile to global memory. With TMA one lane calls this, and otherwise the whole warp."""
         tile = self.tile(own, index)
         if self.map:
             self.map.store(tile, self.corner(own, index))
@@ -198,6 +198,8 @@ class _StagedOutput(_Slots):
 
 
 class Staging:
+    """A CTA's slots for all the staged inputs and outputs."""
+
     def __init__(
         self, epilogue: Tail, schedule: Schedule, plan: StagingPlan, memory: Pointer, warps: int, by_tma: bool
     ) -> None:

@@ -32,7 +32,9 @@ class Norm(RowOptions):
     out_dtype: DType | None = options.optional_type("The type of y, if not dtype.")
     add_after: bool = options.flag(False, "Add `residual` to the result, as a norm after a layer needs.")
     centred: bool = False
+    """Whether the mean is subtracted first, which makes it LayerNorm."""
     residual: bool = False
+    """Whether the input is x + residual, a sum that is also stored."""
     gated: bool = False
     precise: bool = False
 

@@ -35,14 +35,14 @@ def softmax(b: Builder, p: Softmax) -> None:
     row = rows.load(x[index])
 
     @cache  # if the row stays in registers, its exponentials are computed only once
-    def weigh(vectors: RowVectors) -> tuple[Value, list[list[Value]]]:
-        """This thread's max, and exp(x - max). The max is finite, so that -inf gives zeros and not NaN."""
+    def exponentials(vectors: RowVectors) -> tuple[Value, list[list[Value]]]:
+        """Give this thread's max, and exp(x - max). The max is finite, so -inf gives 0 and not NaN."""
         runs = [vector.padded(row, -math.inf) for vector in vectors]
         local_max = maximum(tree_reduce([v for run in runs for v in run], maximum), _LOWEST)
         return local_max, [[_exp(v - local_max) for v in run] for run in runs]
 
     def summarise(vectors: RowVectors) -> State:
-        local_max, weights = weigh(vectors)
+        local_max, weights = exponentials(vectors)
         return local_max, tree_reduce([weight for run in weights for weight in run])
 
     b.comment("Find the row max, and the sum of exp(x - max)")
@@ -55,7 +55,7 @@ def softmax(b: Builder, p: Softmax) -> None:
         return
     scale, result = reciprocal(row_sum), y[index]
     for vectors in rows.spans("store"):
-        local_max, weights = weigh(vectors)
+        local_max, weights = exponentials(vectors)
         factor = _exp(local_max - row_max) * scale
         for vector, run in zip(vectors, weights, strict=True):
             vector.store(result, [weight * factor for weight in run])

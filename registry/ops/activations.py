@@ -41,6 +41,7 @@ def quantized_type(dtype: object) -> str:
 
 
 def quantization(call: Call, to: str, group: int) -> Choice:
+    """Choose the launch that quantises `x` to the type `to`."""
     x = last_axis(call, "x")
     if to == "nvfp4":
         call.scalars["tensor_scale"] = 1.0

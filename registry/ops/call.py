@@ -76,7 +76,7 @@ def split_axes(name: str, layout: Layout, axes: int) -> FlatRows:
 
 
 def flattened(name: str, layout: Layout, split: int) -> Layout:
-    """The same array with its first `split` axes as one."""
+    """Merge an array's first `split` axes into one, if its rows are evenly spaced."""
     leading, trailing = layout.shape[:split], layout.shape[split:]
     steps = replace(layout, shape=leading, strides=layout.strides[:split]).steps
     even = all(outer == extent * inner for (_, outer), (extent, inner) in pairwise(steps))
@@ -87,8 +87,9 @@ def flattened(name: str, layout: Layout, split: int) -> Layout:
 
 
 class Call:
-    """An array goes to the kernel's buffer of the same name, as it is, unless a method here says otherwise.
+    """One call of an op: its arrays, and how the chosen kernel is to see each of them.
 
+    An array goes unchanged to the buffer of the same name, unless a method here says otherwise.
     No method copies anything. An array that was None is not `in` the call.
     """
 
@@ -139,7 +140,7 @@ class Call:
         return rows
 
     def result(self, name: str, buffer: str, shape: tuple[int, ...], axes: int = 1) -> None:
-        """An output of this shape, seen as rows: the array `name` if the caller gave one, else a new one."""
+        """Pass an output of this shape as rows: the array `name` if the caller gave one, else a new one."""
         if name in self:
             self.rows(name, buffer, shape, axes)
         else:
@@ -153,7 +154,7 @@ class Call:
         return self._addresses[name]
 
     def alignment(self, *names: str) -> int:
-        """The bytes, up to 16, that divide the length and the address of every row of these arrays."""
+        """Find the largest power of two, up to 16 bytes, that divides each row's length and address."""
         multiples = [VECTOR_BYTES]
         for name, view in self.views.items():
             if name in names and view.shape:

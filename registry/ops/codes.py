@@ -36,7 +36,7 @@ def codes_of(call: Call, x: FlatRows, to: str, group: int) -> dict[str, Hashable
 
 
 def fused_codes_of(call: Call, x: FlatRows, quantize: object, group: int) -> dict[str, Hashable]:
-    """The same for an op that has the keywords `quantize` and `group`, and was given either."""
+    """Like `codes_of`, for an op that was given the keyword `quantize` or `group`."""
     if quantize is None:
         raise UsageError('group has no effect without quantize. Pass a type, as in quantize="int8".')
     if "out" in call:

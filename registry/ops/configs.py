@@ -31,12 +31,12 @@ _ANCHORS = {
     "QuantizedGemm": (4, 8, 16, 32, 64, 128, 192, 256, 512, 2048),
     "MixedGemm": (8, 16, 32, 64, 128, 192, 256, 512, 1024, 2048, 4096),
 }
-"""The row counts that a configuration is chosen for. With the GEMV's, a shape has at most 12 kernels."""
+"""The *anchors*: the row counts at which a configuration is chosen. A shape needs at most 12 kernels."""
 _NEIGHBOURS = 3
 
 
 def with_few_kernels(call: Call, name: str, problem: dict[str, Any], rows: int) -> dict[str, Any]:
-    """The parameters with `m` and `config`. Between two anchors, the best of the nearby ones' is taken."""
+    """Add `m` and `config` to a problem. Between anchors, take the best of the nearby anchors' configs."""
     gpu, others = getattr(call.device, "name", ""), tuple(item for item in problem.items() if item[0] != "m")
     typical = min(size_class(rows, ROW_CLASSES), ROW_LIMITS[0])
     config = opt_in(call, name, (*others, ("m", size_class(typical, _ANCHORS[name]))))
@@ -79,7 +79,7 @@ def _among_anchors(name: str, others: Parameters, rows: int, target: Target, gpu
 
 @lru_cache(maxsize=1024)
 def best_config(name: str, parameters: Parameters, target: Target, gpu: str) -> Any:
-    """The tuned one, if there is one and it is still valid, or else the cost model's favourite."""
+    """Give the tuned configuration if there is a valid one, and else the cost model's favourite."""
     from ptxgen.registry.matmul import heuristics
     from ptxgen.registry.moe import tiles
     from ptxgen.registry.tuning.winners import usual_tuning

@@ -34,7 +34,7 @@ from ptxgen.utils import plugins
 from ptxgen.utils.dynamo import DYNAMO, if_watched, never_inlined
 
 Choice: TypeAlias = tuple[str, Mapping[str, Hashable]]
-"""A variant's name and its parameters. Put size classes there, never a count of tokens."""
+"""A variant's name and parameters. They key the kernel cache, so give size classes, not token counts."""
 
 _MAX_KERNELS = 256
 _MAX_SIGNATURES = 4096
@@ -49,8 +49,9 @@ def run(
     /,
     **arrays: Any,
 ) -> Any:
-    """`choose(call, *options)` is asked once for each set of options, types, shapes, strides and alignments.
+    """Launch an op's kernel, which `choose(call, *options)` picks on the first call with each signature.
 
+    A signature is the options, and the arrays' types, shapes, strides and alignments.
     `scalars` are run-time arguments of the kernel, which may change from call to call for free.
     If any array is a `Placeholder`, the kernel is built and loaded but not launched.
     """
@@ -101,7 +102,7 @@ def _load(name: str, parameters: tuple[tuple[str, Hashable], ...], target: Targe
 
 
 class _Route:
-    """From one signature of an op to its launch. A view starts where its array does, so none is made."""
+    """The cached launch for one signature of an op. A view starts where its array does, so none is made."""
 
     def __init__(
         self,

@@ -34,7 +34,7 @@ def traced(source: EpilogueLike) -> Epilogue:
 
 
 def sort_operands(source: EpilogueLike, given: Mapping[str, Any]) -> Operands:
-    """`given` holds every input, and any outputs that the caller has arrays for."""
+    """Sort an epilogue's keywords into scalars and arrays. `given` holds every input, and any outputs."""
     epilogue = traced(source)
     inputs, outputs = epilogue.inputs, epilogue.graph.outputs
     scalars: dict[str, Any] = {}
@@ -91,7 +91,7 @@ def hand_over(call: Call, epilogue: Epilogue, acc: Accumulator, dtype: DType, **
 
 
 def result_type(call: Call, epilogue: Epilogue, out_dtype: Any, usual: DType) -> DType:
-    """`out_dtype`, or else the type of `out`, unless the epilogue states the type of that output."""
+    """Take `out_dtype`, or else the type of `out` if the epilogue leaves that open, or else `usual`."""
     if out_dtype is not None:
         if (dtype := parse_dtype(out_dtype)) not in FLOATS:
             raise UsageError(f"out_dtype is f32, f16 or bf16, not {dtype}. Use an epilogue's `cast`.")

@@ -87,7 +87,7 @@ def _choose(
 
 
 def _with_config(call: Call, problem: dict[str, Any], config: Any) -> dict[str, Any]:
-    """A Gemm's parameters with the given, the tuned or the estimated configuration, for many row counts."""
+    """Add the given, tuned or estimated configuration, and raise `m` so that the kernel is reused."""
     from ptxgen.registry.tuning.winners import row_class
 
     typical = problem | {"m": min(row_class(problem["m"]), ROW_LIMITS[-1])}
@@ -150,7 +150,7 @@ def _take_transposed(call: Call, name: str) -> bool:
 
 
 def _layout(call: Call, epilogue: Epilogue, transposes_a: bool, result_row_bytes: int) -> dict[str, Any]:
-    """Dense arrays keep their strides out of the arguments, and each its own alignment."""
+    """Choose `strided` and `align`. If all arrays are dense, the kernel takes no stride arguments."""
     names = ["a", "b", *tensors_of(call, epilogue)]
     views = [call.views[name] for name in names]
     strided = transposes_a or any(view.device and not view.dense for view in views)

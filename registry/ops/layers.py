@@ -23,6 +23,7 @@ _types: dict[Any, DType] = {}
 
 
 def type_of(array: Any, name: str = "x") -> DType:
+    """Find an array's element type, quickly enough for every call of an op."""
     own = getattr(array, "dtype", None)
     if (dtype := _types.get(own)) is None:
         dtype = inspect(name, array)[1].dtype
@@ -34,7 +35,7 @@ def type_of(array: Any, name: str = "x") -> DType:
 def activations(
     x: Any, w: Stored, device: DeviceLike, name: str = "w", offsets: Any = None, indices: Any = None
 ) -> dict[str, Any]:
-    """The arrays that the product of x and `w` reads, after the launches that bring x into shape.
+    """Sort and quantise x as `w` needs, and give all the arrays that their product reads.
 
     Tensor cores take no f32, so such rows go as f16, each with a power of two that keeps it in range.
     """
@@ -52,7 +53,7 @@ def activations(
 
 
 def quantized_activations(pair: tuple[Any, ...], w: Stored | None) -> dict[str, Any]:
-    """The same for an x that is `(codes, scales)` already."""
+    """Like `activations`, for an x that is `(codes, scales)` already."""
     if len(pair) != 2:
         raise UsageError(f"x must be an array or the pair (codes, scales), not a tuple of {len(pair)}.")
     if w is None or (layer := layer_in(w.scheme)) is None or not layer.scales_x:
@@ -121,5 +122,5 @@ def mixed_gemm(call: Call, scheme: str, epilogue: Epilogue, result: DType) -> di
 
 
 def are_apart(call: Call, *names: str) -> bool:
-    """Whether any of these arrays has gaps between its rows. The host's are made dense on their way."""
+    """Whether any of these device arrays has gaps between its rows. Host arrays are copied densely."""
     return any(name in call and call[name].device and not call.views[name].dense for name in names)

@@ -13,9 +13,9 @@ from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.runtime.devices import DeviceLike
 
 _RECURRENT_TOKENS = 4
-"""Up to so many tokens a sequence on average, as in speculative decoding, chunks would be mostly padding."""
+"""Up to this many tokens a sequence on average, as in speculative decoding, chunks are mostly padding."""
 _WIDE_TILE_HEADS = 7
-"""With more heads than this for each SM, bandwidth counts and not latency, and whole rows stream best."""
+"""With more heads than this for each SM, the kernel is bound by bandwidth, and wide tiles are faster."""
 
 
 def causal_conv1d(

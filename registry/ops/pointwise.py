@@ -63,7 +63,7 @@ def _choose_elementwise(call: Call, epilogue: Epilogue, out_dtype: Any) -> Choic
 
 
 def _vector_columns(call: Call, epilogue: Epilogue) -> int:
-    """The most columns of x that a thread can take at once, given every array's type and alignment."""
+    """Find the max columns of x that a thread can take at once, given each array's type and alignment."""
     spans = epilogue.graph.spans | {n: o.span for n, o in epilogue.graph.outputs.items() if not o.reduction}
     columns = VECTOR_BYTES // call["x"].dtype.bytes
     for name, buffer in call.buffers.items():
@@ -153,7 +153,7 @@ def rope_options(
 def rope_parameters(
     call: Call, values: RopeValues, tokens: tuple[int, ...], buffer: str = ""
 ) -> dict[str, Any]:
-    """The kernel's parameters for those options. It passes any `positions`, of tokens in this shape."""
+    """Turn `rope_options` into the kernel's parameters, and pass any `positions` for these tokens."""
     options = zip(options_of(RopeOptions).values(), values, strict=True)
     parameters = {option.name: option.read(value) for option, value in options}
     if "positions" in call:

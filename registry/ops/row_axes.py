@@ -17,7 +17,7 @@ def rows_of(call: Call, name: str, axes: int = 1) -> FlatRows:
 
 
 def output(call: Call, name: str, buffer: str, shape: tuple[int, ...]) -> None:
-    """An output of this shape: the array `name` if the caller gave one, else a new one."""
+    """Pass an output of this shape: the array `name` if the caller gave one, else a new one."""
     if name in call:
         call.whole(name, buffer, shape)
     else:
@@ -83,6 +83,7 @@ def _pass_layouts(
 
 
 def last_axis(call: Call, name: str, dim: object = -1) -> FlatRows:
+    """Check the input of an op along the last axis: it must hold floats, in rows that are not empty."""
     rows = rows_of(call, name)
     call.dtype(name)
     if dim not in (-1, len(rows.leading)):

@@ -38,11 +38,11 @@ from ptxgen.runtime.devices import DeviceLike
 _SMALL_M = 16
 """The rows of x that the GEMV serves with one pass over the weights."""
 _GEMV_COLUMNS = 4096
-"""Beyond this, so many rows of x do not fit in shared memory at once, and plain weights take the GEMM."""
+"""Beyond this k, 16 rows of x do not fit in shared memory at once, so plain weights take the GEMM."""
 _GEMV_ROWS = (1, 2, 4, 8, _SMALL_M, MAX_ROWS)
 _DENSE_GEMV_ROWS = (1, 4, 8, _SMALL_M, MAX_ROWS)
 _PROMOTING_ROWS = 64
-"""Up to this many rows, promoting groups of 128 costs less than scaling each weight."""
+"""Up to this many rows, scaling the accumulators after each group of 128 beats scaling each weight."""
 
 
 def linear(
@@ -98,7 +98,7 @@ def _fuse(source: EpilogueLike, usual: dict[str, Any], operands: dict[str, Any])
 
 @lru_cache(maxsize=256)
 def _around(epilogue: Epilogue, has_bias: bool, has_residual: bool) -> Epilogue:
-    """The epilogue with the bias added before it and the residual after, unless it uses them itself."""
+    """Add the bias before the epilogue and the residual after it, unless it uses them itself."""
     if has_bias and "bias" not in epilogue.inputs:
         epilogue = epilogue.after("bias")
     if has_residual and "residual" not in epilogue.inputs:
@@ -134,7 +134,7 @@ def _choose_mixed(
 
 
 def suits_scale_first(layer: Layer, rows: int, epilogue: Epilogue, result: DType) -> bool:
-    """Where it is quicker, no scale can overflow, and the weights are rounded no more coarsely than y."""
+    """Whether scaling before the MMA is faster, cannot overflow, and rounds no more coarsely than y."""
     if layer.scales_x or not layer.group or (layer.group >= 128 and rows <= _PROMOTING_ROWS):
         return False
     if layer.weights == "e2m1" and layer.scales == "e4m3":
@@ -194,7 +194,7 @@ def _flags(**flags: bool) -> dict[str, bool]:
 
 
 def _is_aligned(call: Call) -> bool:
-    """A GEMM moves its results in vectors. The GEMV takes them at any address."""
+    """Whether every array is aligned to 16 bytes, as a GEMM's vectors need. The GEMV takes any address."""
     starts = [call.address(name) for name in call.views if call[name].device]
     strides = [view.strides[0] for name, view in call.views.items() if are_apart(call, name)]
     return all(nbytes % VECTOR_BYTES == 0 for nbytes in (*starts, *strides))

@@ -30,12 +30,12 @@ CODE_TYPES = ("e4m3", "e5m2", "int8", "int4")
 
 _PER_THREAD = ElementsPerThread(small_m=8, large_m=32, limit=32)
 _LANES_PER_GROUP = 8
-"""With fewer, a warp's accesses to small groups would cover only parts of their cache lines."""
+"""With fewer lanes, a warp's accesses to small groups would cover only parts of their cache lines."""
 _TINY = 2.0**-64
 """Below this, a scale's reciprocal could overflow, or a remainder underflow."""
 _INT4_SIGNS = 0x88888888
 _F16_POWER = 2.0**-14
-"""An amax whose exponent is 0 gets this scale, which brings it just under the top of f16's range."""
+"""A row that goes to f16 gets this times its amax's power of two as its scale, and so fills f16's range."""
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,12 @@ class Quantize(RowOptions):
         return 2 if NUMBERS[self.to].bits == 4 else 1
 
     def width(self, length: int) -> int:
-        """An access stays within one group."""
+        """The elements of one load. A load never crosses from one group into the next."""
         return super().width(math.gcd(self.k, self.length))
 
     @property
     def vector(self) -> int:
-        """A thread's neighbouring elements, which give whole bytes of codes."""
+        """How many neighbouring elements a thread takes. Their codes must fill whole bytes."""
         return max(self.width(self.k), self.per_element)
 
 
@@ -100,7 +100,7 @@ class CodeBuffers:
 
 
 class GroupLaunch:
-    """Launches a reduction group for each group of each row. To `RowLaunch`, each is a row of its own."""
+    """Launches a reduction group for each quantisation group, which `RowLaunch` sees as a row."""
 
     def __init__(self, b: Builder, p: Quantize, names: Sequence[str]) -> None:
         """`names` are those of the input matrices."""
@@ -144,7 +144,7 @@ def quantize(b: Builder, p: Quantize) -> None:
 
 
 def scaling(to: str, amax: Value) -> tuple[Value, Callable[[Value], Value]]:
-    """The scale for values with these bits as their amax, and what brings one of them into range."""
+    """From the bits of a group's amax, give its scale and a function that divides a value by it."""
     if to == "f16":
         scale = maximum((amax & F32_EXPONENT).view(f32) * _F16_POWER, 2.0**-126)
         inverse = 1 / scale
@@ -177,7 +177,7 @@ def _schedule(b: Builder, p: Quantize) -> RowSchedule:
 
 
 def thread_amax(values: Sequence[Value]) -> Value:
-    """The bits of the largest magnitude. As a u32 it keeps its order, and a NaN is the largest of all."""
+    """Give the bits of the largest magnitude. As a u32 they keep their order, and NaN is the largest."""
     code = values[0].code
     if len(values) > 1 and code.supports("max.NaN.f32"):  # it takes magnitudes for free
         return tree_reduce([abs(value) for value in values], partial(extreme, code, "max")).view(u32)
@@ -190,7 +190,7 @@ def amax_of(x: RowTile) -> Value:
 
 
 def _divider(scale: Value) -> Callable[[Value], Value]:
-    """One reciprocal serves the group. Markstein's correction makes it round as a division does."""
+    """Divide by one reciprocal for the whole group. Markstein's correction rounds as a division does."""
     boost = select(scale < _TINY, 1 / _TINY, 1.0)
     divisor = scale * boost
     inverse = 1 / divisor

@@ -20,7 +20,7 @@ _MIN_E4M3 = 2.0**-9
 
 
 def scaling(to: str, amax: Value, tensor_scale: Value | None) -> tuple[Value, Callable[[Value], Value]]:
-    """The byte of the scale for a block with these bits as its amax, and what brings a value into range."""
+    """From the bits of a block's amax, give its scale as a byte, and a function that applies it."""
     number = NUMBERS[to]
     largest = np.float32(LARGEST[number.operand])
     if tensor_scale is None:
@@ -39,7 +39,7 @@ def e2m1_code(value: Value) -> Value:
 
 
 def _rounded(size: Value, to: str) -> Value:
-    """The nearest value of a narrow float, ties to even. Adding a large power of two rounds off the rest."""
+    """Round a magnitude to a narrow float, ties to even, by adding and subtracting a large power of two."""
     number, size = NUMBERS[to], minimum(size, float(LARGEST[to]))
     exponent = maximum(size.view(u32) & F32_EXPONENT, E8M0_BIAS + 1 - number.bias << _MANTISSA)
     large = (exponent + (_MANTISSA - number.mantissa << _MANTISSA)).view(f32)
@@ -47,7 +47,7 @@ def _rounded(size: Value, to: str) -> Value:
 
 
 def _bits(size: Value, to: str) -> Value:
-    """Of a value that the narrow float holds. With the bias changed, its subnormals are f32's too."""
+    """Encode a magnitude that the narrow float holds exactly. Changing the bias lines up the subnormals."""
     number = NUMBERS[to]
     return (size * 2.0 ** (number.bias - E8M0_BIAS)).view(u32) >> _MANTISSA - number.mantissa
 
@@ -66,7 +66,7 @@ def reference_scaling(to: str, amax: Array, tensor_scale: float) -> tuple[Array,
 
 
 def reference_e2m1(ratios: Array) -> Array:
-    """Two a byte, the first in the low bits."""
+    """Round to e2m1 codes, two to a byte, with the first in the low bits."""
     import ml_dtypes  # imported late, since that takes longer than emitting a kernel
 
     codes = ratios.clip(-LARGEST["e2m1"], LARGEST["e2m1"]).astype(ml_dtypes.float4_e2m1fn).view(np.uint8)

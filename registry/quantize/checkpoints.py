@@ -19,9 +19,9 @@ from ptxgen.registry.quantize.numbers import FLOATS
 from ptxgen.registry.quantize.packing import numbers, pack, shaped
 
 _AWQ_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)
-"""Where in a word each of eight columns is."""
+"""The position in an AWQ word of each of eight neighbouring columns."""
 _V1_OFFSETS = {2: [0x55555555], 3: [0x24924924, 0x92492492, 0x49249249], 4: [0x11111111], 8: [0x01010101]}
-"""A one in each field, as GPTQModel spelt that. For 3 bits it had the three words in reverse order."""
+"""The words that GPTQModel subtracts to take 1 from each field. For 3 bits its three words are reversed."""
 
 
 class Packed(NamedTuple):
@@ -45,7 +45,7 @@ def from_gptq(
     sort_columns: bool = False,
     **settings: Any,
 ) -> Packed:
-    """`bits` and `group_size` are the checkpoint's. `settings` go to the `Layer`, as `activations` might.
+    """Pack a GPTQ layer. `bits` and `group_size` are the checkpoint's, and `settings` go to the `Layer`.
 
     Zero points are stored less one, unless the checkpoint's format is gptq_v2. `v1_zeros` says whether the
     writer subtracted from the whole "word", as is assumed, or from each "field". With act-order, `g_idx`
@@ -65,7 +65,7 @@ def from_gptq(
 def from_awq(
     qweight: Any, qzeros: Any, scales: Any, bias: Any = None, *, group_size: int = 128, **settings: Any
 ) -> Packed:
-    """A 4-bit checkpoint whose version is "gemm". The keywords are as for `from_gptq`."""
+    """Pack a 4-bit AWQ layer whose version is "gemm". The keywords are as for `from_gptq`."""
     codes, zeros = (
         unpack_words(name, words, 4, _AWQ_FIELDS)
         for name, words in (("qweight", qweight), ("qzeros", qzeros))
@@ -74,7 +74,7 @@ def from_awq(
 
 
 def unpack_words(name: str, given: Any, bits: int, order: tuple[int, ...] = ()) -> Array:
-    """The unsigned fields along each row of a matrix of int32. A field may straddle two words."""
+    """Unpack the unsigned fields along each row of an int32 matrix. A field may straddle two words."""
     words = numbers(name, given)
     if words.ndim != 2 or words.dtype not in (np.int32, np.uint32) or not words.size:
         raise UsageError(f"{name} must be a matrix of int32, not {words.dtype} of the shape {words.shape}.")
@@ -91,12 +91,12 @@ def unpack_words(name: str, given: Any, bits: int, order: tuple[int, ...] = ()) 
 
 
 def signed(codes: Array, bits: int) -> Array:
-    """The integers that were stored with half their range added."""
+    """Recover signed integers that were stored with half their range added."""
     return (codes - np.uint8(1 << bits - 1)).view(np.int8)
 
 
 def scale_type(scales: Array) -> str:
-    """The `scales` of a layer that holds these floats without rounding them."""
+    """Name the type in which a layer can hold these scales without rounding them."""
     return next((name for name, dtype in FLOATS.items() if dtype.numpy == scales.dtype), "f32")
 
 
@@ -108,8 +108,10 @@ def layer_of(read: Mapping[str, Any], settings: Mapping[str, Any]) -> Layer:
 
 
 def _v1_zeros(qzeros: Any, bits: int, rule: str | None) -> Array:
-    """GPTQModel long subtracted `_V1_OFFSETS` from whole words, so a zero point of 0 borrows from the next
-    field. Its later releases wrap each field alone. A file does not say which it has.
+    """Read the zero points of GPTQ v1, which are stored less one.
+
+    Older releases of GPTQModel subtract `_V1_OFFSETS` from whole words, so a zero point of 0 borrows from the
+    next field. Later releases wrap each field on its own. A file does not say which wrote it.
     """
     mask = (1 << bits) - 1
     by_field = unpack_words("qzeros", qzeros, bits) + np.uint8(1) & mask
@@ -141,7 +143,7 @@ def _from_unsigned(
     grouping: Grouping,
     settings: dict[str, Any],
 ) -> Packed:
-    """A symmetric checkpoint has every zero point in the middle of the range, and needs none of them."""
+    """Pack unsigned codes. If every zero point is mid-range, the layer is symmetric and stores none."""
     (n, k), scales, zeros = codes.shape, numbers("scales", scales), signed(zeros, bits)
     for name, table in (("scales", scales), ("qzeros, once unpacked,", zeros)):
         shaped(

@@ -49,7 +49,7 @@ class _Fused(Quantize):
 
 
 def _scaling(p: _Fused, amax: Value) -> tuple[Value, Value]:
-    """From the bits of a group's amax: its scale, and the factor that takes its values to their codes."""
+    """From the bits of a group's amax, give its scale and the factor that turns its values into codes."""
     bound = maximum(amax, int(_MIN_AMAX.view(np.uint32))).view(f32)
     return select(amax == 0, 0.0, bound * (1 / LARGEST[p.to])), LARGEST[p.to] / bound
 
@@ -137,7 +137,7 @@ def norm_quantize(b: Builder, p: NormQuantize) -> None:
 
 
 def _statistics(x: RowTile, y: RowTile) -> State:
-    """The sum of x's squares and the bits of y's amax, in one reduction. Past the row's end both hold 0."""
+    """Reduce x's sum of squares and the bits of y's amax together. Both are 0 past the row's end."""
 
     def summarise(vectors: RowVectors) -> State:
         xs, ys = ([value for vector in vectors for value in vector.values(tile)] for tile in (x, y))

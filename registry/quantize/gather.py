@@ -17,7 +17,7 @@ from ptxgen.variant import Family
 
 _THREADS = 512
 _COLUMNS_PER_THREAD = 8
-"""A CTA takes so much of a row that most of its scattered loads hit L1."""
+"""With this many, a CTA covers enough of a row for most of its scattered loads to hit L1."""
 _MAX_ROW_LENGTH = 2**24
 
 
@@ -70,7 +70,7 @@ def gather(b: Builder, p: Gather) -> None:
 
 
 def _expert_of(b: Builder, row: Value, offsets: Pointer, experts: int) -> Value:
-    """A binary search for the last expert whose rows start no later."""
+    """Find a row's expert by binary search: the last one whose offset is not past the row."""
     expert = b.value(0)
     for power in reversed(range((experts - 1).bit_length())):
         later = minimum(expert + (1 << power), experts - 1)

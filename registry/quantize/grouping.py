@@ -18,7 +18,7 @@ class Grouping(NamedTuple):
 
     given: int
     stored: int
-    """The checkpoint's group size, with 0 for a whole row, and how many groups its tables must have."""
+    """`given` is the checkpoint's group size, or 0 for a whole row. Its tables have `stored` groups."""
     size: int
     """The layer's group size."""
     order: Array | None = None
@@ -27,7 +27,7 @@ class Grouping(NamedTuple):
     """The checkpoint's group for each of the layer's."""
 
     def apply(self, values: Array, scales: Array, zeros: Array | None) -> tuple[Array, Array, Array | None]:
-        """To `values[n, k]` and tables `[n, stored]`. The padding's weights are 0."""
+        """Reorder `values[n, k]` and the tables `[n, stored]`. The padding's weights decode to 0."""
         if self.groups is not None:
             scales, zeros = scales[:, self.groups], None if zeros is None else zeros[:, self.groups]
         if self.order is not None:
@@ -37,7 +37,7 @@ class Grouping(NamedTuple):
 
 
 def group_of(size: object, k: int) -> int:
-    """The `group` of a layer. A checkpoint says -1, or k, for a whole row."""
+    """Turn a checkpoint's group size into a layer's `group`. There, -1 or k means a whole row."""
     if not isinstance(size, int | np.integer):
         raise UsageError(f"group_size must be a whole number, not {size!r:.20}.")
     return 0 if size in (-1, k) else int(size)
@@ -46,7 +46,10 @@ def group_of(size: object, k: int) -> int:
 def find_grouping(
     k: int, size: Any, g_idx: Any = None, stored: int = 0, sort_columns: bool = False
 ) -> Grouping:
-    """`stored` is how many groups the tables have. If k does not fill them, this is one rank's share."""
+    """Work out the layer's groups and column order from a checkpoint's `group_size` and `g_idx`.
+
+    `stored` is how many groups the tables have. If k does not fill them, the layer is one rank's shard.
+    """
     group = group_of(size, k)
     plain = Grouping(group, cdiv(k, group) if group > 0 else 1, group)
     if g_idx is None:
@@ -74,11 +77,11 @@ def find_grouping(
 
 
 def padded_shares(columns: Array, groups: Array, size: int) -> Array:
-    """`columns`, whose `groups` ascend, with -1 after each group's up to a multiple of `size`."""
+    """Pad each group's `columns` with -1 to a multiple of `size`. `groups` must be in ascending order."""
     shares = np.split(columns, np.flatnonzero(np.diff(groups)) + 1)
     return np.concatenate([np.pad(share, (0, -len(share) % size), constant_values=-1) for share in shares])
 
 
 def inverse_order(order: Array) -> Array:
-    """The inverse of an order: where each of the matrix's own columns is stored."""
+    """Invert an order: find where each of the matrix's own columns is stored."""
     return np.argsort(order)[np.count_nonzero(order < 0) :].astype(np.int32)

@@ -21,14 +21,14 @@ _WEIGHTS_FOR = {
     "mxfp8": ("e2m1", "e4m3", "e5m2"),
     **dict.fromkeys(("mxfp4", "nvfp4"), ("e2m1",)),
 }
-"""The weights whose every value a matrix instruction on these activations can take exactly."""
+"""For each type of activations, the weight types that its MMA can represent exactly."""
 _MAX_SIDE = 2**22
 _MAX_INTEGER_K = 2**17 - 1
 
 
 @dataclass(frozen=True)
 class Layer(Settings):
-    """How a layer is stored. A weight is `(value - zero) * scale * tensor_scale`, less any that it lacks."""
+    """How a layer is stored. A weight is `(value - zero) * scale * tensor_scale`, with the terms it has."""
 
     n: int = count(4096, "the rows of weights, and the columns of y", at_most=_MAX_SIDE)
     k: int = count(4096, "the columns of x, and the weights in each row", at_most=_MAX_SIDE)
@@ -50,7 +50,7 @@ class Layer(Settings):
         object.__setattr__(self, "x_group", self.x_group or self.x.block)
 
     def _refusals(self) -> Mapping[str, object]:
-        x, least, fitting = self.activations, self.mma_k, _WEIGHTS_FOR[self.activations]
+        x, mma_k, fitting = self.activations, self.mma_k, _WEIGHTS_FOR[self.activations]
         usual = " or ".join(name for name in fitting if NUMBERS[name].bits in (4, 8))
         block, kind = self.x.block, self.x.scales
         return {
@@ -62,9 +62,9 @@ class Layer(Settings):
             ),
             f"{x} activations take {usual} weights, or narrower integers: no matrix instruction on them "
             f"can hold {self.weights} values.": self.weights not in fitting,
-            f"with {x} activations a group is a power of two from {least}, "
+            f"with {x} activations a group is a power of two from {mma_k}, "
             "which is how many one matrix instruction sums.": not block
-            and any(size and (size < least or size & size - 1) for size in (self.group, self.x_group)),
+            and any(size and (size < mma_k or size & size - 1) for size in (self.group, self.x_group)),
             f"{x} activations have no scales, so no x_group.": self.x_group and not self.scales_x,
             f"{x} activations come two a byte, so k must be even.": self.x.bits == 4 and self.k % 2,
             "modest_scales is about e8m0 scales.": self.modest_scales and self.scales != "e8m0",
@@ -120,7 +120,7 @@ class Layer(Settings):
 
     @property
     def matrices(self) -> tuple[int, ...]:
-        """The leading axis of the weights and of all that goes with them."""
+        """The shape of the experts' axis, which leads the weights and all their tables. It may be empty."""
         return (self.experts,) if self.experts else ()
 
     def groups(self, size: int) -> int:
@@ -134,5 +134,5 @@ class Layer(Settings):
 
     @property
     def shifts_weights(self) -> bool:
-        """Whether something must come off each decoded weight: beside FP8, the half that was added."""
+        """Whether each decoded weight needs a shift: a zero point, or with FP8 the packer's offset."""
         return self.zeros != "none" or (self.has_fp8_x and self.stores_unsigned)

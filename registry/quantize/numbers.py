@@ -13,17 +13,17 @@ class Number(NamedTuple):
     operand: str
     """The type's name as `mma` spells it."""
     stored: DType
-    """The element of a buffer that holds them."""
+    """The element type of a buffer that holds such numbers."""
     mantissa: int = 0
     """The bits of the mantissa. An integer has none."""
     scales: str = "f32"
     """How the scales of such activations are stored."""
     block: int = 0
-    """For a block-scaled format, the values that share one."""
+    """For a block-scaled format, how many values share a scale."""
 
     @property
     def run(self) -> int:
-        """The fewest values that fill a multiple of 16 bytes. Weights are packed in such runs."""
+        """The min values that fill a multiple of 16 bytes. Weights are packed in runs of this length."""
         return math.lcm(self.bits, 128) // self.bits
 
     @property

@@ -25,7 +25,7 @@ def pack(
     tensor_scale: Any = None,
     bias: Any = None,
 ) -> dict[str, Array]:
-    """The kernel's buffers, by name. With experts, every array has a leading axis for them.
+    """Pack a layer into the kernel's buffers, by name. With experts, each array has a leading axis.
 
     `weights` is `[n, k]`: values that the layer's type holds exactly, so integers are signed. `scales` and
     `zeros` are `[n / block, k / group]`, rounded up. For a float type of 8 bits or fewer, uint8 holds
@@ -58,7 +58,7 @@ def pack(
 
 
 def pack_int4(values: Any) -> Array:
-    """Activations from -8 to 7, two a byte, the first in the low bits."""
+    """Pack activations from -8 to 7, two to a byte, with the first in the low bits."""
     codes = _integers("activations", numbers("activations", values), bits=4).view(np.uint8)
     if not codes.ndim or codes.shape[-1] % 2:
         raise UsageError(f"int4 activations need rows of even length, not the shape {codes.shape}.")
@@ -71,6 +71,7 @@ def pack_nibbles(codes: Array) -> Array:
 
 
 def numbers(name: str, given: Any) -> Array:
+    """Convert a numpy array, a torch tensor or a list to a numpy array of real numbers."""
     try:
         array = _from_torch(given) if _is_torch(given) else np.asarray(given)
     except (TypeError, ValueError, RuntimeError) as error:
@@ -85,7 +86,7 @@ def _is_torch(given: object) -> bool:
 
 
 def _from_torch(tensor: Any) -> Array:
-    """torch gives numpy none of the floats that numpy itself lacks, so those are passed as bits."""
+    """torch will not hand bf16 or FP8 to numpy, so those are passed as bits and viewed with ml_dtypes."""
     import ml_dtypes  # imported late, since that takes longer than emitting a kernel
 
     torch, name = sys.modules["torch"], str(tensor.dtype).removeprefix("torch.")
@@ -103,7 +104,7 @@ def shaped(name: str, array: Array, shape: tuple[int, ...]) -> Array:
 
 
 def _pack_weights(layer: Layer, weights: Array) -> Array:
-    """In the layout that `matmul/operands/packed.py` describes, with elements as wide as an activation."""
+    """Pack weights as `matmul/operands/packed.py` describes, in elements as wide as an activation."""
     rows, bits, width = (*layer.matrices, layer.n), layer.w.bits, layer.x.bits
     codes = np.zeros((*rows, layer.padded_k), np.uint8)
     codes[..., : layer.k] = _codes(layer, weights)
@@ -120,7 +121,7 @@ def _pack_weights(layer: Layer, weights: Array) -> Array:
 
 
 def _codes(layer: Layer, weights: Array) -> Array:
-    """A byte for each weight."""
+    """Check the weights, and give each one's code in a byte of its own."""
     shape, bits = (*layer.matrices, layer.n, layer.k), layer.w.bits
     if layer.weights == "e2m1" and weights.dtype == np.uint8:
         pairs = shaped("e2m1 weights in uint8", weights, (*shape[:-1], cdiv(layer.k, 2)))
@@ -137,7 +138,7 @@ def _codes(layer: Layer, weights: Array) -> Array:
 
 
 def _pack_table(layer: Layer, name: str, table: Array, dtype: DType) -> Array:
-    """An entry for every row of weights, with n as the last axis."""
+    """Store scales or zero points with an entry for every row of weights, and n as the last axis."""
     shaped(name, table, (*layer.matrices, cdiv(layer.n, layer.block), layer.groups(layer.group)))
     stored = _exponents(table) if getattr(layer, name) == "e8m0" else _stored(name, table, dtype)
     packed = np.zeros((*layer.matrices, table.shape[-1], layer.padded_n), dtype.numpy)
@@ -168,7 +169,7 @@ def _integers(name: str, values: Array, bits: int) -> Array:
 
 
 def _stored(name: str, values: Array, dtype: DType) -> Array:
-    """Only f32, f16 and bf16 may round, and no scale to zero."""
+    """Convert values to `dtype`. Only f32, f16 and bf16 may round them, and never a scale to zero."""
     if values.dtype == np.uint8 and dtype.is_float and dtype.bits == 8:
         values = values.view(dtype.numpy)
     wide = values.astype(np.float64)

@@ -14,21 +14,21 @@ from ptxgen.runtime.plan import inspect
 
 
 def on_host(name: str, array: Any) -> Array:
-    """The array as numpy's. One that is on the host already is not copied."""
+    """Give the array as a numpy array. One that is on the host already is not copied."""
     if isinstance(array, DeviceArray):
         return array.numpy()
     return numbers(name, array.get() if framework_of(array) is CUPY else array)
 
 
 def placement_of(array: Any) -> Any:
-    """What `moved` takes to put another array beside this one."""
+    """Give the `device` for which `moved` puts another array beside this one."""
     if framework_of(array) is TORCH:
         return array.device
     return (framework_of(array) and inspect("the weights", array)[1].device) or "cpu"
 
 
 def moved(array: Any, device: Any) -> Any:
-    """A `torch.device` gives a tensor, and a tensor stays one on any device that torch has."""
+    """Move an array. A `torch.device` gives a tensor, and a tensor stays one wherever torch can hold it."""
     torch = sys.modules.get("torch")
     is_tensor, name = framework_of(array) is TORCH, device_name(device)
     if torch and isinstance(device, torch.device):
@@ -44,7 +44,7 @@ def moved(array: Any, device: Any) -> Any:
 
 
 def _as_tensor(array: Array) -> Any:
-    """A copy, since a GGUF file's arrays are read-only. torch takes numpy's bf16 and FP8 only as bits."""
+    """Copy into a tensor, since a GGUF file's arrays are read-only. bf16 and FP8 are passed as bits."""
     torch = sys.modules["torch"]
     bits = np.array(array, order="C").view(f"i{array.itemsize}")
     return torch.from_numpy(bits).view(getattr(torch, array.dtype.name))

@@ -40,7 +40,7 @@ class _Position(NamedTuple):
 
 
 def _start(b: Builder, p: Q8, rows: Expr) -> _Position:
-    """The rows are dense, so they are taken as one long vector."""
+    """Launch, and find this thread's elements. The rows are dense, so they count as one long vector."""
     b.launch(ceil_div(rows * p.n, _THREADS * p.vector_size), _THREADS)
     b.release_next_kernel()
     b.wait_for_previous_kernel()

@@ -38,7 +38,7 @@ _NUMBER_NAMES = {name: name for name in INTEGERS} | {"float4": "e2m1", "float8":
 def from_checkpoint(
     tensors: Mapping[str, Any], config: Config, *, sort_columns: bool = False, **settings: Any
 ) -> Packed:
-    """One layer's `tensors` by their names, such as "qweight", and the model's `quantization_config`.
+    """Pack one layer's `tensors`, named like "qweight", as the model's `quantization_config` says.
 
     The keywords are as for `from_gptq`.
     """
@@ -54,7 +54,7 @@ def from_checkpoint(
 
 
 def declared_activations(config: Config) -> dict[str, Any]:
-    """The settings of a layer that quantises its activations as the checkpoint says, if a kernel can.
+    """Give the settings that quantise a layer's activations as the checkpoint says, if a kernel can.
 
     Otherwise there are none, and the activations keep their 16 bits, which is the more accurate way.
     """
@@ -86,7 +86,7 @@ def declared_activations(config: Config) -> dict[str, Any]:
 
 
 def _tidied(value: Any) -> Any:
-    """A config's values in one spelling: names without spaces around them, and 128.0 or "128" as 128."""
+    """Normalise a config's values: strip spaces from names, and read 128.0 or "128" as 128."""
     if isinstance(value, Mapping):
         return {key: _tidied(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -98,7 +98,7 @@ def _tidied(value: Any) -> Any:
 
 
 def _input_scheme(config: Config) -> Config:
-    """Empty unless all the groups that quantise weights quantise their inputs alike."""
+    """Give the activations' scheme, if all the groups that quantise weights agree on one."""
     groups = [g for g in config["config_groups"].values() if isinstance(g, Mapping) and g.get("weights")]
     first, *others = (group.get("input_activations") for group in groups)
     return first if isinstance(first, Mapping) and all(other == first for other in others) else {}
@@ -135,7 +135,7 @@ class _Source:
         zeros: Array | None = None,
         tensor_scale: Array | None = None,
     ) -> Packed:
-        """`read` holds the settings of the layer that do not follow from the arrays."""
+        """Pack a layer. `read` holds those of its settings that do not follow from the arrays."""
         bias = self.optional("bias")
         *experts, n, columns = weights.shape
         implied = {
@@ -203,7 +203,7 @@ def _fp8(source: _Source, config: Config) -> Packed:
 
 
 def _mxfp4(source: _Source, config: Config) -> Packed:
-    """gpt-oss names them as in `down_proj_blocks[experts, n, k / 32, 16]`."""
+    """gpt-oss stores its codes as, for example, `down_proj_blocks[experts, n, k / 32, 16]`."""
     blocks = source.take("blocks")
     if blocks.ndim not in (3, 4):
         raise UsageError(f"blocks must be [n, k / 32, 16], with experts before that, not {blocks.shape}.")
@@ -259,7 +259,7 @@ def _weight_scheme(config: Config) -> Config:
 
 
 def _compressed_values(source: _Source, bits: int) -> tuple[Array, Array | None]:
-    """The weights and any zero points. Words hold weights along k, and zero points along n."""
+    """Unpack the weights, which are packed along k, and any zero points, which are packed along n."""
     if "weight_packed" in source.unread:
         n, k = shaped("weight_shape", source.take("weight_shape"), (2,)).astype(int).tolist()
         words = shaped("weight_packed", source.take("weight_packed"), (n, cdiv(k * bits, 32)))
@@ -288,7 +288,7 @@ def _fp4(source: _Source, weights: Array, scales: Array, group: int, factor: Arr
 def _scaled(
     source: _Source, weights: Array, scales: Array, kind: str, block: Any, zeros: Array | None = None
 ) -> Packed:
-    """A scale serves a `block` of rows and columns, or without one a row or the whole matrix."""
+    """Pack weights with a scale for each `block`, or without one for each row or the whole matrix."""
     (n, k), read = weights.shape, dict[str, Any](weights=kind)
     if scales.dtype == np.uint8 or scales.dtype.name == "float8_e8m0fnu":
         read["scales"] = "e8m0"

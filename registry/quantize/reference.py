@@ -24,7 +24,7 @@ def along_k(layer: Layer, table: Array, group: int) -> Array:
 
 
 def _codes(layer: Layer, w: Array) -> Array:
-    """A byte for each weight."""
+    """Unpack each weight's code into a byte of its own."""
     bits, width, run, k = layer.w.bits, layer.x.bits, layer.w.run, np.arange(layer.k)
     elements = nibbles(w) if width == 4 else np.ascontiguousarray(w).view(f"<u{width // 8}")
     field, element = divmod(k % run, 128 // width)

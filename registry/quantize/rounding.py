@@ -10,11 +10,11 @@ from ptxgen.registry.quantize.packing import E8M0_BIAS, pack
 
 
 def round_to(layer: Layer, matrix: Array) -> dict[str, Array]:
-    """The packed buffers of a layer without experts, from f32 `[n, k]`."""
+    """Round an f32 `[n, k]` matrix to a layer without experts, and give its packed buffers."""
     starts = range(0, layer.n, layer.block), range(0, layer.k, layer.group or layer.k)
 
     def each_block(reduce: np.ufunc, values: Array) -> Array:
-        """With 0 among the values, since a zero point must be able to stand for it."""
+        """Reduce each block, with 0 counted among its values, since a zero point must represent 0."""
         found = reduce.reduceat(reduce.reduceat(values, starts[1], axis=1), starts[0], axis=0)
         return np.asarray(reduce(found, 0), np.float64)
 

@@ -1,4 +1,4 @@
-"""What the three configurations have in common: they are checked, spelt, and stored as JSON."""
+"""The base of `Layer`, `Computation` and `MixedConfig`, which are checked, spelt and stored as JSON."""
 
 import json
 import re
@@ -25,7 +25,7 @@ class Settings:
                 raise UsageError(reason)
 
     def _refusals(self) -> Mapping[str, object]:
-        """Whether each reason to refuse these settings applies."""
+        """Map each error message to whether it applies. The first that applies is raised."""
         return {}
 
     def to_json(self) -> str:
@@ -33,7 +33,7 @@ class Settings:
 
     @classmethod
     def parse(cls, given: object) -> Self:
-        """From a mapping, its JSON, or the text that `str` gives. What is left out has its default."""
+        """Read a mapping, its JSON, or the text that `str` gives. What is left out has its default."""
         if isinstance(given, cls):
             return given
         if isinstance(given, Mapping):
@@ -53,7 +53,7 @@ class Settings:
 
     @classmethod
     def _pairs(cls, text: str) -> list[tuple[str, Any]]:
-        """A name on its own switches a flag on."""
+        """Split text into names and values. A name on its own switches a flag on."""
         words = [word.partition("=") for word in re.findall(r"[^\s,]+", re.sub(r"\s*=\s*", "=", text))]
         return [(name, value if equals else True) for name, equals, value in words]
 

@@ -79,6 +79,7 @@ def shard_columns(w: Any, rank: int, ranks: int, format: str | None = None) -> A
 
 
 def _beside(whole: Weight, part: Stored) -> Weight:
+    """Copy a shard to wherever the whole weight lies."""
     return weight_of(part.map(_copy)).to(placement_of(stored_in(whole).w))
 
 
@@ -114,7 +115,7 @@ def _columns_of(stored: Stored, k: int, rank: int, ranks: int) -> Stored:
 
 
 def _scattered_columns(stored: Stored, layer: Layer, columns: slice) -> Stored:
-    """Under act-order a rank has an uneven share of every group.
+    """Shard an act-order layer, in which a rank has an uneven share of every group.
 
     Each share is padded to whole smaller groups, which repeat its scales. Padding meets zeros in place of x.
     """

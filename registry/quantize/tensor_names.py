@@ -8,15 +8,15 @@ from ptxgen.errors import UsageError
 
 NOT_OF_WEIGHTS = {"input_scale", "input_zero_point", "input_global_scale", "input_scale_ub"}
 NOT_OF_WEIGHTS |= {"activation_scale", "output_scale", "q_scale", "k_scale", "v_scale"}
-"""These say how activations and the KV cache may be quantised, which is left to the caller."""
+"""These tensors describe how activations and the KV cache may be quantised, so they are ignored here."""
 _MATRIX_AXES = {"qweight": 2, "weight_packed": 2, "weight": 2, "blocks": 3}
-"""The names of the codes, and their axes in a layer without experts."""
+"""The names that the codes may have, each with its number of axes in a layer without experts."""
 _VECTORS = ("g_idx", "weight_g_idx", "weight_shape")
-"""Stacked experts may have one of these for all."""
+"""Stacked experts may share one of these tensors, which then has no axis of experts."""
 
 
 def by_own_names(tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the layer's prefix, which ends in a dot or, as in `down_proj_blocks`, in an underscore."""
+    """Strip the layer's prefix, which ends in a dot or, as in `down_proj_blocks`, in an underscore."""
     named = {str(name).rpartition(".")[2]: t for name, t in tensors.items() if t is not None}
     if len(named) < sum(tensor is not None for tensor in tensors.values()):
         raise UsageError("these tensors belong to several layers. Pass those of one.")

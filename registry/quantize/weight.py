@@ -26,7 +26,7 @@ from ptxgen.registry.quantize.tensor_names import split_experts
 from ptxgen.runtime.plan import inspect
 
 ROW_AXES = {"w": 0, "scales": 1, "zeros": 1, "bias": 0}
-"""The arrays that have something for each row of a matrix, and along which of that matrix's axes."""
+"""The arrays that have an entry for each row of a matrix, with the axis of one matrix that runs over rows."""
 
 _MODEST_EXPONENTS = range(127 - 100, 127 + 16 + 1)
 
@@ -43,7 +43,7 @@ class Stored(NamedTuple):
     order: Any = None
     """Under act-order, the column of x that each stored column meets, or -1 for padding."""
     places: Any = None
-    """The inverse: where each of the matrix's own columns is stored."""
+    """The inverse of `order`: where each of the matrix's own columns is stored."""
     bias: Any = None
 
     @property
@@ -232,14 +232,14 @@ class Weight:
 
 
 def stored_in(weight: Weight, format: str | None = None) -> Stored:
-    """`format` is the caller's argument for stored rows."""
+    """Give what a `Weight` holds. `format` is an op's argument of that name, which must be left out."""
     if format is not None:
         raise UsageError("a Weight knows its own format, so leave that argument out.")
     return weight._stored
 
 
 def weight_of(stored: Stored) -> Weight:
-    """Nothing is checked here. A kernel checks each array that it is given."""
+    """Wrap arrays as a `Weight` without checking them. A kernel checks each array that it is given."""
     weight = object.__new__(Weight)
     weight._stored = stored
     return weight
@@ -255,7 +255,7 @@ _parse_layer = lru_cache(maxsize=1024)(Layer.parse)
 
 @lru_cache(maxsize=1024)
 def _resized(scheme: str, n: int, keeps_blocks: bool) -> str:
-    """The tables have an entry for each row, so a layer need not know that some rows share theirs."""
+    """Give a scheme `n` rows. The tables have an entry for each row, so `block` can safely become 1."""
     layer = Layer.parse(scheme)
     return scheme_of(replace(layer, n=n, block=layer.block if keeps_blocks else 1))
 
@@ -272,13 +272,13 @@ def parse_scheme(scheme: object) -> WeightFormat | Layer:
 
 
 def scheme_of(layer: Layer) -> str:
-    """f16 and bf16 activations share one packing, so the op settles which a layer gets, and its output."""
+    """Spell a layer as a scheme. f16 and bf16 share one packing, so the op settles x's and y's types."""
     activations = layer.activations if layer.scales_x else "f16"
     return str(replace(layer, activations=activations, output="auto", bias=False))
 
 
 def stacked(experts: Sequence[Stored]) -> Stored:
-    """Layers on the host as one with an axis of experts. Any that lacks zero points or an order gets one."""
+    """Stack layers on the host along an axis of experts. Any that lacks zero points or an order gets them."""
     if all(each.order is not None and each.places.shape == experts[0].places.shape for each in experts):
         k = max(len(each.order) for each in experts)
         experts = [_padded(each, k) for each in experts]
@@ -302,7 +302,7 @@ def stacked(experts: Sequence[Stored]) -> Stored:
 
 
 def _kind(scheme: str) -> object:
-    """What the parts of one matrix must share. A symmetric part is one whose zero points are all 0."""
+    """Give what the parts of a concatenation must share. A symmetric part counts as having zeros of 0."""
     layer = layer_in(scheme)
     if layer is None:
         return scheme
@@ -311,7 +311,7 @@ def _kind(scheme: str) -> object:
 
 
 def _joined(parts: Sequence[Stored], alternate: bool) -> Stored:
-    """Weights of one kind on the host, as one matrix with all their rows."""
+    """Join weights of one kind, on the host, into one matrix with all their rows."""
     first, counts = parts[0], [part.w.shape[-2] for part in parts]
     for name, what in (("order", "act-order"), ("tensor_scale", "tensor_scale")):
         if not all(np.array_equal(getattr(part, name), getattr(first, name)) for part in parts):
@@ -325,7 +325,7 @@ def _joined(parts: Sequence[Stored], alternate: bool) -> Stored:
         return np.stack(arrays, axis).reshape(shape)
 
     def table(name: str, length: int) -> Array | None:
-        """Its last axis has an entry for each row, and then padding. A part without one gets zeros."""
+        """Join a table along its last axis, and pad that to `length`. A part without one gets zeros."""
         tables = [getattr(part, name) for part in parts]
         if (model := next((each for each in tables if each is not None), None)) is None:
             return None
@@ -345,7 +345,7 @@ def _joined(parts: Sequence[Stored], alternate: bool) -> Stored:
 
 
 def _padded(stored: Stored, k: int) -> Stored:
-    """With more padding, up to `k` stored columns: the experts' act-order shares differ in length."""
+    """Pad a layer to `k` stored columns, since the experts' act-order shards differ in length."""
     layer = replace(Layer.parse(stored.scheme), k=k)
 
     def longer(table: Array | None) -> Array | None:
@@ -361,14 +361,14 @@ def _padded(stored: Stored, k: int) -> Stored:
 
 
 def unstacked(stored: Stored) -> list[Stored]:
-    """Each expert of a layer on the host, as views."""
+    """Split a layer on the host into views of its experts."""
     layer = Layer.parse(stored.scheme)
     one = stored._replace(scheme=scheme_of(replace(layer, experts=0)))
     return [one.map(itemgetter(expert)).map(np.atleast_1d) for expert in range(layer.experts)]
 
 
 def surveyed(stored: Stored) -> Stored:
-    """With `modest_scales` wherever they are so, as every trained model's are. That speeds up MXFP4."""
+    """Set `modest_scales` if the e8m0 scales are in its range, as trained ones are. That speeds up MXFP4."""
     layer = Layer.parse(stored.scheme)
     if layer.scales != "e8m0":
         return stored

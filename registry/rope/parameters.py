@@ -32,7 +32,7 @@ class RopeOptions:
     interleave_sections: bool = flag(False, "The sections take pairs in turn, not in runs.")
 
     def rotary(self, head_dim: int, dtype: DType, neox: bool, precise: bool = False) -> Rotary:
-        """The rotation of a head of this size, once the options are found to suit it."""
+        """Check that the options suit a head of this size, and describe its rotation."""
         size = self.rotary_size or head_dim
         if head_dim % 2 or size % 2 or size > head_dim:
             raise UsageError(
@@ -55,7 +55,7 @@ class RopeOptions:
 
 
 class Positions:
-    """Declares the tokens' positions. `layout` is that of one position a token, and M-RoPE has several."""
+    """Declares the tokens' positions. `layout` is for one position a token; M-RoPE adds an axis."""
 
     def __init__(self, b: Builder, p: RopeOptions, name: str, dtype: DType, **layout: Any) -> None:
         self._sections = len(p.sections)

@@ -11,14 +11,14 @@ from ptxgen.registry.rope.parameters import RopeOptions
 def rotate(
     x: Array, positions: Array | int, theta: float, size: int, neox: bool, factors: Array | float = 1.0
 ) -> Array:
-    """`x[..., heads, head_dim]` at `positions[...]`, with its first `size` elements as complex numbers."""
+    """Rotate `x[..., heads, head_dim]` by `positions[...]`, with `size` elements as complex numbers."""
     return rotate_with(RopeOptions(theta, size), x, positions, neox, factors)
 
 
 def rotate_with(
     p: RopeOptions, x: Array, positions: Array | int, neox: bool, factors: Array | float = 1.0
 ) -> Array:
-    """The same with any options. With sections, `positions` is `[sections, ...]`."""
+    """Like `rotate`, with any options. With M-RoPE's sections, `positions` is `[sections, ...]`."""
     size = p.rotary_size or x.shape[-1]
     half, positions = size // 2, np.asarray(positions)
     if p.sections:

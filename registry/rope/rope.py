@@ -34,6 +34,7 @@ class Rope(RopeOptions):
     row_axes: int = row_axes_option()
     batched: bool = False
     indirect: bool = False
+    """Whether the position is read on the device, so that a CUDA graph can follow it."""
     precise: bool = False
 
     def __post_init__(self) -> None:

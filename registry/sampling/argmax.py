@@ -36,6 +36,7 @@ def whole_rows(b: Builder, p: ArgMax) -> None:
 
 
 def runs(b: Builder, p: ArgMax) -> None:
+    """The first of two launches over one long array: a CTA finds the best of each `RUN` elements."""
     width, count = p.width(p.length), cdiv(p.length, RUN)
     x = b.input("x", p.dtype, (p.length,), align=width * p.dtype.bytes)
     values, indices = b.output("values", f32, (count,)), b.output("indices", s32, (count,))
@@ -49,6 +50,7 @@ def runs(b: Builder, p: ArgMax) -> None:
 
 
 def final(b: Builder, p: ArgMax) -> None:
+    """The second launch, which finds the best of the first one's results."""
     values = b.input("values", f32, (p.length,), align=p.width(p.length) * f32.bytes)
     indices, index = b.input("indices", s32, (p.length,)), b.output("index", s32, (1,))
     rows = RowLaunch(b, p.schedule(b, p.length, _PER_THREAD), 1)

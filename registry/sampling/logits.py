@@ -14,12 +14,12 @@ from ptxgen.registry.common.sizes import cdiv
 
 PENALTIES = ("repetition_penalty", "presence_penalty", "frequency_penalty")
 IN_ORDER = "relaxed.cta"
-"""ptxas puts other loads off until shortly before their use, and would wait for memory several times."""
+"""A hint that keeps loads in program order. Without it, ptxas delays each until just before its use."""
 
 
 @dataclass
 class AdjustedLogits:
-    """The pointers are to this row's elements. A negative count marks a token that is only in the prompt."""
+    """The pointers point at one row. A negative count marks a token that occurs only in the prompt."""
 
     rows: RowLaunch
     logits: Pointer
@@ -34,7 +34,7 @@ class AdjustedLogits:
         return row.map(_masked, RowTile(self.rows, self._load_bits)) if self.bitmask else row
 
     def at(self, token: Value) -> Value:
-        """One element, with the very bits that it has in the row."""
+        """Load and adjust one logit, so that it has exactly the bits that `adjust` gives it."""
         logit = self.logits[token].load().to(f32)
         if self.counts:
             logit = self._penalised(logit, load_index(self.counts[token]))
@@ -43,7 +43,7 @@ class AdjustedLogits:
         return logit
 
     def first_allowed(self) -> Value:
-        """Token 0, if the bitmask allows none."""
+        """Find the first token that the bitmask allows, or token 0 if it allows none."""
         assert self.bitmask
         b, group, length = self.rows.b, self.rows.group, self.rows.schedule.length
         first = b.var(u32, length)
@@ -55,7 +55,7 @@ class AdjustedLogits:
         return select(token < length, token, 0)
 
     def count(self, token: Value, where: Value) -> None:
-        """The group must sync first."""
+        """Add the drawn token to the counts. The reduction group must sync first."""
         assert self.counts
         self.counts[token].store(maximum(self.counts[token].load(where), 0) + 1, where)
 
@@ -72,7 +72,7 @@ class AdjustedLogits:
         return [load_index(start + i, vector.inside) for i in range(width)]
 
     def _load_bits(self, vector: RowVector) -> list[Value]:
-        """A vector never straddles two words, and a thread's vectors lie whole words apart."""
+        """Load a vector's bits. They lie in one word, and a thread's vectors are whole words apart."""
         assert self.bitmask
         word = (
             (self.bitmask[vector.base // 32] + vector.offset // 32)

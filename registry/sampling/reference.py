@@ -23,7 +23,7 @@ def philox(counter: list[Any], key: int) -> Array:
 
 
 def probabilities(logits: Array, temperature: float, top_k: int, top_p: float, min_p: float = 0.0) -> Array:
-    """The distribution that one row is drawn from."""
+    """Give the distribution that one row's token is drawn from."""
     row_max = logits.max()
     if not (temperature > 0 and np.isfinite(row_max)):
         return np.where(np.arange(len(logits)) == logits.argmax(), 1.0, 0.0)

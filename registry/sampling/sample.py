@@ -31,20 +31,20 @@ SETTINGS = ("temperature", "top_k", "top_p", "random_seed", "counter", "min_p", 
 INTEGER_SETTINGS = {"top_k": "top_k_dtype", "random_seed": "seed_dtype", "counter": "counter_dtype"}
 """For each integer setting, the parameter that gives its type. The other settings are f32."""
 
-_SHARE = {"min": 0.0, "max": 1.0}
+_FRACTION = {"min": 0.0, "max": 1.0}
 _LARGEST = 3.4e38
 _FINITE = {"min": -_LARGEST, "max": _LARGEST}
 _SCALAR_LIMITS = {
     "temperature": {"min": 0.0},
-    "top_p": _SHARE,
-    "min_p": _SHARE,
+    "top_p": _FRACTION,
+    "min_p": _FRACTION,
     "repetition_penalty": {"min": 1e-30, "max": 1e30},
     "presence_penalty": _FINITE,
     "frequency_penalty": _FINITE,
 }
 _PER_THREAD = ElementsPerThread(small_m=8, large_m=32, limit=40)
 _ADJUSTED_PER_THREAD = ElementsPerThread(small_m=8, large_m=32, limit=64)
-"""Adjusting a row again in every pass would cost much, and a cluster holds 2^18 logits with this limit."""
+"""Adjusting a row anew in each pass is slow. With this limit, a cluster's registers hold 2^18 logits."""
 _RESIDENT_THREADS = 512
 _KEY_BITS = {f32: 32, f16: 19, bf16: 16}
 """The leading bits of an f32 that tell one value of each type from another."""
@@ -85,7 +85,7 @@ class Sample(RowOptions):
 
     @property
     def setting_types(self) -> dict[str, DType]:
-        """Of the settings that this kernel takes."""
+        """The type of each setting that this kernel takes."""
         unused = [*["min_p"] * (not self.min_p), *PENALTIES * (not self.counts_dtype)]
         integers = {name: getattr(self, parameter) for name, parameter in INTEGER_SETTINGS.items()}
         return {name: f32 for name in SETTINGS if name not in unused} | integers
@@ -175,13 +175,13 @@ def _declare_counts(buffers: RowBuffers, dtype: DType) -> Pointer:
 
 
 def _kth_largest_between(row: RowTile, k: Value, lowest: Value, row_max: Value) -> Value:
-    """As `_kth_largest`, but for values with any bits, and never below `lowest`."""
+    """Like `_kth_largest`, for values that may use all 32 bits. The result is at least `lowest`."""
     found = find_threshold(row, (k, k), (to_ordinal(lowest), to_ordinal(row_max)), math.nan, from_ordinal)
     return from_ordinal(found.ordinal + (found.exceeding == k).to(s32))
 
 
 def _kth_largest(row: RowTile, k: Value, bits: int) -> Value:
-    """A floor that exactly the k largest values reach, with any that equal the last of them."""
+    """Find, bit by bit, a floor that only the k largest values and their ties reach."""
     b = row.rows.b
     key, bit = b.var(u32, 0), b.var(u32, 1 << 31)
     with b.loop("search") as leave:
@@ -200,6 +200,8 @@ def _kth_largest(row: RowTile, k: Value, bits: int) -> Value:
 
 @dataclass(frozen=True)
 class _Race:
+    """The exponential race among one row's tokens, with the random numbers that `counter` selects."""
+
     row: RowTile
     row_max: Value
     scale: Value
@@ -210,7 +212,7 @@ class _Race:
         return (logit - self.row_max) * self.scale
 
     def weights(self, *floors: Value) -> State:
-        """The weight of the tokens from each floor up."""
+        """For each floor, add up the weights of the tokens that reach it."""
 
         def summarise(values: list[Value]) -> State:
             if len(values) > _PER_THREAD.limit:  # their weights would not fit beside them
@@ -243,7 +245,7 @@ class _Race:
         return to_key(best), vectors[0].base + best_offset
 
     def _draws(self, column: Value, count: int) -> Sequence[Value]:
-        """A token's bits depend on its id, and not on how the row is spread over threads."""
+        """Draw random bits for `count` tokens. They depend on a token's id, and not on the schedule."""
         words = self.philox([column // _DRAWS, *self.counter])
         while len(words) > count:
             half = len(words) // 2

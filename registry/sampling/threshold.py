@@ -16,12 +16,12 @@ from ptxgen.dtypes import f32, pred, s32, s64, u32
 from ptxgen.ptx import Builder, Operand, Value, maximum, select
 
 _FIRST_STEP = 1 << 22
-"""Half of the numbers that share an exponent."""
+"""The search's first step, in ordinals: half of the floats that share an exponent."""
 _SIGN = -(1 << 31)
 
 
 def to_ordinal(value: Value) -> Value:
-    """An s32 that sorts as the f32 does, and is as round. -0 is +0, and every NaN is the largest."""
+    """Map an f32 to an s32 of the same order and trailing zeros. -0 equals +0, and NaN is the largest."""
     bits = (value + 0.0).view(s32)  # an addition gives every NaN the bits 0x7FFFFFFF
     return select(bits < 0, _SIGN - bits, bits)
 
@@ -44,10 +44,11 @@ def find_threshold(
     padding: float,
     decode: Callable[[Value], Value] = lambda ordinal: ordinal,
 ) -> Threshold:
-    """A threshold that at least `counts[0]` elements reach, and at most `counts[1]` exceed.
+    """Find a threshold that at least `counts[0]` elements reach, and at most `counts[1]` exceed.
 
-    `ordinals` are the lowest that it may be, at which fewer may reach it, and that of the row max. `decode`
-    turns an ordinal into what `row` holds. `padding` must reach no threshold.
+    `ordinals` bound the search: the lowest threshold allowed, which is taken even if too few elements reach
+    it, and the row max. `decode` turns an ordinal into a value like those of `row`. `padding` must be below
+    every threshold.
     """
     b, (min_count, max_count), (lowest, row_max) = row.rows.b, counts, ordinals
     step, is_bracketed = b.var(s64, _FIRST_STEP), b.var(pred, False)

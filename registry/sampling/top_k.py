@@ -27,7 +27,7 @@ MAX_K = 2048
 _PER_THREAD = ElementsPerThread(small_m=8, large_m=32, limit=64)
 _MIN_THREADS, _MAX_THREADS = 64, 512
 _PADDING = -(2**31)
-"""It is below the ordinal of every number."""
+"""This fills a row's last vector. It is below the ordinal of every number."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class TopK(RowOptions):
 
     @property
     def capacity(self) -> int:
-        """The max candidates, a power of two. With more to spare, the search ends sooner."""
+        """How many candidates the list holds, a power of two. Spare room lets the search end sooner."""
         return max(next_power_of_two(min(self.k * 5 // 4, self.length)), 64)
 
 
@@ -92,7 +92,7 @@ def _by_offset(row: RowTile, vectors: RowVectors) -> dict[int, Value]:
 
 
 def _cut(row: RowTile, p: TopK) -> tuple[Value, Value]:
-    """A threshold, and the column from which elements that only equal it are no candidates."""
+    """Find the threshold, and the column from which elements that only equal it are left out."""
     b = row.rows.b
     (row_max,) = row.reduce(lambda values: [tree_reduce(values, maximum)], merge_each(maximum), _PADDING)
     found = find_threshold(row, (p.k, p.capacity), (b.value(_PADDING + 1, s32), row_max), _PADDING)
@@ -127,7 +127,10 @@ class Candidates:
         self._count.store(0, where=self.b.thread.x == 0)
 
     def add(self, base: Value, ordinals: Mapping[int, Value], wanted: Mapping[int, Value]) -> None:
-        """Both mappings are by the column's offset from `base`. The group must sync before this and after."""
+        """Append the `wanted` elements. Both mappings are keyed by the column's offset from `base`.
+
+        The reduction group must sync before and after this.
+        """
         b, space = self.b, "shared::cluster" if self._is_remote else "shared"
         opcode = f"atom.{'relaxed.cluster.' * self._is_remote}{space}.add.u32"
         count = tree_reduce([is_wanted.to(u32) for is_wanted in wanted.values()])
@@ -144,7 +147,7 @@ class Candidates:
         return pointer.address
 
     def sort(self) -> None:
-        """Best first. All exchanges of this bitonic network go one way, so the list needs no padding."""
+        """Sort best first. Every exchange of this bitonic network goes one way, so no padding is needed."""
         b, count = self.b, self._count.load()
         run, distance = b.var(u32, 1), b.var(u32, 1)
         with b.loop("sort") as leave:

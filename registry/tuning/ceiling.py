@@ -22,7 +22,7 @@ _DISTINCT_TILES = 64
 _WARPS, _LOADS = 8, 16
 _TILE = (_LOADS, _WARPS, 32, 4)
 _CEILING_TRIES = 3
-"""The fastest counts, since a ceiling that reads low would flatter every kernel."""
+"""The fastest try is taken, since a ceiling that is too low would flatter every kernel."""
 
 
 @dataclass(frozen=True)

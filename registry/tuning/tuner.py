@@ -25,7 +25,7 @@ class Trial:
     kernel: Kernel
     report: Report
     microseconds: float | None
-    """None if its numbers are wrong."""
+    """This is None if the kernel's results are wrong."""
 
 
 class Tuner:
@@ -59,7 +59,7 @@ class Tuner:
         return self.trials[-1]
 
     def winner(self) -> Winner | None:
-        """The fastest few are timed again, interleaved, since a card slows down as it warms."""
+        """Pick the winner. The fastest few are timed again, interleaved, since a card slows as it warms."""
         timed = sorted((t for t in self.trials if t.microseconds), key=lambda t: t.microseconds or 0)
         if not (finalists := timed[:_FINALISTS]):
             return None

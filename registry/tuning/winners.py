@@ -36,11 +36,11 @@ _RECORD_START = re.compile(r"^(?=[ \t]*\{)", re.MULTILINE)
 _NO_SEPARATOR = re.compile(r"[^\s,\[\]]")
 _SMALL_M = (8, 16, 32, 48, 64, 96)
 _IGNORED_PARAMETERS = ("config", "strided")
-"""The parameters that a winner holds for, whatever their values."""
+"""A winner applies whatever values these parameters have."""
 
 
 def row_class(rows: int) -> int:
-    """The count that stands for `rows` when a configuration is chosen. It is never smaller."""
+    """Round `rows` up to the count for which a configuration is chosen."""
     step = max(128, 1 << max(rows.bit_length() - 5, 0))
     return next((m for m in _SMALL_M if rows <= m), round_up(rows, step))
 
@@ -67,7 +67,7 @@ class Winner:
 
 
 class Tuning:
-    """Winners to look up."""
+    """Tuned configurations, to be looked up by kernel, parameters, target and GPU."""
 
     def __init__(self, winners: Iterable[Winner] = ()) -> None:
         self._configs: dict[tuple[Any, ...], str] = {}
@@ -78,7 +78,7 @@ class Tuning:
 
     @staticmethod
     def read(path: str | Path) -> Tuning:
-        """A file, or "shipped" for the winners that come with ptxgen."""
+        """Read a tuning file. The name "shipped" stands for the winners that come with ptxgen."""
         is_shipped = str(path).lower() == "shipped" and not os.path.exists(path)
         return Tuning(_read(SHIPPED if is_shipped else path))
 
@@ -102,16 +102,16 @@ class Tuning:
     def config(
         self, variant: Variant, options: Mapping[str, Any], target: str, gpu: str | None = None
     ) -> str | None:
-        """The winner on that model of GPU, or else on the one of the same target that was tuned last."""
+        """Find the winner on that model of GPU, or else on the last one tuned for the same target."""
         key = _key(variant, options, target)
         return self._configs.get((*key, gpu)) or self._configs.get((*key, None))
 
     def config_on(self, gpu: str, variant: Variant, options: Mapping[str, Any], target: str) -> str | None:
-        """The winner on that very model of GPU."""
+        """Find the winner on exactly that model of GPU."""
         return self._configs.get((*_key(variant, options, target), gpu))
 
     def apply(self, request: Request) -> Request:
-        """The request with its tuned configuration, if there is one and it names none itself."""
+        """Add the tuned configuration to a request, if there is one and the request names none."""
         variant, options = request.variant, request.options
         if "config" not in variant.options or variant.read_options(options)["config"] is not None:
             return request
@@ -140,7 +140,7 @@ def _key(variant: Variant, options: Mapping[str, Any], target: str) -> tuple[Any
 
 
 def _values(text: str) -> Iterator[tuple[int, Any]]:
-    """Each JSON value with its line, or None for damaged text, which ends where a line opens a record."""
+    """Yield each JSON value with its line. Damaged text gives None, and ends at the next record."""
     line, decoder = 1, json.JSONDecoder()
     for part in _RECORD_START.split(text):
         end = 0

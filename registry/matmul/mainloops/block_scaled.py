@@ -20,7 +20,7 @@ from ptxgen.registry.quantize.numbers import NUMBERS, Number
 
 _BF16 = NUMBERS["bf16"]
 _WORD_ROWS = 32
-"""The rows whose scales one register of a warp holds."""
+"""One register, across a warp, holds the scales of this many rows."""
 _FP4_IN_BYTES = 0x3C3C3C3C
 """Beside FP8, the MMA wants each FP4 code in the middle of a byte."""
 _BF16_NAN = 0x7FC0
@@ -38,7 +38,7 @@ class _ScaledRows:
         self._reader = FragmentReader(b, self.tiles, role, rows, first)
 
     def fragments(self, stage: Index) -> Iterator[Fragments]:
-        """Those of each of a k-tile's MMAs."""
+        """Yield the codes' fragments for each of a k-tile's MMAs."""
         for byte in range(0, self.tiles.columns, FRAGMENT_BYTES):
             words = self._reader.read(self.tiles.stage(stage), byte)
             if self.number.bits == self.x.bits:
@@ -47,7 +47,7 @@ class _ScaledRows:
                 yield from (Fragments.of(self.rows, partial(_in_bytes, words, chunk)) for chunk in (0, 1))
 
     def scale_words(self, stage: Index) -> Iterator[dict[int, ScaleWord]]:
-        """For each MMA, by the first row of each fragment."""
+        """Yield the scale operands for each of a k-tile's MMAs, keyed by the first row of each fragment."""
         lane, count = self.b.lane, self.mma_k // self.x.block
         own = (lane % 4 * 8 + lane // 4) % min(self.rows, _WORD_ROWS) + self.first
         # A row of x has its scales side by side. Those of the weights lie apart, so no more are joined than
@@ -71,7 +71,7 @@ class _ScaledRows:
         return parts[0]
 
     def widened(self, stage: Index, k: int, codes: Fragments) -> Iterator[Fragments]:
-        """The operands of the bf16 MMAs that stand in for one. They take k in an order of their own."""
+        """Yield scaled operands for the bf16 MMAs that emulate one. x and the weights permute k alike."""
         lane, block, number = self.b.lane, self.x.block, self.number
         own, group = lane // 4 + self.first, lane % 4 * (self.mma_k // 8) // block if block < 32 else 0
         groups = [(k + half * self.mma_k // 2) // block for half in (0, 1)]
@@ -95,7 +95,7 @@ def _in_bytes(words: Fragments, chunk: int, row: int, half: int) -> Value:
 
 
 def _as_pair(byte: Value, x: Number) -> Value:
-    """A scale, twice in bf16. That has no more exponents than e8m0, whose least is a subnormal there."""
+    """Turn a scale's byte into a pair of bf16. The smallest e8m0, 2^-127, is a subnormal there."""
     if x.scales == "e8m0":
         bits = select(byte == 0xFF, _BF16_NAN, maximum(byte << _BF16.mantissa, 1 << _BF16.mantissa - 1))
         return (bits * 0x10001).view(bf16x2)

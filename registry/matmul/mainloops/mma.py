@@ -54,7 +54,7 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
 
 
 def registers(p: Matmul, c: GemmConfig, target: Target) -> float:
-    """About what ptxas takes. With decoded weights, it loads all the scales of a k-tile early."""
+    """Estimate a thread's registers. With decoded weights, ptxas loads a k-tile's scales all at once."""
     if p.w.is_direct:
         return 1.4 * c.accumulators + 40 + 30 * c.splits
     if p.x.is_block_scaled:
@@ -116,7 +116,7 @@ class Multistage(TiledLoop):
         return acc if self.p.w.is_direct or self.p.x.is_block_scaled else self.p.w.by_rows_of_x(acc)
 
     def _multiply_direct(self, work: Work) -> RegisterTile:
-        """Each MMA's fragments are read while those before are multiplied, even across k-tiles."""
+        """The loop for plain operands. An MMA's fragments load during the one before, across k-tiles too."""
         b, c, planes = self.b, self.config, [t for t in self.stages.planes if isinstance(t, Tiles)]
         readers, sides = [], [(self.first_m, c.part_m), (self.first_n, c.part_n)]
         for plane, (first, rows) in zip(planes, sides, strict=True):
@@ -185,7 +185,7 @@ class Multistage(TiledLoop):
         return accumulators.result()
 
     def _whole_k_tiles(self, work: Work, accumulators: Accumulators, reader: FragmentReader) -> None:
-        """The next k-tile's first fragments are read before this one's last MMA, which hides them."""
+        """The loop for packed codes. The next k-tile's first fragments load during this one's last MMA."""
         b, c, p, decoder, x = self.b, self.config, self.p, accumulators.decoder, self.stages.x.tiles
         span, mma_k = p.promotion_span(c.tile_k), 8 * FRAGMENT_BYTES // self.atom.bits
         reading, writing = self._fill_planes(work)
@@ -220,7 +220,10 @@ class Multistage(TiledLoop):
             carried[1].set(present)
 
     def _parts_of_x(self, work: Work, accumulators: Accumulators, reader: FragmentReader) -> None:
-        """The ring's stages are parts of x. The weights need one, being in registers after the first."""
+        """The loop for GGUF blocks, in which each stage of the ring holds a quarter of x's k-tile.
+
+        The weights need only one stage, since a whole k-tile of them is read into registers at its start.
+        """
         b, c, x, decoder = self.b, self.config, self.stages.x, accumulators.decoder
         first, columns = b.value(work.first_k_tile), c.tile_k // x.parts
         b.comment("Copy the first k-tile of weights")
@@ -252,7 +255,7 @@ class Multistage(TiledLoop):
             plane.copy(work, k_tile, stage)
 
     def _fill(self, copy: Callable[[int], None]) -> tuple[Var, Var]:
-        """Gives the stage to read first, and the one to fill next."""
+        """Run the pipeline's prologue, and give the stage to read first and the one to fill next."""
         b, last = self.b, self.config.stages - 1
         b.comment("Fill all stages but one")
         for stage in range(last):
@@ -269,7 +272,7 @@ class Multistage(TiledLoop):
         self.b.barrier()
 
     def _wait_for_stage(self) -> None:
-        """The oldest has then arrived, and every warp has done with the one before it."""
+        """Wait until the oldest stage has arrived, and every warp has finished with the one before it."""
         wait_for_copies(self.b, self.config.stages - 2)
         self.b.barrier()
 
@@ -279,7 +282,7 @@ class Multistage(TiledLoop):
 
 
 def _takes_ldmatrix(plane: Tiles) -> bool:
-    """It transposes only 16-bit elements."""
+    """Whether `ldmatrix` can read this plane. It transposes only 16-bit elements."""
     return plane.matrix.k_major or plane.matrix.dtype.bits == 16
 
 
@@ -297,7 +300,7 @@ class _DirectReader:
             self._offsets = [tile.offset_of(k, first + lane // 4) for k in ks]
 
     def read(self, stage: Index, index: int) -> Fragments:
-        """For the `index`th MMA of a k-tile."""
+        """Read the fragments for MMA number `index` of a k-tile."""
         tile = self.tiles.stage(stage)
         k = 2 * index * tile.chunk_columns
         if self._reader:
@@ -307,7 +310,7 @@ class _DirectReader:
         return fragments.map(to_tf32) if tile.dtype == f32 else fragments
 
     def _gather(self, tile: SharedTile, row: int, k: int, half: int) -> Value:
-        """One register, an element at a time, from a tile that has k down its rows."""
+        """Build one register from single elements, for an MN-major tile that `ldmatrix` cannot transpose."""
         if tile.dtype == f32:
             return tile.at(self._offsets[half], k, row).cast(u32).load()
         x, y, z, w = (tile.at(offset, k + 16 * half, row).cast(u8).load() for offset in self._offsets)

@@ -21,7 +21,7 @@ from ptxgen.registry.matmul.stages import locate
 from ptxgen.targets import MAX_BLOCK_THREADS, Target
 
 _PADDING = 4
-"""Floats after each row of a shared tile, which spread a transposing store over the banks."""
+"""The floats of padding after each row of a shared tile, which spread a transposing store over the banks."""
 
 
 def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
@@ -49,11 +49,11 @@ def _stage_shape(c: GemmConfig, side: int) -> tuple[int, int, int]:
 
 
 class _ThreadAxis(NamedTuple):
-    """A thread's rows, or its columns, of a tile. They come in runs that one shared load fetches."""
+    """The rows or the columns of a thread tile. They come in runs of `width`, one shared load each."""
 
     first: Value
     runs: range
-    """Counted from `first`."""
+    """The offset of each run from `first`."""
     width: int
 
     @staticmethod
@@ -89,7 +89,7 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
 
 
 def _thread_position(thread: Value, c: GemmConfig) -> tuple[Value, Value]:
-    """Where it can, a warp takes 4 x 8 thread tiles, so that each of its loads is one line at most."""
+    """Find a thread's tile. Where it can, a warp takes 4 x 8 of them, so a load touches at most one line."""
     threads_m, threads_n = c.tile_m // c.part_m, c.tile_n // c.part_n
     if threads_m % 4 or threads_n % 8 or c.part_n == 1:
         return thread // threads_n, thread % threads_n
@@ -194,7 +194,7 @@ class _Operand:
                 store_floats(first, run.floats(), self._has(row))
 
     def values(self, stage: Index, k: int) -> list[Value]:
-        """This thread's share of one k."""
+        """Load this thread's elements of the operand at one k."""
         first = self.stages[stage, k] + self.own.first
         return [value for run in self.own.runs for value in load_floats(first + run, self.own.width)]
 

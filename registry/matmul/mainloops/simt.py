@@ -27,7 +27,7 @@ _ROW_THREADS = 4 * _WARPS
 
 
 def config(rows: int) -> GemmConfig:
-    """`rows` of x meet each decoded weight. In place of a k-tile stand the threads that share a row."""
+    """Configure `rows` of x for each weight. Here `tile_k` counts the threads that share a row."""
     return GemmConfig("fma", rows, _COLUMNS, _ROW_THREADS)
 
 
@@ -55,6 +55,7 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
 def _weighted_sum(
     b: Builder, p: Matmul, inputs: Inputs, tile_row: TileRow, count: int, left: Value
 ) -> list[Value]:
+    """For summed rows, add up the chosen matrices' products, each times its routing weight."""
     rows, acc, column = inputs.rows, [b.var(f32, 0) for _ in range(count)], left + b.lane // 4
     assert isinstance(rows, SummedRows)
     routing = RoutingWeights(b, rows.ids, rows.weights, map(b.value, range(count)), lanes=32)
@@ -70,7 +71,7 @@ def _weighted_sum(
 def _multiply(
     b: Builder, p: Matmul, inputs: Inputs, tile_row: TileRow, count: int, left: Value
 ) -> list[Value]:
-    """This thread's share of one column, for each row of x. The last row stands in for any beyond it."""
+    """Give this thread's partial sums of one column of y. Rows past the end repeat the last row of x."""
     w, (matrix, top, end) = p.w, tile_row
     x, acc = inputs.x_of(p.x.values.name, matrix), [b.var(f32, 0) for _ in range(count)]
     sources = [inputs.rows.source(x, minimum(b.value(top) + i, b.value(end) - 1), end) for i in range(count)]

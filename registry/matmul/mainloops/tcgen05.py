@@ -61,7 +61,7 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
 
 
 class _CommittedProducer(Producer):
-    """Its stages are freed by the commits of the cluster's issuers."""
+    """A producer whose stages are freed by `tcgen05.commit`, and not by consumer warps."""
 
     def declare_rings(self) -> None:
         c = self.config
@@ -148,7 +148,7 @@ class TensorMemoryLoop(TiledLoop):
                 buffer.advance()
 
     def _write_tiles(self, warp: Value) -> None:
-        """Two warps reach each 32 lanes of tensor memory, and take 16 each."""
+        """The epilogue warps. Two of them can reach each 32 lanes of tensor memory, and they take 16 each."""
         b, c, shape = self.b, self.config, (16, self.width)
         b.comment("Epilogue warps: take a tile's accumulators, then write it")
         buffer, first, own = self.buffers.slot(), self.memory.address(), warp % 4 * 32 + warp // 4 * 16

@@ -60,8 +60,10 @@ def fits_shared(needed: int, target: Target) -> tuple[bool, str]:
 
 
 class TiledLoop:
+    """The setup that the `mma`, `wgmma` and `tcgen05` loops share."""
+
     def __init__(self, b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs, warp_tile: Block, threads: int):
-        """This declares the epilogue, starts the launch and allocates the stages."""
+        """Declare the epilogue, start the launch, and allocate the stages."""
         self.b, self.p, self.config = b, p, c
         self.schedule = Schedule(b, c, inputs.rows, p.w.n, p.w.k)
         self.output = Output(b, self.schedule, p.epilogue, warp_tile, **p.frame(inputs), align=p.alignment)
@@ -76,7 +78,7 @@ class TiledLoop:
     def weighted_sum(
         self, work: Work, corner: tuple[Value, Value], blocks: Sequence[Block], multiply: Multiply
     ) -> RegisterTile:
-        """The weighted sum for summed rows, in these `blocks` of y. `multiply` gives one matrix's product."""
+        """For summed rows, add up `multiply` of each chosen matrix, times its routing weights."""
         b, rows, (top, left) = self.b, self.schedule.rows, corner
         assert isinstance(rows, SummedRows)
         total = RegisterTile({block: [b.var(f32, 0), b.var(f32, 0)] for block in blocks})
@@ -97,7 +99,7 @@ class TiledLoop:
 def in_runs(
     b: Builder, p: Matmul, c: GemmConfig, work: Work, shape: tuple[int | range, int], multiply: Multiply
 ) -> RegisterTile:
-    """`multiply` the work, a run of k at a time if it is too long for the tensor cores' own additions."""
+    """`multiply` the work. If k is long, do so in runs, and promote each run's accumulators to f32 ones."""
     if not p.promotes_long_k(c):
         return multiply(work)
     promoted = RegisterTile.zeros(b, f32, *shape)
@@ -107,7 +109,7 @@ def in_runs(
 
 
 def runs(b: Builder, p: Matmul, c: GemmConfig, work: Work) -> Iterator[Work]:
-    """A run-time loop over the parts that `in_runs` cuts the work into."""
+    """Loop at run time over the work's runs of `LONGEST_RUN` columns, or yield it whole if k is short."""
     if not p.promotes_long_k(c):
         yield work
         return
@@ -117,7 +119,7 @@ def runs(b: Builder, p: Matmul, c: GemmConfig, work: Work) -> Iterator[Work]:
 
 
 class Accumulators:
-    """A warp's products of decoded weights, which are the rows, with rows of x, which are the columns."""
+    """A warp's accumulators for decoded weights. They are transposed: the rows of x are their columns."""
 
     def __init__(
         self, b: Builder, p: Matmul, stages: Stages, atom: Atom, tile: WarpTile, promotes: bool
@@ -125,16 +127,16 @@ class Accumulators:
         self.b, self.p, self.stages, self.atom, self.tile = b, p, stages, atom, tile
         self.decoder = p.w.decoder(b, stages, tile)
         self.slab = atom.n if atom.m == 64 else tile.m
-        """The rows of x that the MMAs take between two promotions. `wgmma` may take a tile's in two turns."""
+        """How many rows of x the MMAs take between promotions. `wgmma` may take a tile as two slabs."""
         self._promoted = RegisterTile.zeros(b, f32, tile.n, tile.m) if promotes else None
         self._x_scales = self._load_x_scales() if tile.m <= _EARLY_X_SCALES else None
         self._staged = stages.x if isinstance(stages.x, ConvertedRows) else stages.x_scales
-        """Where a stage has scales of x."""
+        """The plane that holds x's scales, if they come through the stages."""
         if self._staged and not p.x.group:
             self._x_scales = ColumnValues({column: b.var(f32, 0) for column in lane_columns(tile.m)})
 
     def take(self, stage: Index, k_tile: Value, peeked: Fragments | None = None) -> None:
-        """Turn to the next k-tile, which has arrived in `stage`."""
+        """Move on to the next k-tile, which has arrived in `stage`."""
         self.decoder.take(stage, k_tile, peeked)
         if self._x_scales and (staged := self._read_x_scales(stage, k_tile, 0)):
             for column, variable in self._x_scales.items():
@@ -148,7 +150,7 @@ class Accumulators:
         return ColumnValues({column: entry.load() for column, entry in entries.items()})
 
     def _load_x_scales(self) -> ColumnValues | None:
-        """Those that are the same all along k."""
+        """Load x's scales from global memory, if each row has only one."""
         p, work = self.p, self.tile.work
         if not p.x.scales or p.x.group:
             return None
@@ -205,7 +207,7 @@ class Accumulators:
 
 
 def ones(b: Builder, atom: Atom) -> Fragments:
-    """Sixteen rows of weights that are all 1, which make an MMA give the sums of x."""
+    """Make 16 rows of weights that are all 1. An MMA with them gives the sums of x that shifts need."""
     register = b.value(_ONES[atom.a])
     return Fragments.of(16, lambda *_: register)
 
@@ -217,7 +219,7 @@ def scaled(
     x_scales: ColumnValues | None = None,
     addend: RegisterTile | None = None,
 ) -> RegisterTile:
-    """(acc + shift · sum of x) · x's scale · the weights' scale + addend, of those that there are, in f32."""
+    """Compute (acc + shift · sum of x) · x's scale · the weights' scale + addend, skipping absent terms."""
     sums = ColumnValues(zip(x_sums.columns, x_sums.to_f32().row(0), strict=True)) if x_sums else None
 
     def one(value: Value, *others: Value | None) -> Value:
@@ -229,21 +231,21 @@ def scaled(
 
 
 def multiply_add(value: Value, scale: Value | None, addend: Value | None) -> Value:
-    """With those of the two that there are."""
+    """Compute value · scale + addend, where either of the two may be absent."""
     if addend is None:
         return value if scale is None else value * scale
     return value + addend if scale is None else fma(value, scale, addend)
 
 
 def lane_columns(count: int) -> list[int]:
-    """A lane's own among `count` columns of accumulators, counted from its first."""
+    """List the columns that a lane holds of `count` columns of accumulators, as offsets from its first."""
     return [first + i for first in range(0, count, 8) for i in (0, 1)]
 
 
 def load_x_scales(
     b: Builder, p: Matmul, inputs: Inputs, tile_row: TileRow, count: int, group: Index = 0
 ) -> ColumnValues:
-    """From global memory, for this lane's rows of x among `count`."""
+    """Load the scales of this lane's rows of x, among `count` rows, from global memory."""
     assert p.x.scales
     table, own, scales = inputs.x_of(p.x.scales.name, tile_row.matrix), b.lane % 4 * 2 + tile_row.row, {}
     for column in lane_columns(count):

@@ -31,14 +31,14 @@ from ptxgen.registry.matmul.scheduler import Work
 from ptxgen.registry.matmul.stages import Plane, Stages, TilePlane, Tiles
 
 Rules: TypeAlias = Iterator[tuple[object, str]]
-"""Whether each rule holds, and the rule. A rule may rely on those before it."""
+"""Yields whether each rule holds, with its text. A rule may assume that those before it hold."""
 
 RowReader: TypeAlias = Callable[[Value], Iterator[WeightRun]]
 """Gives the f32 weights of one slice of a row, in runs whose columns count from the row's start."""
 
 
 class WarpTile(NamedTuple):
-    """A warp's part of a CTA's tile: `n` rows of weights from `first_n`, and `m` rows of x from `first_m`."""
+    """A warp tile: `n` rows of weights from `first_n`, and `m` rows of x from `first_m`."""
 
     work: Work
     first_n: Value
@@ -55,33 +55,33 @@ class Factors(NamedTuple):
 
 
 class WeightDecoder(ABC):
-    """One warp's way through the weights of one tile."""
+    """Decodes one warp's weights of a tile into MMA fragments, a k-tile at a time."""
 
     def peek(self, stage: Index) -> Fragments:
-        """The first words of a stage, for the `mma` loop to read early and to hand to `take`."""
+        """Read a stage's first words ahead of time. The `mma` loop later hands them to `take`."""
         return Fragments({})
 
     @abstractmethod
     def take(self, stage: Index, k_tile: Value, peeked: Fragments | None = None) -> None:
-        """Turn to the next k-tile, which has arrived in `stage`."""
+        """Move on to the next k-tile, which has arrived in `stage`."""
 
     def read_ahead(self, columns: int) -> None:  # noqa: B027
         """Read the k-tile's first `columns` from shared memory now, if `take` has not."""
 
     @abstractmethod
     def decode(self, k: int) -> Fragments:
-        """One MMA's weights, from column `k` of the k-tile. The calls come in the order of k."""
+        """Decode one MMA's weights, from column `k` of the k-tile. The calls come in the order of k."""
 
     def rescale(self, acc: RegisterTile) -> None:  # noqa: B027
-        """If the operand `rescales`, this follows each `take`, while no MMA is under way."""
+        """Rescale the accumulators after each `take`, if the operand `rescales`. No MMA is in flight."""
 
     def factors(self, k: int) -> Factors:
-        """What is applied after the MMA to the group that column `k` of the k-tile is in."""
+        """Give the factors to apply after the MMA, for the group that column `k` of the k-tile is in."""
         return Factors()
 
     @abstractmethod
     def finish(self, acc: RegisterTile, x_scales: ColumnValues | None) -> RegisterTile:
-        """The true products, from the f32 accumulators at the end of k and any scales of whole rows of x."""
+        """Apply the remaining scales to the f32 accumulators, including any of whole rows of x."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class WeightOperand(ABC):
 
     @abstractmethod
     def declare(self, b: Builder, matrices: Sequence[Size], read_early: bool) -> dict[str, Pointer]:
-        """The buffers, each with `matrices` as its leading axes."""
+        """Declare the buffers, each with `matrices` as its leading axes."""
 
     def declare_workspaces(self, b: Builder, rows: Rows, c: GemmConfig) -> dict[str, Pointer]:
         return {}
@@ -105,7 +105,7 @@ class WeightOperand(ABC):
     @property
     @abstractmethod
     def mma_type(self) -> str:
-        """What the weights are decoded to, as the matrix instructions spell it."""
+        """The type that the weights are decoded to, as the MMA spells it."""
 
     def x_mma_type(self, x: Activations) -> str:
         return x.mma_type
@@ -117,7 +117,7 @@ class WeightOperand(ABC):
 
     @property
     def promotion_group(self) -> int:
-        """The columns after which the factors change; 0 if they never do."""
+        """How many columns share their `Factors`, or 0 if a whole row does."""
         return 0
 
     @property
@@ -127,7 +127,7 @@ class WeightOperand(ABC):
 
     @property
     def has_zero_points(self) -> bool:
-        """Whether anything but a constant comes off the codes, by a shift or as they are decoded."""
+        """Whether a row has zero points, be they subtracted in decoding or applied as shifts."""
         return self.has_shifts
 
     @property
@@ -138,7 +138,7 @@ class WeightOperand(ABC):
     @property
     @abstractmethod
     def row_bytes(self) -> int:
-        """What a row's codes take."""
+        """The bytes that one row's codes take."""
 
     @property
     def decode_cycles(self) -> float:
@@ -159,10 +159,10 @@ class WeightOperand(ABC):
 
     @abstractmethod
     def decoder(self, b: Builder, stages: Stages, tile: WarpTile) -> WeightDecoder:
-        """`stages.w` are the `planes`."""
+        """Make a warp's decoder. `stages.w` holds what `planes` gave."""
 
     def by_rows_of_x(self, acc: RegisterTile) -> RegisterTile:
-        """From accumulators whose rows are the weights' to the layout of y. The whole warp takes part."""
+        """Turn accumulators whose rows are the weights' into the layout of y. The whole warp calls this."""
         return acc.transposed()
 
     @property
@@ -172,7 +172,10 @@ class WeightOperand(ABC):
 
     @abstractmethod
     def row_reader(self, buffers: Mapping[str, Pointer], row: Value) -> RowReader:
-        """Straight from global memory. `buffers` are one matrix's. Runs may reach past k, by whole runs."""
+        """Read a row straight from global memory, for CUDA cores. `buffers` are those of one matrix.
+
+        A slice may have runs that lie wholly past k, but no run straddles k.
+        """
 
     @abstractmethod
     def dequantize(self, buffers: Mapping[str, Any]) -> Array:
@@ -183,10 +186,10 @@ class WeightOperand(ABC):
         return product
 
     def sample(self, rng: np.random.Generator, matrices: tuple[int, ...]) -> dict[str, Array]:
-        """The buffers at random, with these leading axes. Any that are left out are drawn by the caller."""
+        """Draw random buffers with these leading axes. The caller draws any that are left out."""
         return {}
 
     @property
     @abstractmethod
     def names(self) -> Sequence[str]:
-        """Of the buffers."""
+        """The names of the buffers."""

@@ -41,7 +41,7 @@ from ptxgen.registry.matmul.stages import BOX_ALIGNMENT, Plane, Stages, TilePlan
 PLAIN_RULE = "only quantised weights are decoded for tensor cores; use Gemm for f32, f16 and bf16"
 
 _COPIERS = 4
-"""The threads that copy one row."""
+"""How many threads copy one row together."""
 _WEIGHTS_AT_ONCE = 1 << 20
 
 
@@ -49,7 +49,7 @@ _WEIGHTS_AT_ONCE = 1 << 20
 class BlockWeights(WeightOperand):
     format: WeightFormat
     names: tuple[str, ...] = ("w",)
-    """Of the buffers. With two, such as gate and up, their rows make the accumulator's columns in turn."""
+    """The buffers' names. The rows of two, such as gate and up, alternate as the accumulator's columns."""
     interleaved: bool = False
     """Whether the buffer is `[k / 256, n, bytes]`, so that a tile's k-tile is one run of memory."""
     halves: bool = False
@@ -62,7 +62,7 @@ class BlockWeights(WeightOperand):
 
     @property
     def rows(self) -> int:
-        """Of each buffer."""
+        """The rows of one matrix in each buffer."""
         return self.n // len(self.names)
 
     @property
@@ -71,7 +71,7 @@ class BlockWeights(WeightOperand):
         return self.n if self.halves else self.rows
 
     def rows_spanned(self, matrices: S) -> S:
-        """From a buffer's first row to its last."""
+        """Count the rows from a buffer's first to its last, including those of another half in between."""
         return cast(S, matrices * self.spacing - (self.spacing - self.rows))
 
     @property
@@ -154,7 +154,7 @@ class BlockWeights(WeightOperand):
         return self.format.decode(self._stored_rows(buffers))
 
     def multiply(self, x: Array, buffers: Mapping[str, Any]) -> Array:
-        """A few rows at a time, since a large matrix is many times larger in float64."""
+        """Multiply in numpy a few rows at a time, since a large matrix is many times larger in float64."""
         w, step = self._stored_rows(buffers), max(1, _WEIGHTS_AT_ONCE // self.k)
         if w.dtype == np.float64:  # Plain weights arrive so.
             return np.asarray(x @ w.T)
@@ -178,7 +178,7 @@ def interleave(w: Array, k: int) -> Array:
 
 
 class RawRows(Plane):
-    """A stage holds a k-tile of a tile's rows, for each buffer in turn.
+    """The plane of undecoded blocks. A stage holds a k-tile of a tile's rows, for each buffer in turn.
 
     A row's k-tile may start at any byte. It is copied as the aligned 16-byte chunks that hold it, and what
     lies past the row's end arrives as zeros, which every format decodes to finite weights.
@@ -190,7 +190,7 @@ class RawRows(Plane):
         self.rows, self.nbytes = tile_n // self.span, w.format.row_bytes(K_TILE)
         self.takes_tma = w.row_bytes % CHUNK_BYTES == 0
         self.alignment = math.gcd(self.nbytes, w.row_bytes, CHUNK_BYTES)
-        """Of the start of every k-tile of every row."""
+        """The alignment of the start of every k-tile in every row."""
         self.chunks = cdiv(self.nbytes - self.alignment, CHUNK_BYTES) + 1
         self.row_pitch = (self.chunks | 1) * CHUNK_BYTES
         """An odd number of chunks spreads the rows over the banks."""
@@ -205,7 +205,7 @@ class RawRows(Plane):
             self.b.barrier()
 
     def use_tma(self, schedule: Schedule) -> list[tma.TmaDescriptor]:
-        """The maps count words, since a box is at most 256 elements wide."""
+        """Declare the tensor maps. Their elements are words, since a box is at most 256 elements wide."""
         b, (*outer, _, nbytes) = self.b, self._buffers[0].shape
         dims, box = (nbytes // 4, self.w.rows_spanned(math.prod(outer))), (self.row_pitch // 4, self.rows)
         addresses = [b.tensor_map(f"{w.name}_map", w.cast(u32), dims, [nbytes], box) for w in self._buffers]
@@ -268,7 +268,7 @@ class RawRows(Plane):
             copy_chunk_now(to, source, None, nbytes)
 
     def read(self, work: Work, k_tile: Value, stage: Index, column: Value) -> list[Group]:
-        """This lane's quarter of a k-tile, in the row of weights that makes the tile's `column`."""
+        """Read this lane's quarter of a k-tile, from the row of weights that gives the tile's `column`."""
         format, quarter, local_row = self.format, self.b.lane % 4, column // self.span
         start = self._stages[stage, column % self.span if self.span > 1 else 0, local_row]
         start += self._skew(self._row(work, local_row), k_tile)
@@ -280,7 +280,7 @@ class RawRows(Plane):
         return [g for i in range(blocks) for g in format.read_groups(start + i * format.block_bytes, whole)]
 
     def _row(self, work: Work, local_row: Value) -> Value:
-        """Counted through all the matrices. A matrix's last row stands in for any beyond it."""
+        """Give a row's index across all the matrices. A row past a matrix's end repeats its last row."""
         row, rows = work.column // self.span + local_row, self.w.rows
         return (minimum(row, rows - 1) if rows % self.rows else row) + work.matrix * self.w.spacing
 

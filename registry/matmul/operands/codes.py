@@ -35,7 +35,7 @@ _MIN_E8M0 = 0x00400000
 @dataclass(frozen=True)
 class ScaledCodes(PackedRows):
     layer: Layer
-    """Of one matrix, with no bias."""
+    """The layer, reduced to one matrix with no bias."""
     scale_first: bool = False
 
     @staticmethod
@@ -85,7 +85,7 @@ class ScaledCodes(PackedRows):
 
     @property
     def rounds(self) -> bool:
-        """A float code has so few bits that its product with an FP8 scale or a power of two is exact."""
+        """Scaling first rounds, except where a float code times an FP8 scale or a power of two is exact."""
         layer = self.layer
         is_exact = layer.scales == "e8m0" or (layer.weights, layer.scales) == ("e2m1", "e4m3")
         return self.scale_first and not (is_exact and layer.zeros == "none")
@@ -165,7 +165,7 @@ class ScaledCodes(PackedRows):
 
 @dataclass(frozen=True)
 class BlockScaledCodes(ScaledCodes):
-    """Beside block-scaled activations, whose scales the MMA applies too: see `mainloops/block_scaled.py`."""
+    """Weights for block-scaled activations, whose scales the MMA applies: see `mainloops/block_scaled.py`."""
 
     @staticmethod
     def beside(layer: Layer) -> "BlockScaledCodes":
@@ -187,7 +187,7 @@ class BlockScaledCodes(ScaledCodes):
 
 
 class _Widening:
-    """From a word of codes to registers of the MMA's type."""
+    """Turns a word of codes into registers of the MMA's type, exactly but for a power of two."""
 
     def __init__(self, layer: Layer, scale_first: bool) -> None:
         x, w = layer.x, layer.w
@@ -207,14 +207,17 @@ class _Widening:
             self._gain, self.scale_gain = 1, 2.0**_SCALE_GAIN
         self.moves_exponents = layer.modest_scales and self.scale_gain == 2.0**_SCALE_GAIN
         self.unit = placed * self._gain
-        """What a weight of 1 comes out as."""
+        """The value that a weight of 1 is decoded to. It is a power of two, which is undone after the MMA."""
         self._addend = -half * self.unit if x.bits == 16 else 0
         self.excess = half if x.bits < 16 and layer.zeros != "none" else 0
-        """What every weight comes out too large by. FP8 has no arithmetic, so it goes with the zero point."""
+        """The offset that decoding leaves in every weight. FP8 cannot subtract it, so the shift does."""
         self._to_sign_and_magnitude = x.bits < 16 and half and not self.excess
 
     def _placed_unit(self) -> float:
-        """An integer in a float's lowest bits counts in subnormals; a float only changes its bias."""
+        """Give the value of a weight of 1 once its bits are moved into the operand, before any multiply.
+
+        An integer in a float's lowest bits counts in subnormals. A float only changes its exponent's bias.
+        """
         source, operand = self.source, self.operand
         if not operand.mantissa:
             return 2.0 ** (operand.bits - source.bits)
@@ -245,11 +248,11 @@ class _Widening:
         return placed if self._gain == 1 else fma(placed.view(self._pair), gain, addend).view(u32)
 
     def addend(self, zero: Value | None) -> Value | float:
-        """For `register` to take off what the packer added, and any integer zero point."""
+        """Give what `register` adds, to undo the packer's offset and any integer zero point."""
         return self._addend if zero is None else self.twice(fma(zero, -self.unit, self._addend))
 
     def gained(self, scale: Value) -> Value:
-        """A scale as the pair that goes before the MMA. A modest power of two only moves its exponent."""
+        """Turn a scale into the 16-bit pair applied before the MMA. Modest e8m0 needs only an add."""
         if self.moves_exponents:
             bits = scale.view(u32) + (_SCALE_GAIN << _F32.mantissa)
             return permute_bytes(bits, 0, 0x3232).view(self._pair)
@@ -260,7 +263,7 @@ class _Widening:
 
 
 def _load_entry(pointer: Pointer, kind: str, flushes: bool) -> Value:
-    """A scale or a zero point, as f32. With `flushes`, 2^-127 may come as zero."""
+    """Load a scale or a zero point as f32. With `flushes`, 2^-127 may become zero."""
     if pointer.dtype.bits > 8 or pointer.dtype == s8:
         return pointer.load().to(f32)
     if kind == "e4m3":
@@ -273,7 +276,7 @@ def _load_entry(pointer: Pointer, kind: str, flushes: bool) -> Value:
 
 
 def widen_floats(word: Value, at: int, source: Number, wider: Number) -> Value:
-    """The float at bit `at` of each element, with its sign and mantissa where `wider` has them."""
+    """Widen the float at bit `at` of each element by moving its fields. The exponent keeps its old bias."""
     size = source.bits - 1
     sign = _move(word, at + size, 1, wider.bits - 1, wider)
     return sign | _move(word, at, size, wider.mantissa - source.mantissa, wider)

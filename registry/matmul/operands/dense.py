@@ -69,11 +69,11 @@ class DenseWeights(PackedRows):
 
 @dataclass(frozen=True)
 class RegisterWeights(DenseWeights):
-    """They reach the MMA through registers, as decoded weights do, and so x may have scales."""
+    """Plain weights that reach the MMA through registers, as decoded ones do, so that x may have scales."""
 
     is_direct = False
 
 
 def to_tf32(word: Value) -> Value:
-    """`mma.sync` would cut off the low bits of an f32, and this rounds them."""
+    """Round an f32 to tf32. `mma.sync` itself would truncate it."""
     return word.code.asm("cvt.rna.tf32.f32", word, returns=u32)

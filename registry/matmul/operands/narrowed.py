@@ -1,4 +1,4 @@
-"""x beside GGUF blocks. A first launch makes it f16 in a workspace.
+"""The activations for GGUF blocks, which a first launch converts to f16 in a workspace.
 
 Each row is scaled by a power of two, so that none overflows or vanishes. Its columns are put in the order in
 which the lanes decode the weights, so that no weight has to change lanes.
@@ -27,7 +27,7 @@ from ptxgen.registry.matmul.scheduler import Work
 from ptxgen.registry.matmul.stages import TilePlane, Tiles
 
 K_TILE = 256
-"""The columns that are decoded together: 64 for each of the four lanes that share a row of weights."""
+"""How many columns are decoded together: 64 for each of the four lanes that share a row of weights."""
 _PART = 64
 """The columns of x in one stage: 16 of each lane's. A whole k-tile of x would be too large for one."""
 _PARTS = K_TILE // _PART
@@ -39,7 +39,7 @@ _BULK_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
 
 
 class _Narrowing:
-    """The first launch, with a CTA for each of `rows`."""
+    """The launch that converts x, with a CTA for each of `rows`."""
 
     def __init__(self, b: Builder, rows: Size, k: int, format: QuantizedFormat) -> None:
         self.b, self.k, self.format, self.fragments = b, k, format, _padded(k) // _MMA_K
@@ -66,7 +66,7 @@ class _Narrowing:
                 yield fragment * 2 + half, chunk
 
     def _read(self, row: Pointer, exists: Value, fragment: Value) -> list[list[Value]]:
-        """For each lane, the four columns that it decodes for this MMA."""
+        """Load, for each of a row's four lanes, the four columns that it decodes for this MMA."""
         first = fragment // (K_TILE // _MMA_K) * K_TILE + fragment % 4 * 4
         columns = [first + self.format.run_column(lane, fragment // 4 % _PARTS) for lane in range(4)]
         return [
@@ -79,7 +79,7 @@ def _padded(k: int) -> int:
 
 
 class NarrowedTiles(TilePlane):
-    """The workspace has whole tiles, swizzled already. `load` and `copy` count in parts, not in k-tiles."""
+    """x in a workspace of whole tiles, already swizzled. `load` and `copy` count parts, not k-tiles."""
 
     parts = _PARTS
     takes_tma = True
@@ -90,7 +90,7 @@ class NarrowedTiles(TilePlane):
 
     @staticmethod
     def declare(b: Builder, rows: Rows, tile_m: int, k: int) -> dict[str, Pointer]:
-        """Where rows come in groups, each group starts a new tile."""
+        """Declare the workspaces. Where rows come in groups, each group starts a new tile."""
         tiles = rows.max_tile_rows(tile_m)
         return {
             "x_halves": b.workspace("x_halves", u8, (tiles, _padded(k) // _PART, tile_m * _ROW_BYTES)),
@@ -98,7 +98,7 @@ class NarrowedTiles(TilePlane):
         }
 
     def launch_first(self, b: Builder, inputs: Inputs) -> None:
-        """A CTA for each row of each tile. Rows that do not exist become zeros."""
+        """Convert x with a CTA for each row of each tile. Rows that do not exist become zeros."""
         self.b, self.inputs, rows = b, inputs, inputs.rows
         narrowing = _Narrowing(b, rows.max_tile_rows(self.tile_m) * self.tile_m, self.x.depth, self.format)
         local_row = b.block.x % self.tile_m
@@ -112,7 +112,7 @@ class NarrowedTiles(TilePlane):
             store_words(start + (index % 8 ^ local_row % 8) * CHUNK_BYTES, chunk)
 
     def _tile(self, matrix: Index, top: Value) -> Value:
-        """In the workspace. A group may start in the tile where the last ends, so each moves on by one."""
+        """Find a tile's index in the workspace. Two groups may share a tile of x, so each group adds one."""
         rows = self.inputs.rows
         each = self.b.value(ceil_div(rows.count, self.tile_m)) if rows.layout.x_has_leading_axis else 1
         return top // self.tile_m + matrix * each
@@ -135,7 +135,7 @@ class NarrowedTiles(TilePlane):
                 copy_chunk(self.b, to + offset, source + offset, None, None)
 
     def row_scales(self, work: Work, first: Index, count: int) -> ColumnValues:
-        """What undoes the scaling of this lane's rows of x, among `count` from `first`."""
+        """Load the factors that undo the scaling of this lane's rows of x, among `count` from `first`."""
         scales = self.inputs.workspaces["x_scales"]
         own = scales[self._tile(work.matrix, work.row), self.b.lane % 4 * 2 + first]
         pairs = {row: (own + row).load_vector(2) for row in range(0, count, 8)}
@@ -143,7 +143,7 @@ class NarrowedTiles(TilePlane):
 
 
 class NarrowedRows(Tiles):
-    """The workspace has a row for each of x's, so one that several experts take is narrowed only once."""
+    """x in a workspace of plain rows, so a row that several experts gather is converted only once."""
 
     parts = _PARTS
 

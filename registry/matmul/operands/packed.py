@@ -40,9 +40,9 @@ from ptxgen.registry.matmul.stages import Entries, Plane, Stages, TablePlane, Ti
 T = TypeVar("T")
 
 FRAGMENT_BYTES = 2 * CHUNK_BYTES
-"""What one MMA takes of each row, and what one `ldmatrix` reads of it."""
+"""The bytes that one MMA takes of each row, which is also what one `ldmatrix` reads of it."""
 LOW_TILE = 32
-"""A `wgmma` tile of no more rows has the room for deeper k-tiles, which read longer runs of each row."""
+"""A `wgmma` tile of up to this many rows has room for deeper k-tiles, which read longer runs of each row."""
 
 
 class TableType(NamedTuple):
@@ -52,27 +52,27 @@ class TableType(NamedTuple):
 
 
 class Unpacking(NamedTuple):
-    """How one group of each of a lane's rows reaches the MMA, and what is left to apply after it."""
+    """How to decode one group of a lane's rows for the MMA, and the factors to apply after it."""
 
     register: Callable[[Value, int, int], Value]
-    """From a word of codes, the bit of each element at which the field starts, and the row."""
+    """Makes an MMA's register from a word of codes, the field's first bit in each element, and the row."""
     factors: Factors = Factors()
 
 
 @dataclass(frozen=True)
 class PackedRows(WeightOperand):
     side: Side = field(default=Side(), kw_only=True)
-    """The kernel's buffers are named for it. Every method here knows them by their plain `names`."""
+    """"gate" or "up" is appended to the kernel's buffer names. The methods here use the plain `names`."""
 
     @property
     @abstractmethod
     def bits(self) -> int:
-        """Of a code."""
+        """The bits of a code."""
 
     @property
     @abstractmethod
     def mma_bits(self) -> int:
-        """Of a decoded weight, and of an activation."""
+        """The bits of a decoded weight, which are also those of an activation."""
 
     @property
     def tables(self) -> Mapping[str, TableType]:
@@ -85,16 +85,16 @@ class PackedRows(WeightOperand):
 
     @property
     def uniform_rows(self) -> int:
-        """The rows, from any multiple of this, that have the same entries."""
+        """How many neighbouring rows have the same entries, in blocks that start at multiples of this."""
         return 1
 
     @abstractmethod
     def unpack(self, entries: Mapping[str, RowValues], b: Builder, rows: Sequence[int]) -> Unpacking:
-        """For the tensor cores. `entries` has each table's for this group."""
+        """Prepare to decode a group for the tensor cores. `entries` holds its entry from each table."""
 
     @abstractmethod
     def value(self, code: Value, entries: Mapping[str, Value]) -> Value:
-        """For CUDA cores: the f32 weight that a code stands for, but for `final_scale`."""
+        """Decode one code to an f32 weight for CUDA cores. `final_scale` is not applied."""
 
     def final_scale(self, buffers: Mapping[str, Pointer], on_tensor_cores: bool) -> Value | float:
         """What every product of one matrix is multiplied by in the end."""
@@ -129,7 +129,7 @@ class PackedRows(WeightOperand):
         return {m.name: self.side.of(m).declare(b, matrices, n, read_early) for m, n in rows.items()}
 
     def own(self, buffers: Mapping[str, T]) -> dict[str, T]:
-        """Those of a kernel's buffers that are this side's."""
+        """Pick this side's buffers out of a kernel's, under their plain names."""
         return {name: buffers[self.side.named(name)] for name in self.names}
 
     def rules(self, c: GemmConfig) -> Rules:
@@ -152,7 +152,10 @@ class PackedRows(WeightOperand):
         return math.lcm(self.bits, 8 * CHUNK_BYTES) // self.bits
 
     def field(self, index: int, word_of: Callable[[int], Value]) -> tuple[Value, int]:
-        """A word that has this field of each element, and at which bit. `word_of` takes a chunk's number."""
+        """Give a word that holds field `index` of each element, and the bit at which it starts.
+
+        `word_of` gives the lane's word of a chunk, by the chunk's number.
+        """
         chunk, at = divmod(index * self.bits, self.mma_bits)
         if (left := self.mma_bits - at) >= self.bits:
             return word_of(chunk), at
@@ -198,11 +201,11 @@ class PackedDecoder(WeightDecoder):
 
     @abstractmethod
     def read_words(self, byte: int) -> Fragments:
-        """32 bytes of each row of the k-tile. If only 16 are left, both halves are those."""
+        """Read 32 bytes of each row of the k-tile. If only 16 are left, both halves hold those."""
 
     @abstractmethod
     def find_entries(self, table: str, k: int) -> Entries:
-        """For each of the lane's rows."""
+        """Point at a table's entry for column `k` in each of the lane's rows."""
 
     def words(self, byte: int) -> Fragments:
         if byte not in self._words:
@@ -246,7 +249,7 @@ class PackedDecoder(WeightDecoder):
 
 
 class TileDecoder(PackedDecoder):
-    """For the tiled loops. Entries that are the same all along k come straight from global memory.
+    """The decoder of the tiled loops. Entries that are constant along k come from global memory.
 
     With two sides, each 16 rows are eight of the first and eight of the second. Each eight come in the order
     0, 4, 1, 5 and so on, so that transposing them leaves lane j with the rows j and 4 + j of both.
@@ -280,7 +283,7 @@ class TileDecoder(PackedDecoder):
         return row if self._span == 1 else row % 2 * 4 + row // 2
 
     def _locate(self, row: int) -> tuple[int, int]:
-        """Which side one of the lane's rows is in, and how far from its first row there."""
+        """Find which side one of the lane's rows is in, and its offset from the lane's first row there."""
         return row // 8 % self._span, row // (8 * self._span) * 8
 
     def peek(self, stage: Index) -> Fragments:

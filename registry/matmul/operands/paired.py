@@ -27,7 +27,7 @@ _LDMATRIX_CYCLES = 100
 @dataclass(frozen=True)
 class Paired(WeightOperand):
     each: PackedRows
-    """What either side is like."""
+    """The operand that describes both the gate and the up."""
     halves: bool = False
     """Whether the two lie in one array of twice the rows."""
 
@@ -91,7 +91,7 @@ class Paired(WeightOperand):
         return TileDecoder(b, self.sides, stages, tile)
 
     def by_rows_of_x(self, acc: RegisterTile) -> RegisterTile:
-        """The decoder has ordered each eight rows so that a lane gets both sides of the outputs it needs."""
+        """Transpose so that a lane holds both the gate and the up of its outputs: see `TileDecoder`."""
         blocks = acc.transposed().blocks
         return RegisterTile(
             {

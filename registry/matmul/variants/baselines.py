@@ -13,7 +13,7 @@ from ptxgen.registry.common.sizes import cdiv, round_up
 from ptxgen.variant import Family
 
 _LINE = 32
-"""The floats of a cache line, which are the outputs of a CTA of `coalesced`."""
+"""The floats in a cache line. A CTA of `coalesced` computes this many outputs."""
 _THREADS = 512
 _NAIVE_THREADS = 256
 _LOADS_IN_FLIGHT = 8

@@ -20,7 +20,7 @@ P = TypeVar("P", bound=FrontEnd)
 
 
 def matmul_family(parameters: type[P], *, counts_flops: bool = True, is_tunable: bool = True) -> Family[P]:
-    """Where memory sets the speed, `bench` should not count FLOPs."""
+    """Make the family of a front end. Where memory sets the speed, `bench` should not count FLOPs."""
     return Family(
         parameters,
         lambda b, p: matmul(b, p.matmul),
@@ -42,7 +42,7 @@ def is_auto(given: object) -> bool:
 
 
 def config_option(example: str) -> GemmConfig | None:
-    """A dataclass field for a kernel's configuration."""
+    """Declare a kernel's parameter `config`."""
 
     def parse(given: Any) -> GemmConfig | None:
         return None if is_auto(given) else GemmConfig.parse(given)

@@ -41,7 +41,7 @@ def _parse_result(given: object) -> DType | None:
 
 @dataclass(frozen=True)
 class Gemm:
-    m: int = count(128, "the most rows of a and c; any fewer will do at run time")
+    m: int = count(128, "the max rows of a and c; any fewer will do at run time")
     n: int = count(256, "columns of b and c")
     k: int = count(256, "columns of a, rows of b")
     dtype: DType = element_type(f32, "the type of a and b", OPERAND_TYPES)
@@ -51,7 +51,7 @@ class Gemm:
     transpose_a: bool = flag(False, "a is stored as [k, m]")
     transpose_b: bool = flag(False, "b is stored as [n, k], like a linear layer's weights")
     tf32: bool = flag(False, "narrow f32 operands to tf32, for the tensor cores")
-    batch: int = count(0, "the most matrices along a leading axis of a, b and c; 0 for no such axis", 0)
+    batch: int = count(0, "the max matrices along a leading axis of a, b and c; 0 for no such axis", 0)
     groups: int = count(
         0, "b has this many matrices; rows offsets[g] to offsets[g+1] meet b[g]", 0, MAX_MATRICES
     )
@@ -84,7 +84,7 @@ class Gemm:
 
     @property
     def fused(self) -> ep.Epilogue:
-        """The epilogue, with a lone `y` named as a GEMM's result is."""
+        """The epilogue. If its only output is `y`, that is renamed `c`."""
         fused = self.epilogue.renamed(y="c") if self.epilogue.outputs == ("y",) else self.epilogue
         # Stating an 8-bit type makes the reference round to it.
         tensors = [name for name, output in fused.graph.outputs.items() if not output.reduction]

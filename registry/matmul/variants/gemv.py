@@ -27,7 +27,7 @@ from ptxgen.variant import Variant
 
 MAX_ROWS = MAX_GRID[1] * blocks.MAX_ROWS
 ARITHMETIC: tuple[Arithmetic, ...] = ("fastest", "f16", "f32")
-"""Those that users may choose. The presets that round x to int8 have "dp4a"."""
+"""The kinds of arithmetic that users may choose. Only the presets that round x to int8 have "dp4a"."""
 
 
 def fused_gate_option() -> bool:
@@ -38,7 +38,7 @@ def fused_gate_option() -> bool:
 def block_weights(
     format: WeightFormat, n: int, k: int, epilogue: ep.Epilogue, fused_gate: bool
 ) -> BlockWeights:
-    """Those that make `n` outputs."""
+    """Describe the weights that give `n` outputs. A gated epilogue needs two rows for each."""
     format.for_rows_of(k)
     if fused_gate and epilogue.span == 1:
         raise UsageError("fused_gate has no effect without a gated epilogue, such as swiglu.")
@@ -50,7 +50,7 @@ def block_weights(
 class Gemv:
     k: int = count(4096, "the length of x, and of each row of weights", at_most=2**24)
     n: int = count(4096, "the rows of weights, and the length of y", at_most=2**29)
-    m: int = count(1, "the most rows of x; the weights are read once for each 16", at_most=MAX_ROWS)
+    m: int = count(1, "the max rows of x; the weights are read once for each 16", at_most=MAX_ROWS)
     format: WeightFormat = format_option("q4_k")
     dtype: DType = element_type(f32, "the type of x and y")
     epilogue: ep.Epilogue = ep.option()
@@ -78,7 +78,7 @@ class Gemv:
     exact_warps: bool = False
     x_in_shared: Literal["any", "whole", "chunks"] = "any"
     spread: bool = True
-    """These three are `GemvOptions`."""
+    """`GemvOptions` describes this field and the two before it."""
 
     def __post_init__(self) -> None:
         self._projections()
@@ -127,7 +127,7 @@ class Gemv:
         ]
 
     def _named(self, name: str, format: WeightFormat, n: int) -> Projection:
-        """One of several: y becomes q, w becomes w_q, bias becomes bias_q, and so on."""
+        """Make one of several projections, in which y becomes q, w becomes w_q, bias bias_q, and so on."""
         format.for_rows_of(self.k)
         names = {other: f"{other}_{name}" for other in (*self.epilogue.inputs, *self.epilogue.outputs)}
         w = BlockWeights(n, self.k, format, (f"w_{name}",))
@@ -186,7 +186,7 @@ def _option(name: str, like: str, **changes: Any) -> Option:
 
 
 def _sized_by(variant: Variant, options: list[str | Option], **preset: Any) -> Variant:
-    """With `options` in place of k and n, which `preset` works out from them."""
+    """Give a variant `options` in place of k and n, which `preset` works out from them."""
     return replace(variant, takes=[*options, *variant.takes[2:]], preset={**variant.preset, **preset})
 
 

@@ -66,7 +66,7 @@ def _parse_config(given: object) -> MixedConfig | None:
 
 @dataclass(frozen=True)
 class MixedGemm:
-    m: int = count(128, "the most rows of x and y; any fewer will do at run time")
+    m: int = count(128, "the max rows of x and y; any fewer will do at run time")
     layer: Layer = parsed(Layer(group=128), "such as n=4096,k=4096,weights=int4,group=128", Layer.parse)
     computation: Computation = parsed(
         Computation(), "such as form=indexed,batch_invariant", Computation.parse

@@ -31,7 +31,7 @@ from ptxgen.variant import Family, Variant
 
 @dataclass(frozen=True)
 class QuantizedGemm:
-    m: int = count(128, "the most rows of x and y; any fewer will do at run time", at_most=MAX_ROWS)
+    m: int = count(128, "the max rows of x and y; any fewer will do at run time", at_most=MAX_ROWS)
     n: int = count(4096, "the rows of weights, and the columns of y", at_most=2**22)
     k: int = count(4096, "the columns of x, and the weights in each row", at_most=2**22)
     format: WeightFormat = format_option("q4_k")
@@ -76,7 +76,7 @@ class QuantizedGemm:
 
 
 class MultipliedOut(Q4_K):
-    """Scales and offsets are f32, since offsets rounded to f16 are too coarse for real outliers."""
+    """Q4_K with each group's scale and offset multiplied out, in f32: f16 is too coarse for outliers."""
 
     layout = np.dtype([("factors", "<f4", (8, 2)), ("qs", "u1", 128)])
     has_wide_scales = False
@@ -91,7 +91,7 @@ class MultipliedOut(Q4_K):
 
 
 def prepare(p: QuantizedGemm, w: Array) -> Array:
-    """From rows of Q4_K as GGUF stores them to either repacked layout, which decodes to the same weights."""
+    """Repack rows of Q4_K from GGUF's layout into the variant's own, which decodes to the same weights."""
     shape = FORMATS["q4_k"].shape(p.n, p.k)
     if not isinstance(w, np.ndarray) or w.dtype != np.uint8 or w.shape != shape:
         given = f"{w.dtype}{list(w.shape)}" if isinstance(w, np.ndarray) else type(w).__name__

@@ -13,7 +13,7 @@ from ptxgen.registry.matmul.operands.base import WarpTile
 from ptxgen.registry.matmul.scheduler import Work
 
 _BATCH = 4
-"""The MMAs whose weights are decoded together, while those of the batch before are multiplied."""
+"""The weights of this many MMAs are decoded together, while the batch before is multiplied."""
 
 
 class DecodedProduct(TileProduct):
@@ -98,7 +98,7 @@ class DecodedProduct(TileProduct):
             self._leave_stage()
 
     def _multiply_by_warps(self, work: Work, accumulators: Accumulators) -> None:
-        """With `mma.sync`, for which each warp reads all of x.
+        """Multiply with `mma.sync`, for which each warp reads all of x.
 
         A warpgroup starts a `wgmma` on registers only every 60 cycles, however few rows of x it takes.
         """

@@ -19,7 +19,7 @@ from ptxgen.registry.matmul.stages import TablePlane, Tiles
 
 
 class _GroupScales:
-    """Those of a lane's few rows of x, from global memory a k-tile ahead. TMA is slow on such short rows."""
+    """The group scales of a lane's rows of x, loaded a k-tile ahead. TMA is slow on such short rows."""
 
     def __init__(
         self, p: Matmul, inputs: Inputs, work: Work, own: Value, rows: list[int], tile_k: int
@@ -86,7 +86,7 @@ class DirectProduct(TileProduct):
         return left.descriptor(self.first), right.descriptor()
 
     def _multiply_slabs(self, work: Work) -> RegisterTile:
-        """FP8 from shared memory, promoted at each k-tile. A slab at a time leaves room for a large tile."""
+        """Multiply FP8, and promote after each k-tile. One slab of the tile at a time saves registers."""
         b, c, slot, stages, (tops, width) = self.b, self.config, self.slot, self.stages, self.shape
         room = 2 * max(192 - c.accumulators, 8)
         columns = max(n for n in range(8, min(width, room) + 1, 8) if width % n == 0)
@@ -107,7 +107,7 @@ class DirectProduct(TileProduct):
                 if (top, left) == slabs[0]:
                     if w_scales := self._w_scales(k_tile, range(0, width, alike)):
                         self.finish_reads()
-                    # The fence waits for any load before it, so the next scales set out only now.
+                    # The fence waits for any load before it, so the next scales are loaded only now.
                     scales = x_scales.take(k_tile)
                 wgmma.wait(b)
                 if (top, left) == slabs[-1]:
@@ -139,7 +139,7 @@ class DirectProduct(TileProduct):
 def scaled_at_the_end(
     p: Matmul, inputs: Inputs, work: Work, own_row: Callable[[], Value], acc: RegisterTile
 ) -> RegisterTile:
-    """Apply the scales that are the same all along k. Here the weights' rows are the columns."""
+    """Apply the scales that are constant along k. The weights' rows are the accumulators' columns here."""
     b, w = inputs.rows.b, p.w
     if w.is_direct:
         return acc

@@ -1,4 +1,4 @@
-"""The warps' roles, and the consumers' way from tile to tile."""
+"""The kernel's outline: which warps produce and which consume, and the consumers' loop over tiles."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,7 @@ from ptxgen.registry.matmul.split_k import Partials
 from ptxgen.registry.matmul.stages import BARRIER_BYTES
 
 _REGISTERS = {False: (40, 232), True: (56, 224)}
-"""Of a producer's thread and of a consumer's, by whether the producers make copies of their own."""
+"""The `setmaxnreg` counts of producers and consumers, by whether the producers also copy without TMA."""
 
 
 def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
@@ -90,7 +90,7 @@ class WarpSpecialised(TiledLoop):
         self.output.finish()
 
     def _tile(self, work: Work, warp: Value, first: Index) -> None:
-        """With the least height that holds the tile's rows."""
+        """Multiply and write a tile. Under `trim`, branch to the narrowest main loop that holds its rows."""
         c, kind = self.config, DirectProduct if self.p.is_direct(self.config) else DecodedProduct
         steps = minimum(work.row_end - work.row - 1, c.tile_m - 1) // c.heights.step if c.trim else None
         for index, height in enumerate(c.heights):
@@ -99,7 +99,7 @@ class WarpSpecialised(TiledLoop):
                 self._multiply_and_write(work, warp, tile)
 
     def _multiply_and_write(self, work: Work, warp: Value, tile: TileProduct) -> None:
-        """The epilogue's inputs set out early."""
+        """Start the loads of the epilogue's inputs, run the main loop, and then the epilogue."""
         c = self.config
         own = warp % 4 * 16 + tile.first
         corners = RegisterTile.of(*tile.shape, lambda *_: ()).blocks

@@ -11,7 +11,7 @@ from ptxgen.registry.matmul.stages import Stages, Tiles
 from ptxgen.targets import Target
 
 SLAB = 128
-"""The most rows of x that decoded weights meet between two promotions."""
+"""The max rows of x that decoded weights meet between two promotions."""
 
 
 def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
@@ -64,13 +64,16 @@ def tile_rules(stages: Stages) -> Rules:
 
 
 def is_in_slabs(p: Matmul, c: GemmConfig) -> bool:
-    """Whether decoded weights meet the tile's rows in two turns, which leaves registers for promotion."""
+    """Whether the tile's rows of x are multiplied in two slabs, which leaves registers for promotion."""
     is_wide = c.engine == "wgmma" and c.swap and c.tile_m > SLAB and not c.pingpong
     return is_wide and p.promotes and not p.is_direct(c) and not p.w.has_shifts
 
 
 def takes_codes_directly(p: Matmul, c: GemmConfig) -> bool:
-    """FP8 needs no decoding, if a k-tile has one scale for each row of x and one for 32 rows of weights."""
+    """Whether `wgmma` can read FP8 weights straight from shared memory.
+
+    A k-tile must have only one scale for each row of x, and one for each 32 rows of weights.
+    """
     w = p.w
     if not (isinstance(w, PackedRows) and p.x.is_fp8 and w.fields == 1 and not w.has_zero_points):
         return False

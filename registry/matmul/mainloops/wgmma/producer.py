@@ -16,17 +16,19 @@ from ptxgen.registry.matmul.scheduler import Work
 from ptxgen.registry.matmul.stages import Plane, Stages
 
 _PREFETCH_BYTES = 96_000
-"""What an SM brings into L2 while it waits for earlier kernels."""
+"""How many bytes an SM prefetches to L2 while it waits for earlier kernels."""
 _WARP_COPIES = 8192
-"""The most bytes of a stage that one warp copies by itself."""
+"""One warp is enough to copy a stage of up to this many bytes."""
 
 
 class Roles(NamedTuple):
+    """How the producer's `threads` are used."""
+
     threads: int
     copiers: int
-    """How many fill a stage's planes that do not come by TMA."""
+    """How many threads together fill those planes of a stage that do not come by TMA."""
     rotation: int = 1
-    """How many such sets of threads, the last ones, take the k-tiles in rotation."""
+    """How many such sets of threads take the k-tiles round-robin. They are the CTA's last threads."""
 
     @staticmethod
     def of(stages: Stages, c: GemmConfig) -> "Roles":
@@ -43,7 +45,7 @@ class Roles(NamedTuple):
 
 class Producer:
     def __init__(self, loop: TiledLoop, roles: Roles) -> None:
-        """This declares the tensor maps."""
+        """Declare the tensor maps, and sort the planes by whether TMA or the threads fill them."""
         self.b, self.p, self.config, self.roles = loop.b, loop.p, loop.config, roles
         self.schedule, self.stages = loop.schedule, loop.stages
         planes = self.stages.planes
@@ -53,7 +55,7 @@ class Producer:
         self.copied = [plane for plane in in_ring if not plane.takes_tma]
 
     def declare_rings(self) -> None:
-        """x has one of its own if it comes in parts."""
+        """Declare the ring of stages. If x takes several stages for a k-tile, it gets a ring of its own."""
         b, c, x, copiers = self.b, self.config, self.stages.x, self.roles.copiers
         consumers, producers = c.math_threads // 32, bool(self.loaded) + 2 * copiers * bool(self.copied)
         self.ring = Ring.declare(b, "ring", c.stages, consumers=consumers * c.cluster, producers=producers)
@@ -63,7 +65,7 @@ class Producer:
             self.x_ring = Ring.declare(b, "x_ring", stages, consumers=consumers, producers=producers)
 
     def slots(self) -> tuple[Slot, Slot]:
-        """A new position in the ring, and in x's, which may be the same."""
+        """Make a position in the weights' ring, and one in x's. With a single ring they are one object."""
         slot = self.ring.slot()
         return slot, slot if self.x_ring is self.ring else self.x_ring.slot()
 
@@ -73,7 +75,7 @@ class Producer:
                 tensor_map.prefetch()
 
     def prefetch_weights(self, is_first_warp: Value) -> None:
-        """Earlier kernels may yet be writing the weights, so the first of them come only as far as L2."""
+        """Prefetch the first weights to L2, which is safe even while earlier kernels are writing them."""
         b, planes = self.b, [plane for plane in self.stages.w if plane.takes_tma]
         count = _PREFETCH_BYTES // (self.config.blocks * sum(plane.stage_bytes for plane in self.stages.w))
         if not (planes and count and self.p.rows.settled):
@@ -90,7 +92,7 @@ class Producer:
                 leave(b.value(1, pred))
 
     def run(self, is_first_warp: Value, works: Callable[[], Iterator[Work]]) -> None:
-        """All the producer warps call this."""
+        """Run the producer's side of the pipeline. All the producer warps call this."""
         b, (threads, copiers, rotation) = self.b, self.roles
         copier = b.thread.x - (b.threads - copiers * rotation)
         if not self.stages.takes_tma and copiers == threads:
@@ -112,7 +114,7 @@ class Producer:
     def _produce(
         self, works: Iterator[Work], loaded: list[Plane], copied: list[Plane], thread: Value | None = None
     ) -> None:
-        """One thread does this for the planes that come by TMA, and each `thread` for those that do not."""
+        """Fill the ring. One thread issues TMA for the `loaded` planes, and all copy the others."""
         b, x, leads = self.b, self.stages.x, None if thread is None else thread == 0
         b.comment("Producer: keep the ring full")
         slot, x_slot = self.slots()
@@ -146,7 +148,11 @@ class Producer:
                 slot.advance()
 
     def _convert(self, works: Iterator[Work], warp: Value) -> None:
-        """The slot is always at this warp's next k-tile, which is `ahead` of the next work's first."""
+        """Convert x for one k-tile in every `rotation`.
+
+        The slot always points at this warp's next k-tile, which is `ahead` k-tiles past the next work's
+        first.
+        """
         b, slot, rotation = self.b, self.ring.slot(), self.roles.rotation
         b.comment("Converters: each warp fills x for one k-tile in a few")
         for plane in self.copied:

@@ -1,4 +1,4 @@
-"""What every way of multiplying a tile has: its shape, and the consumers' end of the rings."""
+"""What `direct.py` and `decoded.py` share: a tile's shape, and the consumers' side of the rings."""
 
 from abc import ABC, abstractmethod
 
@@ -19,7 +19,7 @@ class TileProduct(ABC):
         self.ring, self.x_ring, self._copied = producer.ring, producer.x_ring, producer.copied
         (self.slot, self.x_slot), self.first, c = slots, first, producer.config
         self.shape = range(0, c.accumulators * WARPGROUP // c.sides[1], 64), width
-        """Of a warp's accumulators, as `wgmma` sees them: 16 rows of each 64."""
+        """A warp's accumulators as `wgmma` sees them: the first row of each 64, and the width."""
 
     def wgmma_atom(self, width: int) -> Atom:
         p, bits = self.p, self.p.warp_atom(self.b.target).bits
@@ -29,7 +29,7 @@ class TileProduct(ABC):
     def multiply(self, work: Work) -> RegisterTile: ...
 
     def wait_full(self) -> None:
-        """`wgmma` reads through the async proxy, which needs a fence to see the threads' own copies."""
+        """Wait for a stage. `wgmma` reads by the async proxy, so it needs a fence to see threads' copies."""
         self.slot.wait_full()
         if any(isinstance(plane, TilePlane) for plane in self._copied):
             tma.publish_writes(self.b)
@@ -39,7 +39,7 @@ class TileProduct(ABC):
         self.b.sync_warp()
 
     def release(self, ring: Ring, stage: Value, where: Value | None = None) -> None:
-        """Any CTA of the cluster may be the next to copy into this stage, so a lane tells each."""
+        """Hand a stage back. Any CTA of the cluster may multicast into it next, so a lane tells each."""
         lane, cluster = self.b.lane, self.config.cluster
         tells = lane < cluster if cluster > 1 else lane == 0
         tells = tells if where is None else tells & where
@@ -49,5 +49,8 @@ class TileProduct(ABC):
             ring.empty[stage].arrive(tells)
 
     def never(self, work: Work, k_tile: Value) -> Value:
-        """False, but not to ptxas. Given a constant, it gives each slab registers of its own, and spills."""
+        """Make a predicate that is always false, which ptxas cannot prove.
+
+        Given a constant for `wgmma`'s scale-d, ptxas gives each slab registers of its own, and spills.
+        """
         return k_tile == work.end_k_tile + 1
