@@ -20,14 +20,14 @@ def requests(sizes):
 def test_both_succeed_and_the_folder_is_one_of_theirs(other, tmp_path, monkeypatch):
     ptxgen.export(requests((1, 2, 3)), tmp_path)
     module, both_have_looked = import_module("ptxgen.registry.export.folder"), threading.Barrier(2)
-    apply = module._apply
+    apply = module.apply_changes
 
     def apply_at_the_worst_time(changes):
         with suppress(threading.BrokenBarrierError):
             both_have_looked.wait(timeout=0.5)
         apply(changes)
 
-    monkeypatch.setattr(module, "_apply", apply_at_the_worst_time)
+    monkeypatch.setattr(module, "apply_changes", apply_at_the_worst_time)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(ptxgen.export, [requests((4, 5)), requests(other)], [tmp_path] * 2))
     listed = ptxgen.read_export(tmp_path)
