@@ -51,7 +51,7 @@ golden-diff: $(VENV)/.installed
 	@$(BIN)/python -m tests.golden_diff $(AGAINST) $(ONLY)
 
 ## Run every variant under NVIDIA's compute-sanitizer. It needs a GPU and the CUDA toolkit.
-## racecheck is spared the GEMVs whose ring wraps, where it raises a false alarm: docs/reference/limits.md.
+## racecheck is spared the GEMVs whose ring wraps, where it raises a false alarm: docs/design/testing.md.
 SANITIZERS ?= memcheck synccheck racecheck
 SANITIZED := test_gemm test_quantized test_mixed_small_m test_gemv
 sanitize: $(VENV)/.installed-test

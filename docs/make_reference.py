@@ -9,16 +9,17 @@ from ptxgen.cli.families import PLUGINS, listings
 
 PAGE = Path(__file__).parent / "reference" / "kernels.md"
 GUIDES = {
-    "QuantizedGemv": "gemv.md",
-    "Gemm": "gemm.md",
-    "QuantizedGemm": "qgemm.md",
-    "MixedGemm": "mixed.md",
-    "ExpertGemm": "moe.md",
+    "QuantizedGemv": "matmul.md#quantizedgemv",
+    "Gemm": "matmul.md#opsgemm",
+    "QuantizedGemm": "matmul.md#quantizedgemm",
+    "MixedGemm": "matmul.md#mixedgemm",
+    "ExpertMatmul": "moe.md",
     "FlashAttention": "attention.md",
     "RmsNorm": "ops.md",
-    "BatchedRope": "ops.md",
+    "BatchedRope": "ops.md#rope",
+    "GatedDeltaRule": "linear-attention.md",
     "Elementwise": "epilogues.md",
-    "Dequant": "gemv.md#formats",
+    "Dequant": "weights.md#gguf-formats",
     "Sample": "ops.md#sampling",
 }
 INTRODUCTION = """# Kernel reference
@@ -27,11 +28,11 @@ INTRODUCTION = """# Kernel reference
 
 Every kernel, with its parameters and buffers at their defaults. `ptxgen show KERNEL` explains each
 parameter, and gives the buffers' shapes, the launches and the error limits. General kernels are in bold,
-each above its presets.
+each above its presets. An empty schedule is the same as the one above it.
 """
 
 
-def row(variant: ptxgen.Variant, is_general: bool) -> str:
+def row(variant: ptxgen.Variant, is_general: bool, schedule_above: str) -> str:
     kernel = ptxgen.build(variant, target="sm_90a")
     parameters = (f"`{name}={_plain(value)}`" for name, value in kernel.parameters.items())
     buffers = [argument for argument in kernel.manifest["arguments"] if argument["kind"] == "buffer"]
@@ -40,7 +41,8 @@ def row(variant: ptxgen.Variant, is_general: bool) -> str:
     name = f"[{variant.name}]({GUIDES[variant.name]})" if variant.name in GUIDES else variant.name
     name = f"**{name}**" if is_general else name
     cells = name, f"`{variant.maths}`", " ".join(parameters), f"{inputs} → {outputs}"
-    return "| " + " | ".join(cell.replace("|", "\\|") for cell in (*cells, variant.schedule)) + " |"
+    schedule = variant.schedule if is_general or variant.schedule != schedule_above else ""
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in (*cells, schedule)) + " |"
 
 
 def _plain(value: object) -> str:
@@ -56,7 +58,11 @@ def page() -> str:
             "| kernel | works out | parameters | buffers | schedule |",
             "|---" * 5 + "|",
         ]
-        lines += [*(row(listing.variant, listing.role == "general") for listing in members), ""]
+        schedule_above = ""
+        for listing in members:
+            lines.append(row(listing.variant, listing.role == "general", schedule_above))
+            schedule_above = listing.variant.schedule
+        lines.append("")
     return "\n".join(lines)
 
 

@@ -1,111 +1,189 @@
-"""Every example of the manual runs: page by page, from the top, in a folder of its own.
+"""Every example of the manual runs.
 
-That folder has a tiny `model.gguf`, and the page's first YAML block as `kernels.yaml`. A Python example that
-starts with `# This needs a GPU.` runs only on one. Of the shell examples, the `ptxgen` commands run here, and
-other tests run the C example, `torchrun` and the installation.
+A page's Python examples and `ptxgen` commands run here, from the top, in a process and a folder of their own.
+That folder has a tiny `model.gguf`, and the page's YAML block as `kernels.yaml`. A Python example that starts
+with `# This needs a GPU.` runs only on one. `RUN_ELSEWHERE` names the test of every other example.
 """
 
 import importlib.util
+import json
 import os
 import re
 import shlex
 import shutil
 import subprocess
 import sys
-from pathlib import Path
+import tomllib
 
 import pytest
+from packaging.requirements import Requirement
 
+import ptxgen
 from benchmarks.gguf_writer import write_gguf
 from docs import make_chart, make_reference
-from ptxgen.registry.tuning.winners import SHIPPED
 from tests.unit.llm.models import random_model
+from tests.unit.manual import PAGES, ROOT, blocks, commands
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-NEED_A_GPU = ("bench", "tune")
+# By the start of a command, or by a block's page and language. No test installs vLLM.
+RUN_ELSEWHERE = {
+    "make ": "unit/test_docs.py::test_the_make_targets_exist",
+    "make demo": "unit/test_docs.py::test_make_demo",
+    "pip install .": "test_install.py::test_an_installed_ptxgen_verifies_a_kernel",
+    "pip install '.[": "unit/test_docs.py::test_the_extras_exist_and_allow_the_pinned_versions",
+    "vllm serve model.gguf": "gpu/test_vllm.py::test_smollm2",
+    "vllm serve my-gptq-model --quantization ptxgen": "gpu/test_vllm.py::test_a_random_moe_checkpoint",
+    "torchrun ": "unit/pytorch/test_pytorch.py::test_the_tensor_parallel_example",
+    "cc ": "c/test_manual.py::test_the_commands_build_the_examples",
+    "build/example": "c/test_manual.py::test_the_commands_build_the_examples",
+    "model/generate ": "c/test_manual.py::test_the_commands_build_the_examples",
+    "c.md c": "c/test_manual.py::test_the_gemm_example_multiplies",
+    "files.md json": "unit/test_docs.py::test_the_manifest_example_is_a_real_one",
+    "plugins.md toml": "unit/cli/test_plugins.py::test_the_manual_shows_the_example",
+    "plugins.md console": "unit/cli/test_plugins.py::test_the_manuals_commands_serve_the_example",
+}
 
-
-def blocks(page, language):
-    return list(
-        re.finditer(rf"^```{language}\n(.*?)^```$", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
-    )
+# This takes the line of a page's title. Without a GPU, `bench` and `tune` get as far as asking for one.
+RUNNER = """
+def ptxgen_command(arguments):
+    from click.testing import CliRunner
+    from ptxgen.cli import main
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    if arguments[0] in ("bench", "tune") and {device!r} == "sim":
+        assert result.exit_code == 2 and "NVIDIA driver" in result.stderr, result.output
+    else:
+        assert result.exit_code == 0, result.output
+"""
 
 
 def script_of(page, device):
     """The examples alone, each on the lines that it has in the page."""
     script = ""
-    for block in blocks(page, "python"):
-        if device == "sim" and block[1].startswith("# This needs a GPU."):
+    for block in blocks(page, "python|sh"):
+        code = block["code"]
+        if block["language"] == "sh":
+            lines = (shlex.split(line, comments=True) for line in code.splitlines())
+            code = "".join(
+                f"ptxgen_command({words[1:]})\n" if words[0] == "ptxgen" else "\n" for words in lines
+            )
+        elif device == "sim" and code.startswith("# This needs a GPU."):
             continue
-        script += "\n" * (block.string.count("\n", 0, block.start(1)) - script.count("\n")) + block[1]
-    return script
+        script += "\n" * (block.string.count("\n", 0, block.start("code")) - script.count("\n")) + code
+    return f"exec({RUNNER.format(device=device)!r}){script}" if script.strip() else ""
 
 
-def commands_of(page):
-    lines = (line for block in blocks(page, "sh") for line in block[1].splitlines())
-    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("ptxgen ")]
+def packages_of(page):
+    return set(re.findall(r"(?m)^import (torch|transformers)$", script_of(page, "cuda")))
 
 
-def each_page(has_examples, slow=()):
-    pages = [
-        pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.name in slow))
-        for page in filter(has_examples, PAGES)
-    ]
-    return pytest.mark.parametrize("page", pages)
+def each_page(pages, marks=lambda page: ()):
+    cases = [pytest.param(page, id=page.relative_to(ROOT).as_posix(), marks=marks(page)) for page in pages]
+    return pytest.mark.parametrize("page", cases)
 
 
-@pytest.fixture
-def run(page, tmp_path):
-    """Each example has a process of its own, because some register kernels and formats."""
-    specs = [block[1] for block in blocks(page, "yaml")]
-    (tmp_path / "kernels.yaml").write_text(specs[0] if specs else "kernels: [Gemm]", "utf-8")
-    model = random_model(context=1024)
-    write_gguf(tmp_path / "model.gguf", model.metadata, model.tensors)
-    shutil.copy(SHIPPED, tmp_path)
-    shutil.copytree(ROOT / "examples", tmp_path / "examples")
-
-    def python(device, *arguments):
-        hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "sim" else {}
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        environment = os.environ | {"PYTHONPATH": path, "XDG_CACHE_HOME": str(tmp_path)} | hidden
-        command = [sys.executable, *arguments]
-        return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, errors="replace")
-
-    return python
-
-
-@each_page(lambda page: blocks(page, "python"))
-def test_the_examples_run(page, device, run, tmp_path):
-    source = script_of(page, device)
-    for package in ("torch", "transformers"):
-        if f"import {package}" in source and not importlib.util.find_spec(package):
+@each_page(
+    [page for page in PAGES if script_of(page, "cuda")],
+    lambda page: [pytest.mark.torch] * bool(packages_of(page)),
+)
+def test_the_examples_run(page, device, tmp_path):
+    """The process is new because some examples register kernels and formats."""
+    for package in packages_of(page):
+        if not importlib.util.find_spec(package):
             pytest.skip(f"{package} is not installed")
+    source = script_of(page, device)
+    for spec in blocks(page, "yaml"):
+        (tmp_path / "kernels.yaml").write_text(spec["code"], "utf-8")
+    if "model.gguf" in source:
+        model = random_model(context=1024)
+        write_gguf(tmp_path / "model.gguf", model.metadata, model.tensors)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     (script := tmp_path / f"{page.stem}_md.py").write_text(source, "utf-8")
-    done = run(device, script)
+
+    hidden = {"CUDA_VISIBLE_DEVICES": ""} if device == "sim" else {}
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path, "XDG_CACHE_HOME": str(tmp_path)} | hidden
+    done = subprocess.run(
+        [sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, errors="replace"
+    )
     assert done.returncode == 0, done.stderr
 
 
-@each_page(commands_of, slow=["generate.md"])
-def test_the_commands_run(page, run):
-    """Those that time kernels get as far as asking for a GPU."""
-    for arguments in commands_of(page):
-        done = run("sim", "-m", "ptxgen.cli", *arguments)
-        if arguments[0] in NEED_A_GPU:
-            assert done.returncode == 2 and "NVIDIA driver" in done.stderr, (arguments, done.stderr)
-        else:
-            assert done.returncode == 0, (arguments, done.stderr)
+@each_page(PAGES)
+def test_every_example_has_a_test(page):
+    """A block of `text` is a diagram."""
+    others = [shlex.join(words) for words in commands(page) if words[0] != "ptxgen"]
+    others += [f"{page.name} {block['language']}" for block in blocks(page, r"(?!(python|sh|yaml|text)$)\w*")]
+    assert [example for example in others if not example.startswith(tuple(RUN_ELSEWHERE))] == []
+    assert len(blocks(page, "yaml")) == (
+        "kernels.yaml" in script_of(page, "cuda").replace("/kernels.yaml", "")
+    )
 
 
-@each_page(bool)
-def test_the_links_lead_somewhere(page):
+def test_the_tests_of_the_other_examples_exist():
+    for file, _, name in (test.partition("::") for test in RUN_ELSEWHERE.values()):
+        assert f"def {name}(" in (ROOT / "tests" / file).read_text("utf-8"), name
+
+
+def test_the_make_targets_exist():
+    """CI itself runs those that run the tests."""
+    named = {
+        target
+        for page in PAGES
+        for target in re.findall(r"(?m)(?:^|`)make ([\w-]+)(?=`| +#| [A-Z])", page.read_text("utf-8"))
+    }
+    assert (
+        {"demo", "test"}
+        <= named
+        <= set(re.findall(r"(?m)^([\w-]+):", (ROOT / "Makefile").read_text("utf-8")))
+    )
+
+
+@pytest.mark.slow
+def test_make_demo(tmp_path):
+    """It runs with this checkout in place of the one that it would install."""
+    (command := tmp_path / "ptxgen").write_text(f'#!/bin/sh\nexec "{sys.executable}" -m ptxgen.cli "$@"\n')
+    command.chmod(0o755)
+    make = ["make", "-f", ROOT / "Makefile", "demo", "VENV=.venv", "BIN=.", "--assume-old=.venv/.installed"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(make, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert ".target sm_80" in done.stdout and "\nok " in done.stdout
+
+
+def test_the_extras_exist_and_allow_the_pinned_versions():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    assert set(re.findall(r"the `(\w+)` extra", text)) <= set(extras)
+    for extra, package, version in re.findall(r"pip install '\.\[(\w+)\]'(?: (\S+)==(\S+))?", text):
+        allowed = {each.name: each.specifier for each in map(Requirement, extras[extra])}
+        assert not package or version in allowed[package]
+
+
+def test_the_manifest_example_is_a_real_one():
+    (block,) = blocks(ROOT / "docs" / "reference" / "files.md", "json")
+    shown = json.loads(block["code"])
+    real = ptxgen.build(shown["kernel"], target=shown["target"], **shown["parameters"]).manifest
+    assert shown == real | {"parameters": shown["parameters"]}
+
+
+def links_of(page):
     prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text("utf-8"))
-    for file, heading in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
-        target = page.parent / file if file else page
-        assert target.exists(), file
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose)
+    return [((page.parent / file).resolve() if file else page, heading) for file, heading in found]
+
+
+@each_page([*PAGES, ROOT / "tests" / "data" / "README.md"])
+def test_the_links_lead_somewhere(page):
+    for target, heading in links_of(page):
+        assert target.exists(), target
         if heading:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
             assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    listed = {target for target, _ in links_of(index)}
+    assert [page for page in PAGES if page.name != "README.md" and page.resolve() not in listed] == []
 
 
 def test_the_kernel_reference_is_current():

@@ -94,7 +94,6 @@ def gpu(device, request, monkeypatch):
 
 
 def test_the_manual_shows_the_example():
-    assert f"```python\n{KERNEL}```" in PAGE
     assert re.search(r"(?s)```toml\n(.*?)```", PAGE)[1] in (EXAMPLE / "pyproject.toml").read_text()
 
 
