@@ -12,6 +12,16 @@ from ptxgen.utils.names import look_up
 Array: TypeAlias = NDArray[Any]
 
 
+def numpy_type(name: str) -> np.dtype[Any]:
+    """The type of this name in numpy or, for the narrow floats that numpy lacks, in ml_dtypes."""
+    if hasattr(np, name):
+        return np.dtype(name)
+    import ml_dtypes  # This takes longer than emitting and simulating a small kernel, so it waits till now.
+
+    scalar: type[Any] = getattr(ml_dtypes, name)
+    return np.dtype(scalar)
+
+
 @dataclass(frozen=True, repr=False)
 class DType:
     name: str
@@ -24,12 +34,7 @@ class DType:
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        if hasattr(np, self.numpy_name):
-            return np.dtype(self.numpy_name)
-        import ml_dtypes  # imported late, since that takes longer than emitting a kernel
-
-        scalar: type[Any] = getattr(ml_dtypes, self.numpy_name)
-        return np.dtype(scalar)
+        return numpy_type(self.numpy_name)
 
     @property
     def lane_bits(self) -> int:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-import ml_dtypes
 import numpy as np
 
 from ptxgen import expr
@@ -72,8 +71,14 @@ class ScalarArgument(Argument):
 
     @cached_property
     def _largest_float(self) -> float | None:
+        if not self.dtype.is_float:
+            return None
+        if np.issubdtype(self.dtype.numpy, np.floating):
+            return float(np.finfo(self.dtype.numpy).max)
+        import ml_dtypes  # numpy's `finfo` does not know bf16 and FP8.
+
         limits: Any = ml_dtypes.finfo
-        return float(limits(self.dtype.numpy).max) if self.dtype.is_float else None
+        return float(limits(self.dtype.numpy).max)
 
     def check(self, value: Any) -> Any:
         """The value, ready to be packed."""

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from ptxgen.dtypes import Array
+from ptxgen.dtypes import Array, bf16, f16, f32, f64
 from ptxgen.sim.findings import Finding
 from ptxgen.sim.syntax import TYPE_BYTES, Immediate, NameScope
 
@@ -15,12 +14,7 @@ RAW: dict[str, np.dtype[Any]] = {
 }
 """The numpy type that holds the bits of each PTX type."""
 
-_FLOATS: dict[str, Any] = {
-    "f16": np.float16,
-    "bf16": ml_dtypes.bfloat16,
-    "f32": np.float32,
-    "f64": np.float64,
-}
+_FLOATS = {dtype.name: dtype for dtype in (f16, bf16, f32, f64)}
 
 
 def constant_bits(number: Immediate, kind: str) -> Array:
@@ -35,7 +29,7 @@ def constant_bits(number: Immediate, kind: str) -> Array:
         if floating is None:
             raise Finding("malformed", f"a .{kind} operand cannot be the float {value}.")
         with np.errstate(all="ignore"):
-            return np.array([float(value)]).astype(floating).view(raw)
+            return np.array([float(value)]).astype(floating.numpy).view(raw)
     return np.array([value % (1 << 8 * raw.itemsize)], raw)
 
 

@@ -8,10 +8,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from ptxgen.dtypes import Array
+from ptxgen.dtypes import Array, numpy_type
 from ptxgen.sim.alu.form import BITS, Form, FormDecoder, Operation, integer, raw
 from ptxgen.sim.alu.integer import saturate
 from ptxgen.sim.alu.rounding import FORMATS, reader, writer
@@ -34,15 +33,15 @@ SCALINGS: dict[str, dict[int, tuple[str, ...]]] = {
     "kind::mxf4nvf4": {2: ("ue8m0",), 4: ("ue8m0", "ue4m3")},
 }
 """For each block-scaled kind: how many scales a row of one MMA may have, and then their types."""
-_IN_A_BYTE: dict[str, tuple[Any, int]] = {
-    # Each has its numpy type, and the bits of a byte that hold it.
-    "e2m1": (ml_dtypes.float4_e2m1fn, 0x3C),
-    "e2m3": (ml_dtypes.float6_e2m3fn, 0x3F),
-    "e3m2": (ml_dtypes.float6_e3m2fn, 0x3F),
-    "e4m3": (ml_dtypes.float8_e4m3fn, 0xFF),
-    "e5m2": (ml_dtypes.float8_e5m2, 0xFF),
-    "ue4m3": (ml_dtypes.float8_e4m3fn, 0x7F),
-    "ue8m0": (ml_dtypes.float8_e8m0fnu, 0xFF),
+_IN_A_BYTE = {
+    # Each has the name of its numpy type, and the bits of a byte that hold it.
+    "e2m1": ("float4_e2m1fn", 0x3C),
+    "e2m3": ("float6_e2m3fn", 0x3F),
+    "e3m2": ("float6_e3m2fn", 0x3F),
+    "e4m3": ("float8_e4m3fn", 0xFF),
+    "e5m2": ("float8_e5m2", 0xFF),
+    "ue4m3": ("float8_e4m3fn", 0x7F),
+    "ue8m0": ("float8_e8m0fnu", 0xFF),
 }
 _F32_DIGITS = np.uint64(2**64 - 2**29)
 _TF32_DIGITS = np.uint32(2**32 - 2**13)
@@ -51,9 +50,10 @@ _TF32_DIGITS = np.uint32(2**32 - 2**13)
 @cache
 def _byte_table(type: str) -> Array:
     """The value of every byte that holds one float and, if that is narrower, padding."""
-    numpy, mask = _IN_A_BYTE[type]
+    name, mask = _IN_A_BYTE[type]
+    codes = ((np.arange(256) & mask) // (mask & -mask)).astype(np.uint8)
     with np.errstate(invalid="ignore"):
-        return np.array(((np.arange(256) & mask) // (mask & -mask)).astype(np.uint8).view(numpy), np.float64)
+        return np.array(codes.view(numpy_type(name)), np.float64)
 
 
 @cache

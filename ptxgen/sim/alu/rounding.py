@@ -23,7 +23,8 @@ TO_INTEGER: dict[str, Function] = {"rn": np.rint, "rz": np.trunc, "rm": np.floor
 @dataclass(frozen=True)
 class Format:
     name: str
-    numpy: np.dtype[Any]
+    stored: dtypes.DType
+    """The type whose bits hold a value: its own, but for tf32."""
     fraction_bits: int
     min_exponent: int
     """The exponent of the smallest normal value."""
@@ -32,20 +33,24 @@ class Format:
     """The bits of the NaN that arithmetic produces."""
 
     @property
+    def numpy(self) -> np.dtype[Any]:
+        return self.stored.numpy
+
+    @property
     def sign(self) -> Any:
-        return raw(self.name).type(1 << 8 * self.numpy.itemsize - 1)
+        return raw(self.name).type(1 << self.stored.bits - 1)
 
 
 FORMATS = {
     format.name: format
     for format in (
-        Format("e4m3", dtypes.e4m3.numpy, 3, -6, 448, 0x7F),
-        Format("e5m2", dtypes.e5m2.numpy, 2, -14, 57344, 0x7F),
-        Format("f16", dtypes.f16.numpy, 10, -14, 65504, 0x7FFF),
-        Format("bf16", dtypes.bf16.numpy, 7, -126, 2.0**128 - 2.0**120, 0x7FFF),
-        Format("tf32", dtypes.f32.numpy, 10, -126, 2.0**128 - 2.0**117, 0x7FFFE000),
-        Format("f32", dtypes.f32.numpy, 23, -126, 2.0**128 - 2.0**104, 0x7FFFFFFF),
-        Format("f64", dtypes.f64.numpy, 52, -1022, sys.float_info.max, 0xFFF8000000000000),
+        Format("e4m3", dtypes.e4m3, 3, -6, 448, 0x7F),
+        Format("e5m2", dtypes.e5m2, 2, -14, 57344, 0x7F),
+        Format("f16", dtypes.f16, 10, -14, 65504, 0x7FFF),
+        Format("bf16", dtypes.bf16, 7, -126, 2.0**128 - 2.0**120, 0x7FFF),
+        Format("tf32", dtypes.f32, 10, -126, 2.0**128 - 2.0**117, 0x7FFFE000),
+        Format("f32", dtypes.f32, 23, -126, 2.0**128 - 2.0**104, 0x7FFFFFFF),
+        Format("f64", dtypes.f64, 52, -1022, sys.float_info.max, 0xFFF8000000000000),
     )
 }
 

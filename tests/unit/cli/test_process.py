@@ -33,6 +33,12 @@ def test_emit_imports_nothing_heavy():
     assert "importlib.metadata" not in imported, "the installed plugins were looked for"
 
 
+def test_a_kernel_without_narrow_floats_is_simulated_without_ml_dtypes():
+    code, output, errors = finish(start("verify rms-norm --hidden-size 8 --dtype f16", python=["-v"]))
+    assert code == 0 and " on sim" in output
+    assert "import 'ptxgen.sim'" in errors and "import 'ml_dtypes'" not in errors
+
+
 def test_without_a_gpu_auto_says_so_once_and_cuda_refuses():
     code, output, errors = finish(start("verify silu --n 9 --target sm_75,sm_80"))
     assert (code, output.count(" on sim"), errors.count("using the simulator")) == (0, 2, 1)
