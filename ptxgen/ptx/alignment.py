@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from ptxgen.expr import Expr, Size
@@ -44,8 +44,8 @@ class Route:
     def stepped(self, index: Residue, stride: Size, element_bytes: int) -> Route:
         factor = index * Residue.of(element_bytes)
         if isinstance(stride, int):
-            return replace(self, distance=self.distance + factor * Residue.of(stride))
-        return replace(self, strides=(*self.strides, (stride, factor.alignment)))
+            return Route(self.allocation, self.distance + factor * Residue.of(stride), self.strides)
+        return Route(self.allocation, self.distance, (*self.strides, (stride, factor.alignment)))
 
     def lost(self) -> Route:
         """The same allocation at an unknown distance, for an address that the author computed."""

@@ -35,6 +35,7 @@ from ptxgen.targets import Target
 
 REGISTER_CLASSES = {"p": "pred", "h": "b16", "r": "b32", "f": "b32", "rd": "b64"}
 
+_PREFIXES = {1: "p", 16: "h", 32: "r", 64: "rd"}
 _PURE = re.compile("add|sub|mul|mad|div|rem|min|max|and|or|xor|not|shl|shr|setp|selp|cvt")
 
 _EXPR_OPERATIONS: dict[str, Any] = {
@@ -126,6 +127,7 @@ class Code:
         self.scopes = [Scope("kernel")]
         self._hoist: Hoist | None = None
         self._sites = CallSites()
+        self._checked_opcodes: set[str] = set()
         self.integers: dict[str, Value] = {}
         """The registers of the run-time sizes, which an `Expr` refers to by name."""
         self.sizes: dict[str, dict[str, Any]] = {}
@@ -164,9 +166,11 @@ class Code:
         {x, y}]`) or a word such as `_`. `returns` makes a fresh register, or a vector of them, and puts it
         first. To write in place, pass a `Var` instead; only then can `where` guard the instruction.
         """
-        if not isa.is_opcode(opcode):
-            raise mistake(f"{opcode!r} is not a PTX instruction.")
-        self.require(opcode)
+        if opcode not in self._checked_opcodes:
+            if not isa.is_opcode(opcode):
+                raise mistake(f"{opcode!r} is not a PTX instruction.")
+            self.require(opcode)
+            self._checked_opcodes.add(opcode)
         if self._hoist and isinstance(returns, DType) and self._hoist.takes(opcode, operands):
             return self._hoisted(self._hoist, opcode, operands, returns)
         if returns is not None and where is not None:
@@ -175,16 +179,18 @@ class Code:
         if returns is not None:
             results = self.fresh(returns) if isinstance(returns, DType) else [self.fresh(t) for t in returns]
             operands = (results, *operands)
+        decimals = []
         for position, operand in enumerate(operands):
-            if isinstance(operand, Pointer):
+            if isinstance(operand, float):
+                decimals.append(f"{operand:.7g}")
+            elif isinstance(operand, Pointer):
                 if has_one_type(opcode) or opcode.startswith(("mov.", "cvt.", "shfl.", "mma.")):
                     raise operand.not_loaded()
                 operand.check_access(access_bytes(opcode), opcode)
                 operand.check_alignment(access_alignment(opcode, operands, position))
         guard = "" if where is None else f"@{self._spell(self.value(where, pred), '')} "
-        text = f"{guard}{opcode} {', '.join(self._spell(operand, opcode) for operand in operands)}".rstrip()
-        decimals = ", ".join(f"{operand:.7g}" for operand in operands if isinstance(operand, float))
-        self.write(f"{text};  // {decimals}" if decimals else f"{text};")
+        text = f"{guard}{opcode} {', '.join([self._spell(each, opcode) for each in operands])}".rstrip()
+        self.write(f"{text};  // {', '.join(decimals)}" if decimals else f"{text};")
         return results
 
     @contextmanager
@@ -246,9 +252,9 @@ class Code:
     def fresh(self, dtype: DType) -> Value:
         if dtype.bits == 8:
             raise mistake(f"PTX has no {dtype} registers; keep such values in a u32.")
-        prefix = "f" if dtype.name == "f32" else {1: "p", 16: "h", 32: "r", 64: "rd"}[dtype.bits]
-        self.body.registers[prefix] += 1
-        return Value(self, dtype, f"%{prefix}{self.body.registers[prefix]}", self.scopes[-1])
+        prefix, counts = "f" if dtype.name == "f32" else _PREFIXES[dtype.bits], self.body.registers
+        counts[prefix] = number = counts[prefix] + 1
+        return Value(self, dtype, f"%{prefix}{number}", self.scopes[-1])
 
     def label(self, name: str) -> str:
         self.body.labels[identifier(name)] += 1
@@ -278,11 +284,11 @@ class Code:
         return result
 
     def _spell(self, operand: Any, opcode: str) -> str:
+        if isinstance(operand, Value):  # This is most operands, and `match` is slower to find them.
+            self._check_in_scope(operand)
+            check_register_type(opcode, operand.dtype)
+            return operand.name
         match operand:
-            case Value():
-                self._check_in_scope(operand)
-                check_register_type(opcode, operand.dtype)
-                return operand.name
             case Pointer():
                 offset = f"+{operand.offset}" if operand.offset else ""
                 return f"[{self._spell(operand.base, '')}{offset}]"

@@ -50,9 +50,10 @@ def has_one_type(opcode: str) -> bool:
 
 
 def check_register_type(opcode: str, dtype: DType) -> None:
-    if not has_one_type(opcode) or dtype.kind == "predicate":
+    wanted = instruction_type(opcode)
+    if wanted == dtype.name or not has_one_type(opcode):
         return
-    if instruction_type(opcode) in (dtype.name, f"b{dtype.bits}", ""):
+    if dtype.kind == "predicate" or wanted in (f"b{dtype.bits}", ""):
         return
     raise mistake(
         f"`{opcode}` was given a {dtype} register; convert it with `.to` or reinterpret it with `.view`."

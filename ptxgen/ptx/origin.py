@@ -40,8 +40,9 @@ class CallSites:
         self._outermost = author_frame(_TOOLKIT).f_code
         self._seen: dict[tuple[int, ...], tuple[str, Hashable]] = {}
         self._numbers: dict[Hashable, int] = {}
-        self._alive: dict[int, CodeType] = {}
-        """The keys of `_seen` hold `id`s of code objects, which must stay alive so that no `id` is reused."""
+        self._calls: dict[tuple[int, int], Hashable] = {}
+        self._alive: list[CodeType] = []
+        """Code objects are slow to hash, so keys hold their `id`s, which this keeps from being reused."""
 
     def here(self) -> tuple[str, Hashable]:
         """The caller's `origin`, and a number for its chain of calls."""
@@ -53,10 +54,16 @@ class CallSites:
             frame = None if code is self._outermost else frame.f_back
         key = (*map(id, codes), *offsets)
         if key not in self._seen:
-            self._alive.update(zip(key, codes, strict=False))
-            chain = (key[: len(codes)], *map(_span, codes, offsets))
+            chain = tuple(map(self._call, codes, offsets))
             self._seen[key] = origin(), self._numbers.setdefault(chain, len(self._numbers))
         return self._seen[key]
+
+    def _call(self, code: CodeType, offset: int) -> Hashable:
+        key = id(code), offset
+        if key not in self._calls:
+            self._alive.append(code)
+            self._calls[key] = id(code), _span(code, offset)
+        return self._calls[key]
 
 
 @lru_cache(maxsize=8192)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Literal, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeAlias
 
 from ptxgen.dtypes import DType, s32, s64, u32, u64
 from ptxgen.expr import Expr, Size
@@ -73,16 +73,16 @@ class Pointer:
     def at(self, address: Value) -> Pointer:
         """The same kind of pointer to a computed address."""
         routes = tuple(route.lost() for route in self.routes)
-        return replace(self, base=address, offset=0, extent=None, routes=routes)
+        return self._with(base=address, offset=0, extent=None, routes=routes)
 
     def cast(self, dtype: DType, shape: Sequence[Size] = ()) -> Pointer:
         """The same address as the start of a dense array of another type or shape."""
-        return replace(self, dtype=dtype, shape=tuple(shape), strides=dense_strides(shape))
+        return self._with(dtype=dtype, shape=tuple(shape), strides=dense_strides(shape))
 
     def unless(self, condition: Value, other: Pointer) -> Pointer:
         """This pointer, or `other` where `condition` holds."""
         routes = [r.stepped(Residue.of(p.offset), 1, 1) for p in (self, other) for r in p.routes]
-        return replace(self.at(select(condition, other.address, self.address)), routes=tuple(routes))
+        return self.at(select(condition, other.address, self.address))._with(routes=tuple(routes))
 
     def __getitem__(self, indices: Index | tuple[Index, ...]) -> Pointer:
         if isinstance(indices, tuple) and len(indices) > max(len(self.shape), 1):
@@ -96,7 +96,7 @@ class Pointer:
         return pointer
 
     def __add__(self, elements: Index) -> Pointer:
-        return replace(self._advance(elements, 1), shape=(), strides=(), stepped_from=self)
+        return self._advance(elements, 1)._with(shape=(), strides=(), stepped_from=self)
 
     def __setitem__(self, indices: object, value: object) -> NoReturn:
         raise mistake(f"`{self.name}[...] = value` stores nothing; write `{self.name}[...].store(value)`.")
@@ -130,19 +130,23 @@ class Pointer:
                 raise self.not_loaded()
             raise AttributeError(f"'Pointer' object has no attribute {name!r}", name=name, obj=self)
 
+    def _with(self, **changes: Any) -> Pointer:
+        """`dataclasses.replace`, but several times quicker: every index makes two or three pointers."""
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **changes)
+        return changed
+
     def _index_first_axis(self, index: Index) -> Pointer:
         extent = self.shape[0]
         if isinstance(index, int) and (index < 0 or (isinstance(extent, int) and index >= extent)):
             raise mistake(f"index {index} is outside an axis of `{self.name}` that has {extent} elements.")
-        return replace(self._advance(index, self.strides[0]), shape=self.shape[1:], strides=self.strides[1:])
+        return self._advance(index, self.strides[0])._with(shape=self.shape[1:], strides=self.strides[1:])
 
     def _advance(self, index: Index, stride: Size) -> Pointer:
         code, step = self.base.code, stride * self.dtype.bytes
         if isinstance(index, int) and (index == 0 or isinstance(step, int)):
             offset = self.offset + (index * step if isinstance(step, int) else 0)
-            return (
-                replace(self, offset=offset) if abs(offset) <= _MAX_IMMEDIATE else self.at(self.base + offset)
-            )
+            return self._with(offset=offset) if abs(offset) <= _MAX_IMMEDIATE else self.at(self.base + offset)
         if isinstance(index, float) or (isinstance(index, Value) and not index.dtype.is_integer):
             raise mistake(
                 f"the pointer `{self.name}` steps by integers only; convert an index with `.to(u32)`, "
@@ -158,7 +162,7 @@ class Pointer:
         else:
             base = fma(count.to(s64 if count.dtype.kind == "signed" else u64).view(u64), step, self.base)
         routes = tuple(route.stepped(count.residue, stride, self.dtype.bytes) for route in self.routes)
-        return replace(self, base=base, extent=None, routes=routes)
+        return self._with(base=base, extent=None, routes=routes)
 
     @property
     def register_type(self) -> DType:

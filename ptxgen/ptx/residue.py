@@ -7,6 +7,7 @@ widest access that is certainly aligned.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 
 _MAX_MODULUS = 1 << 16
 
@@ -24,13 +25,13 @@ class Residue:
 
     @staticmethod
     def of(constant: int) -> Residue:
-        return Residue(_MAX_MODULUS, constant % _MAX_MODULUS)
+        return _reduced(_MAX_MODULUS, constant)
 
     @staticmethod
     def multiple_of(factor: int) -> Residue:
         return Residue(_low_bit(factor))
 
-    @property
+    @cached_property
     def alignment(self) -> int:
         """The largest power of two that certainly divides the integer."""
         return min(self.modulus, _low_bit(self.remainder))
@@ -58,5 +59,6 @@ class Residue:
         return _reduced((self - other).alignment, self.remainder)
 
 
+@lru_cache(maxsize=4096, typed=True)  # Kernels use the same few over and over.
 def _reduced(modulus: int, remainder: int) -> Residue:
     return Residue(modulus, remainder % modulus)

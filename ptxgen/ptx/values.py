@@ -26,6 +26,7 @@ _RESIDUES: dict[str, Callable[[Residue, Residue], Residue]] = {
     "mul": operator.mul,
     "and": operator.and_,
 }
+_UNKNOWN = Residue()
 _IDENTITIES = {"add": 0, "sub": 0, "mul": 1, "div": 1, "or": 0, "xor": 0}
 
 
@@ -40,7 +41,7 @@ class Scope:
 def residue_of(operand: Value | int | float) -> Residue:
     if isinstance(operand, Value):
         return operand.residue
-    return Residue.of(operand) if isinstance(operand, int) else Residue()
+    return Residue.of(operand) if isinstance(operand, int) else _UNKNOWN
 
 
 def select_opcode(dtype: DType) -> str:
@@ -80,7 +81,7 @@ class Value:
         self.name = name
         self.scope = scope
         """None for a register that `loaded_by` fills on entry, which is usable everywhere."""
-        self.residue = residue or Residue()
+        self.residue = residue or _UNKNOWN
         self.loaded_by = loaded_by
 
     def view(self, dtype: DType) -> Value:
@@ -235,7 +236,7 @@ class Value:
         return self._binary("xor", other)
 
     def __lshift__(self, amount: Operand) -> Value:
-        factor = Residue.of(1 << amount) if isinstance(amount, int) else Residue()
+        factor = Residue.of(1 << amount) if isinstance(amount, int) else _UNKNOWN
         return self._shift("shl", amount).known(self.residue * factor)
 
     def __rlshift__(self, other: Operand) -> Value:

@@ -32,7 +32,10 @@ _SINK = Identifier("_")
 
 
 def flatten(operands: Sequence[Operand]) -> list[Operand]:
-    return [item for each in operands for item in (each.items if isinstance(each, Vector) else (each,))]
+    items: list[Operand] = []
+    for each in operands:
+        items += each.items if isinstance(each, Vector) else (each,)
+    return items
 
 
 def spread(values: Array, t: Threads) -> Array:
@@ -168,10 +171,10 @@ class StepDecoder:
         return lambda m, t: spread(read(m, t).view(dtype).astype(np.int64), t)
 
     def result(self, operand: Operand, kind: str) -> Writer:
-        if operand == _SINK:
-            return lambda m, t, values: None
         slot = self.slot(operand)
         if slot is None:
+            if operand == _SINK:
+                return lambda m, t, values: None
             name = operand.text if isinstance(operand, Identifier) else "this result"
             self.malformed(f"{name} is not a declared register.")
         self._writes.append(slot)

@@ -23,6 +23,7 @@ _INTEGER = pattern(r"(0[xX][0-9a-fA-F]{1,16}|0[bB][01]{1,64}|0[0-7]{0,22}|[1-9]\
 _FLOAT_BITS = pattern(r"0(?:[fF]([0-9a-fA-F]{8})|[dD]([0-9a-fA-F]{16}))$")
 _DECIMAL = pattern(r"(?:\d+\.\d*|\.\d+|\d+(?=[eE]))(?:[eE][+-]?\d+)?$")
 _OPERAND = pattern(r"((?:[^,{}\[\]]|\{[^{}]*\}|\[[^\[\]]*\])+)(,|$)")
+_GROUPING = pattern(r"[][{}|]")
 _CALL = pattern(rf"(?:\(([^()]*)\)\s*,)?\s*({ID})\s*(?:,\s*\(([^()]*)\)\s*)?(?:,\s*{ID})?$")
 _QUALIFIER = pattern(rf"\s*(?:\.align\s+({COUNT})|\.attribute\s*\(\s*\.managed\s*\)|\.(\w+))")
 _DECLARATOR = pattern(rf"\s*({ID})\s*((?:\[\s*(?:{COUNT}\s*)?\]\s*)*)(?:=([\s\S]+))?$")
@@ -77,6 +78,8 @@ def _operand(text: str) -> Operand:
 
 
 def parse_operands(text: str) -> tuple[Operand, ...]:
+    if not _GROUPING.search(text) and all(items := text.split(",")):  # the usual case: plain operands
+        return tuple(map(_scalar, items))
     operands, position, more = [], 0, bool(text)
     while more:
         found = _OPERAND.match(text, position)

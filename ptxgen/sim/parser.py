@@ -10,7 +10,7 @@ from ptxgen.sim.operands import COUNT, ID, parse_call, parse_operands, parse_var
 from ptxgen.sim.syntax import TYPE_BYTES, Identifier, Instruction, NameScope, ParsedModule, Routine
 
 _COMMENT = pattern(r'"[^"\n]*"|//[^\n]*|/\*[\s\S]*?\*/')
-_SPACE = pattern(r"\s*")
+_NOT_SPACE = pattern(r"\S")
 _DIRECTIVE = pattern(r"\.(\w+)")
 _LABEL = pattern(rf"({ID})\s*:(?!:)")
 _INSTRUCTION = pattern(rf"(?:@\s*(!?)\s*({ID})\s+)?([a-z]\w*(?:(?:\.|::)\w+)*)([^;]*);")
@@ -100,9 +100,10 @@ class _Parser:
 
     def more(self) -> bool:
         """Skip blanks, note the line, and tell whether any text is left."""
-        self.accept(_SPACE)
-        if self.position == len(self.text):
+        if not (found := _NOT_SPACE.search(self.text, self.position)):
+            self.position = len(self.text)
             return False
+        self.position = found.start()
         self.line += self.text.count("\n", self.counted, self.position)
         self.counted = self.position
         return True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -67,9 +66,6 @@ class Variable:
     """Why it cannot be used. This stops only the entries that use it."""
 
 
-_NUMBERED = re.compile(r"(.*?)(0|[1-9]\d{0,8})$")
-
-
 @dataclass(eq=False)
 class NameScope:
     parent: NameScope | None = None
@@ -92,14 +88,15 @@ class NameScope:
     def register_type(self, name: str) -> str | None:
         if name in self.registers:
             return self.registers[name]
-        if numbered := _NUMBERED.match(name):
-            kind, count = self.families.get(numbered[1], ("", 0))
-            if int(numbered[2]) < count:
+        if digits := name[len(name.rstrip("0123456789")) :][-9:]:
+            number = digits.lstrip("0") or "0"  # Leading zeros belong to the prefix.
+            kind, count = self.families.get(name.removesuffix(number), ("", 0))
+            if int(number) < count:
                 return kind
         return None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Instruction:
     opcode: str
     operands: tuple[Operand, ...]

@@ -43,17 +43,19 @@ class Registers:
         self._slots: dict[tuple[NameScope, str], int] = {}
 
     def slot(self, scope: NameScope, name: str) -> int | None:
-        if (scope, name) not in self._slots:
-            for owner in scope.chain():
-                if kind := owner.register_type(name):
-                    if (owner, name) not in self._slots:
-                        self._slots[owner, name] = len(self.names)
-                        self.names.append(name)
-                        self._owners.append(owner)
-                        self.dtypes.append(RAW[kind])
-                    self._slots[scope, name] = self._slots[owner, name]
-                    break
-        return self._slots.get((scope, name))
+        """The slot of the register that this name means in this scope, or None if it means none."""
+        owner: NameScope | None = scope
+        while owner:
+            if (slot := self._slots.get((owner, name))) is not None:
+                return slot
+            if kind := owner.register_type(name):
+                self._slots[owner, name] = slot = len(self.names)
+                self.names.append(name)
+                self._owners.append(owner)
+                self.dtypes.append(RAW[kind])
+                return slot
+            owner = owner.parent
+        return None
 
     def declared_within(self, scope: NameScope) -> list[int]:
         """The slots of the registers of a scope and of the scopes inside it."""

@@ -23,6 +23,7 @@ _SPACES = ("global", "const", "param", "param::entry", "local", "shared", "share
 _RANK_MASK = 0xFF << RANK_SHIFT
 
 
+@functools.cache
 def _register_type(kind: str) -> str:
     return kind if kind in RAW else f"b{max(alu.BITS[kind], 8)}"
 
@@ -46,10 +47,8 @@ def arithmetic(d: StepDecoder) -> None:
         d.malformed(
             f"{d.opcode} makes {len(operation.results)} results of {len(operation.operands)} operands."
         )
-    sources = [_source(d, operand, kind) for operand, kind in zip(inputs, operation.operands, strict=True)]
-    results = [
-        d.result(each, _register_type(kind)) for each, kind in zip(outputs, operation.results, strict=False)
-    ]
+    sources = list(map(functools.partial(_source, d), inputs, operation.operands))
+    results = list(map(d.result, outputs, map(_register_type, operation.results)))
     mnemonic = d.opcode.partition(".")[0]
     if not operation.warp:
         step = d.emit(_elementwise(operation.run, sources, results))
@@ -76,10 +75,13 @@ def _require_among(m: Machine, t: Threads, read: Reader, values: tuple[int, ...]
 
 
 def _elementwise(compute: Callable[..., Any], sources: list[Reader], results: list[Writer]) -> Action:
-    write = results[0]
-    if len(results) == 1 and len(sources) == 2:
-        a, b = sources
-        return lambda m, t: write(m, t, compute(a(m, t), b(m, t))[0])
+    match results, sources:  # The usual forms are spelt out, since they run faster without loops.
+        case [write], [a]:
+            return lambda m, t: write(m, t, compute(a(m, t))[0])
+        case [write], [a, b]:
+            return lambda m, t: write(m, t, compute(a(m, t), b(m, t))[0])
+        case [write], [a, b, c]:
+            return lambda m, t: write(m, t, compute(a(m, t), b(m, t), c(m, t))[0])
 
     def run(m: Machine, t: Threads) -> None:
         for write, values in zip(results, compute(*[read(m, t) for read in sources]), strict=False):
