@@ -23,6 +23,20 @@ gc.set_threshold(50_000)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 
+TESTS = Path(__file__).parent
+SHARING_KERNELS = {
+    TESTS / name
+    for name in (
+        "c/test_header.py",
+        "ptxas/test_variants.py",
+        "release/test_launches.py",
+        "unit/registry/test_catalog.py",
+        "unit/registry/test_golden.py",
+        "unit/registry/test_variants.py",
+    )
+}
+"""The files that go through every variant's small cases, which `tests.cases` builds once in a process."""
+
 
 @functools.cache
 def missing(need):
@@ -49,12 +63,12 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # before `-m` looks at the markers
 def pytest_collection_modifyitems(items):
     for item in items:
-        folders = item.path.parents
-        for need in ("gpu", "ptxas"):
-            if Path(__file__).parent / need in folders:
-                item.add_marker(need)
+        if (folder := item.path.parts[len(TESTS.parts)]) in ("gpu", "ptxas"):
+            item.add_marker(folder)
         if hasattr(item.module, "torch") or "torch" in item.fixturenames:
             item.add_marker("torch")
+    # xdist deals the tests out in long runs. Side by side, these stay in one process and share its kernels.
+    items.sort(key=lambda item: item.path not in SHARING_KERNELS)
 
 
 @pytest.hookimpl(tryfirst=True)  # before the fixtures are made

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import ptxgen
 from ptxgen.checking.ptx_text import digest, without_comments
-from ptxgen.cli.cases import small_cases
 from ptxgen.options import spell
 from ptxgen.utils.files import write_file
+from tests.cases import CASES, USUAL_TARGETS, kernel_for
 from tests.emit_cases import emit, for_each
 
 FOLDER = Path(__file__).parent / "golden"
@@ -38,8 +38,12 @@ def _names(requests):
 
 @functools.cache
 def _small():
-    targets = ("sm_80", "sm_90a")
-    return {case_name(target, row.variant.name, row.options) for row in small_cases() for target in targets}
+    """The arguments of `kernel_for`, by the name of the case."""
+    return {
+        case_name(target, row.variant.name, row.options): (row.id, target)
+        for row in CASES.values()
+        for target in USUAL_TARGETS
+    }
 
 
 @functools.cache
@@ -83,11 +87,15 @@ def digest_of(emitted):
     return REFUSED if REFUSED in emitted else digest(pinned_text(emitted))
 
 
-@functools.cache
-def summary(case):
-    """A case's digest, and its manifest unless it is refused."""
-    emitted = emit(case)
-    return digest_of(emitted), emitted.get("manifest")
+@functools.lru_cache(maxsize=512)
+def emit_once(case):
+    """`emit`, for tests that share their cases. A small case shares its kernel with those that run it."""
+    kernel = kernel_for(*_small()[case]) if case in _small() else None
+    return {"ptx": kernel.ptx, "manifest": kernel.manifest} if kernel else emit(case)
+
+
+def digest_now(case):
+    return digest_of(emit_once(case))
 
 
 def read_digests():
@@ -116,7 +124,7 @@ def refresh(cases):
     for path, request in texts.items():
         request.build().save(path)
     wanted = sorted({*cases, *(case for case in all_cases() if case not in old)})
-    new = {case: pinned for case, (pinned, _) in for_each(summary, wanted).items()}
+    new = for_each(digest_now, wanted)
     write_file(DIGESTS, "".join(f"{new.get(case) or old[case]:12} {case}\n" for case in all_cases()))
     changed = sum(old.get(case) != pinned for case, pinned in new.items())
     print(f"{len(texts)} texts; {changed} of {len(new)} digests changed. Read `git diff tests/golden`.")

@@ -5,17 +5,18 @@ import re
 import pytest
 
 import ptxgen
-from tests.emit_cases import emit
 from tests.release.launches import breaks, demands, read_launches, signature
-from tests.snapshots import REFUSED, is_quick, summary, variant_of
+from tests.snapshots import REFUSED, emit_once, is_quick, variant_of
 
 RECORDED = read_launches()
 GEMM = {"m": 70, "epilogue": "linear", "config": "wgmma,tile=64x32x64,stream_k"}
 
 
 def breaks_of(case):
-    manifest = summary(case)[1]
-    return breaks(RECORDED[case], manifest) if manifest else [f"it is refused: {emit(case)[REFUSED]}"]
+    emitted = emit_once(case)
+    if REFUSED in emitted:
+        return [f"it is refused: {emitted[REFUSED]}"]
+    return breaks(RECORDED[case], emitted["manifest"])
 
 
 @pytest.mark.parametrize("variant", sorted(set(map(variant_of, RECORDED))))

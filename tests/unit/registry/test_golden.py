@@ -13,10 +13,10 @@ from tests.snapshots import (
     FOLDER,
     all_cases,
     case_name,
+    digest_now,
     full_texts,
     is_quick,
     read_digests,
-    summary,
     variant_of,
 )
 
@@ -33,7 +33,7 @@ def test_the_full_text_is_that_of_the_snapshot(path):
 @pytest.mark.parametrize("quick", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["quick", "rest"])
 def test_the_instructions_have_their_digests(quick, variant):
     cases = [case for case in DIGESTS if variant_of(case) == variant and is_quick(case) == quick]
-    changed = [case for case in cases if summary(case)[0] != DIGESTS[case]]
+    changed = [case for case in cases if digest_now(case) != DIGESTS[case]]
     assert not changed, "\n".join(
         [*changed, f"`make golden-diff ONLY={variant}` shows how they changed.", CURE]
     )

@@ -7,7 +7,7 @@ import pytest
 
 import ptxgen
 from ptxgen.testing import assert_correct
-from tests.cases import built, every_case, every_target, expected_outputs
+from tests.cases import CASES, built, every_case, every_target, expected_outputs
 
 
 @every_case
@@ -35,8 +35,18 @@ def test_with_one_buffer_shifted_at_a_time(case, target, device):
 
 
 @every_case
-def test_a_pickled_kernel_is_the_same(case):
-    kernel = built(case, "sm_90a")
+def test_a_pickle_asks_for_the_same_kernel(case, monkeypatch):
+    """The golden tests show that the same request gives the same text, so it is not emitted again here."""
+    kernel, requests = built(case, "sm_90a"), []
+    monkeypatch.setattr(ptxgen.Kernel, "__init__", lambda self, *request: requests.append(request))
+    pickle.loads(pickle.dumps(kernel))
+    ((variant, target, options),) = requests
+    assert (variant, target.name) == (kernel.variant, "sm_90a")
+    assert variant.read_options(options) == variant.read_options(CASES[case].options)
+
+
+def test_a_pickled_kernel_is_the_same():
+    kernel = ptxgen.build("Gemm", m=8, n=16, k=32, dtype="bf16", epilogue="bias_relu", target="sm_90a")
     assert pickle.loads(pickle.dumps(kernel)).ptx == kernel.ptx
 
 
