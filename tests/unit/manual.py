@@ -4,6 +4,10 @@ import re
 import shlex
 from pathlib import Path
 
+from click.testing import CliRunner
+
+from ptxgen.cli import main
+
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
@@ -21,3 +25,12 @@ def commands(page):
         for block in blocks(page, "sh")
         for line in block["code"].splitlines()
     ]
+
+
+def run_ptxgen(arguments, device):
+    """Without a GPU, the commands that time kernels get as far as asking for one."""
+    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+    if arguments[0] in ("bench", "tune") and device == "sim":
+        assert result.exit_code == 2 and "NVIDIA driver" in result.stderr, result.output
+    else:
+        assert result.exit_code == 0, result.output

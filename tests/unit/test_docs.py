@@ -42,33 +42,20 @@ RUN_ELSEWHERE = {
     "plugins.md console": "unit/cli/test_plugins.py::test_the_manuals_commands_serve_the_example",
 }
 
-# This takes the line of a page's title. Without a GPU, `bench` and `tune` get as far as asking for one.
-RUNNER = """
-def ptxgen_command(arguments):
-    from click.testing import CliRunner
-    from ptxgen.cli import main
-    result = CliRunner().invoke(main, arguments, catch_exceptions=False)
-    if arguments[0] in ("bench", "tune") and {device!r} == "sim":
-        assert result.exit_code == 2 and "NVIDIA driver" in result.stderr, result.output
-    else:
-        assert result.exit_code == 0, result.output
-"""
-
 
 def script_of(page, device):
-    """The examples alone, each on the lines that it has in the page."""
+    """The examples alone, each on the lines that it has in the page. An import takes the title's line."""
     script = ""
     for block in blocks(page, "python|sh"):
         code = block["code"]
         if block["language"] == "sh":
             lines = (shlex.split(line, comments=True) for line in code.splitlines())
-            code = "".join(
-                f"ptxgen_command({words[1:]})\n" if words[0] == "ptxgen" else "\n" for words in lines
-            )
+            calls = (f"run_ptxgen({rest}, {device!r})" * (program == "ptxgen") for program, *rest in lines)
+            code = "\n".join(calls) + "\n"
         elif device == "sim" and code.startswith("# This needs a GPU."):
             continue
         script += "\n" * (block.string.count("\n", 0, block.start("code")) - script.count("\n")) + code
-    return f"exec({RUNNER.format(device=device)!r}){script}" if script.strip() else ""
+    return f"from tests.unit.manual import run_ptxgen{script}" if script.strip() else ""
 
 
 def packages_of(page):
@@ -178,6 +165,15 @@ def test_the_links_lead_somewhere(page):
         if heading:
             titles = re.findall(r"(?m)^#+ (.*)", target.read_text("utf-8"))
             assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
+def test_the_architecture_page_names_only_files_that_exist():
+    page = (ROOT / "docs" / "design" / "architecture.md").read_text("utf-8")
+    folders = [ROOT / name for name in ("ptxgen", "registry", "llm", "cli", "specs", "tests", "benchmarks")]
+    files = "".join(
+        f"/{path.relative_to(ROOT).as_posix()}\n" for folder in folders for path in folder.rglob("*.py")
+    )
+    assert [name for name in re.findall(r"`([\w/]+(?:\.py|/))`", page) if f"/{name}" not in files] == []
 
 
 def test_the_index_lists_every_page():
