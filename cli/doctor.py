@@ -13,7 +13,12 @@ from ptxgen import Device, Gpu
 from ptxgen.cli import FAILED
 from ptxgen.cli.output import print_columns
 
-_EXTRAS = {"gguf": "`verify --gguf` and `generate` need it", "matplotlib": "`bench --plot` needs it"}
+_EXTRAS = {
+    "gguf": "`verify --gguf` and `generate` need it",
+    "tokenizers": "`generate` needs it for most models",
+    "jinja2": "`generate` needs it for chat templates",
+    "matplotlib": "`bench --plot` needs it",
+}
 _SMOKE_TEST_KERNEL = "RmsNorm"
 
 

@@ -50,6 +50,7 @@ def test_doctor_without_a_gpu():
     code, output, _ = finish(start("doctor"))
     rows = [line.split()[:2] for line in output.splitlines()]
     assert code == 0 and ["ok", "simulator"] in rows and ["missing", "driver"] in rows
+    assert {"gguf", "jinja2", "tokenizers"} <= {row[-1] for row in rows}  # all that `generate` needs
 
 
 @pytest.mark.parametrize("line", ["emit silu", "show silu"])
