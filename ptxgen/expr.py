@@ -7,7 +7,7 @@ as JSON, so that a launcher in any language can work them out.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -92,6 +92,15 @@ def _combine(op: str, a: Size, b: Size) -> Size:
     if (op, b) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1), ("ceil_div", 1)):
         return a
     return Expr(op, operands=(a, b))
+
+
+def leaves(size: Size) -> Iterator[Expr]:
+    """The run-time arguments and the device's counts that `size` is made of."""
+    if isinstance(size, Expr):
+        if not size.operands:
+            yield size
+        for operand in size.operands:
+            yield from leaves(operand)
 
 
 def to_json(size: Size) -> Any:

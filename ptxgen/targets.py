@@ -8,6 +8,7 @@ from ptxgen.utils.names import look_up
 MAX_BLOCK_THREADS = 1024
 MAX_BLOCK = (MAX_BLOCK_THREADS, MAX_BLOCK_THREADS, 64)
 MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_CLUSTER_CTAS = 16
 PORTABLE_CLUSTER_CTAS = 8
 """A larger cluster needs the launcher to ask for it."""
 STATIC_SHARED_BYTES = 48 * 1024

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 from ptxgen.checking.samples import sample_sizes
 from ptxgen.device import Device
 from ptxgen.errors import UsageError
+from ptxgen.expr import leaves
 from ptxgen.runtime import Gpu, Program
-from ptxgen.runtime.manifest import leaves
 from ptxgen.runtime.shapes import evaluate
 
 # A job at either limit keeps the simulator busy for minutes.

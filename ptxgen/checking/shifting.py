@@ -11,13 +11,14 @@ from ptxgen.dtypes import Array
 from ptxgen.runtime import Program
 from ptxgen.runtime.arrays import DeviceArray, Memory
 from ptxgen.runtime.layout import pack
+from ptxgen.runtime.manifest import holds_constants
 
 _FILL = 0xFF
 """A NaN in every float type, so that a stray read shows in the result."""
 
 
 class Shifted:
-    """As `Program.stage` gives, but each buffer in `shifted` starts at an odd multiple of its alignment."""
+    """Like `Program.stage`'s call, but each buffer in `shifted` is at an odd multiple of its alignment."""
 
     def __init__(
         self,
@@ -42,8 +43,7 @@ class Shifted:
             lead = step if any(name in shifted for name in layouts) else 0
             # Without guard bytes the allocation ends where the array does, so the simulator finds an overrun.
             nbytes = lead + layouts[buffers[0].name].bounds[1] + (2 * (guard + step) if guard else 0)
-            constant = any(b.read_early for b in buffers) and all(b.read_early for b in buffers if b.written)
-            memory = Memory(device, nbytes, buffers[0].name, constant=constant)
+            memory = Memory(device, nbytes, buffers[0].name, constant=holds_constants(buffers))
             offset = guard + (lead - memory.address - guard) % (2 * step)
             self._on_device |= {name: DeviceArray(memory, layout, offset) for name, layout in layouts.items()}
 

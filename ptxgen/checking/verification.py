@@ -93,7 +93,7 @@ def _trial(
     device: Device,
     shifted: Collection[str] = (),
 ) -> tuple[dict[str, Comparison], list[str]]:
-    """One launch: how each output compares, and what the kernel did besides."""
+    """Launch once, and report how each output compares and what the kernel did besides."""
     arguments = _fresh_arguments(program, inputs, expected)
     # The simulator needs no guard bytes: it stops at the first access outside an allocation.
     guard = _GUARD_BYTES if isinstance(device, Gpu) else 0

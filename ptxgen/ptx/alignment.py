@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from ptxgen.expr import Expr, Size
+from ptxgen.expr import Expr, Size, leaves
 from ptxgen.ptx.origin import mistake
 from ptxgen.ptx.residue import Residue
 
@@ -64,7 +64,7 @@ class Route:
         if not loose and distance.remainder % min(nbytes, distance.modulus):
             raise misaligned(name, nbytes, distance.alignment)
         for stride, multiple in loose if distance.alignment >= nbytes else ():
-            names = _sizes_in(stride)
+            names = [leaf.name for leaf in leaves(stride)]
             if len(names) == 1 and names[0] in sizes:
                 size = sizes[names[0]]
                 missing = multiple // math.gcd(multiple, _factor(stride, sizes))
@@ -92,9 +92,3 @@ def _factor(size: Size, sizes: dict[str, dict[str, Any]]) -> int:
     if size.op == "mul":
         return math.prod(factors)
     return 1 if size.op in ("div", "ceil_div") else math.gcd(*factors)
-
-
-def _sizes_in(size: Size) -> list[str]:
-    if isinstance(size, int):
-        return []
-    return [size.name] if size.name else [name for operand in size.operands for name in _sizes_in(operand)]

@@ -39,7 +39,7 @@ class _Definition(NamedTuple):
     name: str
     site: Hashable
     tokens: list[str]
-    """Its line, split so that the odd items are names or a comment."""
+    """The line that defines it, split so that the odd items are names or a comment."""
 
 
 def with_final_names(body: Body) -> Named:

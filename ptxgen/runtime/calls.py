@@ -11,6 +11,7 @@ from ptxgen.errors import UsageError
 from ptxgen.runtime import frameworks, lifetimes, streams
 from ptxgen.runtime.arrays import DeviceArray, Memory
 from ptxgen.runtime.layout import pack, unpack
+from ptxgen.runtime.manifest import holds_constants
 from ptxgen.runtime.plan import CallPlan, unwritable_export
 from ptxgen.runtime.workspaces import Workspaces
 from ptxgen.utils.dynamo import DYNAMO, if_watched, never_inlined
@@ -178,9 +179,8 @@ class Staged(Bound):
             sharers.setdefault(name if 0 in layout.shape else identity, []).append(name)
         for names in sharers.values():
             buffers = [plan.manifest.buffers[name] for name in names]
-            constant = any(b.read_early for b in buffers) and all(b.read_early for b in buffers if b.written)
             nbytes = plan.layouts[names[0]].bounds[1] + 2 * self._guard
-            memory = Memory(plan.device, nbytes, names[0], constant=constant)
+            memory = Memory(plan.device, nbytes, names[0], constant=holds_constants(buffers))
             for name in names:
                 self.on_device[name] = DeviceArray(memory, plan.layouts[name], self._guard)
                 values[name] = self.on_device[name].address

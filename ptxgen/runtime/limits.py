@@ -5,9 +5,7 @@ import math
 from ptxgen.device import Launch
 from ptxgen.errors import UsageError
 from ptxgen.runtime.manifest import Tiling
-from ptxgen.targets import MAX_BLOCK, MAX_BLOCK_THREADS, MAX_GRID
-
-_MAX_CLUSTER_CTAS = 16
+from ptxgen.targets import MAX_BLOCK, MAX_BLOCK_THREADS, MAX_CLUSTER_CTAS, MAX_GRID
 
 
 def check_launch(entry: str, launch: Launch) -> None:
@@ -18,7 +16,7 @@ def check_launch(entry: str, launch: Launch) -> None:
         raise UsageError(
             f"{entry} has the block {launch.block}; a block holds 1 to 1024 threads, 64 along z."
         )
-    if launch.cluster and (min(launch.cluster) < 1 or math.prod(launch.cluster) > _MAX_CLUSTER_CTAS):
+    if launch.cluster and (min(launch.cluster) < 1 or math.prod(launch.cluster) > MAX_CLUSTER_CTAS):
         raise UsageError(f"{entry} has the cluster {launch.cluster}; a cluster holds 1 to 16 CTAs.")
     if not within(launch.grid, MAX_GRID):
         raise UsageError(f"{entry} would have the grid {launch.grid}; a grid ends at {MAX_GRID}.")

@@ -4,7 +4,7 @@ import math
 import numbers
 import operator
 from collections import namedtuple
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -15,7 +15,7 @@ from ptxgen import expr
 from ptxgen.device import TENSOR_MAP_BYTES, Launch
 from ptxgen.dtypes import DType
 from ptxgen.errors import UsageError
-from ptxgen.expr import Expr, Size
+from ptxgen.expr import Size, leaves
 from ptxgen.targets import Target
 
 _MAPPED_ALIGNMENT = 16
@@ -33,7 +33,7 @@ class Argument:
 
     @property
     def code(self) -> str:
-        """Its format for `struct`."""
+        """The argument's format for the module `struct`."""
         return "Q"
 
 
@@ -206,12 +206,9 @@ class Manifest:
         return lambda arrays: kind._make(pick(arrays))
 
 
-def leaves(size: Size) -> Iterator[Expr]:
-    if isinstance(size, Expr):
-        if not size.operands:
-            yield size
-        for operand in size.operands:
-            yield from leaves(operand)
+def holds_constants(buffers: Sequence[Buffer]) -> bool:
+    """Whether the simulator may take the memory that these buffers share for constant, as weights are."""
+    return any(b.read_early for b in buffers) and all(b.read_early for b in buffers if b.written)
 
 
 def scalar_range(dtype: DType) -> tuple[float, float]:

@@ -10,7 +10,7 @@ from ptxgen import expr
 from ptxgen.device import Launch
 from ptxgen.dtypes import parse_dtype
 from ptxgen.errors import UsageError
-from ptxgen.expr import Size
+from ptxgen.expr import Size, leaves
 from ptxgen.runtime.manifest import (
     Argument,
     Buffer,
@@ -19,7 +19,6 @@ from ptxgen.runtime.manifest import (
     Step,
     Tiling,
     Workspace,
-    leaves,
     scalar_range,
 )
 from ptxgen.targets import parse_target

@@ -10,14 +10,14 @@ from typing import Any
 
 from ptxgen.device import TENSOR_MAP_BYTES, Device, Launch, TensorMap
 from ptxgen.errors import UsageError
-from ptxgen.expr import RESIDENT_CLUSTERS, Size
+from ptxgen.expr import RESIDENT_CLUSTERS, Size, leaves
 from ptxgen.runtime import frameworks, streams
 from ptxgen.runtime.devices import DeviceLike, device_name, resolve_device
 from ptxgen.runtime.frameworks import Framework
 from ptxgen.runtime.gpu import Gpu, Launcher
 from ptxgen.runtime.layout import Layout, dense_strides, same_elements, share_bytes
 from ptxgen.runtime.limits import check_launch, check_tensor_map
-from ptxgen.runtime.manifest import Constant, Manifest, Step, Tiling, Workspace, leaves
+from ptxgen.runtime.manifest import Constant, Manifest, Step, Tiling, Workspace
 from ptxgen.runtime.module import Module
 from ptxgen.runtime.shapes import Shapes, evaluate
 from ptxgen.utils.dynamo import graph_break

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from ptxgen import expr
 from ptxgen.device import Device
 from ptxgen.errors import UsageError
-from ptxgen.expr import Expr, Size
+from ptxgen.expr import Expr, Size, leaves
 from ptxgen.runtime.layout import MAX_BYTES, Layout
-from ptxgen.runtime.manifest import Buffer, Manifest, leaves
+from ptxgen.runtime.manifest import Buffer, Manifest
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:

@@ -59,7 +59,7 @@ def copies_needed(nbytes: int) -> int:
 
 @functools.cache
 def _timing_stream(gpu: Gpu) -> Stream:
-    """One for all measurements: frameworks keep memory and handles for each stream that they see."""
+    """All measurements share one stream, since frameworks keep memory and handles for each they see."""
     return Stream(gpu, independent=True)
 
 

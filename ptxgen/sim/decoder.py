@@ -92,6 +92,10 @@ class StepDecoder:
     def need(self, choices: Collection[str]) -> str:
         return self.take(choices) or self.unsupported("it needs one of ." + ", .".join(choices))
 
+    def need_all(self, *modifiers: str) -> None:
+        for modifier in modifiers:
+            self.need((modifier,))
+
     def flag(self, modifier: str) -> bool:
         return self.take((modifier,)) is not None
 

@@ -21,7 +21,7 @@ _MBARRIER_AGENTS = 64
 """Each CTA has this many. Any further mbarriers share them, which can hide a race but not invent one."""
 _WARPGROUP_AGENTS = 8
 _TENSOR_AGENTS = 6
-"""Of each warp: see tensor_memory.py."""
+"""How many agents each warp has for its accesses to tensor memory: see tensor_memory.py."""
 _GROUPS_KEPT = 64
 
 

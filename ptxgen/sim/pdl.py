@@ -16,7 +16,11 @@ def _bytes(offsets: Array, size: int) -> Array:
 
 
 class GridChain:
-    """Tracks writes to constant buffers only, since no other may be read before the wait unless settled."""
+    """Which bytes the grids that may still be running have written.
+
+    Only constant buffers are tracked. To read any other before `griddepcontrol.wait` is a finding whatever
+    was written, unless the buffer is in `settled`.
+    """
 
     def __init__(self) -> None:
         self._in_flight: dict[int, dict[str, Array]] = {}

@@ -23,11 +23,8 @@ from ptxgen.sim.program import DecodedEntry, LoadedModule
 from ptxgen.sim.scheduler import Scheduler
 from ptxgen.sim.source import SourceText
 from ptxgen.sim.threads import WARP, Batch
-from ptxgen.targets import MAX_BLOCK_THREADS
+from ptxgen.targets import MAX_BLOCK, MAX_BLOCK_THREADS, MAX_CLUSTER_CTAS, MAX_GRID
 
-_MAX_GRID = (2**31 - 1, 65535, 65535)
-_MAX_BLOCK = (1024, 1024, 64)
-_MAX_CLUSTER_CTAS = 16
 _MAX_RESIDENT_CTAS = 32
 
 # These bound a batch of CTAs: large enough to amortise numpy's overhead, small enough for the CPU's cache.
@@ -167,15 +164,15 @@ def _checked(program: DecodedEntry, launch: Launch) -> Launch:
     """Refuse a launch that the driver would refuse, and fill in the entry's required cluster shape."""
     cluster = _cluster_of(program, launch)
     shape, threads = cluster or (1, 1, 1), math.prod(launch.block)
-    max_threads = min(math.prod(_attribute(program, "maxntid") or _MAX_BLOCK), MAX_BLOCK_THREADS)
+    max_threads = min(math.prod(_attribute(program, "maxntid") or MAX_BLOCK), MAX_BLOCK_THREADS)
     shared_bytes, target = program.layout.static_bytes + launch.shared_bytes, program.target
     rules = {
-        f"the grid {launch.grid} must be from (1, 1, 1) to {_MAX_GRID}": all(
-            0 < size <= limit for size, limit in zip(launch.grid, _MAX_GRID, strict=True)
+        f"the grid {launch.grid} must be from (1, 1, 1) to {MAX_GRID}": all(
+            0 < size <= limit for size, limit in zip(launch.grid, MAX_GRID, strict=True)
         ),
-        f"the block {launch.block} must have 1 to {max_threads} threads, within {_MAX_BLOCK}": (
+        f"the block {launch.block} must have 1 to {max_threads} threads, within {MAX_BLOCK}": (
             threads <= max_threads
-            and all(0 < size <= limit for size, limit in zip(launch.block, _MAX_BLOCK, strict=True))
+            and all(0 < size <= limit for size, limit in zip(launch.block, MAX_BLOCK, strict=True))
         ),
         f"the block {launch.block} must be as .reqntid says": (
             _attribute(program, "reqntid") in (None, tuple(launch.block))
@@ -186,8 +183,8 @@ def _checked(program: DecodedEntry, launch: Launch) -> Launch:
         f"the cluster {cluster} must be as .reqnctapercluster says": (
             _attribute(program, "reqnctapercluster") in (None, tuple(shape))
         ),
-        f"the cluster {cluster} must divide the grid and have at most {_MAX_CLUSTER_CTAS} CTAs": (
-            math.prod(shape) <= _MAX_CLUSTER_CTAS
+        f"the cluster {cluster} must divide the grid and have at most {MAX_CLUSTER_CTAS} CTAs": (
+            math.prod(shape) <= MAX_CLUSTER_CTAS
             and all(each > 0 and size % each == 0 for size, each in zip(launch.grid, shape, strict=True))
         ),
     }

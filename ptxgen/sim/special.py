@@ -61,7 +61,7 @@ UNMODELLED = re.compile(
 """Matches PTX's other special registers, which are reported as unsupported and not as undeclared."""
 
 TIMERS = ("%clock", "%clock64", "%globaltimer", "%globaltimer_lo")
-"""They advance by `TIMER_STEP` whenever one is read, so that a loop that spins on a timer ends."""
+"""These registers advance by `TIMER_STEP` whenever one is read, so that a loop that spins on a timer ends."""
 TIMER_STEP = 100
 
 

@@ -28,7 +28,7 @@ _NAME = "tensor memory"
 
 
 class Queue(IntEnum):
-    """Each is the offset of its first agent among a warp's."""
+    """A warp's queues. The value of each is the position of its first agent among the warp's agents."""
 
     TENSOR_CORES = 0
     LOADS = 2
@@ -54,7 +54,7 @@ class Issue(NamedTuple):
 
 
 class _Bank:
-    """One CTA's."""
+    """The tensor memory of one CTA."""
 
     def __init__(self) -> None:
         self.cells = np.full(LANES * COLUMNS, 0xFFFFFFFF, np.uint32)
@@ -64,7 +64,7 @@ class _Bank:
         """For each agent, the time of its last read of each cell since then."""
         self.allocated = np.zeros(COLUMNS, np.bool_)
         self.allocations: dict[int, tuple[int, int]] = {}
-        """By first column: how many there are, and the time of the `tcgen05.alloc`."""
+        """By an allocation's first column: how many columns it has, and the time of its `tcgen05.alloc`."""
         self.max_columns = COLUMNS
         """An allocation may be no larger than the last. This is 0 once the CTA has given up its permit."""
 

@@ -73,5 +73,5 @@ def assert_snapshot(kernel: Kernel, path: str | Path, *, update: bool | None = N
 
 
 def _lines(text: str) -> list[str]:
-    """Without the white space that editors and commit hooks add and strip."""
+    """The lines of a text, without the white space that editors and commit hooks add and strip."""
     return [line.rstrip() for line in text.splitlines() if line.strip()]

@@ -14,10 +14,11 @@ from ptxgen.checking.verification import check, faults_when_shifted
 from ptxgen.device import Device
 from ptxgen.dtypes import Array
 from ptxgen.errors import SimulatorError, UsageError
+from ptxgen.expr import leaves
 from ptxgen.kernel import Kernel
 from ptxgen.runtime import Gpu, Program, resolve_device
 from ptxgen.runtime.devices import DeviceLike
-from ptxgen.runtime.manifest import Manifest, leaves
+from ptxgen.runtime.manifest import Manifest
 from ptxgen.runtime.shapes import evaluate
 from ptxgen.utils.names import look_up
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ptxgen.dtypes import DType
-from ptxgen.expr import Size
-from ptxgen.runtime.manifest import Manifest, ScalarArgument, Workspace, leaves
+from ptxgen.expr import Size, leaves
+from ptxgen.runtime.manifest import Manifest, ScalarArgument, Workspace
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*"}
 

@@ -9,7 +9,8 @@ import pytest
 
 import ptxgen
 from ptxgen.cli.kernels import for_targets
-from ptxgen.runtime.manifest import Buffer, ScalarArgument, Workspace, leaves
+from ptxgen.expr import leaves
+from ptxgen.runtime.manifest import Buffer, ScalarArgument, Workspace
 from tests.c.compiling import EXAMPLE, compile_c, load_library, needs_compiler, real_driver
 from tests.cases import CASES, kernel_for
 

@@ -97,9 +97,9 @@ def _rounded(name: str, form: Form) -> Operation:
     modes = ("rn",) if type in HALVES else MODES
     mode = (form.optional(modes) or "rn") if name in ("add", "sub", "mul") else form.choice(modes)
     ftz = takes_ftz(form, type)
-    clamps = ["sat"] * (basic and type in ("f32", "f16", "f16x2")) + ["relu"] * (
-        name == "fma" and type in HALVES
-    )
+    clamps = ["sat"] if basic and type in ("f32", "f16", "f16x2") else []
+    if name == "fma" and type in HALVES:
+        clamps.append("relu")
     write = writer(lane, "rn" if lane == "f64" else mode, ftz, form.optional(clamps))
     return _operation(type, _ARITY.get(name, 1), _compute(name, lane, mode, ftz), ftz, write)
 

@@ -170,7 +170,7 @@ def _mma(form: Form) -> Operation:
 
 
 def _narrow_mma(form: Form, kind: str) -> Operation:
-    """Those of sm_120a, on floats of 8, 6 and 4 bits. Where k is 32, each takes a byte."""
+    """The MMAs of sm_120a, on floats of 8, 6 and 4 bits. Where k is 32, each element takes a byte."""
     padded, scalings = kind.endswith("f8f6f4"), SCALINGS.get(kind, {})
     form.choice(("m16n8k32" if padded else "m16n8k64",))
     acc_type = form.type(("f32",) if scalings else ("f16", "f32"))

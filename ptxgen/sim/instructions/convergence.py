@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from ptxgen.sim.decoder import StepDecoder
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.steps import Gate, Reader
+from ptxgen.sim.steps import Action, Gate, Reader
 from ptxgen.sim.threads import WARP, Threads
 
 WARPGROUP = 4 * WARP
@@ -16,6 +17,13 @@ def live_lanes(m: Machine, t: Threads) -> Threads:
 
 def all_lanes(m: Machine, t: Threads) -> Threads:
     return t if t.whole_warps else t.where((t.lanes == 2**WARP - 1).take(t.warp))
+
+
+def emit_aligned(d: StepDecoder, run: Action, operands: int = 0) -> None:
+    """Decode a `.sync.aligned` instruction, which runs once all lanes of the warp have reached it."""
+    d.ignore(("sync", "aligned"))
+    d.operands(operands)
+    d.emit(run, gate=all_lanes)
 
 
 def all_warps_of_group(m: Machine, t: Threads) -> Threads:

@@ -64,7 +64,7 @@ def load_prefixes(m: Machine, ids: Array, addresses: Array, size: int, lengths: 
 def _copy(d: StepDecoder) -> None:
     sizes = (16,) if d.need(("ca", "cg")) == "cg" else (4, 8, 16)
     d.need(("shared", "shared::cta"))
-    d.need(("global",))
+    d.need_all("global")
     dst, src, count, *rest = without_hints(d, 3, 4)
     size = d.integer(count)
     if size not in sizes:
@@ -147,8 +147,7 @@ class AsyncStore:
         if masks is None:
             self._write(m)
             return
-        problem = "the multicast mask must name some CTAs of this cluster, and no others."
-        m.require((masks > 0) & (masks < 1 << m.batch.cluster_size), self.ids, "invalid", problem)
+        check_multicast(m, masks, self.ids)
         within = (1 << RANK_SHIFT) - 1
         for rank in range(m.batch.cluster_size):
             selected = np.flatnonzero(masks[self.owners] >> rank & 1)
@@ -222,8 +221,13 @@ def _bulk(d: StepDecoder) -> None:
         d.unsupported("it has no such copy between these spaces")
 
 
+def check_multicast(m: Machine, masks: Array, ids: Array) -> None:
+    problem = "the multicast mask must name some CTAs of this cluster, and no others."
+    m.require((masks > 0) & (masks < 1 << m.batch.cluster_size), ids, "invalid", problem)
+
+
 def _bulk_load(d: StepDecoder, space: str) -> None:
-    d.need((COMPLETE_TX,))
+    d.need_all(COMPLETE_TX)
     dst, src, size, signal, *mask = without_hints(d, 4 + d.flag("multicast::cluster"))
     target, source, nbytes = d.address(dst, "shared"), d.address(src, space), d.numbers(size)
     barrier, masks = d.address(signal, "shared"), d.numbers(mask[0], "u16") if mask else None
@@ -247,7 +251,7 @@ def _bulk_load(d: StepDecoder, space: str) -> None:
 
 
 def _bulk_store(d: StepDecoder) -> None:
-    d.need(("bulk_group",))
+    d.need_all("bulk_group")
     d.flag("noftz")
     reduction = (d.need(ATOMIC_OPERATIONS), d.need(TYPE_BYTES)) if "reduce" in d.opcode else None
     dst, src, size = without_hints(d, 3)
@@ -273,7 +277,7 @@ def _bulk_prefetch(d: StepDecoder) -> None:
 
 def _store_async(d: StepDecoder) -> None:
     d.ignore(("weak", "cluster"))
-    d.need((COMPLETE_TX,))
+    d.need_all(COMPLETE_TX)
     if take_space(d) != "cluster":
         d.unsupported("it needs .shared::cluster")
     (kind, count), (dst, src, signal) = take_vector(d), d.operands(3)
@@ -281,9 +285,8 @@ def _store_async(d: StepDecoder) -> None:
     values = gather([d.source(operand, kind) for operand in d.vector(src, count)], kind)
 
     def run(m: Machine, t: Threads) -> None:
-        AsyncStore(t.ids, barrier(m, t), np.arange(t.count), target(m, t), values(m, t), _WRITE_CLUSTER).send(
-            m
-        )
+        owners = np.arange(t.count)
+        AsyncStore(t.ids, barrier(m, t), owners, target(m, t), values(m, t), _WRITE_CLUSTER).send(m)
 
     d.emit(run)
 

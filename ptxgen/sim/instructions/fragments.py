@@ -18,8 +18,7 @@ _ROW_BYTES = 16
 
 def _form(d: StepDecoder) -> tuple[str, int, Callable[[Array], Array]]:
     """The state space, the number of matrices, and a function that transposes them if there is a `.trans`."""
-    for required in ("sync", "aligned", "m8n8", "b16"):
-        d.need((required,))
+    d.need_all("sync", "aligned", "m8n8", "b16")
     transposed = d.flag("trans")
 
     def oriented(matrices: Array) -> Array:

@@ -25,27 +25,11 @@ ATOMIC_OPERATIONS = ("add", "min", "max", "and", "or", "xor", "inc", "dec", "exc
 
 _ORDERS = ("volatile", "relaxed", "acquire", "release", "acq_rel")
 _VECTORS = {"v2": 2, "v4": 4, "v8": 8}
+_EVICTIONS = ("normal", "unchanged", "first", "last")
 _HINTS = {
-    *(
-        "weak",
-        "nc",
-        "ca",
-        "cg",
-        "cs",
-        "lu",
-        "cv",
-        "wb",
-        "wt",
-        "L1::no_allocate",
-        "L2::64B",
-        "L2::128B",
-        "L2::256B",
-    ),
-    *(
-        f"L{level}::evict_{priority}"
-        for level in (1, 2)
-        for priority in ("normal", "unchanged", "first", "last")
-    ),
+    *("weak", "nc", "ca", "cg", "cs", "lu", "cv", "wb", "wt"),
+    *("L1::no_allocate", "L2::64B", "L2::128B", "L2::256B"),
+    *(f"L{level}::evict_{priority}" for level in (1, 2) for priority in _EVICTIONS),
 }
 
 

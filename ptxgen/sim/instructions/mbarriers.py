@@ -119,7 +119,7 @@ class MBarriers:
 def _address(d: StepDecoder, operand: Operand) -> tuple[Reader, bool]:
     """A barrier's shared address, and whether it may be in another CTA."""
     d.ignore((*SCOPES, "release", "acquire", "relaxed"))
-    d.need(("b64",))
+    d.need_all("b64")
     space = take_space(d)
     address = d.address(operand, space)
     if space == "generic":

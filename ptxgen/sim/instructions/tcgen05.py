@@ -1,4 +1,4 @@
-"""`tcgen05` but for its MMA: allocating tensor memory, moving data in and out of it, and the waits."""
+"""The `tcgen05` instructions other than the MMA: allocating tensor memory, moving its data, and waiting."""
 
 from collections.abc import Callable, Iterator
 
@@ -9,12 +9,13 @@ from ptxgen.sim.context import Access
 from ptxgen.sim.decoder import StepDecoder
 from ptxgen.sim.heap import WINDOW_STARTS
 from ptxgen.sim.instructions import convergence
+from ptxgen.sim.instructions.copies import check_multicast
 from ptxgen.sim.instructions.descriptors import chunk_addresses
 from ptxgen.sim.instructions.loads import gather, take_space
 from ptxgen.sim.instructions.mbarriers import MBarriers
 from ptxgen.sim.layout import RANK_SHIFT
 from ptxgen.sim.machine import Machine
-from ptxgen.sim.steps import Action, Reader
+from ptxgen.sim.steps import Reader
 from ptxgen.sim.syntax import Operand
 from ptxgen.sim.tensor_memory import COPY, LANE_SHIFT, LANES, Issue, Queue, TensorMemory
 from ptxgen.sim.threads import WARP, Threads
@@ -25,15 +26,16 @@ _FIXED_BITS, _FIXED_VALUE = 0x7 << 46 | 0xFF << 53, 1 << 46
 _READ = Access("cluster", reads=True, async_proxy=True)
 
 _SHAPES: dict[str, tuple[int, Callable[[Array, Array], tuple[Array, Array]]]] = {
-    # Each has the registers of `.x1`, and gives the lane and column of thread t's register r.
     "32x32b": (1, lambda t, r: (t, r)),
     "16x32bx2": (1, lambda t, r: (t % 16, r)),
     "16x64b": (1, lambda t, r: (t // 4 + t % 2 * 8, t // 2 % 2 + r * 2)),
     "16x128b": (2, lambda t, r: (t // 4 + r % 2 * 8, t % 4 + r // 2 * 4)),
     "16x256b": (4, lambda t, r: (t // 4 + r // 2 % 2 * 8, t % 4 * 2 + r % 2 + r // 4 * 8)),
 }
+"""For each shape of a load or a store: how many registers `.x1` moves, and a function that gives the lane
+and the column of tensor memory that register `r` of thread `t` stands for."""
 _COPIES = {"128x256b": (128, 2), "128x128b": (128, 1), "32x128b": (32, 1)}
-"""The rows, and the 16-byte chunks of each."""
+"""For each shape of `tcgen05.cp`: how many rows it copies, and how many 16-byte chunks a row has."""
 
 
 def take_group(d: StepDecoder) -> int:
@@ -103,8 +105,7 @@ class _Pairs:
 
 def _collective(d: StepDecoder) -> int:
     """Emit the wait for a warp of the peer CTA, if the instruction is a pair's, and give the `.cta_group`."""
-    for required in ("sync", "aligned"):
-        d.need((required,))
+    d.need_all("sync", "aligned")
     group = take_group(d)
 
     def arrive(m: Machine, t: Threads) -> None:
@@ -124,7 +125,7 @@ def _collective(d: StepDecoder) -> int:
 
 def _alloc(d: StepDecoder) -> None:
     _collective(d)
-    d.need(("b32",))
+    d.need_all("b32")
     location, columns = d.operands(2)
     address, count = _shared_address(d, location), d.numbers(columns)
 
@@ -143,7 +144,7 @@ def _alloc(d: StepDecoder) -> None:
 
 def _dealloc(d: StepDecoder) -> None:
     group = _collective(d)
-    d.need(("b32",))
+    d.need_all("b32")
     address, count = map(d.numbers, d.operands(2))
 
     def run(m: Machine, t: Threads) -> None:
@@ -160,23 +161,16 @@ def _relinquish(d: StepDecoder) -> None:
         for (thread,) in _by_warp(m, t):
             m.unit(TensorMemory).relinquish(thread)
 
-    _aligned(d, run)
-
-
-def _aligned(d: StepDecoder, run: Action) -> None:
-    d.ignore(("sync", "aligned"))
-    d.operands(0)
-    d.emit(run, gate=convergence.all_lanes)
+    convergence.emit_aligned(d, run)
 
 
 class _Transfer:
     """The operands of a load or a store, and the cells that a warp's registers stand for."""
 
     def __init__(self, d: StepDecoder, queue: Queue) -> None:
-        for required in ("sync", "aligned", "b32"):
-            d.need((required,))
+        d.need_all("sync", "aligned", "b32")
         is_load, shape = queue == Queue.LOADS, d.need(_SHAPES)
-        each, place = _SHAPES[shape]
+        each, cell_of = _SHAPES[shape]
         count = each * int(d.need([f"x{1 << i}" for i in range(8) if each << i <= 128])[1:])
         self.queue, self.halves = queue, d.flag("pack::16b" if is_load else "unpack::16b")
         """With `halves`, a register holds the low 16 bits of two neighbouring cells."""
@@ -184,7 +178,7 @@ class _Transfer:
         registers, location, *split = operands if is_load else (operands[-1], *operands[:-1])
         self.registers, self._address = d.vector(registers, count), d.address(location, "shared")
         thread, register, half = np.ogrid[:WARP, :count, : 1 + self.halves]
-        self._lanes, columns = place(thread, register)
+        self._lanes, columns = cell_of(thread, register)
         self._columns = columns * (1 + self.halves) + half + thread // 16 * sum(map(d.integer, split))
 
     def accesses(self, m: Machine, t: Threads) -> Iterator[tuple[Issue, int, Array]]:
@@ -233,7 +227,7 @@ def _copy(d: StepDecoder) -> None:
         d.unsupported("it has no copy for a pair of CTAs")
     rows, chunks = _COPIES[d.need(_COPIES)]
     if rows < LANES:
-        d.need(("warpx4",))
+        d.need_all("warpx4")
     target, source = d.operands(2)
     address, descriptor = d.address(target, "shared"), d.numbers(source, "u64")
     lanes, columns = np.ogrid[:LANES, : 4 * chunks]
@@ -252,16 +246,14 @@ def _copy(d: StepDecoder) -> None:
 
 def _commit(d: StepDecoder) -> None:
     take_group(d)
-    for required in ("mbarrier::arrive::one", "b64"):
-        d.need((required,))
+    d.need_all("mbarrier::arrive::one", "b64")
     location, *rest = d.operands(1 + d.flag("multicast::cluster"))
     address, masks = _shared_address(d, location), d.numbers(rest[0], "u16") if rest else None
 
     def run(m: Machine, t: Threads) -> None:
         barriers, ids, addresses = m.unit(MBarriers), t.ids, address(m, t)
         if masks:
-            problem = "the multicast mask must name some CTAs of this cluster, and no others."
-            m.require((masks(m, t) > 0) & (masks(m, t) < 1 << m.batch.cluster_size), ids, "invalid", problem)
+            check_multicast(m, masks(m, t), ids)
             owners, ranks = np.nonzero(masks(m, t)[:, None] >> np.arange(m.batch.cluster_size) & 1)
             ids, addresses = ids[owners], addresses[owners] % (1 << RANK_SHIFT) | ranks << RANK_SHIFT
         for barrier, positions in barriers.find(ids, addresses, remote=True):
@@ -274,7 +266,7 @@ def _commit(d: StepDecoder) -> None:
 
 
 def _wait(queue: Queue) -> Callable[[StepDecoder], None]:
-    return lambda d: _aligned(d, lambda m, t: m.unit(TensorMemory).wait(t, queue))
+    return lambda d: convergence.emit_aligned(d, lambda m, t: m.unit(TensorMemory).wait(t, queue))
 
 
 def _fence(order: Callable[[TensorMemory, Threads], None]) -> Callable[[StepDecoder], None]:

@@ -45,12 +45,12 @@ _ACCUMULATORS = {0: "f16", 1: "f32", 2: "s32"}
 
 
 class _Factor(NamedTuple):
-    """A or B."""
+    """What the instruction descriptor says of the matrix A, or of B."""
 
     type: str
     transposed: bool
     scale_byte: int
-    """The first of its scales' bytes in each cell."""
+    """The byte of each cell at which its scales start."""
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ class _Mma:
         return self.m.finding(kind, problem, self.issue.thread)
 
     def _cells(self, cta: int, address: int, columns: int) -> Array:
-        """Those of a CTA's rows of D or of A, as [rows, columns], by the ISA's data path layouts."""
+        """The cells of a CTA's rows of D or of A, as [rows, columns], by the ISA's data path layouts."""
         row, column = np.ogrid[: self.rows, :columns]
         lanes, allowed = row, [0]
         if self.rows < LANES and len(self.ctas) == 2:  # The right half of the columns takes the upper lanes.
@@ -168,10 +168,10 @@ class _Mma:
 
 
 def _scales(d: StepDecoder, name: str) -> int:
-    """How many a row has."""
+    """How many scales a row of one MMA has, which is 0 unless the kind is block-scaled."""
     if name not in matrix.SCALINGS:
         return 0
-    d.need(("block_scale",))
+    d.need_all("block_scale")
     counts = matrix.SCALINGS[name]
     spellings = {text: n for n in counts for text in (f"scale_vec::{n}X", f"block{_KINDS[name].k // n}")}
     return spellings[d.need(spellings) if len(counts) > 1 else d.take(spellings) or min(spellings)]

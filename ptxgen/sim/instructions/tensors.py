@@ -108,7 +108,7 @@ def _boxes(d: StepDecoder, operand: Operand) -> Callable[[Machine, Threads], Ite
 
 
 def _load(d: StepDecoder) -> None:
-    d.need((COMPLETE_TX,))
+    d.need_all(COMPLETE_TX)
     paired = d.take(("cta_group::1", "cta_group::2")) == "cta_group::2"
     dst, src, signal, *mask = without_hints(d, 3 + d.flag("multicast::cluster"))
     target, by_map, barrier = d.address(dst, "shared"), _boxes(d, src), d.address(signal, "shared")
@@ -125,7 +125,7 @@ def _load(d: StepDecoder) -> None:
 
 
 def _store(d: StepDecoder) -> None:
-    d.need(("bulk_group",))
+    d.need_all("bulk_group")
     operation = d.need(ATOMIC_OPERATIONS) if "reduce" in d.opcode else None
     dst, src = without_hints(d, 2)
     by_map, source = _boxes(d, dst), d.address(src, "shared")

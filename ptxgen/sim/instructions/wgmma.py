@@ -19,7 +19,7 @@ from ptxgen.sim.layout import RANK_SHIFT
 from ptxgen.sim.machine import Machine
 from ptxgen.sim.ordering import CommitGroups
 from ptxgen.sim.source import Site
-from ptxgen.sim.steps import Action, DecodedStep, Reader
+from ptxgen.sim.steps import DecodedStep, Reader
 from ptxgen.sim.syntax import Immediate, Operand, Vector
 from ptxgen.sim.threads import WARP, Threads
 
@@ -177,18 +177,12 @@ def _multiply(d: StepDecoder) -> None:
     step.scale_d = adds
 
 
-def _aligned(d: StepDecoder, operands: int, run: Action) -> None:
-    d.ignore(("sync", "aligned"))
-    d.operands(operands)
-    d.emit(run, gate=convergence.all_lanes)
-
-
 def _fence(d: StepDecoder) -> None:
-    _aligned(d, 0, lambda m, t: m.unit(_WgmmaGroups).fenced.put(t.warps, True))
+    convergence.emit_aligned(d, lambda m, t: m.unit(_WgmmaGroups).fenced.put(t.warps, True))
 
 
 def _commit(d: StepDecoder) -> None:
-    _aligned(d, 0, lambda m, t: m.unit(_WgmmaGroups).commit(t, m.ordering.now))
+    convergence.emit_aligned(d, lambda m, t: m.unit(_WgmmaGroups).commit(t, m.ordering.now))
 
 
 def _wait(d: StepDecoder) -> None:
@@ -200,7 +194,7 @@ def _wait(d: StepDecoder) -> None:
         flight.finished[t.warps] = np.maximum(flight.finished[t.warps], times[::WARP])
         m.ordering.advance(t, m.ordering.warpgroup_agent(t.ids), times)
 
-    _aligned(d, 1, run)
+    convergence.emit_aligned(d, run, operands=1)
 
 
 def watch_accumulators(steps: list[DecodedStep]) -> None:

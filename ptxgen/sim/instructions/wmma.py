@@ -100,7 +100,7 @@ class _Fragment:
 
 
 def _shape(d: StepDecoder) -> str:
-    d.need(("sync",))
+    d.need_all("sync")
     d.flag("aligned")
     return d.need(_SHAPES)
 
