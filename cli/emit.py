@@ -27,12 +27,16 @@ _MAX_DIFFS, _MAX_DIFF_LINES = 3, 60
     "--gguf", cls=KernelSource, metavar="FILE", help="As --spec: the kernels of a model, and its plan.json."
 )
 @click.option(
-    "--chunk", type=click.IntRange(1), metavar="N", help="With --gguf, a prefill's max tokens: 512."
-)
-@click.option("--context", type=click.IntRange(1), metavar="N", help="With --gguf, the max tokens in all.")
+    "--chunk", type=click.IntRange(1), metavar="N",
+    help="With --gguf, the most tokens that one prefill takes. Default: 512.",
+)  # fmt: skip
+@click.option(
+    "--context", type=click.IntRange(1), metavar="N",
+    help="With --gguf, the most tokens that the KV cache holds. Default: the model's.",
+)  # fmt: skip
 @click.option(
     "--activations", type=click.Choice(["f32", "bf16"], case_sensitive=False),
-    help="With --gguf, the type of prefill's: f32, or bf16, which is faster.",
+    help="With --gguf, the type of prefill's activations. bf16 is faster. Default: f32.",
 )  # fmt: skip
 @target_option("sm_80, or the spec's")
 @click.option("-o", "--output", metavar="PATH", help="The file for KERNEL, or the folder for an export.")

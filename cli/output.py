@@ -75,9 +75,7 @@ def byte_progress(total: int, doing: str) -> Iterator[Callable[[int], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, DownloadColumn, Progress, TimeElapsedColumn
 
-    is_shown, columns = (
-        total >= _LARGE_BYTES and sys.stderr.isatty(),
-        (BarColumn(), DownloadColumn(), TimeElapsedColumn()),
-    )
+    is_shown = total >= _LARGE_BYTES and sys.stderr.isatty()
+    columns = BarColumn(), DownloadColumn(), TimeElapsedColumn()
     with Progress(doing, *columns, console=Console(stderr=True), transient=True, disable=not is_shown) as bar:
         yield partial(bar.advance, bar.add_task("", total=total))

@@ -167,7 +167,7 @@ class ScaleWord(NamedTuple):
     row: int = 0
     """The operand's first row among the register's 32: 0 or 16 for `a`, and a multiple of 8 for `b`."""
     byte: int = 0
-    """The first that this MMA takes."""
+    """The byte of the register that holds the first scale which this MMA takes."""
 
 
 @dataclass(frozen=True)

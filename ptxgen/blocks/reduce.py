@@ -37,7 +37,7 @@ def warp_scan(value: Value, lane: Value, combine: Combine = operator.add, stride
 
 
 def count_lanes(b: Builder, condition: Value) -> tuple[Value, Value]:
-    """In how many lower lanes a condition holds, and in how many in all. The whole warp must take part."""
+    """Count the lanes below this one where a condition holds, and all such. The whole warp must take part."""
     lanes = b.asm("vote.sync.ballot.b32", condition, WHOLE_WARP, returns=u32)
     lower = lanes & b.special("lanemask_lt")
     return b.asm("popc.b32", lower, returns=u32), b.asm("popc.b32", lanes, returns=u32)

@@ -9,6 +9,7 @@ from ptxgen.blocks.pipeline import publish_barriers, store_remote, sync_cluster
 from ptxgen.blocks.reduce import Combine, tree_reduce, warp_reduce
 from ptxgen.dtypes import u32
 from ptxgen.ptx import Builder, Pointer, Value, maximum, minimum
+from ptxgen.ptx.functions import WHOLE_WARP
 
 State: TypeAlias = Sequence[Value]
 """A partial result of a reduction: one or two 32-bit registers."""
@@ -24,7 +25,7 @@ def reduce_lanes(values: Sequence[Value], combine: Combine, lanes: int) -> Value
     """Reduce this thread's `values` and those of the others in its group of `lanes`. A `Merge` uses this."""
     value = tree_reduce(values, combine)
     if lanes == WARP and value.dtype == u32 and combine in _REDUX and value.code.supports("redux"):
-        return value.code.asm(f"redux.sync.{_REDUX[combine]}.u32", value, 0xFFFFFFFF, returns=u32)
+        return value.code.asm(f"redux.sync.{_REDUX[combine]}.u32", value, WHOLE_WARP, returns=u32)
     return warp_reduce(value, combine, lanes)
 
 

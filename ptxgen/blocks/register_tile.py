@@ -135,7 +135,7 @@ class RegisterTile:
 
     @staticmethod
     def zeros(b: Builder, dtype: DType, rows: int | Sequence[int], columns: int) -> RegisterTile:
-        """Variables to accumulate into."""
+        """A tile of variables that start at zero, to accumulate into."""
         registers = [f16x2] if dtype == f16 else [dtype, dtype]
         return RegisterTile.of(rows, columns, lambda *_: [b.var(kind, 0) for kind in registers])
 

@@ -35,7 +35,7 @@ class Rotary:
     sections: tuple[int, ...] = ()
     """M-RoPE: a token has a position for each section, and this many pairs follow each position."""
     interleaved: bool = False
-    """The sections take pairs in turn. Once one has had its share, its turns go to section 0."""
+    """The pairs are dealt to the sections in turn. Those dealt to a section that is full go to section 0."""
 
     @property
     def vector_size(self) -> int:
@@ -154,7 +154,7 @@ class HeadFragment:
         return self._angles.at(positions, factors, self._rotates)
 
     def rotate(self, values: Sequence[Value], rotations: Sequence[Rotation]) -> list[Value]:
-        """The result of `load`, rotated."""
+        """Rotate the values that `load` gave."""
         rotated = list(values)
         for pair, rotation in enumerate(rotations):
             i, j = (pair, pair + len(rotations)) if self.rotary.neox else (2 * pair, 2 * pair + 1)

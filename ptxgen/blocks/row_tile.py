@@ -1,6 +1,6 @@
 """A row of a matrix, spread over a reduction group of threads.
 
-    rows = Rows(b, schedule, count)
+    rows = RowLaunch(b, schedule, count)
     x = rows.load(x_pointer)
     scale = rsqrt(x.sum_of_squares() / length)
     rows.store((y_pointer, x.map(lambda v: v * scale)))

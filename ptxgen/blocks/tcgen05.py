@@ -18,7 +18,8 @@ from ptxgen.dtypes import DType, f16, f32, pred, s32, u16, u32
 from ptxgen.ptx import Builder, Index, Pointer, Value
 
 LANES = 128
-"""Of tensor memory. Each holds a row of accumulators, and warp w of a warpgroup reaches 32 from lane 32w."""
+"""The lanes of tensor memory. Each holds a row of accumulators. Warp w of a warpgroup can reach only
+the 32 lanes from lane 32w on."""
 
 _MIN_COLUMNS = 32
 _LANE_STEP = 1 << 16
@@ -29,7 +30,7 @@ _ACCUMULATORS = {f16: 0, f32: 1, s32: 2}
 
 @dataclass(frozen=True)
 class TensorMemoryColumns:
-    """Columns of tensor memory, in all its lanes. One whole warp of each CTA does all but read `address`."""
+    """Columns of tensor memory, in all its lanes. One whole warp of each CTA allocates and frees them."""
 
     b: Builder
     columns: int
@@ -42,13 +43,13 @@ class TensorMemoryColumns:
         return TensorMemoryColumns(b, rounded, ctas, b.shared("tensor_memory", u32, (1,)))
 
     def allocate(self) -> None:
-        """This is the CTA's only allocation. A pair's other CTA must have started."""
+        """Allocate, and give up the right to allocate again. A pair's other CTA must have started."""
         group = f"cta_group::{self.ctas}.sync.aligned"
         self.b.asm(f"tcgen05.alloc.{group}.shared::cta.b32", self.result, self.columns)
         self.b.asm(f"tcgen05.relinquish_alloc_permit.{group}")
 
     def address(self) -> Value:
-        """Of lane 0 of the first column. A barrier must come between `allocate` and this."""
+        """The address of the first column's lane 0. A barrier must come between `allocate` and this."""
         return self.result.load()
 
     def free(self) -> None:

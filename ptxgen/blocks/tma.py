@@ -97,7 +97,7 @@ def elect(b: Builder) -> Value:
 
 
 def prefetch_bytes(buffer: Pointer, offset: Value, nbytes: Index) -> None:
-    """Bring bytes from a u64 `offset` as far as L2, in whole 16s. The last few may be left out.
+    """Prefetch bytes from a u64 `offset` into L2. It works in units of 16, so the last few may be left out.
 
     L2 is where the GPU's writes meet, so this is safe even while an earlier kernel is writing them.
     """

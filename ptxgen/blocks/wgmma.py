@@ -48,7 +48,7 @@ class Descriptor:
         return Descriptor(tile, self.transposed, self.low_word + (offset >> 4))
 
     def register(self, more: int = 0) -> Value:
-        """With `more` bits in the high word, as `tcgen05` needs. Otherwise its descriptors are the same."""
+        """The descriptor as a u64. `tcgen05` takes the same, with the bits `more` set in its high word."""
         eight_rows = 8 * self.tile.panel_bytes
         high_word = eight_rows >> 4 | _SWIZZLE_CODES[self.tile.panel_bytes] << 30 | more >> 32
         return pack([self.low_word, self.low_word.code.value(high_word)], u64)

@@ -139,10 +139,8 @@ class Patch:
 
         if "n" not in axes:
             return self._once((name, row), lambda: [load(None, 1)])
-        count, starts = (
-            self.vector_size // self.epilogue.spans[name],
-            range(column_offset, column_offset + self.width, self.vector_size),
-        )
+        count = self.vector_size // self.epilogue.spans[name]
+        starts = range(column_offset, column_offset + self.width, self.vector_size)
         return self._once((name, row, column_offset), lambda: [load(start, count) for start in starts])
 
     def gather(self, name: str, row_offset: int, column_offset: int, values: Sequence[Value]) -> None:

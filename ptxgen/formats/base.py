@@ -56,7 +56,7 @@ class WeightFormat(ABC):
     name: ClassVar[str]
     """The format's name in GGUF, in lower case."""
     block: int
-    """Weights in a block."""
+    """How many weights a block has."""
     storage: ClassVar[DType]
     """The element type of a weight array."""
 
@@ -70,7 +70,7 @@ class WeightFormat(ABC):
 
     @abstractmethod
     def decode(self, w: Array) -> Array:
-        """Stored rows as f32."""
+        """Decode stored rows to f32."""
 
     @abstractmethod
     def encode(self, weights: Array) -> Array:
@@ -126,17 +126,17 @@ class QuantizedFormat(WeightFormat):
 
     storage = u8
     layout: ClassVar[np.dtype[Any]]
-    """A block's fields."""
+    """The fields of a block, as a structured type."""
     group: ClassVar[int] = 32
     zero: ClassVar[int] = 0
 
     @abstractmethod
     def decode_blocks(self, blocks: Array) -> Array:
-        """From records of `layout` to f32 `[blocks, groups, group]`."""
+        """Decode records of `layout` to f32 `[blocks, groups, group]`."""
 
     @abstractmethod
     def encode_blocks(self, weights: Array) -> dict[str, Array]:
-        """From f32 `[blocks, groups, group]` to each field of `layout`."""
+        """Encode f32 `[blocks, groups, group]` as the values of each field of `layout`."""
 
     @abstractmethod
     def read_groups(self, block: Pointer, part: Value) -> list[Group]:

@@ -23,7 +23,7 @@ class CodebookFormat(QuantizedFormat):
 
     @abstractmethod
     def make_codebook(self) -> Array:
-        """Its u32 entries, a multiple of four."""
+        """The entries of the codebook, as u32. Their number is a multiple of four."""
 
     @cached_property
     def codebook(self) -> Array:

@@ -52,7 +52,7 @@ def _word_at(pointer: Pointer, offset: int) -> Pointer:
 
 
 def fetch_half(pointer: Pointer) -> Value:
-    """An f16 field, as f32."""
+    """Load an f16 field, and widen it to f32."""
     return pointer.cast(f16).load().to(f32)
 
 

@@ -24,18 +24,18 @@ class Grid:
     levels: tuple[int, ...]
     width: int
     bitmap: str
-    """In base64, with the lowest bit of each byte first."""
+    """The bitmap in base64, with the lowest bit of each byte first."""
 
     @cached_property
     def digits(self) -> Array:
-        """`[vectors, width]`."""
+        """The index into `levels` of each element of each vector, as `[vectors, width]`."""
         bits = np.unpackbits(np.frombuffer(base64.b64decode(self.bitmap), np.uint8), bitorder="little")
         base = len(self.levels)
         return np.flatnonzero(bits)[:, None] // base ** np.arange(self.width) % base
 
     @cached_property
     def vectors(self) -> Array:
-        """f32 `[vectors, width]`."""
+        """The vectors of the grid, as f32 `[vectors, width]`."""
         vectors: Array = np.array(self.levels, np.float32)[self.digits]
         return vectors
 

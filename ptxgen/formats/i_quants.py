@@ -95,7 +95,7 @@ class GridFormat(CodebookFormat):
     def groups(
         self, block: Pointer, part: Value, codes: list[Value], scales: Sequence[tuple[Value, int]]
     ) -> list[Group]:
-        """From the part's 16 words of codes, and for each group the word and the bit where its scale is."""
+        """Make a part's groups from its 16 words of `codes`. `scales` has each scale's word and first bit."""
         d, mask, each = self.read_d(block) * self.unit, (1 << self.scale_bits) - 1, self.group // 4
         groups = []
         for i, (word, shift) in enumerate(scales):
@@ -230,7 +230,7 @@ class SignedGrid(GridFormat):
 
 
 def _with_parity(sevens: Array) -> Array:
-    """From `[blocks, count]` fields of seven signs to `[blocks, 8 * count]` bits."""
+    """Expand `[blocks, count]` fields of seven signs to `[blocks, 8 * count]` bits, adding their parity."""
     bits = split_fields(sevens[..., None], 1, 8)
     bits[..., 7] = bits.sum(-1) % 2
     return bits.reshape(len(sevens), 8 * sevens.shape[1])

@@ -11,7 +11,8 @@ from ptxgen.formats.host import join_bits, ratio, rounded, scaled, split_bits
 from ptxgen.ptx import Pointer, Value, permute_bytes, select
 
 _THRESHOLD = 0.7
-"""Of the mean magnitude. As in ternary weight networks, d is the mean of the magnitudes above it."""
+"""A weight below this share of the mean magnitude becomes zero. As in ternary weight networks, the
+scale d is the mean of the other magnitudes."""
 
 
 class Ternary(QuantizedFormat):
@@ -19,7 +20,7 @@ class Ternary(QuantizedFormat):
 
     @abstractmethod
     def codes(self, blocks: Array) -> Array:
-        """`[blocks, 256]`."""
+        """The code of each weight, 0, 1 or 2, as `[blocks, 256]`."""
 
     @abstractmethod
     def pack(self, codes: Array) -> Array:
@@ -27,7 +28,7 @@ class Ternary(QuantizedFormat):
 
     @abstractmethod
     def read_codes(self, qs: Pointer, part: Value) -> list[Value]:
-        """The part's 16 words."""
+        """Emit the reading of a part's 64 codes, as 16 words with a code in each byte."""
 
     def decode_blocks(self, blocks: Array) -> Array:
         return scaled(self.codes(blocks), blocks["d"], self.zero).reshape(-1, 8, self.group)
@@ -102,7 +103,10 @@ class TQ1_0(Ternary):
 
 
 def _digits(word: Value, power: Value) -> Value:
-    """Of each byte times `power`, the first digit. Two bytes at a time have 16 bits each to multiply in."""
+    """Multiply each byte by `power`, modulo 256, and give the first base-3 digit of each product.
+
+    The bytes go two at a time, so that each has 16 bits in which to grow.
+    """
     even, odd = (
         (pair * power & 0x00FF00FF) * 3 for pair in (word & 0x00FF00FF, permute_bytes(word, 0, 0x4341))
     )

@@ -13,6 +13,7 @@ from ptxgen.registry.ops.activations import quantized_type
 from ptxgen.registry.quantize.numbers import NUMBERS, SCALE_TYPES
 
 OPERATORS = torch.ops.ptxgen
+"""A module that imports this from here can count on the operators being registered."""
 
 _LIBRARY = torch.library.Library("ptxgen", "DEF")
 _GEMM_RESULTS = {
@@ -85,10 +86,8 @@ def _best(x: Any, k: int, **_: Any) -> Any:
 def _codes(x: Any, dtype: Any, group: int = 0) -> Any:
     number, (*leading, k) = NUMBERS[quantized_type(dtype)], x.shape
     element, scale = (getattr(torch, each.numpy.name) for each in (number.stored, SCALE_TYPES[number.scales]))
-    codes, group = (
-        x.new_empty((*leading, k // 2 if number.bits == 4 else k), dtype=element),
-        group or number.block,
-    )
+    group = group or number.block
+    codes = x.new_empty((*leading, k // 2 if number.bits == 4 else k), dtype=element)
     return codes, x.new_empty((*leading, (k + group - 1) // group if group else 1), dtype=scale)
 
 

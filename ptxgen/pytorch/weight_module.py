@@ -60,11 +60,8 @@ class WeightModule(torch.nn.Module):  # type: ignore[misc]
     @classmethod
     def from_state_dict(cls, state: Mapping[str, Any], format: str | None = None) -> Self:
         """The module whose `state_dict` this is. GGUF blocks need their `format`; a scheme names itself."""
-        if "weight" not in state or state.keys() - {
-            "weight",
-            "bias",
-            *(() if format else ("layout", *TABLES)),
-        }:
+        allowed = {"weight", "bias"} if format else {"weight", "bias", "layout", *TABLES}
+        if "weight" not in state or state.keys() - allowed:
             raise UsageError(f"{sorted(state)!s:.200} are not the tensors of a {cls.__name__}.")
         if format:
             return cls(Weight(state["weight"], format), bias=state.get("bias"))

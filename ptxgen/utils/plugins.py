@@ -142,7 +142,7 @@ def _resolve(reference: str) -> object:
 def _import_path(path: Path) -> ModuleType:
     module = import_module(path.stem)
     found = [getattr(module, "__file__", None), *getattr(module, "__path__", ())]
-    if not any(place and os.path.samefile(place, path) for place in found):
+    if not any(origin and os.path.samefile(origin, path) for origin in found):
         raise UsageError(f"another module is called {path.stem} already. Rename the file.")
     return module
 
@@ -165,7 +165,7 @@ def _add(thing: object) -> None:
 
 
 def _describe(error: BaseException) -> str:
-    """The cause in one line, with the last place in the plugin's own code that led to it."""
+    """The cause in one line, with the last line of the plugin's own code that led to it."""
     cause = str(error) if isinstance(error, PtxgenError) else f"{type(error).__name__}: {error}"
     places = [
         f" ({frame.f_code.co_filename}, line {line})"

@@ -25,7 +25,7 @@ def attend(
     sinks: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
-    """From `[batch, heads, tokens, size]` to `[batch, tokens, heads, size]`. No weights are returned."""
+    """Take `[batch, heads, tokens, size]` and give `[batch, tokens, heads, size]` without weights."""
     if dropout or (module.training and query.requires_grad):
         raise UsageError(
             'attn_implementation="ptxgen" has no dropout and no backward pass: call model.eval().'
@@ -43,6 +43,5 @@ def attend(
     if queries == 1:
         return torch.ops.ptxgen.decode_attention(query[:, :, 0], key, value, **options)[:, None], None
     masks = {"causal": keys.causal, "window": keys.window, "chunk": keys.chunk}
-    return torch.ops.ptxgen.attention(query, key, value, **masks, **options).transpose(
-        1, 2
-    ).contiguous(), None
+    out = torch.ops.ptxgen.attention(query, key, value, **masks, **options)
+    return out.transpose(1, 2).contiguous(), None

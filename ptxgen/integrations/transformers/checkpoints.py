@@ -26,11 +26,12 @@ _ROLES = ("gate", "up", "down")
 class PackedMatrix(NamedTuple):
     nbytes: int
     read: Callable[[], tuple[Weight, Any]]
-    """It gives the weights on the host, and a bias unless they hold their own."""
+    """Reads the weights into host memory, and gives them with their bias unless they hold it themselves."""
 
 
 PackedLayers = dict[str, dict[str, PackedMatrix]]
-"""By module and role: "weight"; or for experts "gate", "up" and "down", or "gate_up" for the first two."""
+"""The packed matrices, by the module's name and then by role. A linear layer's role is "weight". Experts
+have "gate", "up" and "down", or "gate_up" in place of the first two."""
 
 
 class SafetensorsCheckpoint:
@@ -49,11 +50,12 @@ class SafetensorsCheckpoint:
         return f"{module}.weight" in self._files
 
     def layers(self, model: Any) -> PackedLayers:
-        places = _Places(model, has_own_names=self._config is None)
+        destinations = _Destinations(model, has_own_names=self._config is None)
         found: dict[tuple[str, str], dict[int | None, list[str]]] = defaultdict(dict)
         for name, keys in self._packed_groups().items():
-            if place := places.of_own(name) if self._config is None else places.of(name, keys):
-                module, role, expert = place
+            destination = destinations.of_own(name) if self._config is None else destinations.of(name, keys)
+            if destination:
+                module, role, expert = destination
                 found[module, role][expert] = keys
         layers: PackedLayers = defaultdict(dict)
         for (module, role), experts in found.items():
@@ -97,13 +99,13 @@ class SafetensorsCheckpoint:
 
 
 def conversions_sparing(names: Sequence[str], conversions: list[Any]) -> list[Any]:
-    """Those that leave these names alone. A conversion remembers what it has matched, so copies are tried."""
+    """The conversions that rename none of `names`. Each remembers what it matched, so copies are tried."""
     trials = zip(conversions, copy.deepcopy(conversions), strict=True)
     return [each for each, trial in trials if all(trial.rename_source_key(name)[1] is None for name in names)]
 
 
-class _Places:
-    """A checkpoint's names, put through the conversions that transformers has for this model."""
+class _Destinations:
+    """Finds the module that a checkpoint's tensor belongs to, by transformers' conversions for the model."""
 
     def __init__(self, model: Any, has_own_names: bool) -> None:
         self.model, self.state = model, model.state_dict()

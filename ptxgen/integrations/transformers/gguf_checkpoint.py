@@ -12,8 +12,8 @@ from ptxgen import FORMATS, UsageError, Weight
 from ptxgen.integrations.transformers import gguf_config
 from ptxgen.integrations.transformers.checkpoints import PackedLayers, PackedMatrix
 
-_OF_THE_MODEL = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_OF_A_LAYER = {
+_MODEL_MODULES = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_LAYER_MODULES = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
@@ -55,25 +55,25 @@ class GgufCheckpoint:
         factors = self._tensors.pop(_ROPE_FACTORS, None)
         shapes = {name: tensor.shape[::-1].tolist() for name, tensor in self._tensors.items()}
         self.config = config or gguf_config.config_of(metadata, shapes, factors and factors.data)
-        self._places = {name: self._place(name) for name in self._tensors}
+        self._destinations = {name: self._destination(name) for name in self._tensors}
         self._packed = {name.removesuffix(".weight") for name, t in self._tensors.items() if _is_packed(t)}
 
     def floats(self) -> dict[str, torch.Tensor]:
         """The `state_dict` of all that is not packed."""
         return {
             module if module.endswith(".sinks") else f"{module}.{name.rpartition('.')[2]}": self._floats(name)
-            for name, (module, _) in self._places.items()
+            for name, (module, _) in self._destinations.items()
             if name.rpartition(".")[0] not in self._packed
         }
 
     def has(self, module: str) -> bool:
-        return (module, "weight") in self._places.values()
+        return (module, "weight") in self._destinations.values()
 
     def layers(self, model: Any) -> PackedLayers:
         layers: PackedLayers = defaultdict(dict)
         weights = model.state_dict().keys()
         for stem in sorted(self._packed):
-            module, role = self._places[f"{stem}.weight"]
+            module, role = self._destinations[f"{stem}.weight"]
             if f"{module}.{'weight' if role == 'weight' else 'down_proj'}" not in weights:
                 raise UsageError(
                     f"the file has {stem}.weight, and {type(model).__name__} has no place for it."
@@ -82,13 +82,13 @@ class GgufCheckpoint:
             layers[module][role] = PackedMatrix(nbytes, functools.partial(self._read, stem))
         return dict(layers)
 
-    def _place(self, name: str) -> tuple[str, str]:
+    def _destination(self, name: str) -> tuple[str, str]:
         """The module, and the tensor's role there."""
-        names = _OF_A_LAYER | _EXCEPTIONS.get(self._architecture, {})
+        names = _LAYER_MODULES | _EXCEPTIONS.get(self._architecture, {})
         if parts := re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)(?:\.weight|\.bias)?", name):
             layer, stem = parts.groups()
-            if layer is None and stem in _OF_THE_MODEL:
-                return _OF_THE_MODEL[stem], "weight"
+            if layer is None and stem in _MODEL_MODULES:
+                return _MODEL_MODULES[stem], "weight"
             if layer is not None and stem in names:
                 role = stem.split("_")[1] if stem.endswith("_exps") else "weight"
                 return f"model.layers.{layer}.{names[stem]}", role

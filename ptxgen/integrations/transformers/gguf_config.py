@@ -41,7 +41,7 @@ _GEMMA_27B_LAYERS = 62
 
 
 class _Keys:
-    """Those under the architecture's prefix. Each is read once, so that the rest can be warned of."""
+    """The metadata under the architecture's prefix. It notes the keys that are read, to warn of the rest."""
 
     def __init__(self, metadata: Mapping[str, Any], architecture: str) -> None:
         self.prefix = f"{architecture}."
@@ -146,8 +146,8 @@ def _rope(keys: _Keys, context: int, head_dim: int, factors: Any) -> dict[str, A
 def _dividing_by(factors: Any, theta: float, context: int) -> dict[str, Any]:
     """Llama 3's settings if they give these factors. LongRoPE takes any, but reads each step's length."""
     low, high, trained, largest = 1.0, 4.0, 8192, max(float(factors.max()), 1.0)
-    turns = trained * theta ** -(np.arange(len(factors)) / len(factors)) / (2 * np.pi)
-    unscaled = np.clip((turns - low) / (high - low), 0, 1)
+    rotations = trained * theta ** -(np.arange(len(factors)) / len(factors)) / (2 * np.pi)
+    unscaled = np.clip((rotations - low) / (high - low), 0, 1)
     if np.allclose(factors * (unscaled + (1 - unscaled) / largest), 1, rtol=1e-4):
         rope = {"rope_type": "llama3", "factor": largest, "low_freq_factor": low, "high_freq_factor": high}
         return rope | {"original_max_position_embeddings": trained}

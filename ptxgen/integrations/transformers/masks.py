@@ -17,13 +17,15 @@ _MASK_EDITS = {
     "ge", "invert", "and", "or", "bool", "float", "where", "masked_fill", "cat", "pad", "repeat",
     "repeat_interleave", "expand", "view", "reshape", "squeeze",
 }  # fmt: skip
-"""The names of what models do to masks, less their underscores."""
+"""The tensor methods that models apply to masks, named without underscores."""
 
 
 class VisibleKeys(NamedTuple):
+    """The keys from `start` up to `end` of each sequence, and the rules that hide some from a query."""
+
     start: torch.Tensor
     end: torch.Tensor
-    """For each sequence. Under a causal mask, the last query is that of the key before `end`."""
+    """Under a causal mask, the last query has the position of the key before `end`."""
     causal: bool = False
     window: int = 0
     chunk: int = 0
@@ -47,7 +49,7 @@ class VisibleKeys(NamedTuple):
         return sees.expand(-1, queries, -1)
 
     def packed(self) -> torch.Tensor:
-        """Only a tensor of four axes reaches the layers unchanged.
+        """Pack this into a tensor of four axes, since no other mask reaches the layers unchanged.
 
         The options that are compiled into a kernel go in its shape, where they can be read with no wait for
         the GPU, and under `torch.compile`.
@@ -57,7 +59,7 @@ class VisibleKeys(NamedTuple):
 
     @staticmethod
     def of(mask: torch.Tensor) -> "VisibleKeys":
-        """From what a layer is given: the result of `packed`, or a mask of the caller's own."""
+        """Read the mask that a layer is given: the result of `packed`, or a mask of the caller's own."""
         mask = _unsealed(mask)
         if mask.ndim == 4 and mask.dtype == torch.int32 and mask.shape[1] in (2, 3):
             _, columns, window, chunk = mask.shape
@@ -101,7 +103,7 @@ def _unsealed(value: Any) -> Any:
 
 
 def create_mask(**described: Any) -> torch.Tensor:
-    """It is never None, since a layer that does not call our attention would then mask nothing.
+    """The mask is never None, since a layer that does not call our attention would then mask nothing.
 
     A prompt's mask is sealed. A model that edits masks is refused there, so the steps after it need no seal.
     """

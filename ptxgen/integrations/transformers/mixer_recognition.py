@@ -23,7 +23,7 @@ from ptxgen.integrations.transformers.probing import (
 from ptxgen.integrations.transformers.recognition import gated_norm
 
 _MAX_K_DIM, _MAX_V_DIM, _CONV_WIDTHS = 256, 1024, range(2, 9)
-"""What `ops.gated_delta_rule` and `ops.causal_conv1d` take."""
+"""The sizes that `ops.gated_delta_rule` and `ops.causal_conv1d` take."""
 _MIXER_ARGUMENTS = ["hidden_states", "cache", "attention_mask", "kwargs"]
 
 
@@ -56,7 +56,7 @@ def _is_short_conv(module: Any) -> bool:
 
 @probe
 def _delta_net_form(module: Any) -> DeltaNetForm | None:
-    """Its norm must be ours already. The projections may be any modules, since they are still called."""
+    """The module's norm must be swapped first. Its projections may be any modules: they are only called."""
     sizes = module.num_k_heads, module.head_k_dim, module.num_v_heads, module.head_v_dim
     form = DeltaNetForm(*sizes, is_grouped=hasattr(module, "in_proj_qkvz"))
     if (
@@ -100,7 +100,7 @@ def _members(module: torch.nn.Module) -> set[str]:
 
 
 def _small_copy(module: Any, projections: dict[str, int], conv: str) -> Any:
-    """It has a tiny hidden size, and random weights in projections of these widths and in the convolution."""
+    """A copy with a tiny hidden size, and random weights in the convolution and in these projections."""
     layer = copy.copy(module)
     vars(layer).pop("forward", None)
     vars(layer).update(training=False, layer_idx=0, _parameters={}, _modules={})

@@ -58,7 +58,7 @@ class DeltaNetForm(NamedTuple):
 
 
 class FusedGatedDeltaNet(torch.nn.Module):  # type: ignore[misc]
-    """It takes over the parameters and the children with their names, so the `state_dict` is as it was."""
+    """A gated delta net on our kernels. It keeps the original's names, and so its `state_dict`."""
 
     def __init__(self, layer: torch.nn.Module, form: DeltaNetForm) -> None:
         super().__init__()

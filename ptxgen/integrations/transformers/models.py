@@ -1,4 +1,4 @@
-"""The integration's two functions."""
+"""`accelerate` and `from_pretrained`, which put a transformers model on our kernels."""
 
 import copy
 import functools

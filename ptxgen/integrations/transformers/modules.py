@@ -91,7 +91,7 @@ class FusedGatedRmsNorm(torch.nn.Module):  # type: ignore[misc]
 
 
 class FusedExperts(torch.nn.Module):  # type: ignore[misc]
-    """It takes over the parameters with their names and shapes, so the `state_dict` is as it was."""
+    """Experts on our kernels. They keep the original's names and shapes, and so its `state_dict`."""
 
     def __init__(self, experts: torch.nn.Module, form: ExpertsForm) -> None:
         super().__init__()

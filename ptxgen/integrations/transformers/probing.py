@@ -17,7 +17,7 @@ import torch
 Form = TypeVar("Form")
 
 MAGNITUDES = (1e-4, 1e-2, 1.0, 1e1, 1e3, 1e5)
-"""Of the inputs: an eps shows at the smallest, and a clamp at the largest."""
+"""The magnitudes of the probing inputs. An eps shows at the smallest, and a clamp at the largest."""
 _TOLERANCE = 2e-5
 """Above f32's rounding, and below the difference between GELU and its tanh form."""
 PROBE_HIDDEN_SIZE = 4

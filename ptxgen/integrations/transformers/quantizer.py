@@ -25,7 +25,7 @@ from ptxgen.integrations.transformers.checkpoints import (
 from ptxgen.integrations.transformers.modules import ExpertsForm, QuantizedEmbedding, QuantizedExperts
 
 _VERSION = 1
-"""Of the stored format. It must rise whenever that changes."""
+"""The version of the format in which models are saved. Raise it whenever that format changes."""
 
 
 class PtxgenConfig(QuantizationConfigMixin):  # type: ignore[misc]
@@ -75,7 +75,7 @@ class PtxgenQuantizer(HfQuantizer):  # type: ignore[misc]
         self._layers |= {head: self._layers[table] for head, table in self._heads.items()}
         self._forms = {name: _experts_form(model, name, roles) for name, roles in self._layers.items()}
         for name, roles in self._layers.items():
-            _hold_place(model.get_submodule(name), sum(matrix.nbytes for matrix in roles.values()))
+            _add_placeholder(model.get_submodule(name), sum(matrix.nbytes for matrix in roles.values()))
         _expect_keys_of(model, self._layers)
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
@@ -86,26 +86,26 @@ class PtxgenQuantizer(HfQuantizer):  # type: ignore[misc]
         decoded = []
         for name in list(self._layers):
             module, roles, form = model.get_submodule(name), self._layers.pop(name), self._forms.pop(name)
-            place = module._buffers.pop("place").device
+            device = module._buffers.pop("placeholder").device
             try:
-                new = _experts(module, roles, form) if form else self._layer(model, name, roles, place)
+                new = _experts(module, roles, form) if form else self._layer(model, name, roles, device)
             except UsageError as error:
                 raise UsageError(f"{name}: {error}") from None
             if new is module:
-                decoded.append(module.to(place))
+                decoded.append(module.to(device))
             else:
-                swapping.replace(model, name, new.to(place))
+                swapping.replace(model, name, new.to(device))
         swapping.warn_of(decoded, "cannot use packed weights, so theirs are decoded to floats")
         swapping.fuse(model)
         if self._chooses_attention:
             model.set_attn_implementation("ptxgen")
         return model
 
-    def _layer(self, model: Any, name: str, roles: dict[str, PackedMatrix], place: torch.device) -> Any:
+    def _layer(self, model: Any, name: str, roles: dict[str, PackedMatrix], device: torch.device) -> Any:
         """A linear layer or an embedding. Any other module gets the decoded weights, and is given back."""
         module = model.get_submodule(name)
         table = getattr(model.get_submodule(self._heads.get(name, name)), "table", None)
-        if table is None or table.weight.device != place:
+        if table is None or table.weight.device != device:
             weight, bias = roles["weight"].read()
             table = ptxgen.pytorch.QuantizedLinear(weight, bias=bias)
         _restore_parameters(module)
@@ -194,12 +194,13 @@ def _experts_form(model: Any, name: str, roles: dict[str, PackedMatrix]) -> Expe
     return form
 
 
-def _hold_place(module: torch.nn.Module, nbytes: int) -> None:
+def _add_placeholder(module: torch.nn.Module, nbytes: int) -> None:
     """The parameters become plain attributes: transformers does not load those, but may initialise them."""
     for name, parameter in list(module.named_parameters(recurse=False)):
         delattr(module, name)
         setattr(module, name, parameter.detach())
-    module.register_buffer("place", torch.empty(nbytes, dtype=torch.uint8, device="meta"), persistent=False)
+    placeholder = torch.empty(nbytes, dtype=torch.uint8, device="meta")
+    module.register_buffer("placeholder", placeholder, persistent=False)
 
 
 def _restore_parameters(module: torch.nn.Module) -> None:

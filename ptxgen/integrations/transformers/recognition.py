@@ -156,9 +156,8 @@ def experts_form(module: Any) -> ExpertsForm | None:
         acc = product if form.rows == "ungated" else torch.stack(form.split(product), -1).flatten(1)
         (activated,) = ptxgen.epilogue.Epilogue(form.activation).reference(acc.numpy(), {}).values()
         activated = torch.from_numpy(activated).float().view(*ids.shape, width)
-        return ((torch.einsum("tenk,tek->ten", w_down[ids], activated) + down_bias) * shares[..., None]).sum(
-            1
-        )
+        by_expert = torch.einsum("tenk,tek->ten", w_down[ids], activated) + down_bias
+        return (by_expert * shares[..., None]).sum(1)
 
     for form in _experts_forms(module, first, is_transposed):
         if all(agree(result, expected(form, each)) for result, each in zip(results, products, strict=True)):

@@ -119,7 +119,7 @@ def _spared(model: Any) -> set[torch.nn.Module]:
 
 
 class _Rounder:
-    """It works on the host, and notes the lengths of the rows that took the fallback format."""
+    """Quantises modules on the host, and notes the lengths of the rows that took the fallback format."""
 
     def __init__(self, scheme: Any) -> None:
         self.scheme, self.odd_lengths = scheme, set[int]()
