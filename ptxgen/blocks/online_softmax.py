@@ -32,6 +32,20 @@ class Partial(NamedTuple):
     row_sum: Value
     acc: Sequence[Value]
 
+    @staticmethod
+    def empty(b: Builder, columns: int) -> "Partial":
+        """The result of no keys, in variables that `set` can change."""
+        return Partial(b.var(f32, EMPTY_MAX), b.var(f32, 0.0), [b.var(f32, 0.0) for _ in range(columns)])
+
+    @property
+    def registers(self) -> list[Value]:
+        return [self.row_max, self.row_sum, *self.acc]
+
+    def set(self, other: "Partial") -> None:
+        for variable, value in zip(self.registers, other.registers, strict=True):
+            assert isinstance(variable, Var), "only a partial result from `empty` can be changed in place"
+            variable.set(value)
+
     def normalised(self, factor: Operand = 1.0) -> list[Value]:
         """acc / row_sum, times `factor`. It is zero for a row that had no score."""
         inverse = select(self.row_sum == 0.0, 0.0, reciprocal(self.row_sum))

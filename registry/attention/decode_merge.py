@@ -111,8 +111,7 @@ class Merge:
     def _collect(self, first: Value, head: Value, column: Value) -> Partial:
         """Merge a vector over the splits. Each batch is loaded again until none of its words is zero."""
         b, width = self.b, self._width
-        state = [b.var(f32, EMPTY_MAX), *(b.var(f32, 0.0) for _ in range(1 + width))]
-        so_far, done = Partial(state[0], state[1], state[2:]), b.var(u32, 0)
+        so_far, done = Partial.empty(b, width), b.var(u32, 0)
         with b.loop("collect") as leave:
             acc, stats = self._posts(first + done, head, column)
             present = [self._active - done > i for i in range(SPLITS_PER_LOAD)]
@@ -127,9 +126,7 @@ class Merge:
                     row_max, row_sum, *values = _decoded(post)
                     partials.append(Partial(select(where, row_max, EMPTY_MAX), row_sum, values))
                     acc[i].store([0] * width, where, _ORDER)
-                merged = merge(partials)
-                for register, value in zip(state, (merged.row_max, merged.row_sum, *merged.acc), strict=True):
-                    register.set(value)
+                so_far.set(merge(partials))
                 done += SPLITS_PER_LOAD
             leave(done >= self._active)
         return so_far
