@@ -95,7 +95,9 @@ class Splits:
                 distance *= 2
             self._store(header, total, row, columns, exists & (b.lane < groups))
 
-    def _deal_rows(self, header: Header, places: int, per_warp: Index) -> Iterator[tuple[Value, Value, Value]]:
+    def _deal_rows(
+        self, header: Header, places: int, per_warp: Index
+    ) -> Iterator[tuple[Value, Value, Value]]:
         """A run-time loop for whole warps. It gives a row, one of its `places`, and whether the row exists."""
         b, count = self.tiles.b, header.tokens * (self.tiles.heads * places)
         first, step = header.split + b.thread.x // 32 * header.splits, _WARPS * header.splits

@@ -76,7 +76,8 @@ class Consumer:
             finish_reads(b)
             b.sync_warp()
             self._release(self.q_slot)
-        weights, _ = self._softmax(work, first, s)
+        s, _ = self._update_max(work, first, s)
+        weights = self.softmax.weights(s)
         previous = {k: each.map(partial(b.var, u32)) for k, each in weights.to_operands(dtype).items()}
 
         b.comment("Mainloop: this tile's s = q @ k.T and softmax, and acc += p @ v of the tile before.")
@@ -88,7 +89,8 @@ class Consumer:
             self._let_next_issue()
             wgmma.wait(b, pending=1)
             self._release_keys()
-            weights, correction = self._softmax(work, key, s)
+            s, correction = self._update_max(work, key, s)
+            weights = self.softmax.weights(s)
             # This branch also keeps ptxas from moving the wait that follows it above the softmax.
             with b.when(needs_rescale(correction.values()), "unchanged"):
                 wgmma.wait(b)
@@ -140,22 +142,25 @@ class Consumer:
         wgmma.commit(b)
         return s
 
-    def _issue_pv(self, weights: Mapping[int, Fragments]) -> None:
-        """Start acc += p @ v."""
+    def _values(self) -> Descriptor:
+        """The next tile of values, once it has arrived."""
         if not self.p.latent:
             self.v_slot.wait_full()
-        values = self.values.stage(self.v_slot.stage, self.kernel.v_tile.nbytes)
+        return self.values.stage(self.v_slot.stage, self.kernel.v_tile.nbytes)
+
+    def _issue_pv(self, weights: Mapping[int, Fragments]) -> None:
+        """Start acc += p @ v."""
+        values = self._values()
         wgmma.fence(self.b)
         for k, p_fragments in weights.items():
             self.acc.wgmma(self.pv_atom, p_fragments, values.at(k=k))
         wgmma.commit(self.b)
 
-    def _softmax(self, work: QueryTile, key: Value, s: RegisterTile) -> tuple[RegisterTile, RowValues]:
-        """The tile's weights p, and the correction that `acc` needs before p @ v is added to it."""
+    def _update_max(self, work: QueryTile, key: Value, s: RegisterTile) -> tuple[RegisterTile, RowValues]:
+        """The capped and masked scores, and the correction that `acc` needs before p @ v is added to it."""
         s = s.map(self.scores.capped)
         self.tiles.mask_tile(work, key, self.rows, s)
-        correction = self.softmax.update_max(s)
-        return self.softmax.weights(s), correction
+        return s, self.softmax.update_max(s)
 
     def _release(self, slot: Slot) -> None:
         slot.empty.arrive(where=self.b.lane == 0)

@@ -59,9 +59,12 @@ class PrefillRings:
         self.weights = b.shared("weights", p.dtype, (tile_q, tile_k), align=16) if self._needs_room else None
         """Where consumers that share their rows hand over p, unless latent keys have a panel to spare."""
         depths = {"q": 1, "k": stages} | ({} if p.latent else {"v": stages})
-        self.rings = {
-            name: Ring.declare(b, name, n, consumers=4 * self.consumers) for name, n in depths.items()
-        }
+        warps = dict.fromkeys(depths, 4 * self.consumers)
+        if self.shares_rows:  # Only the leader works out the scores.
+            warps |= {"q": 4} if p.latent else {"q": 4, "k": 4}
+        self.rings = {name: Ring.declare(b, name, n, consumers=warps[name]) for name, n in depths.items()}
+        if self.shares_rows:
+            self.rings["weights"] = Ring.declare(b, "weights", 1, consumers=WARPGROUP, producers=WARPGROUP)
         self.landed = MBarrier.array(b, "landed", 1, 1) if tiles.packed or p.lengths or p.key_start else None
         """Tells a producer itself that a tile of values has arrived, so that it can clear rows of it."""
         self.may_issue = b.named_barrier(2 * WARPGROUP, count=self.consumers)
@@ -144,14 +147,7 @@ class PrefillRings:
         landed_phase = b.var(u32, 0)
         for work in self.each_work():
             for key in b.range(tiles.first_tile_key(work), work.end_key, tiles.tile_k, name="values"):
-                boxes = self._boxes(work, key)
-                if self.shares_rows:  # Two stages leave a load little time, so it should find its tile in L2.
-                    following = self._boxes(work, key + tiles.tile_k)
-                    with b.when(following.first_key < work.end_key):
-                        for box in self._own_box(self.v_tile, following):
-                            self.v_map.prefetch_to_l2(box, following.corner)
-                    b.sync_warp()
-                self._load_values(slot, work, key, boxes, landed_phase)
+                self._load_values(slot, work, key, landed_phase)
 
     def _boxes(self, work: QueryTile, key: Value) -> Boxes:
         """This comes before the wait for a free stage, which then hides the read of the block table."""
@@ -181,9 +177,9 @@ class PrefillRings:
         self._load(self.k_map, self.k_tile.stage(slot.stage), slot.full, boxes)
         slot.advance()
 
-    def _load_values(self, slot: Slot, work: QueryTile, key: Value, boxes: Boxes, landed_phase: Var) -> None:
+    def _load_values(self, slot: Slot, work: QueryTile, key: Value, landed_phase: Var) -> None:
         """Rows that no query sees may hold NaN, and 0 * NaN is NaN, so they are cleared once they arrive."""
-        b, tile = self.b, self.v_tile.stage(slot.stage)
+        b, tile, boxes = self.b, self.v_tile.stage(slot.stage), self._boxes(work, key)
         slot.wait_empty()
         if self.landed is None:
             self._load(self.v_map, tile, slot.full, boxes)

@@ -87,6 +87,15 @@ def test_whole_tiles_beside_streamed_ones_repeat_their_bits(device):
     assert np.array_equal(first, second)
 
 
+@pytest.mark.parametrize(
+    "splits", [2, 3, 7, 11, *(pytest.param(n, marks=pytest.mark.slow) for n in (40, 300))]
+)
+def test_any_number_of_splits_is_merged(splits, device):
+    """On `mma.sync` an SM has two ranges. Past 256 splits, a lane of the merge loads more than once."""
+    card = on("sm_80" if device == "sim" else "sm_90a", device, sms=(splits + 1) // 2)
+    Step(((1, 128 * splits - 70),), heads=(3, 1), sizes=(24, 24), sinks=True).run(card)
+
+
 @pytest.mark.parametrize("queries, sms", [(260, 4), (130, 3), (130, 5)])
 def test_every_tile_of_a_dense_batch_finds_a_place_in_a_pair(queries, sms, device):
     Step(((queries, queries + 9),) * 3, "dense", heads=(1, 1)).run(on("sm_90a", device, sms), on_device=True)
