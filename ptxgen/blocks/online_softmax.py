@@ -10,7 +10,7 @@ once they are multiplied by the softmax's `scale`.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from ptxgen.blocks.reduce import tree_reduce, warp_reduce
@@ -81,7 +81,7 @@ class OnlineSoftmax:
     times the `weights`. A row is spread over `lanes` lanes that are `stride` apart. `scale` is positive.
 
     With `lazy`, a row's max stays where it is until a score exceeds it by `RESCALE_THRESHOLD`. Most
-    corrections are then exactly 1, and `needs_rescale` tells when to skip them.
+    corrections are then exactly 1, and `rescale` skips them.
     """
 
     def __init__(
@@ -163,7 +163,8 @@ class ColumnSoftmax:
         return self._columns.partial(column, acc.column(column))
 
 
-def needs_rescale(corrections: Iterable[Value]) -> Value:
-    """Whether any thread of the warp has a correction other than 1."""
-    mine = tree_reduce(list(corrections), minimum) < 1.0
-    return mine.code.asm("vote.sync.any.pred", mine, WHOLE_WARP, returns=pred)
+def rescale(b: Builder, acc: RegisterTile, corrections: RowValues) -> None:
+    """Multiply a lazy softmax's accumulators by their corrections, in a branch that most warps skip."""
+    changes = tree_reduce(list(corrections.values()), minimum) < 1.0
+    with b.when(b.asm("vote.sync.any.pred", changes, WHOLE_WARP, returns=pred), "unchanged"):
+        acc *= corrections

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 
 from ptxgen.blocks.mma import largest_warp_atom
-from ptxgen.blocks.online_softmax import RowSoftmax, needs_rescale
+from ptxgen.blocks.online_softmax import RowSoftmax, rescale
 from ptxgen.blocks.register_tile import FragmentReader, RegisterTile, RowValues
 from ptxgen.blocks.tile_copy import TileCopy, commit_copies, wait_for_copies
 from ptxgen.blocks.tiles import SharedTile
@@ -118,9 +118,7 @@ class MmaPrefill:
             if not p.latent:
                 self._wait_for_tiles()
                 fill_from_cache(k_tile, tiles.caches.k, key + tiles.tile_k)
-            correction = softmax.update_max(s)
-            with b.when(needs_rescale(correction.values()), "unchanged"):
-                acc *= correction
+            rescale(b, acc, softmax.update_max(s))
             for k, p_fragments in softmax.weights(s).to_operands(p.operand_dtype).items():
                 for v_fragments in values.read_in_steps(v_tile, k):
                     acc.mma(self.atom, p_fragments, v_fragments)

@@ -5,7 +5,7 @@ from functools import partial
 
 from ptxgen.blocks import wgmma
 from ptxgen.blocks.mma import WARPGROUP, find_atom
-from ptxgen.blocks.online_softmax import RowSoftmax, needs_rescale
+from ptxgen.blocks.online_softmax import RowSoftmax, rescale
 from ptxgen.blocks.pipeline import Slot
 from ptxgen.blocks.register_tile import FragmentReader, Fragments, RegisterTile, RowValues
 from ptxgen.blocks.tiles import SharedTile
@@ -72,16 +72,19 @@ class Consumer:
         s = self._issue_qk(queries)
         wgmma.wait(b)
         self._release_keys()
-        if self.kernel.q_in_registers:
+        if self.kernel.q_register_columns:
             finish_reads(b)
             b.sync_warp()
+        if self.kernel.q_in_registers:
             self._release(self.q_slot)
+        self._release_queries_if_last(work, first)
         s, _ = self._update_max(work, first, s)
         weights = self.softmax.weights(s)
         previous = {k: each.map(partial(b.var, u32)) for k, each in weights.to_operands(dtype).items()}
 
         b.comment("Mainloop: this tile's s = q @ k.T and softmax, and acc += p @ v of the tile before.")
-        for key in b.range(first + step, work.end_key, step, name="keys"):
+        key = b.var(u32, first + step)
+        with b.when(key < work.end_key), b.loop("keys") as leave:
             self.k_slot.wait_full()
             self._wait_to_issue()
             s = self._issue_qk(queries)
@@ -89,23 +92,31 @@ class Consumer:
             self._let_next_issue()
             wgmma.wait(b, pending=1)
             self._release_keys()
+            self._release_queries_if_last(work, key)
             s, correction = self._update_max(work, key, s)
             weights = self.softmax.weights(s)
-            # This branch also keeps ptxas from moving the wait that follows it above the softmax.
-            with b.when(needs_rescale(correction.values()), "unchanged"):
-                wgmma.wait(b)
-                self.acc *= correction
-            wgmma.wait(b)
-            self._release(self.v_slot)
-            for k, fragments in weights.to_operands(dtype).items():
-                previous[k].set(fragments)
+            key += step
+            # The loop's exit comes first, since only a branch keeps ptxas from moving the wait above the
+            # softmax. The one that rescales cannot serve: all four warps must run the same wait.
+            with b.when(is_last := key >= work.end_key, "more_keys"):
+                self._prepare_pv(previous, weights, correction)
+                leave(is_last)
+            self._prepare_pv(previous, weights, correction)
 
         b.comment("Drain: acc += p @ v of the last tile.")
-        if not self.kernel.q_in_registers:
-            self._release(self.q_slot)
         self._issue_pv(previous)
         wgmma.wait(b)
         self._release(self.v_slot)
+
+    def _prepare_pv(
+        self, operands: Mapping[int, Fragments], weights: RegisterTile, correction: RowValues
+    ) -> None:
+        """Wait for the p @ v in flight, and get its registers ready for the next."""
+        wgmma.wait(self.b)
+        self._release(self.v_slot)
+        for k, fragments in weights.to_operands(self.p.dtype).items():
+            operands[k].set(fragments)
+        rescale(self.b, self.acc, correction)
 
     def _stand_by(self, work: QueryTile, first: Value) -> None:
         """With no rows of its own, a consumer only keeps its turns, and leaves the tensor cores free."""
@@ -124,13 +135,14 @@ class Consumer:
 
     def _queries(self) -> Mapping[int, Fragments | Descriptor]:
         """The `a` operand by its first column. In registers it spares shared memory a third of its reads."""
-        tile, columns = self.kernel.q_tile, range(0, self.kernel.depth, 16)
+        kernel, tile = self.kernel, self.kernel.q_tile
         self.q_slot.wait_full()
-        if not self.kernel.q_in_registers:
-            mine = Descriptor.of(tile if self.kernel.shares_rows else tile.row_slice(self.index * 64, 64))
-            return {k: mine.at(k=k) for k in columns}
+        shared = Descriptor.of(tile if kernel.shares_rows else tile.row_slice(self.index * 64, 64))
         reader = FragmentReader(self.b, tile, "a", 16, self.first_row)
-        return {k: reader.read(tile, k) for k in columns}
+        return {
+            k: reader.read(tile, k) if k < kernel.q_register_columns else shared.at(k=k)
+            for k in range(0, kernel.depth, 16)
+        }
 
     def _issue_qk(self, queries: Mapping[int, Fragments | Descriptor]) -> RegisterTile:
         """Start s = q @ k.T. The tile may be read only after a `wgmma.wait`."""
@@ -165,6 +177,12 @@ class Consumer:
     def _release(self, slot: Slot) -> None:
         slot.empty.arrive(where=self.b.lane == 0)
         slot.advance()
+
+    def _release_queries_if_last(self, work: QueryTile, key: Value) -> None:
+        """Queries that stay in shared memory are needed until the last q @ k.T is done."""
+        if not self.kernel.q_in_registers:
+            with self.b.when(key + self.tiles.tile_k >= work.end_key):
+                self._release(self.q_slot)
 
     def _release_keys(self) -> None:
         """Latent keys are the values too, so they stay until those are released."""

@@ -86,8 +86,10 @@ class PrefillRings:
                 f"`wgmma` prefill needs a tile_q of {' or '.join(map(str, heights))}, and a tile_k that is a "
                 f"multiple of 16 and small enough for the registers, not {tile_q} and {tile_k}."
             )
-        spare = REGISTERS[self.consumers][1] - 40 - 16 * p.mask
-        self.q_in_registers = registers + self.depth // 4 <= spare and not self.shares_rows
+        spare = REGISTERS[self.consumers][1] - 40 - 16 * p.mask - registers
+        self.q_register_columns = 0 if self.shares_rows else min(max(spare, 0) // 4 * 16, self.depth)
+        """The spare registers hold so many columns of the queries. The others stay in shared memory."""
+        self.q_in_registers = self.q_register_columns == self.depth
         return (
             tile_q,
             tile_k,
@@ -99,9 +101,10 @@ class PrefillRings:
         b, q, tile, tiles = self.b, self.tiles.q, self.q_tile, self.tiles
         if tiles.heads == 1:
             return TmaDescriptor.declare(b, "q_map", q, tile)
-        _, heads, tokens, size = q.shape
-        strides, box = [stride * q.dtype.bytes for stride in q.strides[1:3]], (tiles.heads, tiles.tile_tokens)
-        address = b.tensor_map("q_map", q, (size, heads, tokens), strides, (tile.panel_columns, *box), 128)
+        outer, heads, tokens, size = q.shape
+        strides = [q.strides[axis] * q.dtype.bytes for axis in (1, 2, 0)]
+        box = tile.panel_columns, tiles.heads, tiles.tile_tokens, 1
+        address = b.tensor_map("q_map", q, (size, heads, tokens, outer), strides, box, 128)
         return TmaDescriptor(b, address, tile.rows)
 
     def clear_what_is_not_loaded(self) -> None:
@@ -126,18 +129,7 @@ class PrefillRings:
             with b.when(first < work.end_key):
                 if not self.p.latent:
                     self._load_keys(k_slot, work, first)
-                q_slot.wait_empty()
-                with b.when(b.lane == 0):
-                    q_slot.full.arrive_expecting(
-                        self.q_tile.nbytes // tiles.tile_q * tiles.heads * tiles.tile_tokens
-                    )
-                    corner = (
-                        (tiles.outer(work), work.head, work.first_token)
-                        if tiles.heads == 1
-                        else (work.first_token, work.head)
-                    )
-                    self.q_map.load(self.q_tile, (*corner, 0), q_slot.full)
-                q_slot.advance()
+                self._load_queries(q_slot, work)
                 if not self.p.latent:
                     for key in b.range(first + tiles.tile_k, work.end_key, tiles.tile_k, name="keys"):
                         self._load_keys(k_slot, work, key)
@@ -170,6 +162,15 @@ class PrefillRings:
         for box in self._own_box(tile, boxes):
             tensor_map.load(box, boxes.corner, full)
         b.sync_warp()
+
+    def _load_queries(self, slot: Slot, work: QueryTile) -> None:
+        b, tiles, tile = self.b, self.tiles, self.q_tile
+        inner = (work.head, work.first_token) if tiles.heads == 1 else (work.first_token, work.head)
+        slot.wait_empty()
+        with b.when(b.lane == 0):
+            slot.full.arrive_expecting(tile.nbytes // tile.rows * tiles.heads * tiles.tile_tokens)
+            self.q_map.load(tile, (tiles.outer(work), *inner, 0), slot.full)
+        slot.advance()
 
     def _load_keys(self, slot: Slot, work: QueryTile, key: Value) -> None:
         boxes = self._boxes(work, key)

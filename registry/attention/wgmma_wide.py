@@ -7,7 +7,7 @@ stages, so each is given back before the next is needed, and tiles do not overla
 
 from ptxgen.blocks import wgmma
 from ptxgen.blocks.mma import WARPGROUP
-from ptxgen.blocks.online_softmax import needs_rescale
+from ptxgen.blocks.online_softmax import rescale
 from ptxgen.blocks.register_tile import Fragments, RegisterTile, RowValues
 from ptxgen.blocks.tiles import SharedTile
 from ptxgen.blocks.tma import finish_reads
@@ -46,11 +46,10 @@ class WideConsumer(Consumer):
             if self.kernel.weights is None:  # The weights will overwrite keys that the other warps read.
                 self._scored.sync()
             self._release_keys()
-            with b.when(key + step >= work.end_key):
-                self._release(self.q_slot)
+            self._release_queries_if_last(work, key)
             s, correction = self._update_max(work, key, s)
             self._row_values.store(list(correction.values()))
-            self._rescale(correction)
+            rescale(b, self.acc, correction)
             values = self._values()
             # Each 16 keys' p @ v runs while the weights of the next 16 are worked out.
             for k, place in self._places_of_weights().items():
@@ -76,7 +75,7 @@ class WideConsumer(Consumer):
             self._handover.wait_full()
             correction = RowValues(zip(self.rows, self._row_values.load_vector(2), strict=True))
             weights = {k: _load_fragments(place) for k, place in self._places_of_weights().items()}
-            self._rescale(correction)
+            rescale(self.b, self.acc, correction)
             self._issue_pv(weights)
             self._release_handover()
             self._release_values()
@@ -94,10 +93,6 @@ class WideConsumer(Consumer):
             memory = keys.panels(keys.columns // 64 - 1, 64).start
         own = memory.cast(u32) + self._thread * 4
         return {k: own + k // 16 * 4 * WARPGROUP for k in range(0, self.tiles.tile_k, 16)}
-
-    def _rescale(self, correction: RowValues) -> None:
-        with self.b.when(needs_rescale(correction.values()), "unchanged"):
-            self.acc *= correction
 
     def _release_handover(self) -> None:
         self._handover.empty.arrive()
