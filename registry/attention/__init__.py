@@ -110,7 +110,7 @@ VARIANTS = (
     Variant(
         "BatchAttention",
         STEP,
-        tuple(name for name in options_of(ServingStep) if name != "lengths"),
+        tuple(options_of(ServingStep)),
         f"{_MATHS} for any mix of decodes, drafts and prompt chunks",
         "FlashAttention with a KV head's query heads in one tile, and split-KV planned on the device",
     ),

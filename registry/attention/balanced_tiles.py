@@ -27,9 +27,8 @@ from ptxgen.registry.attention.parameters import Prefill, ServingStep
 from ptxgen.registry.attention.prefill_tiles import RASTER_KV_HEADS, WHOLE, Extents, PrefillTiles, QueryTile
 from ptxgen.registry.attention.splits import Header, Splits
 
-_START_COST = 1
+_START_COST = 2
 """What starting and ending a tile takes, in key tiles."""
-_LEAST_SHARE = 2
 _RASTER_BYTES = 20 << 20
 """Each half of an H100's L2 has 25 MB, and keeps its own copy of what its SMs read."""
 _LONG_ROW_BYTES = 256
@@ -57,6 +56,8 @@ class BalancedTiles(PrefillTiles):
         has_short_rows = p.head_dim * p.kv_dtype.bytes < _LONG_ROW_BYTES
         self._gang_kv_heads = math.gcd(p.n_kv_heads, _NEIGHBOURS) if has_short_rows else 1
         self.gang = self._gang_kv_heads * p.group // self.heads
+        self._sequences = self.offset_count if self.packed else self.batch
+        """The padding of a packed batch counts as one."""
 
     def launch(self, threads: int, is_persistent: bool) -> None:
         b, per_sm = self.b, 1 if is_persistent else _CTAS_PER_SM
@@ -80,7 +81,7 @@ class BalancedTiles(PrefillTiles):
 
     def plan(self) -> None:
         """For each sequence, the whole tiles before it and the length of the line before it."""
-        b, p, count = self.b, self.p, self.b.value(self.offset_count)
+        b, p, count = self.b, self.p, self.b.value(self._sequences)
         self._table = b.shared("plan", u32, (p.batch_size + 2, 2), align=8)
         b.comment("Plan: measure each sequence, and add them up.")
         for sequence in b.range(b.thread.x, count, b.threads, name="measure"):
@@ -104,9 +105,9 @@ class BalancedTiles(PrefillTiles):
         """A CTA's first item is its own number. It draws once after each, so the counter wraps to zero."""
         b, leads = self.b, self.b.thread.x == 0 if whole_cta else self.b.lane == 0
         drawn = b.shared("drawn", u32, (1,)) if whole_cta else None
-        whole_tiles, length = self._table[self.offset_count].load_vector(2)
+        whole_tiles, length = self._table[self._sequences].load_vector(2)
         items, ranges, item = whole_tiles + b.grid.x, b.grid.x // self.gang, b.var(u32, b.block.x)
-        share = maximum((length + ranges - 1) // ranges, _LEAST_SHARE)
+        share = maximum((length + ranges - 1) // ranges, 1)
         with b.loop("items") as leave:
             leave(item >= items)
             is_whole, worker = item < whole_tiles, item - whole_tiles
@@ -132,7 +133,7 @@ class BalancedTiles(PrefillTiles):
     def _sequence_at(self, at: Value, column: Value) -> tuple[Value, Value]:
         """The last sequence that starts at or before `at` in a column of the plan, and where it starts."""
         b = self.b
-        low, high = b.var(u32, 0), b.var(u32, self.offset_count)
+        low, high = b.var(u32, 0), b.var(u32, self._sequences)
         with b.loop("search") as leave:
             leave(high - low <= 1)
             middle = (low + high) // 2
@@ -175,7 +176,7 @@ class BalancedTiles(PrefillTiles):
         count = (following - 1) // share - first_range + 1
         has_keys, is_split = is_whole | (origin < end), ~is_whole & (count > 1)
         slot = select(is_split, 2 * worker + (own_range == first_range).to(u32), WHOLE)
-        header = Header(work.first_token, work.tokens, head, own_range - first_range, count)
+        header = Header(sequence, work.first_token, work.tokens, head, own_range - first_range, count)
         self.splits.announce(slot, header, leads & is_split & has_keys)
 
         def key_at(place: Value) -> Value:

@@ -43,6 +43,15 @@ def _optional(field: Any, absent: str) -> Any:
     return parsed(None, help, parse_optional, (absent, *choices) if choices else ())
 
 
+def _layout(default: str) -> Any:
+    return choice(
+        default,
+        "dense: [batch, heads, seq, head_dim]. packed (varlen): [tokens, heads, head_dim] with offsets. "
+        "cache: packed queries, and keys from decode's caches. decode: the same, with one query a sequence.",
+        ("dense", "packed", "cache", "decode"),
+    )
+
+
 @dataclass(frozen=True)
 class Heads:
     head_dim: int = count(128, "Elements in a head.", at_most=MAX_HEAD_DIM)
@@ -248,12 +257,7 @@ class Decode(Scoring, NewTokens):
 class Prefill(Scoring):
     seq_len: int = count(512, "The maximum number of queries in a sequence, or in all of a packed batch.")
     causal: bool = flag(False, "A query sees no later key. The last query lines up with the last key.")
-    layout: str = choice(
-        "dense",
-        "dense: [batch, heads, seq, head_dim]. packed (varlen): [tokens, heads, head_dim] with offsets. "
-        "cache: packed queries, and keys from decode's caches. decode: the same, with one query a sequence.",
-        ("dense", "packed", "cache", "decode"),
-    )
+    layout: str = _layout("dense")
     lengths: bool = flag(False, "Each sequence of a dense batch has only as many keys as `lengths` says.")
     mask: bool = flag(False, "`mask[token, i]` says whether a query sees its sequence's ith new key.")
     tile_q: int = count(0, "Queries in a tile; 0 to choose.", 0, 256)
@@ -299,12 +303,7 @@ class Prefill(Scoring):
 @dataclass(frozen=True)
 class ServingStep(Prefill):
     batch_size: int = count(256, "The maximum number of sequences in a call.", at_most=MAX_PLANNED_BATCH)
-    layout: str = choice(
-        "cache",
-        "packed (varlen): [tokens, heads, head_dim] with offsets. cache: packed queries, and keys from "
-        "decode's caches. decode: the same, with one query a sequence.",
-        ("packed", "cache", "decode"),
-    )
+    layout: str = _layout("cache")
     draft: int = count(
         1, "The usual queries of a sequence. A tile takes no more heads than leave rows for them.", at_most=16
     )

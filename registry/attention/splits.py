@@ -24,6 +24,7 @@ _LOADS = 8
 class Header(NamedTuple):
     """What a slot holds."""
 
+    sequence: Value
     first_token: Value
     tokens: Value
     head: Value
@@ -98,7 +99,7 @@ class Splits:
     def _deal_rows(
         self, header: Header, places: int, per_warp: Index
     ) -> Iterator[tuple[Value, Value, Value]]:
-        """A run-time loop for whole warps. It gives a row, one of its `places`, and whether the row exists."""
+        """A run-time loop for whole warps, which gives a row, one of its `places` and whether it exists."""
         b, count = self.tiles.b, header.tokens * (self.tiles.heads * places)
         first, step = header.split + b.thread.x // 32 * header.splits, _WARPS * header.splits
         for start in b.range(first * per_warp, count, step * per_warp, name="rows"):
@@ -119,7 +120,9 @@ class Splits:
         self, header: Header, result: Partial, row: Value, columns: Sequence[Value], where: Value
     ) -> None:
         tiles, zero = self.tiles, self.tiles.b.value(0)
-        work = QueryTile(0, header.head, header.first_token, header.tokens, 0, 0, zero, zero, 0, 0)
+        work = QueryTile(
+            header.sequence, header.head, header.first_token, header.tokens, 0, 0, zero, zero, 0, 0
+        )
         (y, _), values = tiles.query_row(tiles.y, work, row), result.normalised()
         tiles.store_lse(work, row, result.log_sum_exp, where & (columns[0] == 0))
         for i, column in enumerate(columns):

@@ -22,6 +22,10 @@ Options = dict[str, Hashable]
 
 _LONGEST_DRAFT = 8
 _LOWEST_TILE = 64
+_LARGEST_STATIC_HEAD = 128
+"""With larger heads a tile takes so long that a static schedule's last wave leaves SMs idle for longer."""
+_BALANCED_FLOPS = 5e10
+"""A plan and a launch for the merge add 3 µs. From here on, drawing tiles from a counter saves more."""
 
 
 def _need(call: Call, wanted: bool, condition: str, *names: str) -> None:
@@ -105,8 +109,10 @@ def choose_prefill(
     if "mask" in call:
         call.dtype("mask", (u8,))
     batch = shape[0] if one_query else math.prod(call["q_offsets"].shape) - 1 if "q_offsets" in call else 0
+    if layout == "dense" and causal and _is_long_on_hopper(call, value_dim, window or chunk):
+        batch = math.prod(shape[:-3])
     is_planned = 0 < batch <= MAX_PLANNED_BATCH and 0 not in (*shape, *call["k"].shape)
-    if is_planned:
+    if is_planned and layout != "dense":
         options |= _draft(shape[0], batch, heads // call["k"].shape[1])
     return "BatchAttention" if is_planned else "FlashAttention", options | {
         "head_dim": shape[-1],
@@ -121,6 +127,17 @@ def choose_prefill(
         "causal": causal,
         "mask": "mask" in call,
     }
+
+
+def _is_long_on_hopper(call: Call, value_dim: int, reach: int) -> bool:
+    """Whether a dense, causal call runs on `wgmma` for long enough to repay a plan.
+
+    A query sees half of the keys on average, and no more than `reach` unless that is 0.
+    """
+    *rows, head_dim = call["q"].shape
+    flops = 2 * math.prod(rows) * min(call["k"].shape[-2] / 2, reach or math.inf) * (head_dim + value_dim)
+    suits_wgmma = call.target.name == "sm_90a" and call["q"].dtype == call["k"].dtype != f32
+    return suits_wgmma and head_dim > _LARGEST_STATIC_HEAD and flops >= _BALANCED_FLOPS
 
 
 def _draft(tokens: int, batch: int, group: int) -> Options:

@@ -101,6 +101,21 @@ def test_every_tile_of_a_dense_batch_finds_a_place_in_a_pair(queries, sms, devic
     Step(((queries, queries + 9),) * 3, "dense", heads=(1, 1)).run(on("sm_90a", device, sms), on_device=True)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sequences": ((70, 70), (70, 90)), "heads": (6, 2), "key_start": True, "mask": True},
+        {"sequences": ((2, 700), (2, 300)), "heads": (2, 2), "sinks": True},
+        pytest.param({"sequences": ((130, 200),) * 2, "sizes": (256, 256)}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_a_long_dense_batch_is_balanced_too(options, device, monkeypatch):
+    monkeypatch.setattr("ptxgen.registry.ops.attention_choices._BALANCED_FLOPS", 0)
+    monkeypatch.setattr("ptxgen.registry.ops.attention_choices._LARGEST_STATIC_HEAD", 0)
+    Step(layout="dense", **options).run(on("sm_90a", device, sms=5), on_device=True)
+
+
 @pytest.mark.parametrize("page", [0, 2])
 def test_a_new_token_is_stored_before_a_balanced_decode(page, device):
     """The kernel for one sequence does it all in one launch, so it serves as the reference."""
