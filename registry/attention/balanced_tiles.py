@@ -33,15 +33,16 @@ _RASTER_BYTES = 20 << 20
 """Each half of an H100's L2 has 25 MB, and keeps its own copy of what its SMs read."""
 _LONG_ROW_BYTES = 256
 _NEIGHBOURS = 4
+"""Up to so many KV heads form a gang, if their rows are shorter than `_LONG_ROW_BYTES`."""
 _CTAS_PER_SM = 2
-"""Of the kernels that are not built to fill an SM."""
+"""The kernels on `mma.sync` and on CUDA cores need two CTAs to fill an SM."""
 
 
-class Load(NamedTuple):
+class SequenceWork(NamedTuple):
     """A sequence's part in the plan."""
 
     tiles: Value
-    """For each set of heads."""
+    """How many query tiles it has for each set of heads."""
     first_key_tile: Value
     key_tiles: Value
     """What each of its tiles takes of the line, beside `_START_COST`."""
@@ -69,7 +70,7 @@ class BalancedTiles(PrefillTiles):
     def launch_last(self) -> None:
         self.splits.merge()
 
-    def _load(self, extents: Extents) -> Load:
+    def _measure(self, extents: Extents) -> SequenceWork:
         """Streamed tiles all count as long as the sequence's longest, so it must have few queries."""
         b, tiles, keys = self.b, self.tile_count(extents), extents.keys
         first = self.masks.first_key((keys - extents.queries).view(s32), extents.key_start)
@@ -77,15 +78,15 @@ class BalancedTiles(PrefillTiles):
         key_tiles = maximum((keys + (self.tile_k - 1)) // self.tile_k - first_tile, 1)
         leaves_sms_idle = 4 * tiles * (self.p.n_heads // self.heads) <= 3 * b.grid.x
         is_streamed = (tiles == 1) | leaves_sms_idle & (4 * extents.queries <= key_tiles * self.tile_k)
-        return Load(tiles, first_tile, key_tiles, is_streamed)
+        return SequenceWork(tiles, first_tile, key_tiles, is_streamed)
 
     def plan(self) -> None:
-        """For each sequence, the whole tiles before it and the length of the line before it."""
+        """Find for each sequence the whole tiles before it, and the length of the line before it."""
         b, p, count = self.b, self.p, self.b.value(self._sequences)
         self._table = b.shared("plan", u32, (p.batch_size + 2, 2), align=8)
         b.comment("Plan: measure each sequence, and add them up.")
         for sequence in b.range(b.thread.x, count, b.threads, name="measure"):
-            load = self._load(self.extents(sequence))
+            load = self._measure(self.extents(sequence))
             length = load.tiles * (p.n_kv_heads // self._gang_kv_heads) * (load.key_tiles + _START_COST)
             whole = select(load.is_streamed, 0, load.tiles * (p.n_heads // self.heads))
             self._table[sequence].store([whole, select(load.is_streamed, length, 0)])
@@ -143,7 +144,7 @@ class BalancedTiles(PrefillTiles):
         return low, self._table[low, column].load()
 
     def _raster_kv_heads(self, extents: Extents) -> Value:
-        """As many as leave the keys and values of a raster group in L2."""
+        """A raster group has as many KV heads as leave its keys and values in L2."""
         p, chosen = self.p, self.b.value(1)
         row_bytes = (p.head_dim + p.value_size * (not p.latent)) * p.kv_dtype.bytes
         for heads in range(2, RASTER_KV_HEADS + 1):
@@ -160,7 +161,7 @@ class BalancedTiles(PrefillTiles):
         """
         p, (sequence, start) = self.p, self._sequence_at(at, select(is_whole, 0, 1))
         extents = self.extents(sequence)
-        load = self._load(extents)
+        load = self._measure(extents)
         raster = select(is_whole, self._raster_kv_heads(extents) * (p.group // self.heads), 1)
         each = select(is_whole, 1, load.key_tiles + _START_COST)
         index = (at - start) // each

@@ -44,7 +44,7 @@ class CacheScales:
                 self._given[name] = b.input(f"{name}_scale", f32, (p.n_kv_heads if self._is_per_head else 1,))
 
     def of(self, name: str, kv_head: Value) -> Value | float:
-        """For "k" or "v". With other caches it is 1."""
+        """The scale of "k" or of "v". It is 1 unless the cache is FP8."""
         given = self._given.get("k" if self._is_latent else name, 1.0)
         return given[kv_head if self._is_per_head else 0].load() if isinstance(given, Pointer) else given
 

@@ -22,7 +22,7 @@ class Pairing:
     def __init__(self, b: Builder, q_tiles: Value, heads: Value, raster_heads: int) -> None:
         self.b, self.is_on = b, (heads > raster_heads) & (q_tiles > 1) & (heads * q_tiles > b.grid.x)
         self.per_head = select(self.is_on, (q_tiles + 1) // 2, q_tiles)
-        """Pairs, or else tiles."""
+        """How many pairs a head has, or with no pairing how many tiles."""
         self.count = select(self.is_on, 2, 1) * self.per_head * heads
 
     def pair_at(self, index: Value) -> tuple[Value, Value]:
@@ -31,9 +31,8 @@ class Pairing:
         before = (index - place) // 2
         pairs = minimum(self.count // 2 - before, self.b.grid.x)
         is_second = self.is_on & (place >= pairs)
-        return select(
-            is_second, before + 2 * pairs - 1 - place, select(self.is_on, before + place, index)
-        ), is_second
+        first = select(self.is_on, before + place, index)
+        return select(is_second, before + 2 * pairs - 1 - place, first), is_second
 
 
 class HeadTiles(PrefillTiles):

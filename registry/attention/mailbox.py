@@ -21,7 +21,7 @@ class Mailbox:
         self._letters = b.shared("letters", u32, (_DEPTH, len(_NAMES) + 1))
 
     def send(self, works: Iterable[QueryTile]) -> Iterator[QueryTile]:
-        """For a whole warp. It gets each tile back once that is on its way."""
+        """A whole warp calls this, and gets each tile back once it is on its way."""
         b, slot = self.b, self._ring.slot()
 
         def post(words: list[Value]) -> None:
@@ -32,17 +32,13 @@ class Mailbox:
             slot.advance()
 
         for work in works:
-            post(
-                [
-                    *(b.value(getattr(work, n), s32 if n in _SIGNED else u32).view(u32) for n in _NAMES),
-                    b.value(1),
-                ]
-            )
+            words = [b.value(getattr(work, name), s32 if name in _SIGNED else u32) for name in _NAMES]
+            post([*words, b.value(1)])
             yield work
         post([b.value(0)] * (len(_NAMES) + 1))
 
     def receive(self) -> Iterator[QueryTile]:
-        """A run-time loop, for a whole warp."""
+        """A run-time loop over the tiles that were sent. The whole warp must take part."""
         b, slot = self.b, self._ring.slot()
         with b.loop("tiles") as leave:
             slot.wait_full()

@@ -27,7 +27,7 @@ class Masks:
         return clamped(load_index(self._starts[sequence], exists), MAX_LENGTH) if self._starts else 0
 
     def first_key(self, position: Value, start: Index) -> Value:
-        """For a query at an s32 `position`, which may lie before `start` or before the first key."""
+        """The first key that a query sees. Its s32 `position` may lie before `start`, or be negative."""
         p, begin = self.p, self.b.value(start).view(s32)
         bounds = [begin]
         if p.window:

@@ -50,10 +50,8 @@ class F32Prefill:
     def _attend(self, work: QueryTile) -> None:
         b, p, tiles = self.b, self.p, self.tiles
         rows = [self.first_row + offset for offset in self.row_offsets]
-        scores, softmax = (
-            Scores(p, tiles.scales.of("k", tiles.kv_head(work))),
-            OnlineSoftmax(b, range(len(rows)), lanes=LANES),
-        )
+        scores = Scores(p, tiles.scales.of("k", tiles.kv_head(work)))
+        softmax = OnlineSoftmax(b, range(len(rows)), lanes=LANES)
         acc = [[b.var(f32, 0.0) for _ in range(self.value_width // LANES)] for _ in rows]
 
         def stage(cache: Pointer, key: Value, size: int) -> None:
@@ -78,9 +76,8 @@ class F32Prefill:
 
         b.comment("Epilogue: y = acc / row_sum.")
         for index, row in enumerate(rows):
-            for y, exists, values in tiles.results(
-                work, row, softmax.partial(index, acc[index]), self.lane == 0
-            ):
+            result = softmax.partial(index, acc[index])
+            for y, exists, values in tiles.results(work, row, result, self.lane == 0):
                 own = y + self.lane * VECTOR
                 for i, value in enumerate(values):
                     column = i // VECTOR * VECTOR * LANES + i % VECTOR

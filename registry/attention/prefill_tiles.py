@@ -49,9 +49,9 @@ class QueryTile:
 
     sequence: Index
     head: Value
-    """The first of them."""
+    """The first of the tile's query heads."""
     first_token: Value
-    """Along the token axis of `q` and `y`."""
+    """Where the tile starts along the token axis of `q` and `y`."""
     tokens: Value
     """A varlen batch has some tiles with none."""
     key_offset: Index
@@ -83,7 +83,7 @@ class PrefillTiles(ABC):
     """
 
     heads = 1
-    """Those of a tile, which all have the same KV head."""
+    """How many query heads a tile has. They all have the same KV head."""
 
     def __init__(self, b: Builder, p: Prefill, tile_q: int, tile_k: int) -> None:
         self.b, self.p, self.tile_q, self.tile_k = b, p, tile_q, tile_k
@@ -188,7 +188,7 @@ class PrefillTiles(ABC):
         return start, maximum(start, end) - start
 
     def tile_count(self, extents: Extents) -> Value:
-        """For each of a sequence's sets of `heads`."""
+        """How many tiles a sequence has for each set of `heads`."""
         return (extents.queries + (self.tile_tokens - 1)) // self.tile_tokens
 
     def tile_of(self, extents: Extents, index: Value, head: Value) -> QueryTile:
@@ -234,9 +234,8 @@ class PrefillTiles(ABC):
     def query_row(self, array: Pointer, work: QueryTile, row: Value) -> tuple[Pointer, Value]:
         """A row of the tile in `q` or `y`, and whether it exists."""
         token = row // self.heads
-        return array[
-            self.outer(work), work.head + row % self.heads, work.first_token + token
-        ], token < work.tokens
+        head = work.head + row % self.heads
+        return array[self.outer(work), head, work.first_token + token], token < work.tokens
 
     def mask(
         self,
@@ -296,9 +295,8 @@ class PrefillTiles(ABC):
     def store_lse(self, work: QueryTile, row: Value, lse: Callable[[], Value], where: Value) -> None:
         if self.lse:
             token, head = work.first_token + row // self.heads, work.head + row % self.heads
-            (self.lse[token, head] if self.packed else self.lse[work.sequence, head, token]).store(
-                lse(), where
-            )
+            entry = self.lse[token, head] if self.packed else self.lse[work.sequence, head, token]
+            entry.store(lse(), where)
 
     def store_tile(
         self, work: QueryTile, rows: RowValues, softmax: RowSoftmax, acc: RegisterTile, left: Index = 0

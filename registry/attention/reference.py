@@ -41,13 +41,9 @@ def attend(
     visible, k, v = visible[:, used], k[:, used], v[:, used, : p.value_size]
     y, lse = np.zeros((*q.shape[:2], p.value_size)), np.zeros(q.shape[:2])
     for head in range(p.n_heads):
-        scores, sink = (
-            q[head] @ k[head // p.group].T * p.score_scale,
-            -np.inf if sinks is None else sinks[head],
-        )
-        scores = np.where(
-            visible, p.soft_cap * np.tanh(scores / p.soft_cap) if p.soft_cap else scores, -np.inf
-        )
+        scores = q[head] @ k[head // p.group].T * p.score_scale
+        capped = p.soft_cap * np.tanh(scores / p.soft_cap) if p.soft_cap else scores
+        scores, sink = np.where(visible, capped, -np.inf), -np.inf if sinks is None else sinks[head]
         row_max = scores.max(axis=1, keepdims=True, initial=max(sink, -1e300))
         weights = np.exp(scores - row_max)
         row_sum = weights.sum(axis=1, keepdims=True) + np.exp(sink - row_max)
@@ -61,7 +57,7 @@ def _start(given: dict[str, Any], sequence: int) -> int:
 
 
 def _scale(given: dict[str, Any], name: str) -> Array:
-    """For each KV head, or one for all."""
+    """A column with the scale of each KV head, or with one for all."""
     return np.reshape(given.get(f"{name}_scale", 1), (-1, 1))
 
 
@@ -130,11 +126,8 @@ def _store(p: NewTokens, given: dict[str, Any], page: int, row: int, k: Array, v
 
 def _appended_slots(given: dict[str, Any]) -> Array:
     cache, table, index = given["k_cache"], given.get("block_table"), given["seq_len"].astype(np.int64) - 1
-    fits, tokens, page_size = (
-        (index >= 0) & (index < _capacity(cache, table)),
-        np.arange(len(index)),
-        cache.shape[2],
-    )
+    tokens, page_size = np.arange(len(index)), cache.shape[2]
+    fits = (index >= 0) & (index < _capacity(cache, table))
     pages = tokens if table is None else table[tokens, np.where(fits, index // page_size, 0)]
     return np.where(fits, pages * page_size + index % page_size, -1)
 

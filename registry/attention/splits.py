@@ -41,7 +41,7 @@ class Splits:
         self.values = b.workspace("split_values", p.dtype, (self._slots, tiles.tile_q, p.value_size))
         """They are normalised, so the result's type holds them. In f32 those of MLA would overflow L2."""
         self._width = math.gcd(p.value_size, tiles.align // p.dtype.bytes or 1)
-        """The elements of a vector."""
+        """How many elements a vector has."""
 
     def clear(self, worker: Value, where: Value) -> None:
         for slot in (0, 1):

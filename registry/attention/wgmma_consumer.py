@@ -11,7 +11,7 @@ from ptxgen.blocks.register_tile import FragmentReader, Fragments, RegisterTile,
 from ptxgen.blocks.tiles import SharedTile
 from ptxgen.blocks.tma import finish_reads
 from ptxgen.blocks.wgmma import Descriptor
-from ptxgen.dtypes import f32, u32
+from ptxgen.dtypes import f32, pred, u32
 from ptxgen.ptx import Index, Value, select
 from ptxgen.registry.attention.prefill_tiles import QueryTile
 from ptxgen.registry.attention.scores import Scores
@@ -98,9 +98,9 @@ class Consumer:
             key += step
             # The loop's exit comes first, since only a branch keeps ptxas from moving the wait above the
             # softmax. The one that rescales cannot serve: all four warps must run the same wait.
-            with b.when(is_last := key >= work.end_key, "more_keys"):
+            with b.when(key >= work.end_key, "more_keys"):
                 self._prepare_pv(previous, weights, correction)
-                leave(is_last)
+                leave(b.value(True, pred))
             self._prepare_pv(previous, weights, correction)
 
         b.comment("Drain: acc += p @ v of the last tile.")

@@ -28,10 +28,9 @@ class Boxes(NamedTuple):
     """A tile of keys or values is cut into TMA boxes that lie in one page, a lane to each."""
 
     wanted: Index
-    """Those past the last key are left out. The mask hides whatever the stage holds there."""
-    first_key: Value
+    """How many to load. Past the last key, the mask hides whatever the stage holds."""
     corner: Sequence[Index]
-    """Of this lane's box."""
+    """The coordinates of this lane's box."""
 
 
 class PrefillRings:
@@ -72,11 +71,12 @@ class PrefillRings:
         self.mailbox = Mailbox(b, 4 * self.consumers + 1) if isinstance(p, ServingStep) else None
 
     def _choose_tile(self, width: int, value_width: int) -> tuple[int, int, int]:
-        """The rows, the keys and the stages."""
+        """A tile's rows and keys, and the stages. This also shares out the consumers' registers."""
         p, row_bytes = self.p, 2 * (width + value_width * (not self.p.latent))
         tile_q = p.tile_q or (64 if self.shares_rows else 128)
         room = self.b.target.shared_bytes - PLAN_BYTES - 2 * tile_q * width - 2048 * self.shares_rows
-        sizes, handed_over = (128, 96, 64, 32, 16)[2 * (self.columns > 128) :], 2 * tile_q * self._needs_room
+        sizes = (64, 32, 16) if self.columns > 128 else (128, 96, 64, 32, 16)
+        handed_over = 2 * tile_q * self._needs_room
         tile_k = p.tile_k or next((n for n in sizes if n * (STAGES * row_bytes + handed_over) <= room), 16)
         room -= tile_k * handed_over
         self.consumers, registers = max(tile_q // 64, 2), self.columns // 2 + tile_k * 3 // 4
@@ -90,11 +90,8 @@ class PrefillRings:
         self.q_register_columns = 0 if self.shares_rows else min(max(spare, 0) // 4 * 16, self.depth)
         """The spare registers hold so many columns of the queries. The others stay in shared memory."""
         self.q_in_registers = self.q_register_columns == self.depth
-        return (
-            tile_q,
-            tile_k,
-            max(min(room // (tile_k * row_bytes), _LATENT_STAGES), STAGES) if p.latent else STAGES,
-        )
+        stages = min(room // (tile_k * row_bytes), _LATENT_STAGES) if p.latent else STAGES
+        return tile_q, tile_k, max(stages, STAGES)
 
     def _declare_q_map(self) -> TmaDescriptor:
         """With several heads in a tile, a box takes them token by token."""
@@ -117,11 +114,11 @@ class PrefillRings:
                 self._clear(self.k_tile.stage(stage), lambda row: None, whole_cta=True)
 
     def each_work(self) -> Iterator[QueryTile]:
-        """For a whole warp. Tiles that are drawn from a counter come from the warp that drew them."""
+        """A whole warp's loop over tiles. Those drawn from a counter come from the warp that drew them."""
         return self.mailbox.receive() if self.mailbox else self.tiles.works(whole_cta=False)
 
     def produce_keys(self) -> None:
-        """And the queries, after the first keys. Latent keys are left to the warp for the values."""
+        """Load the keys, and the queries after their first tile. The other warp loads latent keys."""
         b, tiles, q_slot, k_slot = self.b, self.tiles, self.rings["q"].slot(), self.rings["k"].slot()
         works = tiles.works(whole_cta=False)
         for work in self.mailbox.send(works) if self.mailbox else works:
@@ -148,18 +145,13 @@ class PrefillRings:
         page = tiles.page(work, first, where=first < minimum(work.end_key, key + tiles.tile_k))
         corner = (page, tiles.kv_head(work), tiles.caches.row(first) + work.key_offset, 0)
         count = minimum((work.end_key - key + (self.box_rows - 1)) // self.box_rows, most) if most > 1 else 1
-        return Boxes(count, first, corner)
-
-    def _own_box(self, tile: SharedTile, boxes: Boxes) -> Iterator[SharedTile]:
-        """A branch for the lanes that have one."""
-        b, is_whole = self.b, tile.rows == self.box_rows
-        with b.when(elect(b) if is_whole else b.lane < boxes.wanted):
-            yield tile if is_whole else tile.row_slice(b.lane * self.box_rows, self.box_rows)
+        return Boxes(count, corner)
 
     def _load(self, tensor_map: TmaDescriptor, tile: SharedTile, full: MBarrier, boxes: Boxes) -> None:
-        b = self.b
+        b, is_whole = self.b, tile.rows == self.box_rows
         full.arrive_expecting(boxes.wanted * (tile.nbytes // tile.rows * self.box_rows), where=b.lane == 0)
-        for box in self._own_box(tile, boxes):
+        with b.when(elect(b) if is_whole else b.lane < boxes.wanted):
+            box = tile if is_whole else tile.row_slice(b.lane * self.box_rows, self.box_rows)
             tensor_map.load(box, boxes.corner, full)
         b.sync_warp()
 

@@ -86,7 +86,7 @@ class WideConsumer(Consumer):
         self._release_handover()
 
     def _places_of_weights(self) -> dict[int, Pointer]:
-        """This thread's, for each 16 keys. The part of latent keys that is not values is no longer needed."""
+        """Where this thread's weights go, for each 16 keys. Latent keys give up their last panel for them."""
         memory = self.kernel.weights
         if memory is None:
             keys = self.kernel.k_tile.stage(self.v_slot.stage)

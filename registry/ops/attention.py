@@ -7,11 +7,7 @@ from numbers import Real
 from typing import Any
 
 from ptxgen.errors import UsageError
-from ptxgen.registry.attention.parameters import (
-    MAX_PLANNED_BATCH,
-    PAGE_MULTIPLE,
-    WARP_HEAD_DIM,
-)
+from ptxgen.registry.attention.parameters import MAX_PLANNED_BATCH, PAGE_MULTIPLE, WARP_HEAD_DIM
 from ptxgen.registry.ops.attention_choices import choose_decode, choose_prefill, choose_write
 from ptxgen.registry.ops.call import layout_of
 from ptxgen.registry.ops.dispatch import run
@@ -58,22 +54,12 @@ def attention(
     `sinks[heads]` are logits with no value. `key_start[batch]` hides the keys before it, and `chunk` those
     outside a query's own run of so many. `mask[tokens, i]` says if a query sees its sequence's ith new key.
     """
-    indices = {
-        "q_offsets": q_offsets,
-        "kv_offsets": kv_offsets,
-        "seq_len": seq_len,
-        "block_table": block_table,
-    }
-    masks = {"sinks": sinks, "key_start": key_start, "mask": _as_bytes(mask)}
-    options, v = (causal, scale, window, soft_cap, lse, chunk), _values(k, v, k_scale, v_scale)
-    numbers, arrays = _scales(k, k_scale, v_scale, is_latent=isinstance(v, int))
-    if isinstance(v, int):
-        return run(
-            choose_prefill, (*options, v), device, numbers, q=q, k=k, out=out, **indices, **masks, **arrays
-        )
-    return run(
-        choose_prefill, (*options, 0), device, numbers, q=q, k=k, v=v, out=out, **indices, **masks, **arrays
-    )
+    latent = _latent_width(k, v, k_scale, v_scale)
+    numbers, arrays = _scales(k, k_scale, v_scale, bool(latent))
+    arrays |= {"q_offsets": q_offsets, "kv_offsets": kv_offsets, "seq_len": seq_len}
+    arrays |= {"block_table": block_table, "sinks": sinks, "key_start": key_start, "mask": _as_bytes(mask)}
+    options = (causal, scale, window, soft_cap, lse, chunk, latent)
+    return run(choose_prefill, options, device, numbers, q=q, k=k, v=None if latent else v, out=out, **arrays)
 
 
 @graph_break
@@ -118,22 +104,13 @@ def decode_attention(
     keys (split-KV); 0 fills the GPU.
     """
     rotary = rope_options(theta, rotary_size, magnitude, sections, interleave_sections)
-    values = _values(k_cache, v_cache, k_scale, v_scale)
-    latent = values if isinstance(values, int) else 0
+    latent = _latent_width(k_cache, v_cache, k_scale, v_scale)
     numbers, arrays = _scales(k_cache, k_scale, v_scale, bool(latent))
     arrays |= {"seq_len": seq_len, "block_table": block_table}
-    token = {
-        "k": k,
-        "v": v,
-        "positions": positions,
-        "factors": factors,
-        "q_gamma": q_gamma,
-        "k_gamma": k_gamma,
-    }
-    masks, caches = (
-        {"sinks": sinks, "key_start": key_start},
-        {"k_cache": k_cache, "v_cache": None if latent else v_cache},
-    )
+    weights = {"factors": factors, "q_gamma": q_gamma, "k_gamma": k_gamma}
+    token = {"k": k, "v": v, "positions": positions, **weights}
+    masks, values = {"sinks": sinks, "key_start": key_start}, None if latent else v_cache
+    caches = {"k_cache": k_cache, "v_cache": values}
     if not _takes_batch_kernel(q, k_cache, v_cache, block_table, splits, device):
         options = (scale, window, soft_cap, lse, chunk, splits, rope, rotary, eps)
         result = run(
@@ -146,22 +123,11 @@ def decode_attention(
     elif rope != "none" or any(array is not None for array in token.values()):
         raise UsageError("v, rope and the other options of a new token are only used with k.")
     step = (True, scale, window, soft_cap, lse, chunk, latent, True)
-    return run(
-        choose_prefill,
-        step,
-        device,
-        numbers,
-        q=q,
-        k=k_cache,
-        v=caches["v_cache"],
-        out=out,
-        **arrays,
-        **masks,
-    )
+    return run(choose_prefill, step, device, numbers, q=q, k=k_cache, v=values, out=out, **arrays, **masks)
 
 
 def _takes_batch_kernel(q: Any, k: Any, v: Any, table: Any, splits: int, device: DeviceLike) -> bool:
-    """Where `DecodeAttention` cannot serve, or would share out sequences of unequal lengths badly."""
+    """Whether `DecodeAttention` cannot serve, or would share out sequences of unequal lengths badly."""
     queries, keys, values = (
         layout_of(name, array)[0] for name, array in (("q", q), ("k_cache", k), ("v_cache", v))
     )
@@ -221,24 +187,19 @@ def cache_write(
     return None if q is None else result.q_out
 
 
-def _values(k: Any, v: Any, k_scale: Any, v_scale: Any) -> Any:
-    """`v`, or only its width if it is the first columns of `k`, which need then be read only once."""
+def _latent_width(k: Any, v: Any, k_scale: Any, v_scale: Any) -> int:
+    """The width of `v` if it is the first columns of `k`, which need then be read only once, and else 0."""
     (keys, start), (values, other) = layout_of("k", k), layout_of("v", v)
-    is_within = start == other and (keys.strides, keys.dtype, keys.shape[:-1]) == (
-        values.strides,
-        values.dtype,
-        values.shape[:-1],
-    )
+    is_same_memory = (start, keys.strides, keys.dtype) == (other, values.strides, values.dtype)
+    is_narrower = keys.shape[:-1] == values.shape[:-1] and values.shape[-1:] < keys.shape[-1:]
     has_one_scale = (
         v_scale is None or v_scale is k_scale or (isinstance(v_scale, Real) and v_scale == k_scale)
     )
-    return (
-        values.shape[-1] if is_within and has_one_scale and (0,) < values.shape[-1:] < keys.shape[-1:] else v
-    )
+    return values.shape[-1] if is_same_memory and is_narrower and has_one_scale else 0
 
 
 def _scales(cache: Any, k_scale: Any, v_scale: Any, is_latent: bool) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those that are numbers, and those that are arrays. Latent values have the scale of their keys."""
+    """The scales that are numbers, and those that are arrays. Latent values have the scale of their keys."""
     if k_scale is None and v_scale is None:
         return {}, {}
     if "8" not in str(getattr(cache, "dtype", "8")):

@@ -7,12 +7,7 @@ from dataclasses import replace
 from ptxgen.dtypes import DType, bf16, f32, s32, s64, u8
 from ptxgen.errors import UsageError
 from ptxgen.options import LARGEST_COUNT
-from ptxgen.registry.attention.parameters import (
-    CACHE_TYPES,
-    INDICES,
-    MAX_PLANNED_BATCH,
-    WARP_HEAD_DIM,
-)
+from ptxgen.registry.attention.parameters import CACHE_TYPES, INDICES, MAX_PLANNED_BATCH, WARP_HEAD_DIM
 from ptxgen.registry.ops.call import Call
 from ptxgen.registry.ops.dispatch import Choice
 from ptxgen.registry.ops.pointwise import RopeValues, rope_parameters
@@ -21,9 +16,9 @@ from ptxgen.registry.ops.row_axes import output, pass_rows, rows_of
 Options = dict[str, Hashable]
 
 _LONGEST_DRAFT = 8
-_LOWEST_TILE = 64
+_MIN_TILE_ROWS = 64
 _LARGEST_STATIC_HEAD = 128
-"""With larger heads a tile takes so long that a static schedule's last wave leaves SMs idle for longer."""
+"""Up to this size, dense batches are as fast with a static schedule. Larger heads gain up to a tenth."""
 _BALANCED_FLOPS = 5e10
 """A plan and a launch for the merge add 3 µs. From here on, drawing tiles from a counter saves more."""
 
@@ -71,7 +66,7 @@ def _new_tokens(call: Call, rope: str, rotary: RopeValues, eps: float, tokens: t
 
 
 def _has_tensor_cores(call: Call, keys: DType, head_dim: int, value_dim: int) -> bool:
-    """f32 keys keep f32 arithmetic."""
+    """Keys in f32 never do, so that their arithmetic stays f32."""
     sizes_suit = head_dim % 8 == 0 and value_dim % (8 if value_dim <= WARP_HEAD_DIM else 128) == 0
     return keys != f32 and sizes_suit and (keys != bf16 or call.target.sm >= 80)
 
@@ -108,10 +103,11 @@ def choose_prefill(
     options["int64"] = tuple(call.buffers[name] for name in _int64(call))
     if "mask" in call:
         call.dtype("mask", (u8,))
-    batch = shape[0] if one_query else math.prod(call["q_offsets"].shape) - 1 if "q_offsets" in call else 0
-    if layout == "dense" and causal and _is_long_on_hopper(call, value_dim, window or chunk):
-        batch = math.prod(shape[:-3])
-    is_planned = 0 < batch <= MAX_PLANNED_BATCH and 0 not in (*shape, *call["k"].shape)
+    if layout == "dense":
+        batch, plan_pays = math.prod(shape[:-3]), causal and _repays_plan(call, value_dim, window or chunk)
+    else:
+        batch, plan_pays = shape[0] if one_query else math.prod(call["q_offsets"].shape) - 1, True
+    is_planned = plan_pays and 0 < batch <= MAX_PLANNED_BATCH and 0 not in (*shape, *call["k"].shape)
     if is_planned and layout != "dense":
         options |= _draft(shape[0], batch, heads // call["k"].shape[1])
     return "BatchAttention" if is_planned else "FlashAttention", options | {
@@ -129,8 +125,8 @@ def choose_prefill(
     }
 
 
-def _is_long_on_hopper(call: Call, value_dim: int, reach: int) -> bool:
-    """Whether a dense, causal call runs on `wgmma` for long enough to repay a plan.
+def _repays_plan(call: Call, value_dim: int, reach: int) -> bool:
+    """Whether a dense, causal call is faster with `BatchAttention`'s schedule.
 
     A query sees half of the keys on average, and no more than `reach` unless that is 0.
     """
@@ -143,7 +139,7 @@ def _is_long_on_hopper(call: Call, value_dim: int, reach: int) -> bool:
 def _draft(tokens: int, batch: int, group: int) -> Options:
     """Drafts of one length show in the shapes. It is only a hint, and few heads have no use for it."""
     each, left_over = divmod(tokens, batch)
-    return {} if left_over or each > _LONGEST_DRAFT or each * group <= _LOWEST_TILE else {"draft": each}
+    return {} if left_over or each > _LONGEST_DRAFT or each * group <= _MIN_TILE_ROWS else {"draft": each}
 
 
 def _dense(call: Call) -> tuple[Options, tuple[int, ...], int]:
