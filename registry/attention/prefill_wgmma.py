@@ -12,7 +12,7 @@ from ptxgen.ptx import Builder
 from ptxgen.registry.attention.parameters import Prefill
 from ptxgen.registry.attention.prefill_tiles import PrefillTiles
 from ptxgen.registry.attention.wgmma_consumer import Consumer
-from ptxgen.registry.attention.wgmma_rings import REGISTERS, PrefillRings
+from ptxgen.registry.attention.wgmma_rings import REGISTERS, WIDE_REGISTERS, PrefillRings
 from ptxgen.registry.attention.wgmma_wide import WideConsumer
 
 
@@ -32,7 +32,9 @@ def emit(b: Builder, p: Prefill, schedule: type[PrefillTiles]) -> None:
     b.wait_for_previous_kernel()
     tiles.plan()
     group = wgmma.warpgroup_index(b)
-    producer_registers, consumer_registers = REGISTERS[kernel.consumers]
+    producer_registers, consumer_registers = (
+        WIDE_REGISTERS if kernel.shares_rows else REGISTERS[kernel.consumers]
+    )
     with b.when(group == 0, "consumers"):
         b.comment("The producers.")
         wgmma.set_registers(b, producer_registers, more=False)

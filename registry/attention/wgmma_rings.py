@@ -19,6 +19,8 @@ from ptxgen.registry.attention.prefill_tiles import PrefillTiles, QueryTile
 STAGES = 2
 REGISTERS = {2: (40, 232), 3: (32, 160)}
 """The `setmaxnreg` counts of the producers and of the consumers, by the number of consumer warpgroups."""
+WIDE_REGISTERS = 56, 224
+"""Wide heads have more boxes to load, and consumers that hold no queries."""
 
 _LATENT_STAGES = 4
 _UNPAGED_BOX_ROWS = 32
@@ -86,8 +88,9 @@ class PrefillRings:
                 f"`wgmma` prefill needs a tile_q of {' or '.join(map(str, heights))}, and a tile_k that is a "
                 f"multiple of 16 and small enough for the registers, not {tile_q} and {tile_k}."
             )
-        spare = REGISTERS[self.consumers][1] - 40 - 16 * p.mask - registers
-        self.q_register_columns = 0 if self.shares_rows else min(max(spare, 0) // 4 * 16, self.depth)
+        spare = REGISTERS[self.consumers][1] - 40 - registers
+        is_tight = self.shares_rows or (p.mask and spare < self.depth // 4 + 16)
+        self.q_register_columns = 0 if is_tight else min(max(spare, 0) // 4 * 16, self.depth)
         """The spare registers hold so many columns of the queries. The others stay in shared memory."""
         self.q_in_registers = self.q_register_columns == self.depth
         stages = min(room // (tile_k * row_bytes), _LATENT_STAGES) if p.latent else STAGES

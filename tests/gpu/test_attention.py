@@ -46,6 +46,7 @@ def assert_close(got, expected):
         (128, 1500, 1500, {"causal": True}),
         (64, 700, 1333, {}),
         (256, 300, 1100, {"causal": True, "scale": 0.03}),
+        (256, 1400, 1400, {"causal": True}),
         (80, 1000, 1200, {"causal": True, "window": 300}),
     ],
 )
