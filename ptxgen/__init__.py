@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from ptxgen.registry.export.request import Request
     from ptxgen.registry.export.spec import read_spec
     from ptxgen.registry.matmul.config import GemmConfig
+    from ptxgen.registry.quantize.gguf_file import read_gguf
     from ptxgen.registry.quantize.sharding import shard_columns, shard_range, shard_rows
     from ptxgen.registry.quantize.weight import Weight
     from ptxgen.registry.tuning.ceiling import read_ceiling
@@ -57,8 +58,8 @@ __all__ = [
     "Request", "Simulator", "SimulatorError", "Stream", "TensorMapOf", "Tuner", "Tuning", "UnsupportedError",
     "UsageError", "Variant", "Weight", "assemble", "build", "capture", "compare", "empty", "epilogue",
     "export", "export_kernel", "find_ptxas", "find_variant", "installed_plugins", "launch", "load_plugin",
-    "mixed", "native_target", "ops", "read_ceiling", "read_export", "read_spec", "register", "resolve_device",
-    "shard_columns", "shard_range", "shard_rows", "testing", "to_device", "variants",
+    "mixed", "native_target", "ops", "read_ceiling", "read_export", "read_gguf", "read_spec", "register",
+    "resolve_device", "shard_columns", "shard_range", "shard_rows", "testing", "to_device", "variants",
 ]  # fmt: skip
 
 # Names are imported on first use, so that `import ptxgen` costs nothing.
@@ -77,6 +78,7 @@ _NAMES_BY_MODULE = {
     "registry.export.request": "Request",
     "registry.export.spec": "read_spec",
     "registry.matmul.config": "GemmConfig",
+    "registry.quantize.gguf_file": "read_gguf",
     "registry.quantize.sharding": "shard_columns shard_range shard_rows",
     "registry.quantize.weight": "Weight",
     "registry.tuning.ceiling": "read_ceiling",

@@ -17,7 +17,7 @@ PACKAGES = {
         Request read_spec export read_export Exported
         Report compare read_ceiling GemmConfig Tuner Tuning assemble find_ptxas
         Builder Family Variant register load_plugin installed_plugins export_kernel testing
-        Weight shard_rows shard_columns shard_range
+        Weight read_gguf shard_rows shard_columns shard_range
         PtxgenError UsageError EmitError UnsupportedError DeviceError SimulatorError
     """,
     "ptxgen.ops": """

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from ptxgen import FORMATS, UsageError, Weight
+from ptxgen import UsageError, Weight, read_gguf
 from ptxgen.integrations.transformers import gguf_config
 from ptxgen.integrations.transformers.checkpoints import PackedLayers, PackedMatrix
 
@@ -40,23 +40,17 @@ _FLOATS = ("f32", "f16", "bf16")
 class GgufCheckpoint:
     def __init__(self, path: str, config: Any = None) -> None:
         """A `config` takes the place of the one that the metadata gives."""
-        reader, metadata = _opened(path)
+        metadata, self._tensors = read_gguf(path)
         self._architecture = gguf_config.architecture_of(metadata)
-        self._tensors = {tensor.name: tensor for tensor in reader.tensors}
-        if reader.byte_order != "I" or "token_embd.weight" not in self._tensors:
-            raise UsageError(
-                f"{path} is not a little-endian file with a token_embd.weight. Convert it again."
-            )
-        for name, tensor in self._tensors.items():
-            if _format(tensor) not in FORMATS:
-                raise UsageError(
-                    f"the tensor {name!r:.80} is stored as {_format(tensor)}, for which there is no kernel."
-                )
+        if "token_embd.weight" not in self._tensors:
+            raise UsageError(f"{path} has no token_embd.weight. Convert it again.")
         factors = self._tensors.pop(_ROPE_FACTORS, None)
-        shapes = {name: tensor.shape[::-1].tolist() for name, tensor in self._tensors.items()}
+        shapes = {name: list(tensor.shape) for name, tensor in self._tensors.items()}
         self.config = config or gguf_config.config_of(metadata, shapes, factors and factors.data)
         self._destinations = {name: self._destination(name) for name in self._tensors}
-        self._packed = {name.removesuffix(".weight") for name, t in self._tensors.items() if _is_packed(t)}
+        self._packed = {
+            name.removesuffix(".weight") for name, t in self._tensors.items() if _is_packed(name, t)
+        }
 
     def floats(self) -> dict[str, torch.Tensor]:
         """The `state_dict` of all that is not packed."""
@@ -78,7 +72,7 @@ class GgufCheckpoint:
                 raise UsageError(
                     f"the file has {stem}.weight, and {type(model).__name__} has no place for it."
                 )
-            nbytes = int(self._tensors[f"{stem}.weight"].n_bytes)
+            nbytes = self._tensors[f"{stem}.weight"].data.nbytes
             layers[module][role] = PackedMatrix(nbytes, functools.partial(self._read, stem))
         return dict(layers)
 
@@ -98,13 +92,15 @@ class GgufCheckpoint:
 
     def _read(self, stem: str) -> tuple[Weight, Any]:
         bias = self._floats(f"{stem}.bias") if f"{stem}.bias" in self._tensors else None
-        return Weight(self._stored(f"{stem}.weight"), _format(self._tensors[f"{stem}.weight"])), bias
+        return Weight(self._stored(f"{stem}.weight"), self._tensors[f"{stem}.weight"].format), bias
 
     def _stored(self, name: str) -> torch.Tensor:
         """A copy. Llama's q and k have RoPE's pairs side by side, and transformers wants them in halves."""
         tensor = self._tensors[name]
-        rows = torch.from_numpy(np.array(tensor.data))
-        rows = rows.view(torch.bfloat16) if _format(tensor) == "bf16" else rows
+        if tensor.format == "bf16":  # torch takes numpy's bf16 only as bits.
+            rows = torch.from_numpy(tensor.data.view(np.int16).copy()).view(torch.bfloat16)
+        else:
+            rows = torch.from_numpy(tensor.data.copy())
         if self._architecture == "llama" and re.search(r"\.attn_[qk]\.", name):
             if len(rows) % self.config.head_dim:
                 raise UsageError(f"{name} has {len(rows)} rows, which are not whole heads.")
@@ -112,7 +108,7 @@ class GgufCheckpoint:
         return rows
 
     def _floats(self, name: str) -> torch.Tensor:
-        values, format = self._stored(name), _format(self._tensors[name])
+        values, format = self._stored(name), self._tensors[name].format
         if format not in _FLOATS:
             values = torch.from_numpy(Weight(values[None], format).dequantize()[0])
         if self._architecture == "gemma3" and name.endswith("norm.weight"):
@@ -120,26 +116,7 @@ class GgufCheckpoint:
         return values
 
 
-def _opened(path: str) -> tuple[Any, dict[str, Any]]:
-    """No array of the metadata is needed, so each is left empty."""
-    try:
-        from gguf import GGUFReader
-    except ImportError:
-        raise UsageError("a GGUF file needs gguf, which comes with ptxgen's `models` extra.") from None
-    try:
-        reader = GGUFReader(path)
-        return reader, {name: [] if f.types[1:] else f.contents() for name, f in reader.fields.items()}
-    except OSError as error:
-        raise UsageError(f"cannot read {path}: {error.strerror}. For a repository, pass gguf_file.") from None
-    except (ValueError, IndexError, KeyError) as error:
-        raise UsageError(f"{path} is not a GGUF file, or is truncated or damaged: {error}") from None
-
-
-def _is_packed(tensor: Any) -> bool:
+def _is_packed(name: str, tensor: Any) -> bool:
     """Experts are never joined into transformers' one tensor, so they count as packed in any format."""
     axes = len(tensor.shape)
-    return tensor.name.endswith(".weight") and (axes == 3 or (axes == 2 and _format(tensor) not in _FLOATS))
-
-
-def _format(tensor: Any) -> str:
-    return str(tensor.tensor_type.name.lower())
+    return name.endswith(".weight") and (axes == 3 or (axes == 2 and tensor.format not in _FLOATS))

@@ -234,7 +234,7 @@ def test_unknown_metadata_and_damaged_files(tmp_path):
     whole = file.read_bytes()
     for index, damaged in enumerate((b"", whole[:100], whole[:-100], b"version https" + whole)):
         (path := tmp_path / f"{index}.GGUF").write_bytes(damaged)
-        with pytest.raises(UsageError, match="truncated or damaged"):
+        with pytest.raises(UsageError, match=r"truncated or damaged|not a GGUF file"):
             ours.from_pretrained(path)
     with pytest.raises(UsageError, match="cannot read"):
         ours.from_pretrained(tmp_path / "absent.gguf")
