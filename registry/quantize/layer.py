@@ -108,6 +108,8 @@ class Layer(Settings):
         """The k of one MMA."""
         return 256 // self.x.bits
 
+    slice = mma_k  # This is its name in release 0.1.0.
+
     @property
     def padded_k(self) -> int:
         """k, padded so that a packed row of weights is a multiple of 16 bytes."""
