@@ -1,6 +1,7 @@
 """`--quantization ptxgen`: GPTQ and AWQ checkpoints. vLLM's own configs say which layers are quantised."""
 
 import itertools
+import re
 from typing import Any
 
 from vllm.model_executor.layers.fused_moe import RoutedExperts
@@ -15,6 +16,9 @@ from ptxgen.integrations.vllm import support
 from ptxgen.integrations.vllm.dense import DenseMethod
 from ptxgen.integrations.vllm.experts import ExpertsMethod
 from ptxgen.integrations.vllm.sources import QuantizedCheckpoint
+
+_TELLING_KEYS = {"w_bit": "awq", "zero_point": "awq", "desc_act": "gptq"}
+_COUNTS = {"bits", "w_bit", "group_size", "q_group_size"}
 
 
 class GptqConfig(AutoGPTQConfig):  # type: ignore[misc]
@@ -60,10 +64,22 @@ class CheckpointConfig(QuantizationConfig):  # type: ignore[misc]
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Any:
-        method = str(config.get("quant_method")).strip().lower()
+        """The files of AutoGPTQ and AutoAWQ from before `quant_method` are told apart by their keys."""
+        implied = next((method for key, method in _TELLING_KEYS.items() if key in config), None)
+        method = str(config.get("quant_method", implied)).strip().lower()
         if method not in ("gptq", "awq"):
             raise UsageError(f"--quantization ptxgen is for GPTQ and AWQ, not {method:.40}. Leave it out.")
-        return (GptqConfig if method == "gptq" else AwqConfig).from_config(config)
+        counts = {key: _count(key, config[key]) for key in config.keys() & _COUNTS}
+        read = (GptqConfig if method == "gptq" else AwqConfig).from_config
+        return read(config | counts | {"quant_method": method})
+
+
+def _count(key: str, value: Any) -> int:
+    """vLLM would take "64" or 64.0 as it is, and fail far from the cause."""
+    text = str(value).strip().removesuffix(".0")
+    if not re.fullmatch("-?[0-9]{1,9}", text):
+        raise UsageError(f"the quantization config's {key} must be a whole number, not {value!r:.40}.")
+    return int(text)
 
 
 def _method(layer: Any, source: QuantizedCheckpoint) -> Any:

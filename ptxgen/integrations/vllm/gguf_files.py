@@ -11,7 +11,7 @@ from vllm_gguf_plugin import GGUFConfig, GGUFModelLoader
 from vllm_gguf_plugin.quantization.linear import GGUFLinearMethod
 from vllm_gguf_plugin.weights_adapter import GGUFWeightsAdapter, get_weights_adapter
 
-from ptxgen import FORMATS, UsageError, Weight
+from ptxgen import FORMATS, UsageError, Weight, read_gguf
 from ptxgen.integrations.vllm import support
 from ptxgen.integrations.vllm.dense import DenseMethod, VocabularyMethod
 from ptxgen.integrations.vllm.experts import ExpertsMethod
@@ -32,7 +32,12 @@ class GgufLoader(GGUFModelLoader):  # type: ignore[misc]
         if type(get_weights_adapter(model_config.hf_config)) is not GGUFWeightsAdapter:
             return super()._prepare_adapter(model_config)
         adapter = GgufTensors(model_config.hf_config)
-        adapter.prepare_loading(self._prepare_weights(model_config), model_config)
+        path = self._prepare_weights(model_config)
+        try:
+            adapter.prepare_loading(path, model_config)
+        except (ValueError, IndexError):
+            read_gguf(path)  # The plugin's reader does not say that a file is damaged, and ours does.
+            raise
         return adapter
 
 

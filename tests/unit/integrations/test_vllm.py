@@ -16,6 +16,7 @@ import gguf
 import torch
 
 from benchmarks.vllm_models import write_q4_k_m
+from ptxgen import UsageError
 from tests.unit.integrations import vllm_references as references
 from tests.unit.integrations.vllm_references import ACT_ORDER, AWQ, LLAMA, MOE
 
@@ -98,7 +99,10 @@ def one_rank(tmp_path_factory):
     llama, wrong = (write_q4_k_m(folder / name, LLAMA) for name in ("llama", "wrong"))
     wrong.with_name("config.json").write_text(json.dumps(LLAMA | {"intermediate_size": 512}))
     gelu = write_q4_k_m(folder / "gelu", MOE)
+    cut = write_q4_k_m(folder / "cut", LLAMA)
+    cut.write_bytes(cut.read_bytes()[:-100])
     others = {
+        "truncated": {"model": str(cut)},
         "wrong config": {"model": str(wrong)},
         "lora": {"model": str(llama), "options": {"enable_lora": True}},
         "unknown activation": {"model": str(gelu), "activations": {}},
@@ -162,6 +166,26 @@ def test_a_config_that_does_not_fit_the_file_is_refused(one_rank):
         "mlp.gate_up_proj: the model's config asks for weights [(512, 256)"
         in one_rank["wrong config"]["error"]
     )
+
+
+def test_a_truncated_file_is_named(one_rank):
+    assert "model.gguf is truncated or damaged" in one_rank["truncated"]["error"]
+
+
+@pytest.mark.parametrize(
+    "saved, kind",
+    [
+        ({"bits": "4", "group_size": 64.0, "desc_act": False, "sym": True}, "GptqConfig"),
+        ({"w_bit": 4, "q_group_size": "64", "zero_point": True, "version": "GEMM"}, "AwqConfig"),
+    ],
+)
+def test_configs_as_older_tools_saved_them(saved, kind):
+    from ptxgen.integrations.vllm.checkpoints import CheckpointConfig
+
+    config = CheckpointConfig.from_config(saved)
+    assert (type(config).__name__, config.weight_bits, config.group_size) == (kind, 4, 64)
+    with pytest.raises(UsageError, match="group_size must be a whole number, not None"):
+        CheckpointConfig.from_config(saved | {"group_size": None})
 
 
 def test_experts_too_narrow_for_the_ranks_are_refused(two_ranks):
