@@ -15,7 +15,7 @@ from ptxgen.runtime import dlpack, driver, lifetimes
 from ptxgen.runtime.devices import DeviceLike, device_name, resolve_device
 from ptxgen.runtime.gpu import Gpu
 from ptxgen.runtime.layout import MAX_BYTES, Layout, dense_strides, pack, unpack
-from ptxgen.runtime.streams import LEGACY_STREAM, order, stream_handle
+from ptxgen.runtime.streams import LEGACY_STREAM, check_recorded, order, stream_handle
 
 
 class Memory:
@@ -96,10 +96,18 @@ class DeviceArray:
         """A copy on the host, once the stream's earlier work is done."""
         return np.asarray(unpack(self._download(stream), self.layout), order="C")
 
-    def copy_from(self, values: Array, stream: Any = None) -> None:
-        """Overwrite the elements, once the stream's earlier work is done."""
+    def copy_from(self, values: "Array | DeviceArray", stream: Any = None) -> None:
+        """Overwrite the elements, once the stream's earlier work is done.
+
+        Between dense arrays on one GPU the host does not wait for that.
+        """
+        if isinstance(values, DeviceArray):
+            if isinstance(self.device, Gpu) and values.signature == self.signature and self.layout.dense:
+                self._copy_on_gpu(self.device, values, stream_handle(stream, self.device))
+                return
+            values = values.numpy(stream if values.device is self.device else None)
         if not isinstance(values, np.ndarray) or (values.shape, values.dtype) != (self.shape, self.dtype):
-            raise UsageError(f"{self} can be filled only from a numpy array of the same dtype and shape.")
+            raise UsageError(f"{self} can be filled only from an array of the same dtype and shape.")
         if type(values) is not np.ndarray and np.ma.is_masked(values):  # `np.ma` is slow to import
             raise UsageError("a device array has no mask. Pass the masked array's `.filled(value)`.")
         if self.layout.dense:
@@ -109,6 +117,13 @@ class DeviceArray:
             unpack(image, self.layout)[...] = values
         if image.size:
             self.device.upload(self.address, image, stream_handle(stream, self.device))
+
+    def _copy_on_gpu(self, gpu: Gpu, source: "DeviceArray", stream: int) -> None:
+        if capture := lifetimes.capture_on(gpu, stream) if stream else None:
+            capture.keep(self, source)
+        else:
+            check_recorded(gpu, stream)
+        gpu.call("cuMemcpyDtoDAsync", self.address, source.address, self.nbytes, stream)
 
     def _download(self, stream: Any) -> Array:
         image = np.empty(self.layout.bounds[1], np.uint8)

@@ -98,11 +98,18 @@ class Bound:
             for launcher in plan.launchers:
                 launcher(self._parameters, stream)
             return
-        with self._workspaces.lock:
+        # torch's allocator reuses memory in stream order, and the graphs of one of its pools share theirs.
+        is_own_capture = capture and capture.keeps_all_arrays
+        lend = None if plan.borrowed or is_own_capture else plan.lend
+        lend = lend if lend and stream == plan.owners_stream() else None
+        workspaces, lent = self._workspaces.on(plan.device, stream, capture), {}
+        with workspaces.lock:
             for workspace, nbytes in plan.workspaces:
-                self._values[workspace.name] = self._workspaces.address(
-                    workspace, nbytes, plan.device, stream, capture
-                )
+                if lend and not workspace.zeroed:
+                    lent[workspace.name], address = lend(nbytes)
+                else:
+                    address = workspaces.address(workspace, nbytes, capture)
+                self._values[workspace.name] = address
             parameters = plan.pack(self._values)
             for launcher in plan.launchers:
                 launcher(parameters, stream)

@@ -44,6 +44,10 @@ class Framework(ABC):
         """A function that gives the owner's current stream, if the owner has one."""
         return None
 
+    def lender(self, gpu: Gpu) -> Callable[[int], tuple[Any, int]] | None:
+        """A function that gives bytes and their address, if the owner reuses memory in stream order."""
+        return None
+
     def maker(self, layout: Layout, label: str) -> Maker:
         device = layout.device
 
@@ -114,6 +118,16 @@ class Torch(Framework):
         if quick := getattr(torch._C, "_cuda_getCurrentRawStream", None):
             return functools.partial(quick, gpu.ordinal)
         return lambda: int(torch.cuda.current_stream(gpu.ordinal).cuda_stream)
+
+    def lender(self, gpu: Gpu) -> Callable[[int], tuple[Any, int]]:
+        torch = sys.modules["torch"]
+        device = torch.device("cuda", gpu.ordinal)
+
+        def lend(nbytes: int) -> tuple[Any, int]:
+            tensor = torch.empty(nbytes, dtype=torch.uint8, device=device)
+            return tensor, tensor.data_ptr()
+
+        return lend
 
     def maker(self, layout: Layout, label: str) -> Maker:
         torch, shape = sys.modules["torch"], layout.shape

@@ -102,6 +102,7 @@ class CallPlan:
         self.leader = next(iter(found), "")
         """The array whose framework the missing outputs join."""
         framework, like = found.get(self.leader, (frameworks.NUMPY, None))
+        self.lend = framework.lender(self.gpu) if self.gpu and like and like.device else None
         self.makers = {}
         for name in self.manifest.outputs:
             if name not in found:

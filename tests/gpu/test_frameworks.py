@@ -131,6 +131,20 @@ def test_torchs_graph_keeps_our_module_and_workspace(torch):
         assert y.item() == 100 * (value + 1)
 
 
+def test_graphs_of_one_torch_pool_share_their_workspaces(torch):
+    x, total = torch.ones(1 << 18, dtype=torch.int32, device="cuda"), kernels.total()
+    pool, graphs, sums = torch.cuda.graph_pool_handle(), [torch.cuda.CUDAGraph() for _ in range(16)], []
+    for graph in graphs:
+        with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
+            sums.append(total(x=x))
+    segments = [each for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] == tuple(pool)]
+    assert x.nbytes <= sum(each["total_size"] for each in segments) < 8 * x.nbytes
+    for value, (graph, y) in enumerate(zip(graphs, sums, strict=True)):
+        x.fill_(value)
+        graph.replay()
+        assert y.item() == value * len(x)
+
+
 def test_our_graph_captures_torch_tensors(torch):
     x, bias = torch.ones(32, device="cuda"), torch.zeros(32, device="cuda")
     with capture() as graph:

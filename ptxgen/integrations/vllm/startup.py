@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from vllm.config import CUDAGraphMode, get_current_vllm_config
+from vllm.config import get_current_vllm_config
 from vllm.logger import init_logger
 
 import ptxgen
@@ -130,7 +130,3 @@ def _adjust(vllm_config: Any, layers: list[Any]) -> None:
     traced = [(name_of(layer), getattr(layer.quant_method, "width", 0)) for layer in layers]
     digest = hashlib.sha256(repr(traced).encode()).hexdigest()[:16]
     vllm_config.additional_config["ptxgen"] = f"{ptxgen.__version__}-{digest}"
-    # Each graph has workspaces of its own, and piecewise capture makes a graph for every layer at every size.
-    compilation = vllm_config.compilation_config
-    if compilation.cudagraph_mode.has_piecewise_cudagraphs():
-        compilation.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY

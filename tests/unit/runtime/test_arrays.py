@@ -27,6 +27,17 @@ def test_views_read_and_write_as_numpys_do(device, index, dtype):
     assert_array_equal(whole[1:].swapaxes(0, 1).numpy(), host[1:].swapaxes(0, 1))
 
 
+@pytest.mark.parametrize("index", [1, np.s_[:, 2]], ids=["dense", "strided"])
+def test_one_device_array_fills_another(device, index):
+    host, source = np.zeros_like(CUBE), to_device(CUBE, device)
+    whole = to_device(host, device)
+    whole[index].copy_from(source[index])
+    host[index] = CUBE[index]
+    assert_array_equal(whole.numpy(), host)
+    with pytest.raises(UsageError, match="same dtype and shape"):
+        whole.copy_from(source[index])
+
+
 @pytest.mark.parametrize(
     ("use", "message"),
     [

@@ -172,6 +172,18 @@ def test_each_stream_and_each_graph_has_its_own_workspace(install):
     assert one == again and len({one, other, captured}) == 3
 
 
+def test_kernels_on_one_stream_share_the_workspaces_that_are_not_zeroed(install):
+    fake, (first, second), x = install(), (kernels.total(), kernels.total()), counting(4)
+    assert [total(x=x).numpy() for total in (first, second)] == [6, 6]
+    one, other = (each.parameters for each in fake.launches[::2])
+    assert one[24:32] != other[24:32] and one[32:] == other[32:]
+    assert second(x=counting(20)).numpy() == 190  # This replaces the memory with a larger one.
+    del second
+    assert first(x=x).numpy() == 6
+    del first, x
+    assert not fake.memory
+
+
 def test_a_graph_keeps_all_that_it_needs_and_then_lets_go(install):
     fake, total, few, more = install(), kernels.total(), counting(3), counting(6)
     with capture() as graph:
