@@ -1,9 +1,12 @@
 """Small random transformers models, and batches for them. Importing this skips a test file without them."""
 
 import copy
+import sys
 
 import pytest
 
+# With flash-linear-attention at hand, transformers' own results on a GPU would not have f32's precision.
+sys.modules["fla"] = None
 torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers", minversion="5.27")
 
 import ptxgen.integrations.transformers as ours  # noqa: E402, F401
