@@ -2,7 +2,8 @@
 
 import functools
 import gc
-from collections.abc import Callable, Mapping
+import random
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -143,13 +144,24 @@ def _their_prefill(p: DeltaInputs) -> Entrant:
 
 
 def _set_autotuners(is_alone: bool) -> None:
-    """The peer first tunes itself while other workers use the GPU, and may then pick a slow configuration.
+    """The peer would first tune itself while other workers use the GPU, and might pick a slow configuration.
 
-    So that choice is never stored, and before timing it tunes again, or reads what a worker alone has stored.
+    So that pass only compiles, each worker in an order of its own, and its choice is never stored. Before
+    timing the peer tunes properly, or reads what a worker alone has stored.
     """
     from triton.runtime import Autotuner
 
     for autotuner in (each for each in gc.get_objects() if issubclass(type(each), Autotuner)):
         autotuner.cache_results = is_alone
         if is_alone:
+            vars(autotuner).pop("do_bench", None)
+            autotuner.configs = sorted(autotuner.configs, key=str)  # Their order is part of the stored key.
             autotuner.cache.clear()
+        else:
+            autotuner.do_bench = _run_once
+            autotuner.configs = random.sample(autotuner.configs, len(autotuner.configs))
+
+
+def _run_once(launch: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
+    launch()
+    return [1.0] * len(quantiles)
