@@ -182,7 +182,7 @@ def _gated_delta_rule(
 
     heads_per_sm = batch * v_heads / call.device.multiprocessors
     is_wide = heads_per_sm > _WIDE_TILE_HEADS and "gate" not in call and "offsets" not in call
-    recurrent = parameters | {"tile_v": 128 * is_wide, "y_alignment": max(call.alignment("out"), 2)}
+    recurrent = parameters | {"tile_v": 64 * is_wide, "y_alignment": max(call.alignment("out"), 2)}
     if fused := _fusions(call, q, v, eps, activation):
         if "offsets" in call:
             raise UsageError(
