@@ -210,12 +210,15 @@ def small_m_cycles(p: Matmul, c: GemmConfig) -> float:
         splits = _ceil(k_tiles, own) + 1
     else:
         ctas, own, splits = _ceil(tiles * c.split_k, sms), _ceil(k_tiles, c.split_k), c.split_k
+    if in_cluster and w.rescales and 3 * tiles * c.split_k > 2 * sms:
+        ctas = max(ctas, c.blocks)  # So many clusters fill some SMs while they leave others idle.
     waves, products = _ceil(ctas, c.blocks), 2.6 * c.tile_m * x_bytes
     issuing = ctas * own * depth * warpgroups * (decode + products)
     one_warp = waves * own * (depth * (2 * decode + products) + 100)
     from_l2 = ctas * own * c.tile_k * (c.tile_n * w.row_bytes / w.k + c.tile_m * x_bytes) / 100
     body = _slowest(memory, issuing, one_warp, from_l2, waves * own * 2200 / c.stages, power=4)
-    fix_up = 1660 if in_cluster else (3960 + 3.5 * c.tile_m * warpgroups * splits) * c.splits
+    partials = (5.5 if w.rescales else 3.5) * c.tile_m * warpgroups * splits
+    fix_up = 1660 if in_cluster else (3960 + partials) * c.splits
     return 2200 + 2800 * w.rescales + body + fix_up + 18 * c.tile_m * warpgroups * ctas + 700 * (waves - 1)
 
 
