@@ -271,7 +271,7 @@ _define(
     "moe(Tensor x, Tensor ids, Tensor weights, Tensor w_gate, Tensor? w_up, Tensor w_down, str? format=None,"
     " str? down_format=None, str? up_format=None, Tensor?[]? tables=None,"
     ' str activation="swiglu", Tensor? gate_bias=None, Tensor? up_bias=None, Tensor? down_bias=None,'
-    " Tensor? residual=None) -> Tensor",
+    ' Tensor? residual=None, str arithmetic="fastest") -> Tensor',
     weights.moe,
     weights.moe_result,
 )

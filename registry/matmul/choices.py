@@ -38,13 +38,15 @@ def id_of_pair(ids: Pointer, pair: Value) -> Pointer:
 class ChosenMatrices:
     """A list in shared memory of the distinct valid ids, in ascending order. The whole CTA builds it."""
 
-    def __init__(self, b: Builder, ids: Pointer, matrices: int, max_pairs: int) -> None:
+    def __init__(self, b: Builder, ids: Pointer, matrices: int, max_pairs: int, only: Value | None = None):
+        """With `only`, it lists the choices of that one token."""
         longest, firsts, top_k = min(matrices, max_pairs), range(0, matrices, 32), ids.shape[1]
         self._tokens = b.shared("choosers", u32, (32 * len(firsts),))
         self._list = b.shared("chosen", u32, (longest + 1,))
         b.comment("One warp notes which tokens chose each matrix, and lists the matrices that have any")
         with b.when(b.thread.x < 32):
-            count, pairs = b.value(ids.shape[0] * top_k), [b.lane + i for i in range(0, max_pairs, 32)]
+            start, end = (0, ids.shape[0] * top_k) if only is None else (only * top_k, (only + 1) * top_k)
+            count, pairs = b.value(end), [b.lane + i + start for i in range(0, max_pairs, 32)]
             found = [load_index(id_of_pair(ids, pair), pair < count, -1).view(u32) for pair in pairs]
             for first in firsts:
                 self._tokens[b.lane + first].store(0)

@@ -130,7 +130,8 @@ class GemmConfig:
     @property
     def heights(self) -> range:
         """The rows of x that a tile's MMAs may take. Each height has a main loop of its own."""
-        steps = (n for n in (4, 3, 2) if self.trim and self.tile_m % (16 * n) == 0)
+        unit = 8 if self.tile_m == 16 else 16
+        steps = (n for n in (4, 3, 2) if self.trim and self.tile_m % (unit * n) == 0)
         step = self.tile_m // next(steps, 1)
         return range(step, self.tile_m + 1, step)
 

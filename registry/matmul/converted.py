@@ -14,7 +14,7 @@ from ptxgen.blocks.vectors import load_floats, load_words, narrow, store_words, 
 from ptxgen.dtypes import f16, f32, u8, u32
 from ptxgen.formats import QuantizedFormat
 from ptxgen.formats.halves import powers_of_two
-from ptxgen.ptx import Index, Pointer, Value, maximum, shuffle
+from ptxgen.ptx import Index, Pointer, Value, maximum, select, shuffle
 from ptxgen.ptx.functions import WHOLE_WARP
 from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.matmul.config import GemmConfig
@@ -30,7 +30,7 @@ MAX_GROUP = 128
 _VECTOR = 8
 _STEP = 32 * _VECTOR
 """How many columns a warp converts at a time."""
-_LOADS_IN_FLIGHT = 8
+_LOADS_IN_FLIGHT, _MAX_BATCH = 8, 4
 
 
 class ConvertedRows(TilePlane):
@@ -90,36 +90,40 @@ class ConvertedRows(TilePlane):
         )
         if self.x.group:
             return
-        for row in self._each_row(self._own & ~self._measured):
-            self._amax.set(self._row_amax(self._x[row]), where=b.lane == row)
+        self._measure(self._own & ~self._measured)
         if is_shared:
             self._measured |= self._own
 
-    def _row_amax(self, row: Pointer) -> Value:
-        b, k = self.b, self.x.values.depth
-        b.comment("Find the row's amax")
-        each = min(row.alignment // row.dtype.bytes, k & -k)
-        steps, amax = cdiv(k, 32 * each), b.var(u32, 0)
+    def _measure(self, rows: Value) -> None:
+        b, k, start = self.b, self.x.values.depth, self._x[self.b.lane]
+        b.comment("Find each row's amax")
+        each = min(start.alignment // start.dtype.bytes, k & -k)
+        steps = cdiv(k, 32 * each)
         together = cdiv(steps, cdiv(steps, _LOADS_IN_FLIGHT))
-        for first in b.range(b.lane * each, k, together * 32 * each, name="measure"):
-            columns = [first.multiple_of(each) + i * 32 * each for i in range(together)]
-            if row.dtype.bits == 16 and each > 1:  # As integers, magnitudes keep their order, two to a word.
-                words = [w & 0x7FFF7FFF for c in columns for w in load_words(row + c, each // 2, c < k)]
-                high, low = tree_reduce(words, maximum), tree_reduce([w & 0xFFFF for w in words], maximum)
-                values = widen(high & 0xFFFF0000 | low, row.dtype)
-            else:
-                values = [value for c in columns for value in load_floats(row + c, each, c < k)]
-            amax.set(maximum(amax, thread_amax(values)))
-        return reduce_lanes([amax], maximum, 32)
+        for batch in self._batches(rows, _LOADS_IN_FLIGHT // together):
+            amaxes = [b.var(u32, 0) for _ in batch]
+            for first in b.range(b.lane * each, k, together * 32 * each, name="measure"):
+                columns = [first.multiple_of(each) + i * 32 * each for i in range(together)]
+                for row, amax in zip(batch, amaxes, strict=True):
+                    amax.set(maximum(amax, _amax_of(self._x[row], columns, each, k)))
+            for row, amax in zip(batch, amaxes, strict=True):
+                self._amax.set(reduce_lanes([amax], maximum, 32), where=b.lane == row)
 
-    def _each_row(self, rows: Value) -> Iterator[Value]:
-        """Loop at run time over the rows whose bits are set."""
+    def _batches(self, rows: Value, size: int) -> Iterator[list[Value]]:
+        """Loop at run time over the rows whose bits are set, several at once so that their loads overlap.
+
+        Otherwise an expert that every token chose would wait for L2 once for each. A last batch that is not
+        full repeats a row.
+        """
         b, left = self.b, self.b.var(u32, rows)
         with b.loop("rows") as leave:
             leave(left == 0)
-            row = b.asm("bfind.u32", left, returns=u32)
-            yield row
-            left ^= b.value(1) << row
+            batch: list[Value] = []
+            for _ in range(min(size, _MAX_BATCH, self.inputs.rows.max_m)):
+                row = b.asm("bfind.u32", left, returns=u32)
+                batch.append(select(left != 0, row, batch[-1]) if batch else row)
+                left &= ~(b.value(1) << batch[-1])
+            yield batch
 
     def _read(self, row: Value, column: Value) -> list[Value]:
         k, start = self.x.values.depth, self._x[row, column]
@@ -137,21 +141,26 @@ class ConvertedRows(TilePlane):
             if self.order
             else lane * _VECTOR
         )
-        for row in self._each_row(self._own):
-            vectors = {
-                first: self._read(row, k_tile * depth + own + first) for first in range(0, depth, _STEP)
-            }
-            for first, values in vectors.items():
-                size = self.x.group or depth
-                if self.x.group:
-                    amax = warp_reduce(thread_amax(values), maximum, size // _VECTOR)
-                else:
-                    amax = shuffle(self._amax, row)
-                scale, ratio = _as_for_blocks(amax) if self.order else scaling(self.to, amax)
-                column = lane * _VECTOR + first
-                with b.when(stores):
-                    self._scales[stage, row, column // size].store(scale, column % size == 0)
-                    self._store(self.tiles.stage(stage), row, column, [ratio(value) for value in values])
+        firsts = range(0, depth, _STEP)
+        for batch in self._batches(self._own, max(_MAX_BATCH // len(firsts), 1)):
+            read = [[self._read(row, k_tile * depth + own + first) for first in firsts] for row in batch]
+            for i, (row, vectors) in enumerate(zip(batch, read, strict=True)):
+                with b.when(row != batch[i - 1] if i else None):
+                    for first, values in zip(firsts, vectors, strict=True):
+                        self._convert(stage, row, lane * _VECTOR + first, values, stores)
+
+    def _convert(
+        self, stage: Index, row: Value, column: Value, values: list[Value], stores: Value | None
+    ) -> None:
+        size = self.x.group or self.config.tile_k
+        if self.x.group:
+            amax = warp_reduce(thread_amax(values), maximum, size // _VECTOR)
+        else:
+            amax = shuffle(self._amax, row)
+        scale, ratio = _as_for_blocks(amax) if self.order else scaling(self.to, amax)
+        with self.b.when(stores):
+            self._scales[stage, row, column // size].store(scale, column % size == 0)
+            self._store(self.tiles.stage(stage), row, column, [ratio(value) for value in values])
 
     def _store(self, tile: SharedTile, row: Value, column: Value, ratios: list[Value]) -> None:
         if not self.order:
@@ -163,6 +172,16 @@ class ConvertedRows(TilePlane):
         offset = tile.offset_of(row, column // 32 * 32 + column // _VECTOR % 4 * 2)
         for chunk, word in enumerate(narrow(ratios, f16)):
             tile.at(offset, 0, chunk * _VECTOR).cast(u32).store(word)
+
+
+def _amax_of(row: Pointer, columns: list[Value], each: int, k: int) -> Value:
+    """A thread's own, over `each` values from each of these columns."""
+    if row.dtype.bits == 32 or each == 1:
+        return thread_amax([value for c in columns for value in load_floats(row + c, each, c < k)])
+    # As integers, magnitudes keep their order, two to a word.
+    words = [w & 0x7FFF7FFF for c in columns for w in load_words(row + c, each // 2, c < k)]
+    high, low = tree_reduce(words, maximum), tree_reduce([w & 0xFFFF for w in words], maximum)
+    return thread_amax(widen(high & 0xFFFF0000 | low, row.dtype))
 
 
 def _as_for_blocks(amax: Value) -> tuple[Value, Callable[[Value], Value]]:

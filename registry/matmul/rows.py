@@ -111,7 +111,7 @@ class Rows:
     """The dense layout, which the others extend."""
 
     def __init__(self, b: Builder, layout: RowLayout, m: int) -> None:
-        self.b, self.layout, self.most = b, layout, m
+        self.b, self.layout, self.max_m = b, layout, m
         self.m: Size = b.size(layout.size_name, at_most=m) if layout.size_name else 1
         self.count: Size = self.m * (layout.top_k if layout.kind == "routed" else 1)
         """The rows of y."""
@@ -278,9 +278,15 @@ class ChosenRows(Rows):
 
     def count_tile_rows(self, height: int) -> Value:
         self.chosen = choices.ChosenMatrices(
-            self.b, self.ids, self.layout.matrices, self.most * self.layout.top_k
+            self.b, self.ids, self.layout.matrices, self.max_m * self.layout.top_k
         )
         return self.chosen.count
+
+    def take_token(self, token: Value) -> TileRow:
+        """In place of `count_tile_rows`, for a CTA that serves this token alone."""
+        layout = self.layout
+        self.chosen = choices.ChosenMatrices(self.b, self.ids, layout.matrices, layout.top_k, only=token)
+        return TileRow(0, token, self.count)
 
     def find(self, index: Value) -> TileRow:
         return TileRow(self.chosen[index], 0, self.count)
@@ -313,6 +319,12 @@ class SummedRows(ChosenRows):
 
     def find(self, index: Value) -> TileRow:
         return TileRow(0, 0, self.count)
+
+    def take_choice(self, token: Value, rank: Value) -> TileRow:
+        """For a CTA that has one of a token's choices to itself. If there is none, matrix 0 stands in."""
+        wanted = load_index(self.ids[token, rank], rank < self.layout.top_k, -1).view(u32)
+        self.is_routed = wanted < self.layout.matrices
+        return TileRow(select(self.is_routed, wanted, 0), token, self.count)
 
 
 _KINDS = {

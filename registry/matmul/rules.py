@@ -87,12 +87,10 @@ def _rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     is_whole = p.rows.kind != "batched" or not isinstance(p.w, BlockWeights) or p.w.row_bytes % 16 == 0
     yield is_whole, "a batch of GGUF blocks needs rows of whole 16 bytes"
     if p.rows.is_unsorted:
-        yield p.m <= min(c.tile_m, MAX_TOKENS), f"unsorted rows fit in one tile, and are at most {MAX_TOKENS}"
+        has_room = p.m <= c.tile_m or (loop == "streaming" and c.tile_m == 1)
+        yield has_room and p.m <= MAX_TOKENS, f"unsorted rows fit in one tile, and are at most {MAX_TOKENS}"
         has_loop = loop != "sgemm" and (loop != "streaming" or isinstance(p.w, BlockWeights))
-        yield (
-            has_loop and (loop != "streaming" or p.rows.kind == "chosen"),
-            "that loop takes no unsorted rows",
-        )
+        yield has_loop, "that loop takes no unsorted rows"
     yield not isinstance(p.w, Paired) or loop != "streaming", "mma with swap takes gate and up only in blocks"
     yield from MAIN_LOOPS[loop].rules(p, c, target)
     if loop in ("streaming", "simt"):

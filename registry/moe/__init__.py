@@ -55,7 +55,7 @@ VARIANTS = (
     Variant(
         "ExpertCombine",
         routing.COMBINE,
-        ["n", "top_k", "sorted", "dtype", "f32_x", "strided", "residual"],
+        ["n", "top_k", "sorted", "dtype", "x_dtype", "strided", "residual"],
         "y[t] = the sum over j of weights[t, j] * x[places[t, j]]",
         "a thread for each four outputs",
     ),

@@ -19,7 +19,7 @@ from ptxgen.registry.matmul.operands.codes import ScaledCodes
 from ptxgen.registry.matmul.operands.dense import DenseWeights, RegisterWeights
 from ptxgen.registry.matmul.operands.packed import PackedRows
 from ptxgen.registry.matmul.operands.paired import Paired
-from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.registry.matmul.problem import Arithmetic, GemvOptions, Matmul
 from ptxgen.registry.matmul.rows import RowLayout
 from ptxgen.registry.matmul.variants.family import config_option, matmul_family
 from ptxgen.registry.moe.router import MAX_TOP_K
@@ -62,6 +62,9 @@ class ExpertMatmul:
     config: GemmConfig | None = config_option("wgmma,tile=8x64x256,stages=4,blocks=3,swap")
     strided: bool = strided_option("x, of the routing, of y and of the epilogue's tensors")
     scale_first: bool = flag(False, "scale the weights before the MMA, rounding them to x's 16-bit type")
+    arithmetic: Arithmetic = choice(
+        "fastest", "with GGUF blocks, f16 keeps small values of x beside an outlier", ("fastest", "f16")
+    )
     settled: bool = flag(
         False, "another product on the same ids or offsets is launched between their writer and this"
     )
@@ -144,6 +147,9 @@ class ExpertMatmul:
             config=self.config,
             strided=self.strided,
             group_strides=True,
+            gemv=GemvOptions(self.arithmetic),
+            # The product before this one has waited for every earlier kernel, and writes no weights.
+            constant_weights=self.settled and self.routing == "summed",
         )
 
     @property

@@ -103,7 +103,7 @@ class Combination:
         True, "places says which row of x each pair has; otherwise the rows are in their order"
     )
     dtype: DType = element_type(f32, "the type of x and y")
-    f32_x: bool = flag(False, "x is f32 whatever dtype is, so that only the weighted sum must fit in dtype")
+    x_dtype: DType | None = optional_type("the type of x, if it differs from that of y")
     strided: bool = strided_option("weights, of residual and of y")
     residual: DType | None = optional_type("the type of a residual[tokens, n] that is added, if there is one")
 
@@ -114,7 +114,7 @@ def combine(b: Builder, p: Combination) -> None:
     weights = b.input("weights", f32, (tokens, p.top_k), strides=row_strides(b, "weights", p.strided))
     places = b.input("places", s32, (tokens, p.top_k)) if p.sorted else None
     rows = b.size("rows")
-    x = b.input("x", f32 if p.f32_x else p.dtype, (rows, p.n), align=VECTOR_BYTES)
+    x = b.input("x", p.x_dtype or p.dtype, (rows, p.n), align=VECTOR_BYTES)
 
     def layout(name: str, dtype: DType) -> dict[str, Any]:
         strides = row_strides(b, name, p.strided, multiple_of=width)

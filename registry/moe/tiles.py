@@ -7,11 +7,14 @@ give, and keep to schedules that skewed routing does not upset.
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ptxgen.blocks.tiles import CHUNK_BYTES
 from ptxgen.errors import UnsupportedError
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.heuristics import fits, with_stages
 from ptxgen.registry.matmul.mainloops import simt
 from ptxgen.registry.matmul.mainloops.streaming import blocks
+from ptxgen.registry.matmul.mainloops.streaming.plan import MAX_INTEGER_ROWS, WARP_COLUMNS
 from ptxgen.registry.matmul.operands.blocks import BlockWeights
 from ptxgen.registry.matmul.operands.narrowed import K_TILE
 from ptxgen.registry.matmul.problem import Matmul
@@ -21,12 +24,18 @@ from ptxgen.targets import Target
 
 _HEIGHTS = {4: 16, 16: 32, 32: 64, 256: 128}
 """A tile's rows, by the most that an expert gets on average. Beyond the last it has 256."""
-_MOST_PADDING = 1.1
+_BLOCK_HEIGHTS = {8: 16, 16: 32, 32: 64, 96: 128, 144: 160}
+"""The same for GGUF blocks. They take so long to decode that most experts should need only one tile."""
+_MAX_REPEATS = 1.35
+"""How often, on average, passes for single tokens may read a chosen expert."""
+_MAX_PADDING = 1.1
 """How much a last k-tile that is partly empty may add to k."""
 _SHORT_RUN = 12
 """Up to this many k-tiles for each CTA, a cluster's quick sum gains more than stream-K's even shares."""
 _LONG_RUN = 24
 """From this many, stream-K's fix-up costs little, and it pays that a wide tile converts x half as often."""
+_LONG_ROWS = 11
+"""From this many k-tiles in a row of gate and up, stream-K gains more than its fix-up costs."""
 
 
 def configurations(p: Matmul, target: Target) -> list[GemmConfig]:
@@ -38,7 +47,9 @@ def configurations(p: Matmul, target: Target) -> list[GemmConfig]:
     valid = [c for c in dict.fromkeys(deepest) if fits(p, c, target)]
     if not valid:
         raise UnsupportedError(f"no main loop takes these experts on {target}.")
-    return sorted(valid, key=lambda c: c.engine == "fma" or (c.stages == 2 and c.blocks > 1))
+    # Sorted GGUF blocks take so long to decode that a second CTA gains more than a third stage.
+    min_stages = 2 if p.w.rescales and p.rows.is_ragged else 3
+    return sorted(valid, key=lambda c: c.engine == "fma" or (c.stages < min_stages and c.blocks > 1))
 
 
 def _shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
@@ -47,9 +58,10 @@ def _shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
     if p.rows.is_unsorted:
         height = next(rows for rows in (8, 16, 32, p.m) if rows >= p.m)
     else:
-        height = next((rows for most, rows in _HEIGHTS.items() if mean <= most), 256)
-    if isinstance(p.w, BlockWeights) and p.rows.kind == "chosen":
-        yield blocks.config(p.m)
+        heights = _BLOCK_HEIGHTS if isinstance(p.w, BlockWeights) else _HEIGHTS
+        height = next((rows for most, rows in heights.items() if mean <= most), 256)
+    if isinstance(p.w, BlockWeights) and p.rows.is_unsorted:
+        yield from _streaming(p, target)
     if target.name == "sm_90a":
         height = min(height, 128) if p.promotes or p.x.is_fp8 else height
         for depth in _depths(p, height):
@@ -60,6 +72,24 @@ def _shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
             c = GemmConfig("mma", rows, n, depth, 3, part_m, part_n)
             yield replace(c, scheduler="stream_k") if p.rows.kind == "summed" else c
     yield simt.config(p.m if p.rows.is_unsorted else 8)
+
+
+def _streaming(p: Matmul, target: Target) -> Iterator[GemmConfig]:
+    """A pass for each token takes the integer engine, which costs half as much as decoding to f16."""
+    pairs, experts, units = p.m * p.rows.top_k, p.rows.matrices, cdiv(p.w.k, WARP_COLUMNS)
+    distinct = experts * (1 - (1 - min(p.rows.top_k / experts, 1)) ** p.m)
+    is_integer = p.w.rounds and p.gemv.arithmetic == "fastest"
+    by_token = target.sm == 90 and pairs <= _MAX_REPEATS * distinct and (is_integer or p.m == 1)
+
+    def one_token(max_warps: int) -> GemmConfig:
+        return blocks.config(1, warps=cdiv(units, cdiv(units, max_warps)) if p.w.rounds else max_warps)
+
+    if by_token and p.rows.kind == "summed":  # Short rows need few warps, and a fourth CTA gains nothing.
+        yield replace(one_token(4), blocks=3, stages=6)
+    if by_token and p.rows.kind == "chosen" and p.m > MAX_INTEGER_ROWS:
+        yield replace(one_token(8), blocks=2)
+    if p.rows.kind == "chosen":
+        yield blocks.config(p.m)
 
 
 def _depths(p: Matmul, height: int) -> list[int]:
@@ -74,7 +104,7 @@ def _depths(p: Matmul, height: int) -> list[int]:
     most = min(most, 256) if p.rows.kind == "summed" else most
     depths = [depth for depth in (1024, 512, 256, 128, 64, 32) if depth <= most]
     depths = [*depths, *(depth for depth in (128, 256, 512, 1024) if depth > most)]
-    return sorted(depths, key=lambda depth: depth > 64 and p.w.k + -p.w.k % depth > _MOST_PADDING * p.w.k)
+    return sorted(depths, key=lambda depth: depth > 64 and p.w.k + -p.w.k % depth > _MAX_PADDING * p.w.k)
 
 
 def _unsorted(p: Matmul, height: int, depth: int) -> Iterator[GemmConfig]:
@@ -87,7 +117,9 @@ def _unsorted(p: Matmul, height: int, depth: int) -> Iterator[GemmConfig]:
     if p.rows.kind == "summed":
         splits = next((n for n in (8, 4, 3, 2) if tiles * n <= narrow.blocks * SMS_IN_CLUSTERS[n]), 0)
         k_tiles = matrices * -(-p.w.k // depth)
-        if k_tiles <= _SHORT_RUN * splits or (splits == 8 and not p.x.codes):
+        if k_tiles <= _SHORT_RUN * splits or (
+            splits == 8 and k_tiles <= _LONG_RUN * splits and not p.x.codes
+        ):
             yield replace(narrow, split_k=splits, scheduler="in_cluster")
         if tiles > 64 and (not p.x.codes or tiles * k_tiles > _LONG_RUN * narrow.blocks * SMS_IN_CLUSTERS[1]):
             yield replace(wide, scheduler="stream_k")
@@ -107,13 +139,18 @@ def _unsorted(p: Matmul, height: int, depth: int) -> Iterator[GemmConfig]:
         yield replace(narrow, blocks=5)
     if each_sm <= 2 * narrow.blocks:
         yield narrow
-    if p.w.k >= _LONG_RUN * wide.tile_k:
+    if p.w.k >= (_LONG_RUN if p.x.codes else _LONG_ROWS) * wide.tile_k:
         yield replace(wide, scheduler="stream_k")
-    yield from (wide, narrow)
+    # A narrow tile has twice the warps that convert x, which an expert with many tokens keeps busy.
+    yield from (narrow, wide) if p.x.codes else (wide, narrow)
 
 
 def _sorted(p: Matmul, height: int, depth: int) -> Iterator[GemmConfig]:
-    c = GemmConfig("wgmma", height, 128, depth, swap=True, trim=height > 16)
+    # With several heights up to 256, ptxas would serialise the MMAs on GGUF blocks for want of registers.
+    trims = height < 256 if p.w.rescales else height > 16
+    c = GemmConfig("wgmma", height, 128, depth, swap=True, trim=trims)
+    if p.w.rescales and height == 16 and p.w.row_bytes % CHUNK_BYTES:
+        yield replace(c, tile_n=64, blocks=3)  # Rows that TMA cannot bring need more warps to copy them.
     is_cramped = height == (32 if p.x.bits == 16 else 128) and p.rows.gathered and not p.x.is_fp8
     if is_cramped and p.promotes and depth > 128:  # A deep k-tile's codes would spill.
         return

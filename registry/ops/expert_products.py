@@ -37,10 +37,11 @@ class MoeLayer(NamedTuple):
     """Of x and y."""
     wide: DType
     """Of what lies between them."""
+    arithmetic: str
     device: DeviceLike
 
 
-def most_unsorted_tokens(layer: MoeLayer) -> int:
+def max_unsorted_tokens(layer: MoeLayer) -> int:
     """Under act-order, each expert wants the columns of x in an order of its own, so the rows are sorted."""
     matrices = [w for w in (layer.gate, layer.up, layer.down) if w is not None]
     has_long_groups = any((scheme := layer_in(w.scheme)) and scheme.x_group > MAX_GROUP for w in matrices)
@@ -49,10 +50,17 @@ def most_unsorted_tokens(layer: MoeLayer) -> int:
 
 def hidden_layer(layer: MoeLayer, x: Any, **routing: Any) -> Any:
     """The activation's results: `[experts, tokens, n]` with `ids`, or a row for each of the `indices`."""
-    gate, up, _, activation, _, wide, device = layer
+    gate, up, _, activation, _, wide, arithmetic, device = layer
     activation, inputs = traced(activation), _with_x(x, gate, device, "w_gate", routing)
     if up is None:
-        options = "w_gate", gate.scheme, _ungated(activation, gate.bias is not None), "apart", wide
+        options = (
+            "w_gate",
+            gate.scheme,
+            _ungated(activation, gate.bias is not None),
+            "apart",
+            wide,
+            arithmetic,
+        )
         return run(_product, options, device, **inputs, bias=gate.bias)
     is_fused = _alike(gate.scheme, up.scheme) and gate.order is up.order
     if is_fused and gate.bias is not None and _alternate("bias", gate.bias, up.bias):
@@ -61,7 +69,7 @@ def hidden_layer(layer: MoeLayer, x: Any, **routing: Any) -> Any:
         biases = {f"{name}_bias": w.bias for name, w in (("gate", gate), ("up", up)) if w.bias is not None}
     epilogue, arrangement = _gated(activation, tuple(biases), is_fused), "apart"
     if not is_fused:
-        options = "w_up", up.scheme, Epilogue(), "apart", f32
+        options = "w_up", up.scheme, Epilogue(), "apart", f32, arithmetic
         inputs["up_product"] = run(_product, options, device, **_with_x(x, up, device, "w_up", routing))
     elif all(
         _alternate(name, own, up.buffers[name]) for name, own in gate.buffers.items() if own is not None
@@ -70,7 +78,8 @@ def hidden_layer(layer: MoeLayer, x: Any, **routing: Any) -> Any:
     else:
         for name, own in up.buffers.items():
             inputs |= {f"{name}_gate": inputs.pop(name), f"{name}_up": own}
-    return run(_product, ("w_gate", gate.scheme, epilogue, arrangement, wide), device, **inputs, **biases)
+    options = "w_gate", gate.scheme, epilogue, arrangement, wide, arithmetic
+    return run(_product, options, device, **inputs, **biases)
 
 
 def down_product(layer: MoeLayer, hidden: Any, **arrays: Any) -> Any:
@@ -83,9 +92,10 @@ def down_product(layer: MoeLayer, hidden: Any, **arrays: Any) -> Any:
         inputs = _with_x(hidden, down, device, "w_down", arrays)
     if "ids" in arrays:
         epilogue = traced("acc" if arrays["residual"] is None else "residual")
-        options = "w_down", down.scheme, epilogue, "apart", layer.dtype
+        options = "w_down", down.scheme, epilogue, "apart", layer.dtype, layer.arithmetic
         return run(_product, options, device, **inputs, matrix_bias=down.bias)
-    options = "w_down", down.scheme, traced("acc" if down.bias is None else "bias"), "apart", layer.wide
+    epilogue = traced("acc" if down.bias is None else "bias")
+    options = "w_down", down.scheme, epilogue, "apart", layer.wide, layer.arithmetic
     return run(_product, options, device, **inputs, bias=down.bias)
 
 
@@ -144,7 +154,7 @@ def _gated(activation: Epilogue, biases: tuple[str, ...], is_fused: bool) -> Epi
 
 
 def _product(
-    call: Call, shown: str, scheme: str, epilogue: Epilogue, arrangement: str, result: DType
+    call: Call, shown: str, scheme: str, epilogue: Epilogue, arrangement: str, result: DType, arithmetic: str
 ) -> Choice:
     """`shown` is the caller's name for the weights."""
     name = "w_gate" if "w_gate" in call else "w"
@@ -189,6 +199,7 @@ def _product(
         "n": columns // epilogue.span,
         "experts": experts,
         "routing": routing,
+        "arithmetic": arithmetic,
         "settled": shown == "w_down",
         "gate_up": "halves" if name == "w_gate" and layers.are_apart(call, name) else arrangement,
         "epilogue": epilogue,
@@ -197,10 +208,9 @@ def _product(
     config = best_config(
         "ExpertMatmul", (*problem.items(), ("m", typical)), call.target, getattr(call.device, "name", "")
     )
-    return "ExpertMatmul", problem | {
-        "config": config,
-        "m": config.tile_m if "ids" in call else size_class(count, ROW_LIMITS),
-    }
+    # Unsorted rows fit in a tile, unless each token has a pass of its own.
+    limits = (1, config.tile_m, _UNSORTED_TOKENS) if "ids" in call else ROW_LIMITS
+    return "ExpertMatmul", problem | {"config": config, "m": size_class(count, limits)}
 
 
 def _see_both(call: Call, name: str) -> None:

@@ -11,7 +11,7 @@ from ptxgen.formats.base import parse_format
 from ptxgen.registry.ops import layers
 from ptxgen.registry.ops.call import Call, layout_of
 from ptxgen.registry.ops.dispatch import Choice, run
-from ptxgen.registry.ops.expert_products import MoeLayer, down_product, hidden_layer, most_unsorted_tokens
+from ptxgen.registry.ops.expert_products import MoeLayer, down_product, hidden_layer, max_unsorted_tokens
 from ptxgen.registry.ops.layers import are_apart
 from ptxgen.registry.quantize.weight import Stored, Weight, stored_in
 from ptxgen.runtime.devices import DeviceLike
@@ -36,6 +36,7 @@ def moe(
     *,
     format: str | None = None,
     down_format: str | None = None,
+    arithmetic: str = "fastest",
     out: Any = None,
     device: DeviceLike = "auto",
 ) -> Any:
@@ -45,6 +46,7 @@ def moe(
     matrix is a `Weight` with an axis of experts, or stored rows in `format`, which `down_format` overrides.
     Gate and up may be the halves, or the alternate rows, of one array. With no `w_up`, the activation is one
     of `acc` alone, such as "squared_relu". A bias is `[experts, rows]`. `out` may be `residual`.
+    With GGUF blocks, a few tokens may be rounded to int16 unless `arithmetic` is "f16".
     """
     if w_up is None and up_bias is not None:
         raise UsageError("up_bias needs w_up.")
@@ -55,8 +57,8 @@ def moe(
     up = None if w_up is None else _stored("w_up", w_up, format, up_bias)
     dtype, tokens, experts = _check_shapes(x, ids, weights, {"w_gate": gate, "w_up": up, "w_down": down})
     # The hidden layer, or one expert's result, can overflow f16 where the weighted sum fits.
-    layer = MoeLayer(gate, up, down, activation, dtype, f32 if dtype == f16 else dtype, device)
-    if tokens <= most_unsorted_tokens(layer):
+    layer = MoeLayer(gate, up, down, activation, dtype, f32 if dtype == f16 else dtype, arithmetic, device)
+    if tokens <= max_unsorted_tokens(layer):
         hidden = hidden_layer(layer, x, ids=ids)
         return down_product(layer, hidden, ids=ids, weights=weights, residual=residual, out=out)
     offsets, indices, places = run(_sort, (experts,), device, ids=ids)
@@ -122,7 +124,7 @@ def _combine(call: Call, dtype: DType) -> Choice:
         "n": x.columns,
         "top_k": weights.columns,
         "dtype": dtype,
-        "f32_x": x.dtype != dtype,
+        "x_dtype": None if x.dtype == dtype else x.dtype,
         "strided": are_apart(call, "weights", "residual", "out"),
         "residual": call.dtype("residual") if "residual" in call else None,
     }

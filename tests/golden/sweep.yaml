@@ -79,10 +79,12 @@ kernels:
 
   # Mixture of experts
   - {kernel: ExpertGemm, m: 19, n: 37, k: 512, experts: 3, routing: [contiguous, indexed, masked], format: [q4_k, mxfp4, q6_k]}
+  - {kernel: QuantizedGemm, m: 128, n: [256, 200], k: 768, format: [q6_k, mxfp4], config: "wgmma,tile=128x128x256,swap", targets: [sm_90a]}
   - {kernel: ExpertGemm, m: [16, 512], n: 1536, k: 2048, experts: 128, routing: [contiguous, indexed], dtype: bf16}
   - {kernel: ExpertMatmul, m: [1, 8], n: 768, k: 2048, experts: 128, top_k: 8, scheme: [q4_k, bf16, "weights=int4,group=128", "activations=int8,group=128"], gate_up: halves, epilogue: swiglu}
   - {kernel: ExpertMatmul, m: [1, 8], n: 2048, k: 768, experts: 128, top_k: 8, scheme: [q4_k, bf16, "weights=int4,group=128", "activations=int8,group=128"], routing: summed, settled: true}
   - {kernel: ExpertMatmul, m: [512, 65536], n: 768, k: 2048, experts: 128, scheme: [q4_k, bf16, "weights=int4,group=128"], routing: indexed, epilogue: swiglu}
+  - {kernel: ExpertMatmul, m: [512, 2048, 16384], n: 2048, k: 768, experts: 128, scheme: q6_k, routing: contiguous, targets: [sm_90a]}
   - {kernel: ExpertGemv, m: 2, n: 37, k: 512, experts: 3, format: [q4_k, q8_0, mxfp4, f16], index_dtype: [s32, s64]}
   - {kernel: TopKRouting, experts: [8, 256], top_k: 8, normalize: [false, true], dtype: bf16}
   - {kernel: TopKRouting, experts: 256, top_k: 8, scoring: [softmax, sigmoid], bias: true, groups: 8, top_groups: 4, scale: 2.5}

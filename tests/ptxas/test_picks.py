@@ -27,9 +27,8 @@ CASES += [SweepCase(f"int{bits}", (m, 4096, 14336)) for bits, m in ((1, 32), (3,
 LAYERS = [
     (split_kind(case.kind)[1], case.sizes) for family in MOE_FAMILIES for case in family.cases(SEED, 27)
 ]
-LAYERS += [
-    (kind, (tokens, 128, 8, 2048, 768)) for kind in ("q4_k", "q6_k", "mxfp4") for tokens in (1, 8, 64, 4096)
-]
+TOKENS = 1, 8, 64, 2048, 4096
+LAYERS += [(kind, (tokens, 128, 8, 2048, 768)) for kind in ("q4_k", "q6_k", "mxfp4") for tokens in TOKENS]
 
 
 def resized(array, *shape):

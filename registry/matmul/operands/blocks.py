@@ -9,13 +9,14 @@ import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, product
 from typing import Any, cast
 
 import numpy as np
 
 from ptxgen.blocks import tma
 from ptxgen.blocks.mbarrier import MBarrier
+from ptxgen.blocks.mma import WARPGROUP
 from ptxgen.blocks.reduce import tree_reduce
 from ptxgen.blocks.register_tile import ColumnValues, Fragments, RegisterTile, RowValues
 from ptxgen.blocks.tile_copy import copy_chunk, copy_chunk_now, wait_for_copies
@@ -40,8 +41,6 @@ from ptxgen.registry.matmul.stages import BOX_ALIGNMENT, Plane, Stages, TilePlan
 
 PLAIN_RULE = "only quantised weights are decoded for tensor cores; use Gemm for f32, f16 and bf16"
 
-_COPIERS = 4
-"""How many threads copy one row together."""
 _WEIGHTS_AT_ONCE = 1 << 20
 
 
@@ -123,11 +122,14 @@ class BlockWeights(WeightOperand):
         if layout.is_unsorted:
             return ConvertedRows(replace(x, codes="f16"), c, self.format)
         if self.x_by_rows:
-            return NarrowedRows(x.values, c, self.format, layout.gathered)
+            # Low tiles have room for whole k-tiles of x, and so need a quarter of the barriers and fences.
+            # With 32 rows, the copies of weights that TMA cannot bring would leave too few registers.
+            is_low = c.engine == "wgmma" and c.tile_m <= (16 if self.row_bytes % CHUNK_BYTES else 32)
+            return NarrowedRows(x.values, c, self.format, layout.gathered, whole=is_low)
         return NarrowedTiles(x.values, c.tile_m, self.format)
 
     def planes(self, c: GemmConfig) -> list[Plane]:
-        return [RawRows(self, c.tile_n)]
+        return [RawRows(self, c)]
 
     def decoder(self, b: Builder, stages: Stages, tile: WarpTile) -> WeightDecoder:
         assert isinstance(stages.w[0], RawRows)
@@ -184,9 +186,10 @@ class RawRows(Plane):
     lies past the row's end arrives as zeros, which every format decodes to finite weights.
     """
 
-    def __init__(self, w: BlockWeights, tile_n: int) -> None:
+    def __init__(self, w: BlockWeights, c: GemmConfig) -> None:
         assert isinstance(w.format, QuantizedFormat)
-        self.w, self.format, self.span = w, w.format, len(w.names)
+        self.w, self.format, self.span, tile_n = w, w.format, len(w.names), c.tile_n
+        self._has_producers = c.is_warp_specialised
         self.rows, self.nbytes = tile_n // self.span, w.format.row_bytes(K_TILE)
         self.takes_tma = w.row_bytes % CHUNK_BYTES == 0
         self.alignment = math.gcd(self.nbytes, w.row_bytes, CHUNK_BYTES)
@@ -231,41 +234,73 @@ class RawRows(Plane):
         return [row, k_tile * self.nbytes // CHUNK_BYTES * 4]
 
     def copy(self, work: Work, k_tile: Value, stage: Index) -> None:
-        b, w, together = self.b, self.w, _COPIERS * CHUNK_BYTES
-        own, at_once = self.thread % _COPIERS * CHUNK_BYTES, self.threads // _COPIERS
-        for first in range(0, self.rows, at_once):
-            local_row = self.thread // _COPIERS + first
-            row = self._row(work, local_row)
-            skew = self._skew(row, k_tile)
-            if w.interleaved:
-                start = (k_tile * w.rows + row).to(u64) * self.nbytes
-            else:
-                start = row.to(u64) * w.row_bytes + (k_tile * self.nbytes).to(u64)
-            start = (start & -CHUNK_BYTES % 2**64).multiple_of(CHUNK_BYTES) + own.to(u64)
-            is_whole = self.alignment == CHUNK_BYTES and w.k % K_TILE == 0
-            left = None if is_whole else w.row_bytes - k_tile * self.nbytes + skew - own
+        """Clamping each chunk to its row takes most of a producer's instructions, and few k-tiles need it."""
+        b, w = self.b, self.w
+        is_exact = w.k % K_TILE == 0 and self.chunks == cdiv(self.nbytes, CHUNK_BYTES)
+        inside = (w.row_bytes - self.chunks * CHUNK_BYTES) // self.nbytes + 1
+        is_exact &= self._total_bytes % CHUNK_BYTES == 0
+        if is_exact and (self._has_producers or self.alignment == CHUNK_BYTES):
+            self._copy_rows(work, k_tile, stage, clamps=False)
+            return
+        if not self._has_producers or inside < 1:
+            self._copy_rows(work, k_tile, stage, clamps=True)
+            return
+        with b.when(k_tile < inside, "row_end"):
+            self._copy_rows(work, k_tile, stage, clamps=False)
+        with b.otherwise():
+            self._copy_rows(work, k_tile, stage, clamps=True)
+
+    @property
+    def _total_bytes(self) -> int:
+        return self.w.rows_spanned(max(self.inputs.rows.layout.matrices, 1)) * self.w.row_bytes
+
+    def _copy_rows(self, work: Work, k_tile: Value, stage: Index, clamps: bool) -> None:
+        """A producer warpgroup reads long runs of each row, since short ones fetch edge sectors twice."""
+        b, w, is_wide = self.b, self.w, self._has_producers and self.threads == WARPGROUP
+        copiers = (16 if 8 < self.chunks <= 16 else 8) if is_wide else 4
+        own, together = self.thread % copiers * CHUNK_BYTES, copiers * CHUNK_BYTES
+        passes = range(0, self.rows, self.threads // copiers)
+        # Rows that are a whole number of chunks apart have the same skew, and so can share an address.
+        is_even = is_wide and not w.interleaved and passes.step * w.row_bytes % CHUNK_BYTES == 0
+        for first in [0] if is_even else passes:
+            local_row = self.thread // copiers + first
+            start, skew = self._first_chunk(self._row(work, local_row), k_tile, own)
+            left = w.row_bytes - k_tile * self.nbytes + skew - own if clamps else None
+            exist: dict[int, Value | None] = dict.fromkeys(passes if is_even else [0])
+            if is_even and w.rows % self.rows:
+                exist = {i: work.column // self.span + local_row < max(w.rows - i, 0) for i in passes}
             for offset in range(0, self.chunks * CHUNK_BYTES, together):
                 rest = self.chunks * CHUNK_BYTES - offset
                 with (
-                    b.when(local_row < self.rows if first + at_once > self.rows else None),
+                    b.when(local_row < self.rows if first + passes.step > self.rows else None),
                     b.when(own < rest if rest < together else None),
                 ):
                     nbytes = None if left is None else left - offset
-                    for index, buffer in enumerate(self._buffers):
-                        to = self._stages[stage, index, local_row, own] + offset
-                        self._copy_chunk(to, buffer, start, offset, nbytes)
+                    for (index, buffer), (i, exists) in product(enumerate(self._buffers), exist.items()):
+                        to = self._stages[stage, index, local_row, own] + (offset + i * self.row_pitch)
+                        self._copy_chunk(to, buffer, start, offset + i * w.row_bytes, exists, nbytes)
 
-    def _copy_chunk(self, to: Pointer, w: Pointer, start: Value, offset: int, nbytes: Value | None) -> None:
+    def _first_chunk(self, row: Value, k_tile: Value, own: Value) -> tuple[Value, Index]:
+        """Where in its buffer this thread's first chunk of a row's k-tile is, and that k-tile's skew."""
+        w, skew = self.w, self._skew(row, k_tile)
+        if w.interleaved:
+            start = (k_tile * w.rows + row).to(u64) * self.nbytes
+        else:
+            start = row.to(u64) * w.row_bytes + (k_tile * self.nbytes).to(u64)
+        return (start & -CHUNK_BYTES % 2**64).multiple_of(CHUNK_BYTES) + own.to(u64), skew
+
+    def _copy_chunk(
+        self, to: Pointer, w: Pointer, start: Value, offset: int, exists: Value | None, nbytes: Value | None
+    ) -> None:
         """`cp.async` can read part of a chunk, but at a buffer's end compute-sanitizer counts all of it."""
-        b, source = self.b, w + start + offset
-        total = self.w.rows_spanned(max(self.inputs.rows.layout.matrices, 1)) * self.w.row_bytes
-        if total % CHUNK_BYTES == 0 or not b.supports("cp.async"):
-            copy_chunk(b, to, source, None, nbytes)
+        b, source, total = self.b, w + start + offset, self._total_bytes
+        if nbytes is None or total % CHUNK_BYTES == 0 or not b.supports("cp.async"):
+            copy_chunk(b, to, source, exists, nbytes)
             return
         with b.when(start + offset < total - total % CHUNK_BYTES, "last_bytes"):
-            copy_chunk(b, to, source, None, nbytes)
+            copy_chunk(b, to, source, exists, nbytes)
         with b.otherwise():
-            copy_chunk_now(to, source, None, nbytes)
+            copy_chunk_now(to, source, exists, nbytes)
 
     def read(self, work: Work, k_tile: Value, stage: Index, column: Value) -> list[Group]:
         """Read this lane's quarter of a k-tile, from the row of weights that gives the tile's `column`."""
@@ -298,6 +333,13 @@ class _BlockDecoder(WeightDecoder):
         self.b, self.w, self.x, self.tile = b, w, x, tile
         self._own = tile.first_n + b.lane // 4
         self._amax = {row: b.var(f32, 0) for row in range(0, tile.n, 8)}
+        # A low tile ends so soon that it must not wait for these, and has the registers to hold them.
+        is_low = isinstance(x, NarrowedRows) and x.parts == 1 and tile.m <= 16
+        self._x_scales = self._row_scales() if is_low else None
+
+    def _row_scales(self) -> ColumnValues:
+        assert isinstance(self.x, NarrowedRows | NarrowedTiles)
+        return self.x.row_scales(self.tile.work, self.tile.first_m, self.tile.m)
 
     def take(self, stage: Index, k_tile: Value, peeked: Fragments | None = None) -> None:
         """The whole k-tile goes into registers, so its stage is free at once."""
@@ -311,8 +353,8 @@ class _BlockDecoder(WeightDecoder):
             self._pairs[row] = chain(*map(scaling.decode, read[row]))
 
     def rescale(self, acc: RegisterTile) -> None:
-        product = tree_reduce(list(self._ratios.values()), operator.mul)
-        changes = self.b.asm("vote.sync.any.pred", product != 1, WHOLE_WARP, returns=pred)
+        overall = tree_reduce(list(self._ratios.values()), operator.mul)
+        changes = self.b.asm("vote.sync.any.pred", overall != 1, WHOLE_WARP, returns=pred)
         with self.b.when(changes, "same_scale"):
             acc.update(operator.mul, self._ratios)
 
@@ -320,9 +362,7 @@ class _BlockDecoder(WeightDecoder):
         return Fragments.of(self.tile.n, lambda row, _: next(self._pairs[row]))
 
     def finish(self, acc: RegisterTile, x_scales: ColumnValues | None) -> RegisterTile:
-        if x_scales is None:
-            assert isinstance(self.x, NarrowedRows | NarrowedTiles)
-            x_scales = self.x.row_scales(self.tile.work, self.tile.first_m, self.tile.m)
+        x_scales = x_scales or self._x_scales or self._row_scales()
         scalings = {row: RowScaling(self.w.format, amax) for row, amax in self._amax.items()}
 
         def unscaled(row: int, first: int) -> list[Value]:

@@ -145,11 +145,11 @@ class NarrowedTiles(TilePlane):
 class NarrowedRows(Tiles):
     """x in a workspace of plain rows, so a row that several experts gather is converted only once."""
 
-    parts = _PARTS
-
-    def __init__(self, x: GlobalMatrix, c: GemmConfig, format: QuantizedFormat, gathered: bool) -> None:
-        halves = GlobalMatrix("x_halves", f16, _padded(x.depth))
-        super().__init__(halves, replace(c, tile_k=_PART), f16.bits, is_x=True, gathered=gathered)
+    def __init__(self, x: GlobalMatrix, c: GemmConfig, format: QuantizedFormat, gathered: bool, whole: bool):
+        """If `whole`, a stage holds a whole k-tile."""
+        self.parts = 1 if whole else _PARTS
+        halves, stage = GlobalMatrix("x_halves", f16, _padded(x.depth)), K_TILE // self.parts
+        super().__init__(halves, replace(c, tile_k=stage), f16.bits, is_x=True, gathered=gathered)
         self.x, self.format, self.takes_tma = x, format, False
 
     @staticmethod
@@ -166,9 +166,8 @@ class NarrowedRows(Tiles):
             store_words(inputs.workspaces["x_halves"][row, index * (CHUNK_BYTES // f16.bytes)], chunk)
 
     def begin(self, work: Work) -> None:
-        super().begin(
-            replace(work, first_k_tile=work.first_k_tile * _PARTS, end_k_tile=work.end_k_tile * _PARTS)
-        )
+        first, end = work.first_k_tile * self.parts, work.end_k_tile * self.parts
+        super().begin(replace(work, first_k_tile=first, end_k_tile=end))
 
     def row_scales(self, work: Work, first: Index, count: int) -> ColumnValues:
         scales, own = self.inputs.workspaces["x_scales"], work.row + self.b.lane % 4 * 2 + first

@@ -43,6 +43,24 @@ def test_a_whole_layer(tokens, format, device):
     assert compare(ops.moe(**arrays, **formats, device=device), moe_in_numpy(**arrays, **formats), F16_LIMIT)
 
 
+def test_tokens_that_seldom_share_an_expert_get_a_pass_each(device, launches):
+    arrays, formats = layer((3,), experts=16)
+    assert compare(ops.moe(**arrays, **formats, device=device), moe_in_numpy(**arrays, **formats), F16_LIMIT)
+    assert [parameters["config"].tile_m for _, parameters, _ in launches] == [1, 1]
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_f16_arithmetic_keeps_small_activations_beside_an_outlier(tokens, device):
+    arrays, formats = layer((tokens,), "q8_0", experts=16)
+    arrays["x"][:, 5] = 1e4
+    for name in ("w_gate", "w_up"):
+        arrays[name][..., 2 + 5] = 0  # This is the sixth code of each row's first block.
+    y = ops.moe(**arrays, **formats, arithmetic="f16", device=device)
+    assert compare(y, moe_in_numpy(**arrays, **formats), F16_LIMIT)
+    with pytest.raises(UsageError, match="arithmetic"):
+        ops.moe(**arrays, **formats, arithmetic="f32", device=device)
+
+
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_int64_ids_too_large_for_int32_add_nothing(tokens, device):
     arrays, formats = layer((tokens,))

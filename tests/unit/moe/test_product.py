@@ -42,6 +42,7 @@ def verify(device, target="sm_90a", **options):
         ("q4_k", "halves", WGMMA.format(8, 256), {"k": 512}),
         ("q6_k", "halves", MMA.format(256, 16), {"k": 256, "dtype": "f32", "target": "sm_80"}),
         ("q5_0", "halves", "mma,tile=2x16x512,stages=4,swap", {"m": 2, "k": 96}),
+        ("q4_k", "apart", "mma,tile=1x16x512,stages=4,swap,blocks=2", {"k": 768, "strided": True}),
         ("f32", "apart", "mma,tile=4x16x512,stages=4,swap", {"dtype": "f32", "k": 40, "n": 21}),
     ],
 )
@@ -62,6 +63,12 @@ def test_every_chosen_expert_meets_every_token(scheme, gate_up, config, more, de
         ("bf16", MMA.format(64, 16), {"k": 136, "target": "sm_80"}),
         ("f16", WGMMA.format(8, 64), {"dtype": "f16", "f32_x": True, "k": 136}),
         ("mxfp4", WGMMA.format(8, 256) + ",split_k=2,in_cluster", {"k": 288}),
+        ("q6_k", "mma,tile=1x16x768,stages=4,swap,blocks=2", {"k": 768, "top_k": 3, "settled": True}),
+        (
+            "q5_0",
+            "mma,tile=1x16x256,stages=4,swap",
+            {"k": 288, "top_k": 1, "n": 150, "m": 1, "strided": True},
+        ),
         ("f32", "fma,tile=4x8x16", {"dtype": "f32", "k": 40, "n": 21}),
     ],
 )
@@ -83,6 +90,7 @@ def test_the_weighted_sum(scheme, config, more, device):
         ("bf16", "contiguous", "wgmma,tile=64x64x64,swap,trim,pingpong", {"k": 136, "epilogue": "acc"}),
         (NVFP4, "contiguous", "wgmma,tile=64x128x128,swap,trim", {"epilogue": "bias", "scale_first": True}),
         ("q4_k", "indexed", "wgmma,tile=32x128x256,swap,trim", {"k": 512, "gate_up": "halves"}),
+        ("q6_k", "indexed", "wgmma,tile=16x128x256,swap,trim,blocks=2", {"k": 768, "m": 30}),
         ("q5_0", "indexed", MMA.format(256, 16), {"k": 288, "gate_up": "halves", "target": "sm_80"}),
         ("q8_0", "contiguous", WGMMA.format(16, 256), {"k": 288, "epilogue": "acc"}),
     ],
@@ -92,13 +100,18 @@ def test_sorted_rows(scheme, routing, config, more, device):
 
 
 @pytest.mark.parametrize(
-    "config", [WGMMA.format(8, 128) + ",split_k=4,in_cluster", "wgmma,tile=8x64x128,swap,stream_k"]
+    "scheme, config",
+    [
+        (INT4, WGMMA.format(8, 128) + ",split_k=4,in_cluster"),
+        (INT4, "wgmma,tile=8x64x128,swap,stream_k"),
+        ("q8_0", "mma,tile=1x16x256,stages=4,swap"),
+    ],
 )
 @pytest.mark.parametrize(
     "ids", [[[-1, 40, 2**31 - 1]] * 2, [[39, 39, 39], [0, -1, 33]]], ids=["nobody", "repeats"]
 )
-def test_experts_that_were_not_chosen_count_for_nothing(ids, config, device):
-    options = {"m": 2, "n": 16, "k": 128, "experts": 40, "top_k": 3, "routing": "summed", "scheme": INT4}
+def test_experts_that_were_not_chosen_count_for_nothing(ids, scheme, config, device):
+    options = {"m": 2, "n": 16, "k": 128, "experts": 40, "top_k": 3, "routing": "summed", "scheme": scheme}
     kernel = ptxgen.build("ExpertMatmul", target="sm_90a", config=config, **options)
     inputs = kernel.sample_inputs(ids=np.int32(ids))
     is_chosen = (np.int32(ids) == np.arange(40)[:, None, None]).any(-1)

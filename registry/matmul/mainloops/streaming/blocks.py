@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TypeAlias
+from typing import NamedTuple
 
 from ptxgen.blocks import q8
 from ptxgen.blocks.mbarrier import MBarrier
@@ -20,6 +20,7 @@ from ptxgen.blocks.vectors import load_floats, load_words
 from ptxgen.dtypes import f16, f32, u32
 from ptxgen.epilogue.patch import Run
 from ptxgen.ptx import Builder, Index, Pointer, Value, Var, fma, minimum, rsqrt
+from ptxgen.registry.matmul.choices import weighted
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Inputs
 from ptxgen.registry.matmul.mainloops.streaming.engine import (
@@ -33,15 +34,20 @@ from ptxgen.registry.matmul.mainloops.streaming.engine import (
     formats,
 )
 from ptxgen.registry.matmul.mainloops.streaming.frame import Round, StreamedMatrix, StreamingCta, Walk
-from ptxgen.registry.matmul.mainloops.streaming.plan import WARP_COLUMNS, choose_engine, make_plan
+from ptxgen.registry.matmul.mainloops.streaming.plan import WARP_COLUMNS, choose_engine, find_plan, make_plan
 from ptxgen.registry.matmul.operands.base import Rules
 from ptxgen.registry.matmul.operands.blocks import BlockWeights
 from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.registry.matmul.rows import SummedRows
 from ptxgen.targets import Target
 
 MAX_ROWS = 16
 """The rows of x that one pass over the weights serves."""
 MAX_WARPS = 16
+MAX_RESIDENT_WARPS = 20
+"""Of all the CTAs on an SM, with their two producer warps each. It leaves a thread 96 registers."""
+MAX_SUMMED = 8
+"""The largest cluster that every GPU with clusters can launch."""
 
 _MAX_UNROLLED_K_TILES = 2
 _GAMMA_SEGMENTS = 4
@@ -58,6 +64,18 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     yield c.tile_n % p.epilogue.span == 0, "a gated epilogue needs an even tile_n"
     is_whole = c.tile_k % WARP_COLUMNS == 0 and c.tile_k <= MAX_WARPS * WARP_COLUMNS
     yield is_whole, f"tile_k is {WARP_COLUMNS} for each of up to {MAX_WARPS} warps"
+    if p.rows.kind == "summed":
+        yield (
+            target.sm >= 90 and p.rows.top_k <= MAX_SUMMED,
+            f"it sums up to {MAX_SUMMED} experts, from sm_90 on",
+        )
+        yield (c.tile_m, c.tile_n) == (1, ROWS), f"it sums in tiles of 1 x {ROWS}"
+    if c.blocks > 1:
+        has_registers = c.blocks * (c.tile_k // WARP_COLUMNS + 2) <= MAX_RESIDENT_WARPS
+        yield target.sm >= 90 and c.tile_m == 1 and has_registers, "that is too many blocks"
+    if p.rows.kind == "summed" or c.blocks > 1:
+        one_pass = replace(p, m=1)
+        yield find_plan(one_pass, c, choose_engine(one_pass, target), target), "x must fit in shared memory"
 
 
 def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
@@ -70,8 +88,16 @@ def emit(b: Builder, p: Matmul, c: GemmConfig, inputs: Inputs) -> None:
     cta.run(lambda: _BlockConsumers(cta, engine(b, one_pass, plan.window, cta.warp, partner), arrived).emit())
 
 
-_Share: TypeAlias = tuple[Value, Value, Value, Value, Run]
-"""A thread's output: its tile's position in the round, its token, its row, if it exists, and its epilogue."""
+class _Share(NamedTuple):
+    """An output that a thread adds up at the end of a round."""
+
+    position: Value
+    """Its tile's, in the round."""
+    token: Value
+    row: Value
+    exists: Value
+    run: Run
+    matrix_bias: Value | None
 
 
 class _BlockConsumers:
@@ -81,6 +107,7 @@ class _BlockConsumers:
         self.b, self.p, self.cta, self.engine, self.window = b, engine.p, cta, engine, window
         self.tile_row, self.walk, self.shared = cta.tile_row, Walk(b, window), engine.shared
         self.runs = engine.runs(self.p, window)
+        self.summed = cta.inputs.rows if isinstance(cta.inputs.rows, SummedRows) else None
         self.slots = [engine.row, engine.row + 8]
         """The lane's two rows of a tile."""
         self.rows = [stream.ring[0, engine.row] + half * stream.pitch for half in (0, 8)]
@@ -91,11 +118,14 @@ class _BlockConsumers:
 
     def emit(self) -> None:
         is_whole, plan = self.window.count == 1, self.cta.plan
-        spare_registers = 0 if self.window.warps > 8 else 80 // plan.resident_ctas
+        spare_registers = 0 if self.window.warps > 8 else 80 // min(plan.resident_ctas, 2)
         used = dict.fromkeys(format for format in formats(self.p) if format.codebook_bytes)
         self.with_codebooks = {f: f.with_shared_codebook(self.b, 32 * self.window.warps) for f in used}
         self.cta.stream.start_consuming()
         self.b.wait_for_previous_kernel()
+        if self.summed:
+            own = self.summed.weights[self.b.value(self.tile_row.row), self.walk.rank]
+            self.routing_weight = own.load(self.summed.is_routed)
         if not self.window.loops:
             self._bring_x(self.walk.own_window)
         for matrix in self.cta.matrices:
@@ -133,12 +163,15 @@ class _BlockConsumers:
             position, token, row = index // (m * outputs), index // outputs % m, index % outputs
             tile = round.first + position * self.walk.workers
             exists = (position < window.round_tiles) & (tile < round.end)
-            finishes = row % window.splits == round.window if self.arrived else is_last
+            finishes = row % window.splits == self.walk.rank if self.arrived else is_last
             where = exists if finishes is None else exists & finishes
             tile_row, tile = self.cta.locate(matrix, tile)
             corner = token + tile_row.row, (tile * outputs + row) * span
             bounds = self.cta.inputs.rows.bounds(tile_row) if self.p.rows.matrices else {}
-            shares.append((position, token, row, exists, matrix.epilogue.run(*corner, where=where, **bounds)))
+            run, bias = matrix.epilogue.run(*corner, where=where, **bounds), None
+            if self.summed and self.summed.bias:
+                bias = self.summed.bias[tile_row.matrix, corner[1]].load(exists & (corner[1] < matrix.n))
+            shares.append(_Share(position, token, row, exists, run, bias))
         published = b.var(u32, 0)
 
         def publish(acc: list[Var]) -> None:
@@ -151,7 +184,7 @@ class _BlockConsumers:
         if self.arrived:
             self._finish_split(matrix, round, published, shares)
         else:
-            for position, token, row, exists, run in shares:
+            for position, token, row, exists, run, _ in shares:
                 with b.when(exists):
                     acc = [self._sum_of_warps(round, position, token, row + i * outputs) for i in range(span)]
                     with b.when(is_last):
@@ -167,15 +200,19 @@ class _BlockConsumers:
         assert self.arrived and self.rounds is not None
         inbox, arrived = self.shared["inbox"][self.rounds % 2], self.arrived[self.rounds % 2]
         arrived.arrive_expecting(tiles * (self.p.m * outputs * span * f32.bytes), b.thread.x == 0)
-        for position, token, row, exists, _ in shares:
+        for position, token, row, exists, _, bias in shares:
             with b.when(exists):
                 for i in range(span):
-                    own = inbox[position, token, (row + i * outputs) // splits * splits + round.window]
+                    own = inbox[position, token, (row + i * outputs) // splits * splits + self.walk.rank]
                     partial = self._sum_of_warps(round, position, token, row + i * outputs)
+                    if self.summed:
+                        partial = weighted(
+                            partial if bias is None else partial + bias.to(f32), self.routing_weight
+                        )
                     store_remote(own, [partial], arrived, row % splits)
         arrived.wait(self.rounds // 2 % 2)
         self.rounds += 1
-        for position, token, row, exists, run in shares:
+        for position, token, row, exists, run, _ in shares:
             with b.when(exists):
                 first = inbox[position, token, (row // splits * splits).multiple_of(splits)]
                 run.finish([tree_reduce(load_floats(first + i * outputs, splits)) for i in range(span)])
@@ -234,7 +271,7 @@ class _BlockConsumers:
     def _load(self, token: Index, columns: list[Value], start: Value) -> list[Segment]:
         p, inputs, (matrix, top, end) = self.p, self.cta.inputs, self.tile_row
         x, padded = inputs.x_of(p.x.values.name, matrix), self.window.count * self.window.columns
-        row, exists = top + token, None
+        row, exists = top + token, self.summed.is_routed if self.summed else None
         if p.m > 1 or p.rows.gathered or p.rows.kind == "routed":
             row, exists = inputs.rows.source(x, self.b.value(row), end)
         source, segments = x[row, start], []

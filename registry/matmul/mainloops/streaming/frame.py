@@ -10,14 +10,16 @@ from ptxgen.blocks.row_stream import UNIT, RowStream
 from ptxgen.blocks.tma import prefetch_bytes
 from ptxgen.dtypes import u8, u64
 from ptxgen.epilogue import Epilogue, Tail
-from ptxgen.expr import MULTIPROCESSORS, RESIDENT_CLUSTERS, at_most
+from ptxgen.expr import MULTIPROCESSORS, RESIDENT_CLUSTERS, Size, at_least, at_most
 from ptxgen.ptx import Builder, Index, Pointer, Value, minimum
+from ptxgen.registry.common.sizes import cdiv
+from ptxgen.registry.matmul.choices import ChosenMatrices
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.inputs import Inputs
 from ptxgen.registry.matmul.operands.base import WeightOperand
 from ptxgen.registry.matmul.operands.packed import PackedRows
 from ptxgen.registry.matmul.problem import Matmul
-from ptxgen.registry.matmul.rows import ChosenRows, TileRow
+from ptxgen.registry.matmul.rows import ChosenRows, SummedRows, TileRow
 
 PANEL_TILES = 8
 """Each of several windows of x serves a *panel* of so many tiles. Shared memory holds their partials."""
@@ -58,7 +60,7 @@ class Window:
     round_tiles: int
     """How many tiles make a *round*, after which the warps must meet to add up their accumulators."""
     splits: int = 1
-    """Split-K: above 1, a cluster has a CTA for each window, and they all take the same tiles."""
+    """Above 1, a cluster's CTAs all take the same tiles, each for its own window (split-K) or expert."""
 
     @property
     def loops(self) -> bool:
@@ -150,7 +152,8 @@ class Walk:
     def __init__(self, b: Builder, window: Window) -> None:
         self.b, self.window, self._dealt = b, window, 0
         self.worker, self.workers = b.block.x // window.splits, b.grid.x // window.splits
-        self.own_window: Index = b.block.x % window.splits if window.splits > 1 else 0
+        self.rank: Index = b.block.x % window.splits if window.splits > 1 else 0
+        self.own_window: Index = self.rank if window.count > 1 else 0
 
     def rounds(self, tiles: Index, on_window: Callable[[Index], None] = lambda _: None) -> Iterator[Round]:
         """For the next matrix. If there are several windows, `on_window` is called at the start of each."""
@@ -191,24 +194,44 @@ class StreamingCta:
         self.b, self.p, self.config, self.inputs, self.plan = b, p, c, inputs, plan
         self.matrices = [self._declare(*each, k) for each, k in zip(p.projections, plan.k_tiles, strict=True)]
         self._transport, warps = RowStream.kind(b.target), plan.window.warps
-        is_chosen, passes = p.rows.kind == "chosen", p.rows.max_tile_rows(p.m, c.tile_m)
-        tiles = sum(matrix.tiles for matrix in self.matrices) * (passes if is_chosen else 1)
-        cluster, workers = 2 if plan.paired else plan.window.splits, -(-tiles // (1 + plan.paired))
-        ctas = cluster * at_most(workers, RESIDENT_CLUSTERS if cluster > 1 else MULTIPROCESSORS)
-        grid = ctas, 1 if is_chosen else inputs.rows.max_tile_rows(c.tile_m)
+        cluster = 2 if plan.paired else plan.window.splits
         threads = 32 * (warps + self._transport.producer_warps)
-        b.launch(grid, threads, cluster=cluster if cluster > 1 else None, resident_blocks=plan.resident_ctas)
+        b.launch(
+            self._grid(cluster),
+            threads,
+            cluster=cluster if cluster > 1 else None,
+            resident_blocks=plan.resident_ctas,
+        )
         self.consumers = b.named_barrier(32 * warps)
-        self._found = None
-        if p.rows.kind == "dense":
+        if p.rows.kind == "dense" or (p.rows.kind == "summed" and p.rows.settled):
             b.release_next_kernel()
         else:
             inputs.rows.wait_for_routing()
-            if is_chosen:
-                inputs.rows.count_tile_rows(c.tile_m)
-            self._found = (
-                TileRow(0, 0, inputs.rows.count) if is_chosen else inputs.rows.take(b.block.y, c.tile_m)
-            )
+        self._found = None if p.rows.kind == "dense" else self._find_rows()
+
+    def _grid(self, cluster: int) -> tuple[Size, Size]:
+        p, c, rows = self.p, self.config, self.inputs.rows
+        tiles = sum(matrix.tiles for matrix in self.matrices)
+        resident = RESIDENT_CLUSTERS if cluster > 1 else MULTIPROCESSORS * c.blocks
+        if p.rows.kind == "chosen":
+            tiles *= p.rows.max_tile_rows(min(p.m, c.tile_m), c.tile_m)
+        if p.rows.kind == "summed":
+            resident = at_most(resident, MULTIPROCESSORS * c.blocks // cluster)
+        passes = 1 if p.rows.is_unsorted else rows.max_tile_rows(c.tile_m)
+        if p.rows.is_unsorted and c.tile_m == 1:  # The tokens' passes share the SMs, and run side by side.
+            resident, passes = at_least(resident // at_least(rows.count, 1), 1), rows.count
+        return cluster * at_most(cdiv(tiles, 1 + self.plan.paired), resident), passes
+
+    def _find_rows(self) -> TileRow:
+        b, rows, height = self.b, self.inputs.rows, self.config.tile_m
+        if isinstance(rows, SummedRows):
+            return rows.take_choice(b.block.y, b.block.x % self.plan.window.splits)
+        if not isinstance(rows, ChosenRows):
+            return rows.take(b.block.y, height)
+        if height == 1:
+            return rows.take_token(b.block.y)
+        rows.count_tile_rows(height)
+        return TileRow(0, 0, rows.count)
 
     def _declare(self, w: WeightOperand, epilogue: Epilogue, k_tiles: KTiles) -> StreamedMatrix:
         """Packed rows stream only their codes, in which gate and up stay neighbours."""
@@ -226,14 +249,19 @@ class StreamingCta:
 
     def tiles(self, matrix: StreamedMatrix) -> Index:
         """With chosen rows they count through all the chosen matrices, so the stream never stops between."""
-        rows = self.inputs.rows
-        return rows.chosen.count * matrix.tiles if isinstance(rows, ChosenRows) else matrix.tiles
+        return self._chosen.count * matrix.tiles if self._chosen else matrix.tiles
 
     def locate(self, matrix: StreamedMatrix, tile: Value) -> tuple[TileRow, Value]:
         """For one of those: what it meets, and which of its own matrix's tiles it is."""
-        if not isinstance(rows := self.inputs.rows, ChosenRows):
+        if not (chosen := self._chosen):
             return self.tile_row, tile
-        return rows.find(minimum(tile // matrix.tiles, rows.chosen.count - 1)), tile % matrix.tiles
+        own = chosen[minimum(tile // matrix.tiles, chosen.count - 1)]
+        return self.tile_row._replace(matrix=own), tile % matrix.tiles
+
+    @property
+    def _chosen(self) -> ChosenMatrices | None:
+        rows = self.inputs.rows
+        return rows.chosen if isinstance(rows, ChosenRows) and rows.layout.kind == "chosen" else None
 
     def run(self, consume: Callable[[], None]) -> None:
         b, plan, warps = self.b, self.plan, self.plan.window.warps

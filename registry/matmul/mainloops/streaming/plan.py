@@ -7,6 +7,7 @@ from ptxgen.blocks.row_stream import ROWS, RowStream
 from ptxgen.dtypes import bf16
 from ptxgen.errors import UnsupportedError
 from ptxgen.formats import QuantizedFormat
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.mainloops.streaming import integer_engines
 from ptxgen.registry.matmul.mainloops.streaming.engine import SEGMENT_COLUMNS, BlockKTiles, Engine, formats
@@ -21,7 +22,7 @@ WARP_COLUMNS = 256
 SMALL_WEIGHTS = 14_000_000
 """Up to this many bytes, half an SM holds nearly all of a CTA's share."""
 
-_MAX_INTEGER_ROWS = 2
+MAX_INTEGER_ROWS = 2
 """The integer engines repeat their work for each row of x. Beyond this, decoding to f16 once is cheaper."""
 _SMALL_ARRAYS = 512
 """Bytes of shared memory for barriers and alignment."""
@@ -49,7 +50,7 @@ def choose_engine(p: Matmul, target: Target) -> type[Engine]:
     if arithmetic in ("dp4a", "f32"):
         return integer_engines.Dp4aEngine if arithmetic == "dp4a" else FloatEngine
     if all(isinstance(format, QuantizedFormat) for format in formats(p)):
-        if p.m > _MAX_INTEGER_ROWS or arithmetic == "f16":
+        if p.m > MAX_INTEGER_ROWS or arithmetic == "f16":
             return HalfEngine
         return integer_engines.Int16MmaEngine if target.sm >= 80 else integer_engines.Int16Dp4aEngine
     as_given = dtype.bits == 16 and all(format.storage == dtype for format in formats(p)) and not p.x.norm
@@ -57,12 +58,15 @@ def choose_engine(p: Matmul, target: Target) -> type[Engine]:
     return DirectEngine if as_given and has_mma and p.w.k % 16 == 0 else FloatEngine
 
 
-def make_plan(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) -> StreamPlan:
+def find_plan(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) -> StreamPlan | None:
     """`p` has the rows of one pass. The configuration's warps and stages are the most that may be used."""
-    for min_stages in (3, 2):
-        for plan in _candidates(p, c, engine, target):
-            if plan.stages >= min_stages:
-                return plan
+    plans = (plan for least in (3, 2) for plan in _candidates(p, c, engine, target) if plan.stages >= least)
+    return next(plans, None)
+
+
+def make_plan(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) -> StreamPlan:
+    if plan := find_plan(p, c, engine, target):
+        return plan
     raise UnsupportedError(
         f"{p.m} rows of x with k = {p.w.k} and {c.tile_k // WARP_COLUMNS} warps do not fit in the "
         f"{target.shared_bytes} bytes of shared memory of {target}; use fewer warps, or QuantizedGemv, which "
@@ -77,12 +81,12 @@ def _candidates(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) 
     enough = -(-k // min(BlockKTiles.of(format, k, 1, spread).columns for format in as_read))
     max_warps, max_stages = min(asked, enough), min(c.stages, RowStream.kind(target).max_stages)
     whole = [asked] if p.gemv.exact_warps else [max_warps, *(n for n in (4, 2, 1) if n < max_warps)]
-    choices = [*_split_k(p, c, enough, target), *((warps, 1) for warps in whole)]
+    choices = [*_split_k(p, c, enough, target), *((warps, _summed_ctas(p)) for warps in whole)]
     for warps, splits in choices:
         k_tiles = [BlockKTiles.of(format, k, warps, spread) for format in as_read]
         stage_bytes = c.tile_n * max(each.pitch for each in k_tiles)
         step = math.lcm(SEGMENT_COLUMNS, *(each.columns for each in k_tiles))
-        for ctas in (2, 1) if warps <= 8 and _suits_two_ctas(p, target) else (1,):
+        for ctas in _resident_ctas(p, c, warps, target):
             for window in _windows(p, step, warps, ctas, splits):
                 if ctas == 2 and window.loops and engine.keeps_x_whole:
                     break
@@ -94,12 +98,23 @@ def _candidates(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) 
                     k_tiles=k_tiles,
                     window=window,
                     stages=min(room // stage_bytes, max_stages),
-                    stages_in_flight=_stages_in_flight(p, engine, target, stage_bytes),
+                    stages_in_flight=_stages_in_flight(p, engine, target, stage_bytes * cdiv(c.blocks, 2)),
                     prefetch_bytes=_PREFETCH_BYTES // 2 * (p.m <= 2) if _is_small(p) else _PREFETCH_BYTES,
                     resident_ctas=ctas,
                     paired=engine is HalfEngine and window.count == 1 and _suits_pairs(p, target),
                     hoists=_has_registers_to_hoist(p, k_tiles, window, ctas),
                 )
+
+
+def _summed_ctas(p: Matmul) -> int:
+    """A cluster has one for each expert that a summed row chose, and a power of two in all."""
+    return max(2, 1 << (p.rows.top_k - 1).bit_length()) if p.rows.kind == "summed" else 1
+
+
+def _resident_ctas(p: Matmul, c: GemmConfig, warps: int, target: Target) -> tuple[int, ...]:
+    if c.blocks > 1:
+        return (c.blocks,)
+    return (2, 1) if warps <= 8 and _suits_two_ctas(p, target) else (1,)
 
 
 def _split_k(p: Matmul, c: GemmConfig, units: int, target: Target) -> list[tuple[int, int]]:
@@ -108,6 +123,8 @@ def _split_k(p: Matmul, c: GemmConfig, units: int, target: Target) -> list[tuple
     That pays where whole tiles leave many SMs idle.
     """
     if target.sm != 90 or p.more or p.x.norm or p.gemv != GemvOptions(p.gemv.arithmetic) or c.tile_n != ROWS:
+        return []
+    if p.rows.kind == "summed" or c.blocks > 1:
         return []
     tiles = -(-p.w.n // ROWS) * _matrices(p)
     allowed = [1, *(s for s in (2, 4) if p.w.k >= _MIN_SPLIT_K * s)]
@@ -140,7 +157,7 @@ def _matrices(p: Matmul) -> int:
 
 def _suits_two_ctas(p: Matmul, target: Target) -> bool:
     """Two CTAs have 96 registers a thread: too few for several rows with a norm or an integer engine."""
-    is_f16 = p.m > _MAX_INTEGER_ROWS and p.gemv.arithmetic in ("fastest", "f16")
+    is_f16 = p.m > MAX_INTEGER_ROWS and p.gemv.arithmetic in ("fastest", "f16")
     return (p.m == 1 or (is_f16 and not p.x.norm)) and _is_small(p) and target.sm in (90, 100)
 
 
@@ -151,13 +168,16 @@ def _suits_pairs(p: Matmul, target: Target) -> bool:
 def _stages_in_flight(p: Matmul, engine: type[Engine], target: Target, stage_bytes: int) -> int:
     """sm_100's memory is about twice as fast. Where arithmetic sets the pace, x matters more than a stage."""
     stages = round(_IN_FLIGHT * (2 if target.sm == 100 else 1) / stage_bytes)
-    bound_by_arithmetic = p.m > _MAX_INTEGER_ROWS and engine is not DirectEngine
+    bound_by_arithmetic = p.m > MAX_INTEGER_ROWS and engine is not DirectEngine
     return max(2, stages - 1 if bound_by_arithmetic else stages)
 
 
 def _windows(p: Matmul, step: int, warps: int, ctas: int, splits: int) -> Iterator[Window]:
     """Ways to take x in equal parts of whole k-tiles, the largest first, and for each the longest round."""
     steps = -(-p.w.k // step)
+    if p.rows.kind == "summed":
+        yield Window(steps * step, 1, warps, 8, splits)
+        return
     if splits > 1:
         size = -(-steps // splits)
         if -(-steps // size) == splits:

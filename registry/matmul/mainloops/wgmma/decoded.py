@@ -21,7 +21,9 @@ class DecodedProduct(TileProduct):
         b, p, c, width = self.b, self.p, self.config, self.shape[1]
         promotes = p.promotes_with(c)
         tile = WarpTile(work, b.thread.x // 32 % 4 * 16 + self.first, 16, 0, width)
-        if p.x.bits == 16 and self.x_ring is self.ring and width <= (8 if promotes else 16):
+        # Beside two CTAs' trimmed loops, a `wgmma` of 32 rows on GGUF blocks would spill.
+        max_by_warps = 8 if promotes else 32 if p.w.rescales and p.rows.is_ragged else 16
+        if p.x.bits == 16 and self.x_ring is self.ring and width <= max_by_warps:
             atom, loop = p.warp_atom(b.target), self._multiply_by_warps
         else:
             atom = self.wgmma_atom(width // 2 if width > SLAB and is_in_slabs(p, c) else width)

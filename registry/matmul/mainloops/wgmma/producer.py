@@ -12,6 +12,7 @@ from ptxgen.ptx import Index, Value
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.converted import ConvertedRows
 from ptxgen.registry.matmul.mainloops.tiled import TiledLoop
+from ptxgen.registry.matmul.operands.narrowed import NarrowedRows
 from ptxgen.registry.matmul.scheduler import Work
 from ptxgen.registry.matmul.stages import Plane, Stages
 
@@ -39,7 +40,10 @@ class Roles(NamedTuple):
             # the registers.
             warps = 4 if c.stages >= 4 and c.consumers == 1 else 2
             return Roles(32 + 32 * warps, 32, warps)
-        threads = 32 if c.blocks > 1 and stages.copied_bytes <= _WARP_COPIES else WARPGROUP
+        # Beside GGUF blocks, four producer warps would leave the consumers too few registers.
+        is_x_alone = isinstance(stages.x, NarrowedRows) and stages.copied_bytes == stages.x.stage_bytes
+        is_light = stages.copied_bytes <= _WARP_COPIES * (2 if is_x_alone else 1)
+        threads = 32 if c.blocks > 1 and is_light else WARPGROUP
         return Roles(threads, threads)
 
 
