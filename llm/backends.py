@@ -15,6 +15,7 @@ from ptxgen.llm.gguf_file import Array, Tensor
 from ptxgen.llm.model import Model
 
 Launch = Callable[[], object]
+Reader = Callable[[], Callable[[], Any]]
 Shapes = Mapping[str, Sequence[int]]
 
 _NUMPY_TYPES = {"f16": np.float16, "bf16": bfloat16, "f32": np.float32, "s32": np.int32, "s64": np.int64}
@@ -46,19 +47,24 @@ class KernelBackend:
         self.is_async = isinstance(device, Gpu)
         """Whether a launch returns before its work is done."""
         self.activations = "bf16" if self.is_async and TARGETS[self.target].sm >= 80 else "f32"
+        self._zeros: dict[Any, Any] = {}
 
     def adapt(self, model: Model) -> Model:
         return model
 
-    def weights(self, tensors: dict[str, Array], on_upload: Callable[[int], object]) -> dict[str, Any]:
+    def room_for(self, tensors: dict[str, Array]) -> dict[str, Any]:
         placed: dict[str, Any] = {}
         for dtype in dict.fromkeys(data.dtype for data in tensors.values()):
             alike = {name: data.shape for name, data in tensors.items() if data.dtype == dtype}
             placed |= self.buffers(alike, dtype, constant=True)
-        for name, data in tensors.items():
-            placed[name].copy_from(data)
-            on_upload(data.nbytes)
         return placed
+
+    def upload(
+        self, arrays: dict[str, Any], tensors: dict[str, Array], report: Callable[[int], object]
+    ) -> None:
+        for name, data in tensors.items():
+            arrays[name].copy_from(data)
+            report(data.nbytes)
 
     def buffers(self, shapes: Shapes, dtype: Any, constant: bool) -> dict[str, Any]:
         """They share one allocation, since the driver pads each large one to 2 MiB."""
@@ -71,8 +77,31 @@ class KernelBackend:
     def write(self, array: Any, values: Any) -> None:
         array[: len(values)].copy_from(np.array(values, array.dtype))
 
+    def clear(self, array: Any) -> None:
+        """Zeros from the host would take as long as a prompt of 4096 tokens."""
+        if array.signature not in self._zeros:
+            self._zeros[array.signature] = ptxgen.to_device(np.zeros(array.shape, array.dtype), self.device)
+        array.copy_from(self._zeros[array.signature])
+
     def read(self, array: Any) -> Any:
         return array.numpy()
+
+    def reader(self, array: Any) -> Reader:
+        """Each call takes the array as earlier launches leave it, and gives a function that waits for that.
+
+        Later launches, which may overwrite the array, do not delay it.
+        """
+        if not self.is_async:
+            return lambda: array.numpy().copy
+        kept, taken = ptxgen.empty(array.shape, array.dtype, self.device), ptxgen.Event(self.device)
+        aside = ptxgen.Stream(self.device, independent=True)
+
+        def take() -> Callable[[], Any]:
+            kept.copy_from(array)
+            aside.wait(taken.record())
+            return lambda: kept.numpy(aside)
+
+        return take
 
     def bind(self, kernel: Kernel, arrays: dict[str, Any]) -> Launch:
         return kernel.bind(device=self.device, **arrays)
@@ -102,8 +131,13 @@ class ReferenceBackend:
         }
         return decoded
 
-    def weights(self, tensors: dict[str, Array], on_upload: Callable[[int], object]) -> dict[str, Any]:
-        return tensors
+    def room_for(self, tensors: dict[str, Array]) -> dict[str, Any]:
+        return dict(tensors)
+
+    def upload(
+        self, arrays: dict[str, Any], tensors: dict[str, Array], report: Callable[[int], object]
+    ) -> None:
+        """The tensors are used where they lie."""
 
     def buffers(self, shapes: Shapes, dtype: str, constant: bool) -> dict[str, Any]:
         return {name: np.zeros(shape, _NUMPY_TYPES[dtype]) for name, shape in shapes.items()}
@@ -111,8 +145,14 @@ class ReferenceBackend:
     def write(self, array: Any, values: Any) -> None:
         array[: len(values)] = values
 
+    def clear(self, array: Any) -> None:
+        array[...] = 0
+
     def read(self, array: Any) -> Any:
         return array.copy()
+
+    def reader(self, array: Any) -> Reader:
+        return lambda: array.copy().copy
 
     def bind(self, kernel: Kernel, arrays: dict[str, Any]) -> Launch:
         directions = {name: buffer.direction for name, buffer in kernel.program.declared.buffers.items()}

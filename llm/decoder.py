@@ -4,12 +4,11 @@ import functools
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
-from ptxgen import Device, DeviceError, UsageError
+from ptxgen import Device, DeviceError, Kernel, Request, UsageError
 from ptxgen.llm.backends import Launch, find_backend
 from ptxgen.llm.gguf_file import Array
 from ptxgen.llm.model import Model
@@ -17,6 +16,7 @@ from ptxgen.llm.plan import CHUNK, Plan
 from ptxgen.llm.trace import PlanStep, Ref, sized
 
 _MAX_CHUNK, _MAX_SCRATCH_BYTES = 4096, 380e6
+_COMPILING_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,19 @@ class Decoder:
             Plan, self._backend.adapt(model), target, context=context, activations=activations
         )
         self.plan = plan(_fitting_chunk(plan(CHUNK)) if chunk is None else chunk)
-        self._arrays = self._allocate(on_upload)
-        self._kernels = {id: request.build() for id, request in self.plan.kernels.items()}
+        weights = {
+            name: tensor.data for name, tensor in self.plan.model.tensors.items()
+        } | self.plan.constants
+        self._arrays, self._kernels = self._allocate(weights), dict[str, Kernel]()
+        # With cold caches the driver takes longer to compile the kernels than to upload the weights.
+        with ThreadPoolExecutor(_COMPILING_THREADS) as pool:
+            one_each = {step.kernel: step for step in self.plan.prefill + self.plan.decode}
+            compiling = pool.map(self._compile, one_each.values(), [self.plan.kernels[id] for id in one_each])
+            self._backend.upload(self._arrays, weights, on_upload)
+            list(compiling)
         self._prefill = functools.lru_cache(16)(functools.partial(self._bind, self.plan.prefill))
-        self._prefill(
-            self.plan.chunk
-        )  # binding JIT-compiles the PTX, which would otherwise delay the first prompt
         self._decode = self._backend.capture(self._bind(self.plan.decode, 1))
-        self._token = self._arrays["tokens"][:1]
+        self._take_token = self._backend.reader(self._arrays["tokens"][:1])
         self._write(**{name: [value] for name, value in vars(Sampling()).items()})
 
     def prefill(self, tokens: Sequence[int]) -> None:
@@ -110,13 +115,19 @@ class Decoder:
         self._write(tokens=prompt[-1:], length=[len(prompt)])
         self._decode_step()
         # The host writes nothing more: each step leaves its token and length on the device for the next.
+        # A GPU starts that step before the host has seen the token, unless a stop could not undo it.
+        runs_ahead = self._backend.is_async and self.plan.rewind > 0
         for left in reversed(range(min(count, self.context - len(prompt) + 1))):
-            token = int(self._backend.read(self._token)[0])
+            wait_for_token = self._take_token()
+            if is_ahead := bool(left and runs_ahead):
+                self._decode_step()
+            token = int(wait_for_token()[0])
             self.times.append(time.perf_counter())
             if token in stop:
+                self.position -= is_ahead
                 return
-            if left and self._backend.is_async:
-                self._decode_step()  # the next step overlaps the caller's work on this token
+            if left and self._backend.is_async and not is_ahead:
+                self._decode_step()  # It still overlaps the caller's work on this token.
             yield token
             if left and not self._backend.is_async:
                 self._decode_step()
@@ -145,17 +156,21 @@ class Decoder:
             raise UsageError(f"token {wrong[0]} is not one of the model's {vocabulary}.")
         if not self.position:
             self._furthest = 0
-            self._write(**{name: np.zeros(self._arrays[name].shape, np.float32) for name in self.plan.states})
+            for name in self.plan.states:
+                self._backend.clear(self._arrays[name])
 
     def _write(self, **values: Sequence[float] | Array) -> None:
         for name, value in values.items():
             self._backend.write(self._arrays[name], value)
 
-    def _allocate(self, on_upload: Callable[[int], object]) -> dict[str, Any]:
+    def _compile(self, step: PlanStep, request: Request) -> None:
+        self._kernels[step.kernel] = request.build()
+        self._bind([step], 1)
+
+    def _allocate(self, weights: dict[str, Array]) -> dict[str, Any]:
         model, buffers, rows = self.plan.model, self.plan.buffers, self.plan.chunk
         try:
-            weights = {name: tensor.data for name, tensor in model.tensors.items()}
-            arrays = self._backend.weights(weights | self.plan.constants, on_upload)
+            arrays = self._backend.room_for(weights)
             for kind in dict.fromkeys(buffers.values()):
                 alike = {n: sized(b.shape, rows, self.context) for n, b in buffers.items() if b == kind}
                 arrays |= self._backend.buffers(alike, kind.dtype, kind.constant)

@@ -75,14 +75,13 @@ class Plan:
 
     @property
     def token_bytes(self) -> int:
-        """What a token of a chunk takes: its rows of the buffers, and of each quantised GEMM's f16 x."""
+        """What a token of a chunk takes: its rows of the buffers, and of the f16 x that GEMMs share."""
         gemms = [
             o for id, (_, o) in self._kernels.items() if id.startswith("gemm") and "transpose_b" not in o
         ]
-        rows = sum(o["k"] * (self.chunk if o.get("routing") == "indexed" else o["m"]) for o in gemms)
-        return 2 * rows // self.chunk + sum(
-            b.nbytes(1, 0) for b in self.buffers.values() if b.shape[0] == "rows"
-        )
+        narrowed = (o["k"] * (self.chunk if o.get("routing") == "indexed" else o["m"]) for o in gemms)
+        buffers = (b.nbytes(1, 0) for b in self.buffers.values() if b.shape[0] == "rows")
+        return 2 * max(narrowed, default=0) // self.chunk + sum(buffers)
 
     def to_json(self) -> str:
         """It has the lowest version that can hold it, so that as many programs as possible can read it."""

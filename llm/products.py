@@ -230,10 +230,11 @@ class Products(Trace):
         routing = {"offsets": offsets, "m": self.rows * top_k}
         hidden = self.scratch("sorted_hidden", top_k, width, dtype=self.type_for(down, may_be_large=True))
         self.gated(h, gate, up, hidden, activation, routing="indexed", indices=indices, **routing)
-        results = self.scratch("sorted", top_k, h.size(), dtype="f32")
+        results = self.scratch("sorted", top_k, h.size())
         self.product(hidden, [down], results, down.term, {"bias": down.bias}, routing="contiguous", **routing)
         arguments = {"x": results, "weights": weights, "places": places, "residual": x, "y": x}
-        self.step("combine", "ExpertCombine", arguments, n=h.size(), top_k=top_k, residual="f32")
+        types = {"residual": "f32"} | ({"x_dtype": results.dtype} if results.dtype != "f32" else {})
+        self.step("combine", "ExpertCombine", arguments, n=h.size(), top_k=top_k, **types)
 
 
 def _role(name: str) -> str:

@@ -70,6 +70,10 @@ def test_the_kernels_generate_on_a_gpu(architecture):
     new = list(decoder.generate(TOKENS[:70], 50))
     logits = forward(model, TOKENS[:70] + new)[69:-1]
     assert np.all(logits[range(50), new] > logits.max(-1) - 0.05)
+    # The GPU has run one step past a stop, and the sequence goes on as if it had not.
+    kept = list(decoder.generate(TOKENS[:70], 50, stop={new[20]}))
+    assert kept == new[: new.index(new[20])] and decoder.position == 70 + len(kept)
+    assert divergence(forward(model, [*TOKENS[:70], *kept, 7])[-1], decoder.step(7)) < 1e-4
 
 
 def test_generation_is_greedy_and_ends_with_the_context(decoder):
