@@ -3,6 +3,6 @@
 from ptxgen.llm.decoder import Decoder, Sampling
 from ptxgen.llm.model import Model, Tensor, load
 from ptxgen.llm.plan import Plan
-from ptxgen.llm.tokenizer import Tokenizer
+from ptxgen.llm.text.tokenizer import Tokenizer
 
 __all__ = ["Decoder", "Model", "Plan", "Sampling", "Tensor", "Tokenizer", "load"]

@@ -55,14 +55,3 @@ def _improper(key: str) -> UsageError:
 def read_gguf(path: str | Path) -> tuple[Metadata, dict[str, Tensor]]:
     metadata, tensors = ptxgen.read_gguf(path)
     return Metadata(metadata), {name: Tensor(*tensor) for name, tensor in tensors.items()}
-
-
-def missing(package: str) -> UsageError:
-    return UsageError(f"running a model needs {package}, which comes with ptxgen's `models` extra.")
-
-
-def unspellable(character: str) -> UsageError:
-    return UsageError(
-        f"the model's vocabulary cannot spell {character!r} (U+{ord(character):04X}). "
-        "Take it out of the prompt."
-    )

@@ -8,7 +8,7 @@ from ptxgen.llm.gguf_file import Metadata, Tensor, read_gguf
 from ptxgen.llm.layers import Layers
 from ptxgen.llm.metadata import ModelSizes
 from ptxgen.llm.models import ARCHITECTURES
-from ptxgen.llm.special_tokens import stop_tokens
+from ptxgen.llm.text.special_tokens import stop_tokens
 
 __all__ = ["Model", "Tensor", "load"]
 

@@ -5,7 +5,7 @@ import pytest
 
 from ptxgen import UsageError
 from ptxgen.llm import Tokenizer
-from ptxgen.llm.byte_level_bpe import _BYTES, _PRE_TOKENIZERS
+from ptxgen.llm.text.byte_level_bpe import _BYTES, _PRE_TOKENIZERS
 from tests.unit.llm.models import byte_vocabulary, sentencepiece_vocabulary
 
 tokenizers = pytest.importorskip("tokenizers")

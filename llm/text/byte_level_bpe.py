@@ -5,7 +5,8 @@ import unicodedata
 from typing import Any, NamedTuple
 
 from ptxgen import UsageError
-from ptxgen.llm.gguf_file import Metadata, missing, unspellable
+from ptxgen.llm.gguf_file import Metadata
+from ptxgen.llm.text.errors import missing, unspellable
 
 # Byte-level vocabularies spell each byte as a printable character.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]

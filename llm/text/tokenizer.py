@@ -7,11 +7,11 @@ from numbers import Integral
 from typing import Any
 
 from ptxgen import UsageError
-from ptxgen.llm import chat_template
-from ptxgen.llm.byte_level_bpe import ByteLevelBpe
 from ptxgen.llm.gguf_file import Metadata
-from ptxgen.llm.sentencepiece import SentencePiece
-from ptxgen.llm.special_tokens import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, SpecialTokens
+from ptxgen.llm.text import chat_template
+from ptxgen.llm.text.byte_level_bpe import ByteLevelBpe
+from ptxgen.llm.text.sentencepiece import SentencePiece
+from ptxgen.llm.text.special_tokens import BYTE, CONTROL, NORMAL, UNKNOWN, UNUSED, USER_DEFINED, SpecialTokens
 
 _ALGORITHMS: dict[str, type[ByteLevelBpe | SentencePiece]] = {"gpt2": ByteLevelBpe, "llama": SentencePiece}
 _HARMONY_MARKS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>")

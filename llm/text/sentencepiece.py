@@ -3,7 +3,8 @@
 import heapq
 from numbers import Real
 
-from ptxgen.llm.gguf_file import Metadata, unspellable
+from ptxgen.llm.gguf_file import Metadata
+from ptxgen.llm.text.errors import unspellable
 
 _SPACE = "\u2581"
 

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ptxgen import UsageError
-from ptxgen.llm.gguf_file import missing
+from ptxgen.llm.text.errors import missing
 
 # The wall-clock limit is looser than the CPU one, so that a busy machine refuses no ordinary template.
 _MAX_CPU_SECONDS, _MAX_SECONDS = 1.5, 2.5
