@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from ptxgen.dtypes import DType, bf16, f16, f32, parse_dtype
 from ptxgen.errors import UsageError
-from ptxgen.utils.names import look_up
+from ptxgen.utils.names import fold, look_up
 
 T = TypeVar("T")
 
@@ -107,18 +107,24 @@ def choice(default: T, help: str, choices: Mapping[str, T] | Sequence[T]) -> T:
 
 
 def element_type(default: DType, help: str, among: Sequence[DType] = (f32, f16, bf16)) -> DType:
-    def parse(given: object) -> DType:
-        dtype = parse_dtype(given)
-        if dtype not in among:
-            raise UsageError(f"expected one of {', '.join(map(str, among))}, not {dtype}.")
-        return dtype
-
-    return parsed(default, help, parse, [dtype.name for dtype in among])
+    return parsed(default, help, lambda given: _type_among(given, among), [dtype.name for dtype in among])
 
 
 def optional_type(help: str) -> DType | None:
     """The type of an array of floats that a kernel may do without."""
-    return choice(None, help, {"none": None, **{dtype.name: dtype for dtype in (f32, f16, bf16)}})
+    floats = f32, f16, bf16
+
+    def parse(given: object) -> DType | None:
+        return None if given is None or fold(str(given)) == "none" else _type_among(given, floats)
+
+    return parsed(None, help, parse, ["none", *(dtype.name for dtype in floats)])
+
+
+def _type_among(given: object, among: Sequence[DType]) -> DType:
+    dtype = parse_dtype(given)
+    if dtype not in among:
+        raise UsageError(f"expected one of {', '.join(map(str, among))}, not {dtype}.")
+    return dtype
 
 
 def _number(given: object, expected: str) -> float:

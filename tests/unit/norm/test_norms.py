@@ -62,7 +62,7 @@ def test_any_shape(name, length, rows, **parameters):
 
 
 @pytest.mark.parametrize("name", ["RmsNorm", "LayerNorm"])
-@pytest.mark.parametrize(("dtype", "gamma_dtype"), [("bf16", "f32"), ("f32", "bf16"), ("f16", "bf16")])
+@pytest.mark.parametrize(("dtype", "gamma_dtype"), [("bf16", "f32"), ("f32", "bf16"), ("f16", "bfloat16")])
 def test_gamma_may_have_a_type_of_its_own(name, dtype, gamma_dtype, device):
     kernel = build(name, 904, device, dtype=dtype, gamma_dtype=gamma_dtype)
     assert kernel.sample_inputs()["gamma"].dtype == parse_dtype(gamma_dtype).numpy
