@@ -32,9 +32,9 @@ class DeltaBuffers:
         self.q, self.k = (per_token(name, p.dtype, p.k_heads, p.k_dim) for name in "qk")
         self.v = per_token("v", p.dtype, *values)
         self.g = per_token("g", p.g_dtype, *p.decays)
-        self.beta = p.beta_dtype and per_token("beta", p.beta_dtype, p.v_heads)
-        self.a_log = p.a_log_dtype and per_head("a_log", p.a_log_dtype, p.v_heads)
-        self.dt_bias = p.dt_bias_dtype and per_head("dt_bias", p.dt_bias_dtype, *p.decays)
+        self.beta = per_token("beta", p.beta_dtype, p.v_heads) if p.beta_dtype else None
+        self.a_log = per_head("a_log", p.a_log_dtype, p.v_heads) if p.a_log_dtype else None
+        self.dt_bias = per_head("dt_bias", p.dt_bias_dtype, *p.decays) if p.dt_bias_dtype else None
         state = sequences.per_slot("state", (p.v_heads, p.k_dim, p.v_dim), f32, math.gcd(p.v_dim, 4))
         self.state = b.inout("state", **state)
         self.y = b.output(

@@ -18,6 +18,7 @@ from ptxgen.blocks.row_tile import sum_of_squares
 from ptxgen.blocks.vectors import load_floats, store_floats
 from ptxgen.dtypes import f32, u32
 from ptxgen.ptx import Builder, Pointer, Value, Var, exp2, fma, minimum, rsqrt, select, sigmoid
+from ptxgen.registry.common.sizes import cdiv, next_power_of_two
 from ptxgen.registry.linear_attention.buffers import DeltaBuffers
 from ptxgen.registry.linear_attention.conv import convolve
 from ptxgen.registry.linear_attention.parameters import QK_EPSILON, RecurrentDeltaRule
@@ -92,12 +93,14 @@ class RecurrentKernel:
             )
         self.norm_weight = p.norm_weight_dtype and b.input("norm_weight", p.norm_weight_dtype, (p.v_dim,))
 
-        self.width, whole = math.gcd(p.v_dim, 4), max(_power_of_two(p.v_dim), 4)
+        self.width, whole = math.gcd(p.v_dim, 4), max(next_power_of_two(p.v_dim), 4)
         self.columns = whole if p.has_norm else min(whole, p.tile_v or _TILE_V)
-        self.tiles, self.row_threads = -(-p.v_dim // self.columns), self.columns // self.width
-        wanted, needed = (_power_of_two(p.k_dim / rows) * self.row_threads for rows in (_ROWS, _MAX_ROWS))
+        self.tiles, self.row_threads = cdiv(p.v_dim, self.columns), self.columns // self.width
+        wanted, needed = (
+            next_power_of_two(cdiv(p.k_dim, rows)) * self.row_threads for rows in (_ROWS, _MAX_ROWS)
+        )
         self.threads = min(max(min(wanted, _THREADS), needed, WARP), 2 * _THREADS)
-        self.rows = -(-p.k_dim * self.row_threads // self.threads)
+        self.rows = cdiv(p.k_dim * self.row_threads, self.threads)
         self.padded_rows = self.rows * self.threads // self.row_threads
 
     def emit(self) -> None:
@@ -237,8 +240,8 @@ class RecurrentKernel:
             return self.conv(name, x, slot, head * size + i, exists) if self.conv else x
 
         shared = {name: b.shared(name, f32, (length,)) for name, length in lengths.items()}
-        places = [(name, b.thread.x + i) for name, n in lengths.items() for i in range(0, n, self.threads)]
-        for (name, i), value in zip(places, [element(*place) for place in places], strict=True):
+        own = [(name, b.thread.x + i) for name, n in lengths.items() for i in range(0, n, self.threads)]
+        for (name, i), value in zip(own, [element(*each) for each in own], strict=True):
             shared[name][i].store(value, where=i < lengths[name])
         b.barrier()
         if self.conv:
@@ -258,7 +261,7 @@ class RecurrentKernel:
         b.barrier()
         sums = {}
         for name, values in parts.items():
-            first, size = partials[name][0, own], _power_of_two(len(values))
+            first, size = partials[name][0, own], next_power_of_two(len(values))
             each = [(first + 4 * self.row_threads * i).load_vector(size) for i in range(count)]
             sums[name] = [tree_reduce(terms) for terms in list(zip(*each, strict=True))[: len(values)]]
         return sums
@@ -285,7 +288,3 @@ class RecurrentKernel:
 
 def _dot(x: Sequence[Value], y: Sequence[Value]) -> Value:
     return reduce(lambda acc, pair: fma(pair[0], pair[1], acc), zip(x[1:], y[1:], strict=True), x[0] * y[0])
-
-
-def _power_of_two(at_least: float) -> int:
-    return 1 << (math.ceil(at_least) - 1).bit_length()

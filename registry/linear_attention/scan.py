@@ -20,6 +20,7 @@ from ptxgen.blocks.tma import publish_writes
 from ptxgen.blocks.vectors import load_words, store_words, widen
 from ptxgen.dtypes import f32, u8, u32
 from ptxgen.ptx import Builder, Pointer, Value, fma
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.linear_attention.buffers import DeltaBuffers
 from ptxgen.registry.linear_attention.chunks import BLOCK, TRIANGLES, ChunkRecords, panel_bytes
 from ptxgen.registry.linear_attention.parameters import ChunkedDeltaRule
@@ -114,7 +115,7 @@ class ChunkScan:
     def __init__(self, b: Builder, buffers: DeltaBuffers, records: ChunkRecords, tile_v: int) -> None:
         p, sequences = records.p, buffers.sequences
         self.b, self.p, self.buffers, self.records, self.size = b, p, buffers, records, records.size
-        splits, self.consumers = -(-p.v_dim // tile_v), tile_v // BLOCK
+        splits, self.consumers = cdiv(p.v_dim, tile_v), tile_v // BLOCK
         threads = WARPGROUP + 32 * self.consumers
         b.launch(sequences.count * (p.v_heads * splits), threads, resident_blocks=1, name="scan")
         self.index = sequences.padding_last(b.block.x // (p.v_heads * splits))

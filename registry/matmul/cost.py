@@ -13,6 +13,7 @@ must keep the order of the first release's candidates; `tests/release` holds it 
 import math
 from typing import NamedTuple
 
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.mainloops import mma, sgemm
 from ptxgen.registry.matmul.mainloops.tiled import REGISTER_FILE
@@ -165,7 +166,7 @@ def estimate(p: Matmul, c: GemmConfig, target: Target) -> float:
     card, w, outputs = _CARDS[target.sm], p.w, c.tile_m * c.tile_n
     matrices, rows, tiles = _count_tiles(p, c)
     residents = _resident_ctas(p, c, target)
-    load = _busiest_load(c, tiles, card.sms // c.cluster, residents, _ceil(w.k, c.tile_k))
+    load = _busiest_load(c, tiles, card.sms // c.cluster, residents, cdiv(w.k, c.tile_k))
     together, stored = min(load.items, residents), outputs * p.result.bytes
     memory = matrices * w.n * w.row_bytes / card.memory_bytes
     fix_up = (_FIX_UP + 4 * outputs * (load.splits + 1) / _PARTIAL_RATE) * (load.splits > 1)
@@ -192,27 +193,27 @@ def estimate(p: Matmul, c: GemmConfig, target: Target) -> float:
 def small_m_cycles(p: Matmul, c: GemmConfig) -> float:
     """For the streaming loop and for `wgmma` with `swap`, on sm_90. The constants were fitted on an H100."""
     w, x_bytes, decode = p.w, min(p.x.bits, 16) / 8, p.w.decode_cycles
-    memory, k_tiles, depth = w.n * w.row_bytes / 1600, _ceil(w.k, c.tile_k), c.tile_k / 256
+    memory, k_tiles, depth = w.n * w.row_bytes / 1600, cdiv(w.k, c.tile_k), c.tile_k / 256
     if c.engine == "mma":
-        tiles = _ceil(_ceil(w.n, c.tile_n), _CARDS[90].sms)
+        tiles = cdiv(cdiv(w.n, c.tile_n), _CARDS[90].sms)
         if w.rescales:
             stage, x = decode * (1.1 + 0.055 * c.tile_m), 0.105 * c.tile_m * w.k
         else:
             stage = depth * (0.34 * decode + 0.5 * c.tile_m * x_bytes) + 260
-            x = 20 * c.tile_m * k_tiles * _ceil(tiles, 8) - 1000 * (c.tile_m == 8)
+            x = 20 * c.tile_m * k_tiles * cdiv(tiles, 8) - 1000 * (c.tile_m == 8)
             memory = max(memory, tiles * c.tile_n * w.row_bytes / _LONE_SM_RATE)
         return 2600 + x + _slowest(memory, tiles * k_tiles * stage, power=4)
     in_cluster, warpgroups = c.scheduler == "in_cluster", c.tile_n // 64
     sms = SMS_IN_CLUSTERS[c.split_k if in_cluster else 1]
-    tiles = _ceil(w.n, c.tile_n) * _ceil(p.m, c.tile_m)
+    tiles = cdiv(w.n, c.tile_n) * cdiv(p.m, c.tile_m)
     if c.scheduler == "stream_k":
-        ctas, own = 1, max(_ceil(tiles * k_tiles, sms), min(MIN_STREAM_K_TILES, k_tiles))
-        splits = _ceil(k_tiles, own) + 1
+        ctas, own = 1, max(cdiv(tiles * k_tiles, sms), min(MIN_STREAM_K_TILES, k_tiles))
+        splits = cdiv(k_tiles, own) + 1
     else:
-        ctas, own, splits = _ceil(tiles * c.split_k, sms), _ceil(k_tiles, c.split_k), c.split_k
+        ctas, own, splits = cdiv(tiles * c.split_k, sms), cdiv(k_tiles, c.split_k), c.split_k
     if in_cluster and w.rescales and 3 * tiles * c.split_k > 2 * sms:
         ctas = max(ctas, c.blocks)  # So many clusters fill some SMs while they leave others idle.
-    waves, products = _ceil(ctas, c.blocks), 2.6 * c.tile_m * x_bytes
+    waves, products = cdiv(ctas, c.blocks), 2.6 * c.tile_m * x_bytes
     issuing = ctas * own * depth * warpgroups * (decode + products)
     one_warp = waves * own * (depth * (2 * decode + products) + 100)
     from_l2 = ctas * own * c.tile_k * (c.tile_n * w.row_bytes / w.k + c.tile_m * x_bytes) / 100
@@ -224,13 +225,13 @@ def small_m_cycles(p: Matmul, c: GemmConfig) -> float:
 
 def _count_tiles(p: Matmul, c: GemmConfig) -> tuple[int, int, int]:
     """The matrices that are read, the rows that each meets, and the clusters of tiles."""
-    matrices, columns = max(p.rows.matrices, 1), _ceil(p.w.n, c.tile_n * c.cluster_n)
-    rows = _ceil(p.all_rows, matrices)
+    matrices, columns = max(p.rows.matrices, 1), cdiv(p.w.n, c.tile_n * c.cluster_n)
+    rows = cdiv(p.all_rows, matrices)
     if p.w.rescales and p.rows.matrices:
         # Routed rows come in unequal numbers, so an expert's last tile is half full.
         matrices = min(matrices, p.all_rows)
-        return matrices, rows, max(p.all_rows // c.tile_m + _ceil(matrices, 2), matrices) * columns
-    return matrices, rows, matrices * _ceil(rows, c.tile_m * c.cluster_m) * columns
+        return matrices, rows, max(p.all_rows // c.tile_m + cdiv(matrices, 2), matrices) * columns
+    return matrices, rows, matrices * cdiv(rows, c.tile_m * c.cluster_m) * columns
 
 
 def _resident_ctas(p: Matmul, c: GemmConfig, target: Target) -> int:
@@ -242,13 +243,13 @@ def _resident_ctas(p: Matmul, c: GemmConfig, target: Target) -> int:
 
 def _busiest_load(c: GemmConfig, tiles: int, workers: int, residents: int, k_tiles: int) -> _Load:
     if c.scheduler != "stream_k":
-        items = _ceil(tiles * c.split_k, workers)
+        items = cdiv(tiles * c.split_k, workers)
         idle = 1 - tiles * c.split_k / (items * workers)
-        return _Load(items, items * _ceil(k_tiles, c.split_k), c.split_k, idle)
+        return _Load(items, items * cdiv(k_tiles, c.split_k), c.split_k, idle)
     whole, left_over = divmod(tiles, workers * residents)
-    share = max(_ceil(left_over * k_tiles, workers * residents), min(MIN_STREAM_K_TILES, k_tiles))
+    share = max(cdiv(left_over * k_tiles, workers * residents), min(MIN_STREAM_K_TILES, k_tiles))
     own = residents * (whole * k_tiles + share * (1 + _STREAM_K_TAX) * (left_over > 0))
-    return _Load(residents * (whole + 2), own, _ceil(k_tiles, share) + 1, 0)
+    return _Load(residents * (whole + 2), own, cdiv(k_tiles, share) + 1, 0)
 
 
 def _direct(p: Matmul, c: GemmConfig, card: _Card, together: int) -> float:
@@ -321,7 +322,3 @@ def _halvings(p: Matmul, c: GemmConfig) -> float:
 def _slowest(*times: float, power: int = 8) -> float:
     """The largest, and a little more if another is near it: they never overlap perfectly."""
     return float(sum(time**power for time in times) ** (1 / power))
-
-
-def _ceil(whole: int, part: int) -> int:
-    return -(-whole // part)

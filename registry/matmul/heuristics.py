@@ -7,6 +7,7 @@ from itertools import product
 
 from ptxgen.blocks.row_stream import ROWS, RowStream
 from ptxgen.errors import UnsupportedError, UsageError
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.matmul.config import GemmConfig, main_loop, workspaces
 from ptxgen.registry.matmul.cost import footprint, refined_key, small_m_cycles, sort_key
 from ptxgen.registry.matmul.mainloops import simt
@@ -136,8 +137,8 @@ def _small_m_shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
         plain = GemmConfig("wgmma", m, n, k, swap=True, blocks=ctas)
         if not (is_valid(p, plain, target) and _is_quick(p, plain, target)):
             continue
-        tiles, deep = -(-p.w.n // n) * -(-p.m // m), with_stages(p, plain, target)
-        if p.w.rescales and _NEARLY_ALL_SMS <= -(-p.w.n // 128) <= SMS_IN_CLUSTERS[1]:
+        tiles, deep = cdiv(p.w.n, n) * cdiv(p.m, m), with_stages(p, plain, target)
+        if p.w.rescales and _NEARLY_ALL_SMS <= cdiv(p.w.n, 128) <= SMS_IN_CLUSTERS[1]:
             # Decoding sets the pace, so neither a deeper ring nor a second CTA on each SM helps.
             yield from [with_stages(p, plain, target, 4 if m <= 32 else 3)] * (ctas == 1)
             continue
@@ -189,7 +190,7 @@ def _cluster_splits(p: Matmul, c: GemmConfig, target: Target) -> list[GemmConfig
     )
     if not is_plain or p.w.rescales or p.rows != RowLayout() or c.tile_m not in (64, 128):
         return []
-    tiles = -(-p.m // c.tile_m) * -(-p.w.n // c.tile_n)
+    tiles = cdiv(p.m, c.tile_m) * cdiv(p.w.n, c.tile_n)
     splits = next((n for n in (8, 4, 3, 2) if tiles * n <= SMS_IN_CLUSTERS[n]), 1)
     split = replace(c, split_k=splits, scheduler="in_cluster")
     if splits == 1 or not is_valid(p, replace(split, stages=3), target):
@@ -250,7 +251,7 @@ def _direct_shapes(p: Matmul, loop: str) -> Iterator[GemmConfig]:
 
 
 def _block_shapes(p: Matmul, loop: str) -> Iterator[GemmConfig]:
-    rows = -(-p.all_rows // max(p.rows.matrices, 1))
+    rows = cdiv(p.all_rows, max(p.rows.matrices, 1))
     if loop == "wgmma":
         for m in (8, 16, 32, 48, 64, 96, 128, 160, 192, 256):
             if m // 2 < max(rows, 8):

@@ -13,6 +13,7 @@ from ptxgen.dtypes import DType, f32, s32, u32
 from ptxgen.expr import Size, at_most, ceil_div
 from ptxgen.ptx import Builder, Index, Pointer, Value, maximum, minimum, select, shuffle
 from ptxgen.registry.common.indices import load_index
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.common.strides import row_strides
 from ptxgen.registry.matmul import choices
 
@@ -200,7 +201,7 @@ class GroupedRows(Rows):
         self._height, self._table = height, b.shared("groups", u32, self.layout.table_shape, align=8)
         b.comment("One warp works out where each group's tiles start. Each lane takes a run of groups")
         with b.when(b.thread.x < 32):
-            each = -(-(groups + 1) // 32)
+            each = cdiv(groups + 1, 32)
             own = [b.lane * each + i for i in range(each + 1)]
             starts = [start.view(u32) for start in self._starts(own)]
             tiles = [(end - start + (height - 1)) // height for start, end in pairwise(starts)]

@@ -12,6 +12,7 @@ from ptxgen.blocks.pipeline import Ring, arrive_remote
 from ptxgen.dtypes import u32
 from ptxgen.expr import MULTIPROCESSORS, RESIDENT_CLUSTERS, Size, at_most
 from ptxgen.ptx import Builder, Index, Value, maximum, minimum, select
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.rows import Rows, SummedRows, TileRow
 
@@ -52,9 +53,9 @@ class Work:
 class Schedule:
     def __init__(self, b: Builder, config: GemmConfig, rows: Rows, n: int, k: int) -> None:
         self.b, self.config, self.rows = b, config, rows
-        self.k_tiles = -(-k // config.tile_k)
+        self.k_tiles = cdiv(k, config.tile_k)
         self._height, self._width = config.tile_m * config.cluster_m, config.tile_n * config.cluster_n
-        self._tile_columns = -(-n // self._width)
+        self._tile_columns = cdiv(n, self._width)
         self._overhangs = n % self._width != 0
         self._is_stream_k = config.scheduler == "stream_k"
         owns_its_tile = not config.is_warp_specialised or config.scheduler == "in_cluster"

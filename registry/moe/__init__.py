@@ -2,7 +2,7 @@
 
 from ptxgen.options import options_of
 from ptxgen.registry.matmul.variants.quantized import BEST
-from ptxgen.registry.moe import experts, linear_router, product, router, routing
+from ptxgen.registry.moe import experts, linear_router, product, router, sorting
 from ptxgen.variant import Variant
 
 _SCORING = ("scoring", "bias", "bias_dtype", "groups", "top_groups", "scale")
@@ -47,14 +47,14 @@ VARIANTS = (
     ),
     Variant(
         "ExpertSort",
-        routing.SORT,
+        sorting.SORT,
         ["experts", "top_k", "index_dtype", "strided", "warps"],
         "a stable sort of ids: the experts' offsets, each row's token in indices, each id's row in places",
         "a CTA for each expert",
     ),
     Variant(
         "ExpertCombine",
-        routing.COMBINE,
+        sorting.COMBINE,
         ["n", "top_k", "sorted", "dtype", "x_dtype", "strided", "residual"],
         "y[t] = the sum over j of weights[t, j] * x[places[t, j]]",
         "a thread for each four outputs",

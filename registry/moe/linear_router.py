@@ -16,24 +16,25 @@ from ptxgen.dtypes import Array, DType, f32, u32
 from ptxgen.errors import UsageError
 from ptxgen.options import count, element_type, flag, real
 from ptxgen.ptx import Builder, Value, minimum, rsqrt
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.common.strides import row_strides
 from ptxgen.registry.moe.router import Router, Routing, route_reference
 from ptxgen.variant import Family
 
-LONGEST_ROW = 16384
+MAX_COLUMNS = 16384
 VECTOR = 8
 """The columns that a thread loads at a time."""
 
 _THREADS = 256
 _ENOUGH_CTAS = 128
-_MOST_WEIGHTS = 128
+_MAX_WEIGHT_WORDS = 128
 """The registers that a thread may spend on its part of the CTA's rows of w."""
 
 
 @dataclass(frozen=True)
 class LinearRouting(Routing):
     m: int = count(1, "the most tokens", at_most=64)
-    k: int = count(2048, "the length of a row of x, a multiple of 8", at_most=LONGEST_ROW)
+    k: int = count(2048, "the length of a row of x, a multiple of 8", at_most=MAX_COLUMNS)
     w_dtype: DType = element_type(f32, "the type of w")
     w_bias: bool = flag(False, "w_bias[experts] is added to the logits")
     w_bias_dtype: DType = element_type(f32, "the type of w_bias")
@@ -49,9 +50,9 @@ class LinearRouting(Routing):
     @property
     def experts_per_cta(self) -> int:
         """Each CTA reads all of its token's x, so more of them than fill the SMs only add traffic."""
-        fitting = _MOST_WEIGHTS * _THREADS * u32.bytes // (self.k * self.w_dtype.bytes)
-        most = min(self.experts * self.m // _ENOUGH_CTAS, fitting)
-        return 4 if most >= 4 else 2 if most >= 2 else 1
+        fitting = _MAX_WEIGHT_WORDS * _THREADS * u32.bytes // (self.k * self.w_dtype.bytes)
+        limit = min(self.experts * self.m // _ENOUGH_CTAS, fitting)
+        return 4 if limit >= 4 else 2 if limit >= 2 else 1
 
 
 def linear_route(b: Builder, p: LinearRouting) -> None:
@@ -65,7 +66,7 @@ def linear_route(b: Builder, p: LinearRouting) -> None:
     normed = b.output("normed", p.dtype, (tokens, p.k), align=VECTOR_BYTES) if p.norm else None
     logits = b.workspace("logits", f32, (tokens, p.experts))
     arrivals = b.workspace("arrivals", u32, (tokens,), zeroed=True)
-    b.launch((-(-p.experts // each), tokens), _THREADS)
+    b.launch((cdiv(p.experts, each), tokens), _THREADS)
     b.release_next_kernel()
     token, first, group = b.block.y, b.block.x * each, ReductionGroup(b, _THREADS, max(each, 2))
     columns = [b.thread.x * VECTOR + start for start in range(0, p.k, _THREADS * VECTOR)]

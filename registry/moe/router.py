@@ -14,6 +14,7 @@ from ptxgen.errors import UsageError
 from ptxgen.expr import Size, ceil_div
 from ptxgen.options import choice, count, element_type, flag, real
 from ptxgen.ptx import Builder, Pointer, Value, exp2, maximum, select, shuffle
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.common.strides import row_strides, strided_option
 from ptxgen.registry.quantize.layer import MAX_MATRICES
 from ptxgen.variant import Family
@@ -23,7 +24,7 @@ MAX_TOP_K = 32
 _THREADS = 256
 _WARPS = _THREADS // 32
 _LOG2_E = math.log2(math.e)
-_LEAST_TOTAL = 1e-20
+_MIN_TOTAL = 1e-20
 """Added to a sum of sigmoids, all of which may have underflowed."""
 _RULED_OUT = 0
 """A key below that of every number."""
@@ -98,7 +99,7 @@ class Router:
         for index, score in enumerate(scores):
             weight = select(is_chosen & (own // 32 == index), shuffle(score, own % 32), weight)
         if p.normalize:
-            weight /= warp_reduce(weight) + _LEAST_TOTAL
+            weight /= warp_reduce(weight) + _MIN_TOTAL
         self._ids[token, b.lane].store(own.view(s32), is_chosen)
         self._weights[token, b.lane].store(weight * p.scale, is_chosen)
 
@@ -117,7 +118,7 @@ class Router:
         b.comment("Score each group by its best two experts, and rule out all but the best groups")
         totals = []
         for group in range(p.groups):
-            held = slice(group * size // 32, -(-(group + 1) * size // 32))
+            held = slice(group * size // 32, cdiv((group + 1) * size, 32))
             pairs = zip(keys[held], experts[held], strict=True)
             members = [(select(e // size == group, key, _RULED_OUT), e) for key, e in pairs]
             best, winner = merge_best(members, 32)
@@ -157,7 +158,7 @@ def route_reference(p: Routing, logits: Array, bias: Array | None = None) -> dic
     ids = _best_first(ranked, is_out.repeat(p.group_size, -1))[:, : p.top_k]
     weights = np.take_along_axis(scores, ids, -1)
     if p.normalize:
-        weights = weights / (weights.sum(-1, keepdims=True) + _LEAST_TOTAL)
+        weights = weights / (weights.sum(-1, keepdims=True) + _MIN_TOTAL)
     return {"ids": ids.astype(np.int32), "weights": weights * p.scale}
 
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ptxgen.blocks.tiles import CHUNK_BYTES
 from ptxgen.errors import UnsupportedError
-from ptxgen.registry.common.sizes import cdiv
+from ptxgen.registry.common.sizes import cdiv, round_up
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.heuristics import fits, with_stages
 from ptxgen.registry.matmul.mainloops import simt
@@ -59,7 +59,7 @@ def _shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
         height = next(rows for rows in (8, 16, 32, p.m) if rows >= p.m)
     else:
         heights = _BLOCK_HEIGHTS if isinstance(p.w, BlockWeights) else _HEIGHTS
-        height = next((rows for most, rows in heights.items() if mean <= most), 256)
+        height = next((rows for max_mean, rows in heights.items() if mean <= max_mean), 256)
     if isinstance(p.w, BlockWeights) and p.rows.is_unsorted:
         yield from _streaming(p, target)
     if target.name == "sm_90a":
@@ -96,15 +96,13 @@ def _depths(p: Matmul, height: int) -> list[int]:
     """The best first. Low tiles have room for deep ones, which read longer runs of each row of weights."""
     if p.w.rescales:
         return [K_TILE]
-    x_bytes, w_bytes = (
-        512 if height <= 32 else 256 if height <= 128 else 128,
-        256 if height <= 64 or p.x.bits == 8 else 128,
-    )
-    most = min(8 * x_bytes // p.x.bits, w_bytes * p.w.k // p.w.row_bytes)
-    most = min(most, 256) if p.rows.kind == "summed" else most
-    depths = [depth for depth in (1024, 512, 256, 128, 64, 32) if depth <= most]
-    depths = [*depths, *(depth for depth in (128, 256, 512, 1024) if depth > most)]
-    return sorted(depths, key=lambda depth: depth > 64 and p.w.k + -p.w.k % depth > _MAX_PADDING * p.w.k)
+    x_bytes = 512 if height <= 32 else 256 if height <= 128 else 128
+    w_bytes = 256 if height <= 64 or p.x.bits == 8 else 128
+    limit = min(8 * x_bytes // p.x.bits, w_bytes * p.w.k // p.w.row_bytes)
+    limit = min(limit, 256) if p.rows.kind == "summed" else limit
+    depths = [depth for depth in (1024, 512, 256, 128, 64, 32) if depth <= limit]
+    depths += [depth for depth in (128, 256, 512, 1024) if depth > limit]
+    return sorted(depths, key=lambda depth: depth > 64 and round_up(p.w.k, depth) > _MAX_PADDING * p.w.k)
 
 
 def _unsorted(p: Matmul, height: int, depth: int) -> Iterator[GemmConfig]:
@@ -112,14 +110,13 @@ def _unsorted(p: Matmul, height: int, depth: int) -> Iterator[GemmConfig]:
     # GGUF's blocks need more registers than three CTAs have.
     narrow = GemmConfig("wgmma", height, 64, depth, swap=True, blocks=2 if p.w.rescales else 3)
     wide = replace(narrow, tile_n=128, tile_k=min(depth, 256), blocks=narrow.blocks - 1)
-    tiles = -(-p.w.n // 64)
+    tiles = cdiv(p.w.n, 64)
     matrices = min(p.m * p.rows.top_k, p.rows.matrices)
     if p.rows.kind == "summed":
         splits = next((n for n in (8, 4, 3, 2) if tiles * n <= narrow.blocks * SMS_IN_CLUSTERS[n]), 0)
-        k_tiles = matrices * -(-p.w.k // depth)
-        if k_tiles <= _SHORT_RUN * splits or (
-            splits == 8 and k_tiles <= _LONG_RUN * splits and not p.x.codes
-        ):
+        k_tiles = matrices * cdiv(p.w.k, depth)
+        max_run = _LONG_RUN if splits == 8 and not p.x.codes else _SHORT_RUN
+        if k_tiles <= max_run * splits:
             yield replace(narrow, split_k=splits, scheduler="in_cluster")
         if tiles > 64 and (not p.x.codes or tiles * k_tiles > _LONG_RUN * narrow.blocks * SMS_IN_CLUSTERS[1]):
             yield replace(wide, scheduler="stream_k")

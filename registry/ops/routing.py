@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from ptxgen.errors import UsageError
-from ptxgen.registry.moe.linear_router import LONGEST_ROW, VECTOR
+from ptxgen.registry.moe.linear_router import MAX_COLUMNS, VECTOR
 from ptxgen.registry.ops.call import Call, FlatRows, size_class, split_axes
 from ptxgen.registry.ops.dispatch import Choice, run
 from ptxgen.registry.ops.norms import rms_norm
@@ -63,7 +63,7 @@ def linear_route(
     """
     settings = top_k, normalize, scoring, groups, top_groups, scale
     rows = split_axes("x", inspect("x", x)[1], axes=1)
-    fits = rows.count <= _FUSED_TOKENS[-1] and rows.columns <= LONGEST_ROW and rows.columns % VECTOR == 0
+    fits = rows.count <= _FUSED_TOKENS[-1] and rows.columns <= MAX_COLUMNS and rows.columns % VECTOR == 0
     if fits and type(w) is not Weight:
         return run(_linear_route, (eps, *settings), device, x=x, w=w, w_bias=w_bias, gamma=gamma, bias=bias)
     normed = x if gamma is None else rms_norm(x, gamma, eps, device=device)

@@ -20,16 +20,16 @@ class RankColumns(NamedTuple):
 class WeightSource(Protocol):
     @property
     def names(self) -> tuple[str, ...]:
-        """Those of a matrix's tensors."""
+        """The names of the tensors that make up one matrix."""
 
     def read(self, tensors: Tensors | Sequence[Tensors]) -> Weight:
-        """A matrix on the host, or from a list, one for each expert."""
+        """Make a matrix on the host from its tensors. A list of them gives one matrix for each expert."""
 
     def block(self, tensors: Tensors) -> int:
         """The columns between two places where `ptxgen.shard_columns` may cut."""
 
     def share(self, tensors: Tensors, rank: int, ranks: int) -> RankColumns:
-        """What multiplies this rank's equal part of x."""
+        """Give the columns that multiply this rank's equal part of x."""
 
 
 class QuantizedCheckpoint(NamedTuple):

@@ -18,7 +18,7 @@ import ptxgen
 logger = init_logger("vllm.ptxgen")
 
 _MAX_THREADS = 8
-"""Each holds a few copies of a layer on the host."""
+"""The most threads that pack layers, since each holds a few copies of one on the host."""
 
 Inbox = dict[Hashable, dict[str, Any]]
 """The tensors that a layer has been given, whole and on the host: by vLLM's shard id, and then by name."""
@@ -34,7 +34,7 @@ class PackedMethod:
     noun: str
     """What the line in the log calls such a layer."""
     nbytes = 0
-    """Of its weights on the device."""
+    """The size of the layer's weights on the device."""
 
     def enlist(self, layer: Any, dtype: Any) -> None:
         self.vllm_config, self.dtype, self.is_packed = get_current_vllm_config(), dtype, False
@@ -68,7 +68,7 @@ class PackedMethod:
         raise NotImplementedError
 
     def row_counts(self) -> list[int]:
-        """Ops change kernels at powers of two, of the rows or of a multiple, so these meet every kernel."""
+        """Give row counts that reach every kernel. Ops change kernels only between two powers of two."""
         powers = (2**power for power in range(self.max_rows.bit_length() + 1))
         return sorted({min(count, self.max_rows) for power in powers for count in (power, power + 1)})
 

@@ -37,7 +37,7 @@ class KTiles:
 
     @property
     def count(self) -> int:
-        return -(-self.k // self.columns)
+        return cdiv(self.k, self.columns)
 
     @property
     def pitch(self) -> int:
@@ -99,7 +99,7 @@ class StreamedMatrix:
 
     @property
     def tiles(self) -> int:
-        return -(-self.n // self.tile_outputs)
+        return cdiv(self.n, self.tile_outputs)
 
     def start(self, matrix: Index, tile: Value, slot: Value, wide: bool) -> Value:
         """How many bytes into its buffer row `slot` of a tile starts; unless `wide`, the low 32 bits.

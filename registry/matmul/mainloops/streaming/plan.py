@@ -7,7 +7,7 @@ from ptxgen.blocks.row_stream import ROWS, RowStream
 from ptxgen.dtypes import bf16
 from ptxgen.errors import UnsupportedError
 from ptxgen.formats import QuantizedFormat
-from ptxgen.registry.common.sizes import cdiv
+from ptxgen.registry.common.sizes import cdiv, next_power_of_two
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.mainloops.streaming import integer_engines
 from ptxgen.registry.matmul.mainloops.streaming.engine import SEGMENT_COLUMNS, BlockKTiles, Engine, formats
@@ -78,7 +78,7 @@ def _candidates(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) 
     """The better ones first: more warps, then two CTAs on an SM, then more of x at once."""
     k, spread, asked = p.w.k, p.gemv.spread, c.tile_k // WARP_COLUMNS
     as_read = [format.for_rows_of(k) for format in formats(p)]
-    enough = -(-k // min(BlockKTiles.of(format, k, 1, spread).columns for format in as_read))
+    enough = cdiv(k, min(BlockKTiles.of(format, k, 1, spread).columns for format in as_read))
     max_warps, max_stages = min(asked, enough), min(c.stages, RowStream.kind(target).max_stages)
     whole = [asked] if p.gemv.exact_warps else [max_warps, *(n for n in (4, 2, 1) if n < max_warps)]
     choices = [*_split_k(p, c, enough, target), *((warps, _summed_ctas(p)) for warps in whole)]
@@ -108,7 +108,7 @@ def _candidates(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) 
 
 def _summed_ctas(p: Matmul) -> int:
     """A cluster has one for each expert that a summed row chose, and a power of two in all."""
-    return max(2, 1 << (p.rows.top_k - 1).bit_length()) if p.rows.kind == "summed" else 1
+    return max(2, next_power_of_two(p.rows.top_k)) if p.rows.kind == "summed" else 1
 
 
 def _resident_ctas(p: Matmul, c: GemmConfig, warps: int, target: Target) -> tuple[int, ...]:
@@ -126,14 +126,14 @@ def _split_k(p: Matmul, c: GemmConfig, units: int, target: Target) -> list[tuple
         return []
     if p.rows.kind == "summed" or c.blocks > 1:
         return []
-    tiles = -(-p.w.n // ROWS) * _matrices(p)
+    tiles = cdiv(p.w.n, ROWS) * _matrices(p)
     allowed = [1, *(s for s in (2, 4) if p.w.k >= _MIN_SPLIT_K * s)]
-    rounds = {s: -(-tiles // (SMS_IN_CLUSTERS[s] // s)) / s for s in allowed}
+    rounds = {s: cdiv(tiles, SMS_IN_CLUSTERS[s] // s) / s for s in allowed}
     splits = min(rounds, key=rounds.__getitem__)
     if rounds[splits] > 0.8 * rounds[1]:
         return []
-    own = -(-units // splits)
-    return [(-(-own // -(-own // (10 if splits == 4 else 8))), splits)]
+    own = cdiv(units, splits)
+    return [(cdiv(own, cdiv(own, 10 if splits == 4 else 8)), splits)]
 
 
 def _has_registers_to_hoist(p: Matmul, k_tiles: Sequence[BlockKTiles], window: Window, ctas: int) -> bool:
@@ -174,18 +174,18 @@ def _stages_in_flight(p: Matmul, engine: type[Engine], target: Target, stage_byt
 
 def _windows(p: Matmul, step: int, warps: int, ctas: int, splits: int) -> Iterator[Window]:
     """Ways to take x in equal parts of whole k-tiles, the largest first, and for each the longest round."""
-    steps = -(-p.w.k // step)
+    steps = cdiv(p.w.k, step)
     if p.rows.kind == "summed":
         yield Window(steps * step, 1, warps, 8, splits)
         return
     if splits > 1:
-        size = -(-steps // splits)
-        if -(-steps // size) == splits:
+        size = cdiv(steps, splits)
+        if cdiv(steps, size) == splits:
             yield from (Window(size * step, splits, warps, tiles, splits) for tiles in (8, 4)[p.m > 8 :])
         return
     # A long round takes registers that two CTAs, or three formats beside a norm and many rows, cannot spare.
     is_cramped = ctas > 1 or (p.m > 12 and bool(p.x.norm) and len(set(formats(p))) > 2)
     counts = {"any": range(1, steps + 1), "whole": [1], "chunks": [steps]}[p.gemv.x_in_shared]
-    for size in sorted({-(-steps // count) for count in counts}, reverse=True):
+    for size in sorted({cdiv(steps, count) for count in counts}, reverse=True):
         for round_tiles in {1: [8], 2: [4]}.get(p.m, [2] if is_cramped else [4, 2]):
-            yield Window(size * step, -(-steps // size), warps, round_tiles)
+            yield Window(size * step, cdiv(steps, size), warps, round_tiles)
