@@ -99,10 +99,12 @@ class DeviceArray:
     def copy_from(self, values: "Array | DeviceArray", stream: Any = None) -> None:
         """Overwrite the elements, once the stream's earlier work is done.
 
-        Between dense arrays on one GPU the host does not wait for that.
+        Between dense arrays on one GPU that do not overlap, the host does not wait for that.
         """
         if isinstance(values, DeviceArray):
-            if isinstance(self.device, Gpu) and values.signature == self.signature and self.layout.dense:
+            is_alike = values.signature == self.signature and self.layout.dense
+            are_apart = abs(values.address - self.address) >= self.nbytes
+            if isinstance(self.device, Gpu) and is_alike and are_apart:
                 self._copy_on_gpu(self.device, values, stream_handle(stream, self.device))
                 return
             values = values.numpy(stream if values.device is self.device else None)

@@ -103,14 +103,15 @@ class Bound:
         lend = None if plan.borrowed or is_own_capture else plan.lend
         lend = lend if lend and stream == plan.owners_stream() else None
         workspaces, lent = self._workspaces.on(plan.device, stream, capture), {}
+        values = self._values.copy()  # Another thread may be launching this call on another stream.
         with workspaces.lock:
             for workspace, nbytes in plan.workspaces:
                 if lend and not workspace.zeroed:
                     lent[workspace.name], address = lend(nbytes)
                 else:
                     address = workspaces.address(workspace, nbytes, capture)
-                self._values[workspace.name] = address
-            parameters = plan.pack(self._values)
+                values[workspace.name] = address
+            parameters = plan.pack(values)
             for launcher in plan.launchers:
                 launcher(parameters, stream)
 

@@ -108,6 +108,12 @@ class FakeDriver:
     def do_MemcpyDtoHAsync(self, to, source, nbytes, stream):
         self.simulator.download(source, host_bytes(to, nbytes))
 
+    def do_MemcpyDtoDAsync(self, to, source, nbytes, stream):
+        if abs(to - source) < nbytes:  # The real driver leaves the result undefined.
+            raise Refusal("INVALID_VALUE")
+        self.simulator.download(source, data := np.empty(nbytes, np.uint8))
+        self.simulator.upload(to, data)
+
     def do_MemsetD8Async(self, to, value, nbytes, stream):
         self.simulator.upload(to, np.full(nbytes, value, np.uint8))
 

@@ -184,6 +184,30 @@ def test_kernels_on_one_stream_share_the_workspaces_that_are_not_zeroed(install)
     assert not fake.memory
 
 
+def test_threads_that_launch_one_bound_call_on_two_streams_keep_their_workspaces_apart(install):
+    fake, bound, first, second = install(), kernels.total().bind(x=counting(4)), Stream(), Stream()
+    pack = bound._plan.pack
+
+    def pack_after_another_thread(values):
+        bound._plan.pack = pack
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(bound, second).result()
+        return pack(values)
+
+    bound._plan.pack = pack_after_another_thread
+    bound(first)
+    one, other = (each.parameters for each in fake.launches[::2])
+    assert one[24:32] != other[24:32] and one[32:] != other[32:]
+
+
+@pytest.mark.parametrize("shift", [1, 3])
+def test_an_array_is_filled_from_a_part_of_itself(install, shift):
+    install()
+    x = counting(6)
+    x[shift : shift + 3].copy_from(x[:3])
+    assert x.numpy()[shift : shift + 3].tolist() == [0, 1, 2]
+
+
 def test_a_graph_keeps_all_that_it_needs_and_then_lets_go(install):
     fake, total, few, more = install(), kernels.total(), counting(3), counting(6)
     with capture() as graph:
