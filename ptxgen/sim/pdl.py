@@ -5,6 +5,8 @@ exited. If they all do so before their own `griddepcontrol.wait`, the grid befor
 running too, and so on down the chain.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from ptxgen.dtypes import Array
@@ -31,8 +33,7 @@ class GridChain:
         self.released = False
         """Whether any of its threads has run `griddepcontrol.launch_dependents`."""
         self.settled: set[int] = set()
-        """The buffers that a grid read, after which it let the next one start, and that none wrote since."""
-        self._reads: set[int] = set()
+        """The buffers that were there when a grid waited and let the next start, and are unwritten since."""
         self._writes: set[int] = set()
 
     def drain(self) -> None:
@@ -40,7 +41,8 @@ class GridChain:
         self._in_flight.clear()
 
     def note(self, buffer: HeapBuffer, writes: bool) -> None:
-        (self._writes if writes else self._reads).add(buffer.address)
+        if writes:
+            self._writes.add(buffer.address)
 
     def record(self, buffer: HeapBuffer, offsets: Array, size: int) -> None:
         if buffer.address not in self._written:
@@ -52,12 +54,14 @@ class GridChain:
         masks = self._in_flight.get(buffer.address, {})
         return {entry: np.asarray(mask[_bytes(offsets, size)].any(axis=1)) for entry, mask in masks.items()}
 
-    def finish(self, entry: str) -> None:
+    def finish(self, entry: str, buffers: Iterable[HeapBuffer]) -> None:
         """The current grid becomes an earlier one."""
         if self.waited:
             self.drain()
-        self.settled = (self._reads if self.waited and self.released else self.settled) - self._writes
-        self._reads, self._writes, self.released = set(), set(), False
+        if self.waited and self.released:
+            self.settled = {buffer.address for buffer in buffers}
+        self.settled -= self._writes
+        self._writes, self.released = set(), False
         for address, mask in self._written.items():
             masks = self._in_flight.setdefault(address, {})
             masks[entry] = mask | masks.get(entry, False)

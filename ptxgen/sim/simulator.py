@@ -140,7 +140,7 @@ class Simulator(Device):
                     self._chain.waited |= machine.ordering.holds_next_grid_back()
                     machine.close()
         finally:
-            self._chain.finish(function.name)
+            self._chain.finish(function.name, list(self._heap.buffers.values()))
             if barrier:
                 self._heap.free(barrier)
 

@@ -43,6 +43,14 @@ def test_a_whole_layer(tokens, format, device):
     assert compare(ops.moe(**arrays, **formats, device=device), moe_in_numpy(**arrays, **formats), F16_LIMIT)
 
 
+def test_one_token_on_arrays_that_stay_on_the_device(device):
+    """The down product reads its weights early, though nobody has declared them constant."""
+    arrays, formats = layer((1,), "q8_0", hidden=32, inner=32)
+    arrays["ids"][:] = 2, 0, 1
+    y = ops.moe(**{name: to_device(array, device) for name, array in arrays.items()}, **formats)
+    assert compare(y.numpy(), moe_in_numpy(**arrays, **formats), F16_LIMIT)
+
+
 def test_tokens_that_seldom_share_an_expert_get_a_pass_each(device, launches):
     arrays, formats = layer((3,), experts=16)
     assert compare(ops.moe(**arrays, **formats, device=device), moe_in_numpy(**arrays, **formats), F16_LIMIT)
