@@ -72,8 +72,11 @@ class Decoder:
         with ThreadPoolExecutor(_COMPILING_THREADS) as pool:
             one_each = {step.kernel: step for step in self.plan.prefill + self.plan.decode}
             compiling = pool.map(self._compile, one_each.values(), [self.plan.kernels[id] for id in one_each])
-            self._backend.upload(self._arrays, weights, on_upload)
-            list(compiling)
+            try:
+                self._backend.upload(self._arrays, weights, on_upload)
+                list(compiling)
+            finally:
+                pool.shutdown(cancel_futures=True)
         self._prefill = functools.lru_cache(16)(functools.partial(self._bind, self.plan.prefill))
         self._decode = self._backend.capture(self._bind(self.plan.decode, 1))
         self._take_token = self._backend.reader(self._arrays["tokens"][:1])
@@ -124,7 +127,9 @@ class Decoder:
             token = int(wait_for_token()[0])
             self.times.append(time.perf_counter())
             if token in stop:
-                self.position -= is_ahead
+                if is_ahead:  # A ring holds one token more than going back by `plan.rewind` needs.
+                    self.position, self._furthest = self.position - 1, self._furthest - 1
+                    self._take_token()()  # The caller's next stream might not wait for that step.
                 return
             if left and self._backend.is_async and not is_ahead:
                 self._decode_step()  # It still overlaps the caller's work on this token.

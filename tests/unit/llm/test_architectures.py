@@ -93,6 +93,15 @@ def test_a_ring_can_go_back_by_a_chunk():
     assert divergence(np.load(FOLDER / "gpt-oss.npy")[96], decoder.step(TOKENS[96])) < LIMITS["f32"]
 
 
+def test_a_step_that_ran_past_a_stop_does_not_shorten_the_way_back(monkeypatch):
+    decoder = Decoder(model_of("gpt-oss"), 202, "reference", chunk=104)  # Its ring has no page to spare.
+    monkeypatch.setattr(decoder._backend, "is_async", True)
+    every_token = range(decoder.plan.model.vocabulary)
+    assert not list(decoder.generate(TOKENS[:96] + TOKENS[:104], 2, stop=every_token))
+    decoder.position -= 104
+    assert divergence(np.load(FOLDER / "gpt-oss.npy")[96], decoder.step(TOKENS[96])) < LIMITS["f32"]
+
+
 def test_a_recurrent_state_starts_afresh_and_cannot_go_back():
     decoder = Decoder(model_of("qwen35"), 200, "reference", chunk=4)
     decoder.prefill(TOKENS[5:9])

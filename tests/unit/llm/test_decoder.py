@@ -1,3 +1,4 @@
+import threading
 from unittest import mock
 
 import numpy as np
@@ -82,6 +83,31 @@ def test_generation_is_greedy_and_ends_with_the_context(decoder):
     assert len(new) == 4 and decoder.position == 12
     assert list(decoder.generate(TOKENS[:9], 100, stop={new[2]})) == new[: new.index(new[2])]
     assert list(decoder.generate(TOKENS[:9], 0)) == []
+
+
+def test_no_step_is_left_running_after_a_stop(decoder, monkeypatch):
+    """The caller may go on in another stream, which would not wait for it."""
+    new, events = list(decoder.generate(TOKENS[:4], 3)), []
+    decode, take = decoder._decode, decoder._take_token
+
+    def take_token():
+        wait, steps = take(), events.count("step")
+        return lambda: events.append(steps) or wait()
+
+    monkeypatch.setattr(decoder._backend, "is_async", True)
+    monkeypatch.setattr(decoder, "_decode", lambda: events.append("step") or decode())
+    monkeypatch.setattr(decoder, "_take_token", take_token)
+    assert list(decoder.generate(TOKENS[:4], 3, stop={new[0]})) == [] and decoder.position == 4
+    assert events[-1] == events.count("step") == 2
+
+
+def test_an_interrupted_upload_does_not_wait_for_every_kernel(monkeypatch):
+    compiled, never = [], threading.Event()
+    monkeypatch.setattr("ptxgen.llm.decoder._COMPILING_THREADS", 1)
+    monkeypatch.setattr(Decoder, "_compile", lambda *arguments: compiled.append(never.wait(0.2)))
+    with pytest.raises(KeyboardInterrupt):
+        Decoder(random_model(), 8, "sim", chunk=4, on_upload=mock.Mock(side_effect=KeyboardInterrupt))
+    assert len(compiled) < 5
 
 
 def test_a_seed_decides_the_draws(decoder):
