@@ -4,44 +4,48 @@ from pathlib import Path
 
 CHART = Path(__file__).with_name("speed.svg")
 BARS = {
-    "decode 128 tokens": ("Llama-3-8B, decode", "llama.cpp"),
-    "prefill 512 tokens": ("Llama-3-8B, prefill", "llama.cpp"),
-    "Q4_K 14336 × 4096": ("Q4_K GEMV", "llama.cpp"),
-    "Q4_K, 16 rows": ("Q4_K GEMV, 16 rows", "llama.cpp"),
-    "Q4_K 512 × 14336 × 4096": ("Q4_K GEMM, 512 rows", "llama.cpp"),
-    "their geometric mean": ("bf16 GEMM, six shapes", "cuBLAS"),
-    "16 × 14336 × 4096": ("bf16 GEMM, 16 rows", "cuBLAS"),
-    "full 8192": ("Attention, prefill of 8k", "cuDNN"),
-    "8k keys": ("Attention, decode at 8k", "cuDNN"),
-    "batch 32, 4k keys, pages of 16": ("Attention, paged batch of 32", "cuDNN"),
+    "Llama-3-8B, decode": ("Llama-3-8B, Q4_K_M", "ratio", "llama.cpp"),
+    "Llama-3-8B, prefill": ("Llama-3-8B, Q4_K_M", "prefill ratio", "llama.cpp"),
+    "Qwen3-30B-A3B, decode": ("Qwen3-30B-A3B, Q4_K_M", "ratio", "llama.cpp"),
+    "Qwen3-30B-A3B, prefill": ("Qwen3-30B-A3B, Q4_K_M", "prefill ratio", "llama.cpp"),
+    "gpt-oss-20b, decode": ("gpt-oss-20b, MXFP4 and Q8_0", "ratio", "llama.cpp"),
+    "vLLM, Llama Q4_K_M, batch 1": ("ratio of Llama's Q4_K_M", "decode, batch 1", "vLLM's GPTQ"),
+    "vLLM, Llama Q4_K_M, batch 64": ("ratio of Llama's Q4_K_M", "batch 64", "vLLM's GPTQ"),
+    "vLLM, Llama Q4_K_M, prefill": ("ratio of Llama's Q4_K_M", "prefill 4096", "vLLM's GPTQ"),
+    "vLLM, Llama GPTQ, batch 1": ("ratio of Llama's GPTQ", "decode, batch 1", "vLLM's GPTQ"),
+    "vLLM, Llama GPTQ, batch 64": ("ratio of Llama's GPTQ", "batch 64", "vLLM's GPTQ"),
+    "int4 and FP4 matmuls, mean": ("`scaled`", "geometric mean", "humming"),
+    "bf16 matmuls, mean": ("`bf16`", "geometric mean", "cuBLAS"),
+    "Attention, mean": ("`attention`", "geometric mean", "FlashAttention-3"),
 }
-"""From a row's first cell in the page to its label and its peer."""
-COLOURS = {"llama.cpp": "#1f6fb2", "cuBLAS": "#3a8a4d", "cuDNN": "#b5651d"}
-WIDTH, LEFT, TOP, PITCH, PIXELS_PER_ONE = 720, 200, 40, 24, 110
+"""Each bar's label, with the row and the column that hold its ratio in the page, and its peer."""
+COLOURS = {"llama.cpp": "#1f6fb2", "vLLM's GPTQ": "#3a8a4d"}
+KERNEL_COLOUR = "#b5651d"
+WIDTH, LEFT, TOP, PITCH, PIXELS_PER_ONE = 760, 220, 40, 24, 80
 
 
-def ratios() -> dict[str, str]:
-    """Each table row's cell under `ratio`, by its first cell."""
+def cells() -> dict[tuple[str, str], str]:
+    """Every cell of the page's tables, by its row's first cell and its column's heading."""
     found = {}
     for table in CHART.with_name("performance.md").read_text("utf-8").split("\n\n"):
-        rows = [[cell.strip(" *") for cell in line.split("|")[1:-1]] for line in table.splitlines()]
-        if "ratio" in rows[0]:
-            found |= {row[0]: row[rows[0].index("ratio")] for row in rows[2:]}
+        headings, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines())
+        found |= {(row[0], name): cell for row in rows for name, cell in zip(headings, row, strict=True)}
     return found
 
 
 def chart() -> str:
-    measured, bottom, level = ratios(), TOP + PITCH * len(BARS), LEFT + PIXELS_PER_ONE
+    measured, bottom, level = cells(), TOP + PITCH * len(BARS), LEFT + PIXELS_PER_ONE
     shapes = [
         '<rect width="100%" height="100%" fill="white"/>',
-        '<text x="12" y="22" font-weight="bold">Speed over the peer\'s, on an NVIDIA H100</text>',
+        '<text x="12" y="22" font-weight="bold">Speed over the peer\'s, on an NVIDIA H200</text>',
     ]
-    for index, (case, (label, peer)) in enumerate(BARS.items()):
-        top, length = TOP + PITCH * index, round(float(measured[case]) * PIXELS_PER_ONE)
+    for index, (label, (row, column, peer)) in enumerate(BARS.items()):
+        ratio, colour = measured[row, column], COLOURS.get(peer, KERNEL_COLOUR)
+        top, length = TOP + PITCH * index, round(float(ratio) * PIXELS_PER_ONE)
         shapes += [
             f'<text x="{LEFT - 8}" y="{top + 13}" text-anchor="end">{label}</text>',
-            f'<rect x="{LEFT}" y="{top}" width="{length}" height="17" fill="{COLOURS[peer]}"/>',
-            f'<text x="{max(LEFT + length, level) + 6}" y="{top + 13}">{measured[case]} × {peer}</text>',
+            f'<rect x="{LEFT}" y="{top}" width="{length}" height="17" fill="{colour}"/>',
+            f'<text x="{max(LEFT + length, level) + 6}" y="{top + 13}">{ratio} × {peer}</text>',
         ]
     shapes += [
         f'<path d="M{level} {TOP - 6}V{bottom}" stroke="black" stroke-dasharray="3"/>',
