@@ -43,7 +43,7 @@ def site(tmp_path, monkeypatch):
     ptxgen.FORMATS.update(formats)
     plugins.replacing("kernel", "any")
     for name, module in list(sys.modules.items()):
-        if str(vars(module).get("__file__")).startswith(str(tmp_path)):
+        if module is not None and str(vars(module).get("__file__")).startswith(str(tmp_path)):
             del sys.modules[name]
 
 
