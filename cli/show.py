@@ -23,7 +23,10 @@ def command(request: Request, target: str | None, as_json: bool) -> None:
     """Describe a kernel: maths, parameters, buffers and targets."""
     targets = [name for name in ptxgen.TARGETS if _builds(replace(request, target=name))]
     usual = request.target if request.target in targets or not targets else targets[0]
-    kernel = for_targets([request], [target or usual], "cuda")[0].build()
+    first, *others = for_targets([request], [target or usual], "cuda")
+    kernel = first.build()
+    if others:
+        click.echo(f"`show` describes one target at a time, and this is {kernel.target}.", err=True)
     if as_json:
         print_json(describe(listing_of(request.variant)) | {"targets": targets, "manifest": kernel.manifest})
     else:

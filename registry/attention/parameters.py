@@ -230,7 +230,9 @@ class Decode(Scoring, NewTokens):
     append: bool = flag(False, "Take the new token's `k` and `v`, and store them as key seq_len - 1.")
     positions: bool = flag(False, "Rotate the new token by `positions`, not by seq_len - 1.")
     constant_cache: bool = flag(
-        False, "Promise that no kernel in flight writes the caches, `seq_len` or the block table."
+        False,
+        "Promise that no kernel in flight writes the caches, `seq_len`, the block table, "
+        "the gammas, the factors or the positions.",
     )
     warps: int = count(0, "Warps in a CTA, each with its own keys; 0 to choose.", 0, 8)
     splits: int = count(0, "Split-KV: the maximum CTAs that share a head's keys; 0 to fill the GPU.", 0, 64)

@@ -27,7 +27,7 @@ def rms_norm(
     """x * weight / sqrt(mean(x²) + eps).
 
     With `residual`, it is the norm of x + residual, and the pair (y, residual_out) comes back: the norm and
-    the sum. `residual_out` may be `residual`. With `quantize`, a type that `ops.quantize` takes, y is the
+    the sum. `residual_out` may be `residual`. With `quantize`, one of e4m3, e5m2, int8 and int4, y is the
     pair (codes, scales), with a scale for each row or for each `group` of it. With `gate`, which goes with
     neither, the result is multiplied by silu(gate).
     """

@@ -84,8 +84,8 @@ def swiglu(
 ) -> Any:
     """silu(gate) * up. The two may be halves of one array's rows, and `out` may be either.
 
-    `activation` is any gated epilogue that has no inputs, such as "geglu". With `quantize`, a type that
-    `ops.quantize` takes, the result is (codes, scales), with a scale for each row or for each `group` of it.
+    `activation` is any gated epilogue that has no inputs, such as "geglu". With `quantize`, one of e4m3,
+    e5m2, int8 and int4, the result is (codes, scales), with a scale for each row or for each `group` of it.
     """
     if quantize is None and not group:
         return run(_choose_swiglu, (activation,), device, gate=gate, up=up, out=out)

@@ -24,6 +24,12 @@ def test_show_describes_the_kernel_that_was_asked_for(run):
     assert shown["manifest"] == ptxgen.build("q4k-gemv", k=512, target="sm_90").manifest
 
 
+def test_show_says_that_it_takes_only_the_first_of_several_targets(run):
+    several, one = (run(f"show q4k-gemv --k 512 --target {given}") for given in ("sm_90,sm_80", "sm_90"))
+    assert several.stdout == one.stdout
+    assert "one target at a time" in several.stderr and not one.stderr
+
+
 @pytest.mark.parametrize("variant", ptxgen.variants(), ids=lambda variant: variant.name)
 def test_each_variant_is_a_subcommand_with_its_parameters(run, variant):
     page = run(f"verify {variant.slug} --help").stdout

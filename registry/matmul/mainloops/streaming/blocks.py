@@ -72,7 +72,8 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
         yield (c.tile_m, c.tile_n) == (1, ROWS), f"it sums in tiles of 1 x {ROWS}"
     if c.blocks > 1:
         has_registers = c.blocks * (c.tile_k // WARP_COLUMNS + 2) <= MAX_RESIDENT_WARPS
-        yield target.sm >= 90 and c.tile_m == 1 and has_registers, "that is too many blocks"
+        yield target.sm >= 90 and c.tile_m == 1, "several blocks take a tile_m of 1, from sm_90 on"
+        yield has_registers, f"that is too many blocks: an SM holds {MAX_RESIDENT_WARPS} of their warps"
     if p.rows.kind == "summed" or c.blocks > 1:
         one_pass = replace(p, m=1)
         yield find_plan(one_pass, c, choose_engine(one_pass, target), target), "x must fit in shared memory"

@@ -39,7 +39,7 @@ def rules(p: Matmul, c: GemmConfig, target: Target) -> Rules:
     max_blocks = (
         1 if c.scheduler == "dynamic" else 6 // c.consumers if p.rows.is_unsorted else 4 - c.consumers
     )
-    yield c.blocks <= max_blocks, "that is too many blocks"
+    yield c.blocks <= max_blocks, f"that is too many blocks: an SM holds {max_blocks} of these CTAs"
     if c.scheduler == "in_cluster":
         is_valid = 2 <= c.split_k <= 8 and c.cluster == 1 and not c.pingpong
         yield is_valid, "in_cluster takes a split_k from 2 to 8, and neither cluster nor pingpong"
