@@ -4,7 +4,7 @@ A launch takes as long as its busiest SM, or as its bytes take to cross the memo
 as the slowest of the tensor cores, the decoding, shared memory and L2. Times are in cycles, and rates are for
 one SM and one cycle.
 
-Where M is small, a launch lasts only microseconds, and latencies count as much as rates: `small_m_cycles`.
+Hopper's short launches have a finer model, in `short_cost.py`.
 
 A variant's default configuration decides whether it has workspaces, which are launch arguments. So `sort_key`
 must keep the order of the first release's candidates; `tests/release` holds it to that.
@@ -19,7 +19,7 @@ from ptxgen.registry.matmul.mainloops import mma, sgemm
 from ptxgen.registry.matmul.mainloops.tiled import REGISTER_FILE
 from ptxgen.registry.matmul.operands.packed import FRAGMENT_BYTES, PackedRows
 from ptxgen.registry.matmul.problem import Matmul
-from ptxgen.registry.matmul.scheduler import MIN_STREAM_K_TILES, SMS_IN_CLUSTERS
+from ptxgen.registry.matmul.scheduler import MIN_STREAM_K_TILES
 from ptxgen.registry.matmul.stages import BARRIER_BYTES, TablePlane
 from ptxgen.targets import Target
 
@@ -109,8 +109,6 @@ _LONE_K_TILE = 900
 _NEW_SCALES = 300
 """The tensor cores stand still for part of the time in which a new k-tile's scales are read."""
 
-_LONE_SM_RATE = 17
-"""The bytes that one streaming CTA can draw from memory, however idle the others are."""
 _WGMMA_WAIT = 150
 _BOOKKEEPING = 60
 """A warp's instructions for a k-tile's copies and barriers."""
@@ -187,40 +185,7 @@ def estimate(p: Matmul, c: GemmConfig, target: Target) -> float:
     else:
         working = load.k_tiles * _scaled_after(p, c, target, together)
         outside = load.items * (_SCALED_AFTER.tile / together + stored / _SCALED_AFTER.store_rate)
-    return _slowest(working, memory) + outside + fix_up
-
-
-def small_m_cycles(p: Matmul, c: GemmConfig) -> float:
-    """For the streaming loop and for `wgmma` with `swap`, on sm_90. The constants were fitted on an H100."""
-    w, x_bytes, decode = p.w, min(p.x.bits, 16) / 8, p.w.decode_cycles
-    memory, k_tiles, depth = w.n * w.row_bytes / 1600, cdiv(w.k, c.tile_k), c.tile_k / 256
-    if c.engine == "mma":
-        tiles = cdiv(cdiv(w.n, c.tile_n), _CARDS[90].sms)
-        if w.rescales:
-            stage, x = decode * (1.1 + 0.055 * c.tile_m), 0.105 * c.tile_m * w.k
-        else:
-            stage = depth * (0.34 * decode + 0.5 * c.tile_m * x_bytes) + 260
-            x = 20 * c.tile_m * k_tiles * cdiv(tiles, 8) - 1000 * (c.tile_m == 8)
-            memory = max(memory, tiles * c.tile_n * w.row_bytes / _LONE_SM_RATE)
-        return 2600 + x + _slowest(memory, tiles * k_tiles * stage, power=4)
-    in_cluster, warpgroups = c.scheduler == "in_cluster", c.tile_n // 64
-    sms = SMS_IN_CLUSTERS[c.split_k if in_cluster else 1]
-    tiles = cdiv(w.n, c.tile_n) * cdiv(p.m, c.tile_m)
-    if c.scheduler == "stream_k":
-        ctas, own = 1, max(cdiv(tiles * k_tiles, sms), min(MIN_STREAM_K_TILES, k_tiles))
-        splits = cdiv(k_tiles, own) + 1
-    else:
-        ctas, own, splits = cdiv(tiles * c.split_k, sms), cdiv(k_tiles, c.split_k), c.split_k
-    if in_cluster and w.rescales and 3 * tiles * c.split_k > 2 * sms:
-        ctas = max(ctas, c.blocks)  # So many clusters fill some SMs while they leave others idle.
-    waves, products = cdiv(ctas, c.blocks), 2.6 * c.tile_m * x_bytes
-    issuing = ctas * own * depth * warpgroups * (decode + products)
-    one_warp = waves * own * (depth * (2 * decode + products) + 100)
-    from_l2 = ctas * own * c.tile_k * (c.tile_n * w.row_bytes / w.k + c.tile_m * x_bytes) / 100
-    body = _slowest(memory, issuing, one_warp, from_l2, waves * own * 2200 / c.stages, power=4)
-    partials = (5.5 if w.rescales else 3.5) * c.tile_m * warpgroups * splits
-    fix_up = 1660 if in_cluster else (3960 + partials) * c.splits
-    return 2200 + 2800 * w.rescales + body + fix_up + 18 * c.tile_m * warpgroups * ctas + 700 * (waves - 1)
+    return slowest(working, memory) + outside + fix_up
 
 
 def _count_tiles(p: Matmul, c: GemmConfig) -> tuple[int, int, int]:
@@ -276,16 +241,16 @@ def _direct(p: Matmul, c: GemmConfig, card: _Card, together: int) -> float:
         arithmetic += _FRAGMENT_TAX * reading + _BARRIER / together
     waiting = fit.latency / ((c.stages - 1) * together)
     moved = x_bytes * (1 + c.cluster_n) + w_bytes * (1 + c.cluster_m)
-    return _slowest(arithmetic, reading, fetching, waiting) + fit.traffic_tax * moved
+    return slowest(arithmetic, reading, fetching, waiting) + fit.traffic_tax * moved
 
 
 def _scaled_before(p: Matmul, c: GemmConfig, target: Target, together: int) -> float:
     products = c.tile_m * c.tile_n * c.tile_k
     decoding = c.math_threads // 32 * max(c.part_n // 16, 1) * _DECODE
     if c.engine == "wgmma":
-        cycles = _slowest(products / _WGMMA, decoding, _LONE_K_TILE) + _NEW_SCALES
+        cycles = slowest(products / _WGMMA, decoding, _LONE_K_TILE) + _NEW_SCALES
     else:
-        cycles = _slowest(
+        cycles = slowest(
             products / (_CARDS[target.sm].mma * _MMA_SHARE) + decoding / 2, 2 * _LONE_K_TILE / together
         )
     return cycles + _SCALED_BEFORE.traffic_tax * p.stages(c, target).tile_bytes
@@ -304,14 +269,14 @@ def _scaled_after(p: Matmul, c: GemmConfig, target: Target, together: int) -> fl
         issuing = products / 2 + each_warp * _LONE_WARP + _WGMMA_WAIT * max(promotions, 1)
         if p.w.promotion_group != p.w.group:  # The weights are scaled before the MMA.
             decoding = p.w.decode_cycles * c.tile_k / 256
-            return _slowest(products + 0.7 * decoding, products / 2 + 2.6 * decoding, copies)
+            return slowest(products + 0.7 * decoding, products / 2 + 2.6 * decoding, copies)
     else:
         width = c.part_n + 8 * p.w.has_zero_points
         products = warps * mmas * c.part_m * width * 16 / _CARDS[target.sm].mma
         each_warp = _BOOKKEEPING + mmas * (c.part_m * width / 128 + c.part_n * decodes) + promoting
         issuing = each_warp * max(warps / 4, _LONE_WARP / together)
     waiting = fit.latency / ((c.stages - 1) * together)
-    return _slowest(products + _UNHIDDEN * (each_warp * warps / 4 + copies), issuing, copies, waiting)
+    return slowest(products + _UNHIDDEN * (each_warp * warps / 4 + copies), issuing, copies, waiting)
 
 
 def _halvings(p: Matmul, c: GemmConfig) -> float:
@@ -319,6 +284,6 @@ def _halvings(p: Matmul, c: GemmConfig) -> float:
     return 0 if p.w.k_major else math.log2(128 / math.gcd(c.tile_n * p.x.bits // 8, 128))
 
 
-def _slowest(*times: float, power: int = 8) -> float:
+def slowest(*times: float, power: float = 8) -> float:
     """The largest, and a little more if another is near it: they never overlap perfectly."""
     return float(sum(time**power for time in times) ** (1 / power))

@@ -1,18 +1,22 @@
 """The configurations that are worth considering for a problem, in the cost model's order."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import product
+from itertools import islice, product
 
 from ptxgen.blocks.row_stream import ROWS, RowStream
 from ptxgen.errors import UnsupportedError, UsageError
+from ptxgen.formats import QuantizedFormat
 from ptxgen.registry.common.sizes import cdiv
+from ptxgen.registry.matmul import short_cost
 from ptxgen.registry.matmul.config import GemmConfig, main_loop, workspaces
-from ptxgen.registry.matmul.cost import footprint, refined_key, small_m_cycles, sort_key
+from ptxgen.registry.matmul.cost import footprint, refined_key, sort_key
 from ptxgen.registry.matmul.mainloops import simt
 from ptxgen.registry.matmul.mainloops.streaming import blocks
+from ptxgen.registry.matmul.mainloops.tiled import max_registers
 from ptxgen.registry.matmul.mainloops.wgmma import is_in_slabs
+from ptxgen.registry.matmul.mainloops.wgmma.producer import Roles
 from ptxgen.registry.matmul.operands.blocks import PLAIN_RULE, BlockWeights
 from ptxgen.registry.matmul.operands.codes import ScaledCodes
 from ptxgen.registry.matmul.operands.narrowed import K_TILE
@@ -20,7 +24,8 @@ from ptxgen.registry.matmul.operands.packed import FRAGMENT_BYTES, LOW_TILE
 from ptxgen.registry.matmul.problem import Matmul
 from ptxgen.registry.matmul.rows import RowLayout
 from ptxgen.registry.matmul.rules import first_broken, instruction_rules, is_valid
-from ptxgen.registry.matmul.scheduler import SMS_IN_CLUSTERS
+from ptxgen.registry.matmul.scheduler import SMS_IN_CLUSTERS, resident_ctas
+from ptxgen.registry.matmul.short_cost import is_small_m
 from ptxgen.targets import Target
 
 _TILED_LOOPS = ("wgmma", "mma", "sgemm")
@@ -28,18 +33,21 @@ _TILED_LOOPS = ("wgmma", "mma", "sgemm")
 _MAX_DEPTHS_AHEAD = 8
 """A longer ring of coded weights is slower."""
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
-_NEARLY_ALL_SMS = 104
+_CLUSTER_SPLITS = (2, 3, 4, 5, 6, 8)
+_SHORTLIST = 12
+"""Past small M, the finer cost model sorts this many of the other's favourites again."""
 _PROVEN_FIRST = 6
 """`tcgen05` has run on no card. It comes after this many others, so it is no default, but `tune` tries it."""
-SMALL_M = 64
 
 
 def ranked(p: Matmul, target: Target) -> list[GemmConfig]:
     """The valid configurations that are worth considering, the most promising first."""
     tiled = _tiled(p, target, lambda c: _is_quick(p, c, target), _wide_shapes(p, target))
-    if not _is_small_m(p) and tiled[0].engine == "wgmma":
+    if not is_small_m(p) and tiled[0].engine == "wgmma":
         splits = [c for shape in tiled for c in _cluster_splits(p, shape, target)]
         tiled = sorted([*tiled, *splits], key=lambda c: refined_key(p, c, target))
+        if short_cost.applies(p, target):
+            tiled[:0] = _by_short_cost(p, [*_shortlist(p, tiled), *_filling_shapes(p, target)], target)
     proven = list(dict.fromkeys([*_for_small_m(p, target), *tiled]))
     return [*proven[:_PROVEN_FIRST], *_on_tensor_memory(p, target), *proven[_PROVEN_FIRST:]]
 
@@ -47,6 +55,12 @@ def ranked(p: Matmul, target: Target) -> list[GemmConfig]:
 def best(p: Matmul, target: Target) -> GemmConfig:
     """The first of `ranked`, found sooner."""
     return (_for_small_m(p, target) or ranked(p, target))[0]
+
+
+def fastest(p: Matmul, configs: Sequence[GemmConfig], target: Target) -> GemmConfig:
+    """The best of some configurations that were chosen for other counts of rows."""
+    is_short = short_cost.applies(p, target) and all(c.engine == "wgmma" for c in configs)
+    return min(configs, key=lambda c: (short_cost.cycles if is_short else refined_key)(p, c, target))
 
 
 @lru_cache(maxsize=1024)
@@ -110,50 +124,83 @@ def with_stages(p: Matmul, c: GemmConfig, target: Target, most: int = 8) -> Gemm
     return next((d for n in range(most, 2, -1) if fits(p, d := replace(c, stages=n), target)), c)
 
 
-def _is_small_m(p: Matmul) -> bool:
-    """Block FP8 leaves that range early, since without swap a lane has the scales of only two rows of x."""
-    is_block_fp8 = isinstance(p.w, ScaledCodes) and p.x.is_fp8 and p.x.group == 128 and p.w.uniform_rows >= 32
-    return p.m <= (16 if is_block_fp8 and p.w.row_bytes == p.w.k else SMALL_M)
-
-
 def _for_small_m(p: Matmul, target: Target) -> list[GemmConfig]:
-    fitting = (c for c in _small_m_shapes(p, target) if fits(p, c, target))
-    return sorted(fitting, key=lambda c: round(small_m_cycles(p, c)))
+    if not (is_small_m(p) and short_cost.applies(p, target)):
+        return []
+    return _by_short_cost(p, [*_small_m_shapes(p, target), *_filling_shapes(p, target)], target)
+
+
+def _shortlist(p: Matmul, configs: list[GemmConfig]) -> list[GemmConfig]:
+    """Plain weights outweigh x in a short launch, so a cluster should share them rather than x."""
+    useful = (c for c in configs if not p.w.is_direct or (c.cluster_n == 1 and c.scheduler != "dynamic"))
+    return list(islice(useful, _SHORTLIST))
+
+
+def _by_short_cost(p: Matmul, configs: Iterable[GemmConfig], target: Target) -> list[GemmConfig]:
+    fitting = (c for c in dict.fromkeys(configs) if fits(p, c, target))
+    return sorted(fitting, key=lambda c: short_cost.cycles(p, c, target))
 
 
 def _small_m_shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
     """Few tiles cannot fill the SMs, so these are narrow, share an SM, and split k within a cluster."""
-    if not _is_small_m(p) or p.rows != RowLayout() or p.batch_invariant or target.name != "sm_90a":
-        return
     if p.m <= 16 and p.w.rescales:
         yield blocks.config(p.m)
-    elif p.m <= 16:
+    elif p.m <= 16 and not p.w.is_direct:
         for k in (2048, 1024):
             yield with_stages(p, GemmConfig("mma", 8 if p.m <= 8 else 16, ROWS, k, swap=True), target, 16)
-    height = next(rows for rows in (8, 16, 32, 48, 64) if p.m <= rows)
-    is_deep = p.w.rescales or height <= LOW_TILE or p.x.bits == 8
+    m = next(rows for rows in (8, 16, 32, 48, 64) if p.m <= rows)
+    is_deep = p.w.rescales or m <= LOW_TILE or p.x.bits == 8
     k = 1024 // p.x.bits if p.w.is_direct else K_TILE if is_deep else 128
-    for m, (n, ctas) in product({height, min(height, 32)}, ((128, 1), (128, 2), (64, 2), (64, 3))):
+    for n, ctas in ((128, 1), (128, 2), (64, 2), (64, 3)):
         plain = GemmConfig("wgmma", m, n, k, swap=True, blocks=ctas)
         if not (is_valid(p, plain, target) and _is_quick(p, plain, target)):
             continue
-        tiles, deep = cdiv(p.w.n, n) * cdiv(p.m, m), with_stages(p, plain, target)
-        if p.w.rescales and _NEARLY_ALL_SMS <= cdiv(p.w.n, 128) <= SMS_IN_CLUSTERS[1]:
-            # Decoding sets the pace, so neither a deeper ring nor a second CTA on each SM helps.
-            yield from [with_stages(p, plain, target, 4 if m <= 32 else 3)] * (ctas == 1)
+        if isinstance(p.w, BlockWeights) and not _has_registers_for_blocks(p, p.w, plain, target):
             continue
-        yield deep
-        if ctas == 1:
-            yield from (replace(deep, scheduler="stream_k"), replace(deep, split_k=2))
-        for splits in (2, 3, 4, 8):
-            if tiles * splits <= ctas * SMS_IN_CLUSTERS[splits] and (splits != 3 or ctas == 1):
-                split = replace(plain, split_k=splits, scheduler="in_cluster")
-                yield with_stages(p, split, target, deep.stages)
+        splits = [s for s in _CLUSTER_SPLITS if cdiv(p.w.n, n) * s <= resident_ctas(s, ctas)]
+        schedules = [plain, *(replace(plain, split_k=s, scheduler="in_cluster") for s in splits)]
+        schedules += [replace(plain, scheduler="stream_k")] * (ctas == 1)
+        for c in schedules:
+            yield from _block_rings(p, c, target) if p.w.rescales else [with_stages(p, c, target)]
+
+
+def _has_registers_for_blocks(p: Matmul, w: BlockWeights, c: GemmConfig, target: Target) -> bool:
+    """ptxas would spill, or serialise the MMAs. Groups of 16 weights have twice as many scales to hold."""
+    assert isinstance(w.format, QuantizedFormat)
+    threads = c.math_threads + Roles.of(p.stages(c, target), c).threads
+    return max_registers(c.blocks * threads) >= (96 if w.format.group > 16 and c.tile_m <= 32 else 128)
+
+
+def _block_rings(p: Matmul, c: GemmConfig, target: Target) -> list[GemmConfig]:
+    """The deepest ring that holds whole k-tiles of x, and the deepest short one that takes x in parts.
+
+    Decoding sets the pace, so depth itself does not pay. It keeps more than `blocks` CTAs from one SM.
+    """
+    rings = [d for n in range(12 if c.blocks > 1 else 4, 1, -1) if fits(p, d := replace(c, stages=n), target)]
+    whole = [d for d in rings if p.stages(d, target).x.parts == 1]
+    return [*whole[:1], *[d for d in rings if d.stages <= 4 and d not in whole][:1]]
+
+
+def _filling_shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
+    """Without swap, a tile of plain weights has any width. These are the narrowest for the fewest waves."""
+    if not (p.w.is_direct and p.w.k_major and p.x.bits == 16 and p.m > 16):
+        return
+    for m, (splits, cluster) in product((64, 128), ((1, 1), (1, 2), (2, 1), (3, 1), (4, 1))):
+        if m * cluster >= 2 * max(p.m, 64):
+            continue
+        slots, each_column = resident_ctas(splits * cluster, 1), cdiv(p.m, m * cluster) * cluster * splits
+        waves = {n: cdiv(each_column * cdiv(p.w.n, n), slots) for n in range(32, 257, 16)}
+        n = min(waves, key=waves.__getitem__)
+        spills = splits == 3 and n > 160
+        if splits == 1 or (waves[n] == 1 and not spills):
+            c = GemmConfig("wgmma", m, n, 64, cluster_m=cluster)
+            c = replace(c, split_k=splits, scheduler="in_cluster") if splits > 1 else c
+            yield with_stages(p, c, target, 12 if n <= 64 else 8)
 
 
 def _wide_shapes(p: Matmul, target: Target) -> list[GemmConfig]:
     """For coded weights beyond small M: FP8 straight from shared memory, and other depths for wide tiles."""
-    if p.w.is_direct or p.w.rescales or p.batch_invariant or _is_small_m(p) or target.name != "sm_90a":
+    if p.w.is_direct or p.w.rescales or p.batch_invariant or is_small_m(p) or target.name != "sm_90a":
         return []
     sides = (*((64, n) for n in (32, 64, 96, 128)), *((128, n) for n in range(64, 257, 32)), (256, 128))
     shapes = [

@@ -134,4 +134,8 @@ class Matmul:
         x, scales = self.x, None
         if x.scales and x.group and not self.is_direct(c):
             scales = TablePlane(x.scales, c, x.group, is_x=True, gathered=self.rows.gathered)
-        return Stages(self.w.x_plane(x, c, self.rows), scales, self.w.planes(c), c, self.rows, target)
+        for plane in self.w.x_planes(x, c, self.rows):
+            stages = Stages(plane, scales, self.w.planes(c), c, self.rows, target)
+            if stages.shared_bytes <= target.shared_bytes_each(c.blocks):
+                break
+        return stages

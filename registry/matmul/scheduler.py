@@ -20,6 +20,14 @@ MIN_STREAM_K_TILES = 4
 """Stream-K leaves workers idle rather than give them fewer k-tiles."""
 SMS_IN_CLUSTERS = {1: 132, 2: 132, 3: 114, 4: 120, 8: 120}
 """How many SMs of an H100 or H200 clusters of each size are sure to fill. A cluster cannot span two GPCs."""
+_GPCS = (8, *[16] * 7)
+"""The SMs that each GPC is sure to have for clusters of more than two CTAs."""
+
+
+def resident_ctas(cluster: int, blocks: int) -> int:
+    """How many CTAs are sure to run at once on an H100 or H200, in such clusters, with `blocks` on an SM."""
+    groups = _GPCS if cluster > 2 else [SMS_IN_CLUSTERS[1]]
+    return sum(sms * blocks // cluster * cluster for sms in groups)
 
 
 class Split(NamedTuple):

@@ -62,8 +62,8 @@ def opt_in(call: Call, name: str, parameters: Parameters) -> Any:
 
 @lru_cache(maxsize=1024)
 def _among_anchors(name: str, others: Parameters, rows: int, target: Target, gpu: str) -> Any:
-    from ptxgen.registry.matmul.cost import refined_key
-    from ptxgen.registry.matmul.heuristics import SMALL_M
+    from ptxgen.registry.matmul.heuristics import fastest
+    from ptxgen.registry.matmul.short_cost import SMALL_M
 
     anchors = _ANCHORS[name]
     upper = size_class(min(rows, anchors[-1]), anchors)
@@ -73,8 +73,7 @@ def _among_anchors(name: str, others: Parameters, rows: int, target: Target, gpu
     configs = [best_config(name, (*others, ("m", m)), target, gpu) for m in reversed(nearby)]
     if len(configs) == 1:
         return configs[0]
-    p = _matmul(name, (*others, ("m", rows)))
-    return min(configs, key=lambda config: refined_key(p, config, target))
+    return fastest(_matmul(name, (*others, ("m", rows))), configs, target)
 
 
 @lru_cache(maxsize=1024)

@@ -37,8 +37,8 @@ from ptxgen.runtime.devices import DeviceLike
 
 _SMALL_M = 16
 """The rows of x that the GEMV serves with one pass over the weights."""
-_GEMV_COLUMNS = 4096
-"""Beyond this k, 16 rows of x do not fit in shared memory at once, so plain weights take the GEMM."""
+_MAX_GEMV_COLUMNS = {4: 16384, 8: 7168, _SMALL_M: 2048}
+"""By rows of x. Every CTA of the GEMV stages all of x, so past this k plain weights take Hopper's GEMM."""
 _GEMV_ROWS = (1, 2, 4, 8, _SMALL_M, MAX_ROWS)
 _DENSE_GEMV_ROWS = (1, 4, 8, _SMALL_M, MAX_ROWS)
 _PROMOTING_ROWS = 64
@@ -167,8 +167,9 @@ def _choose_linear(
     epilogue = hand_over(call, epilogue, Accumulator(x.leading, n), result)
     # Under batch invariance, the count of rows must not choose between kernels that round differently.
     takes_gemm = batch_invariant or (x.count > _SMALL_M and _is_aligned(call))
-    is_long = x.count > 8 and k > _GEMV_COLUMNS and call.target.name == "sm_90a" and dtype != f32
-    if (takes_gemm or (is_long and _is_aligned(call))) and format.storage == dtype:
+    is_long = k > _MAX_GEMV_COLUMNS.get(size_class(x.count, _DENSE_GEMV_ROWS), k)
+    suits_wgmma = is_long and call.target.name == "sm_90a" and dtype != f32
+    if (takes_gemm or (suits_wgmma and _is_aligned(call))) and format.storage == dtype:
         problem: dict[str, Any] = {"m": max(x.count, 1), "n": n, "k": k, "batch_invariant": batch_invariant}
         return _dense_gemm(call, problem, epilogue, result)
     if result != dtype:

@@ -149,10 +149,11 @@ class WeightOperand(ABC):
     def rules(self, c: GemmConfig) -> Rules:
         """What the operand asks of a configuration for the `mma` or the `wgmma` loop."""
 
-    def x_plane(self, x: Activations, c: GemmConfig, layout: RowLayout) -> TilePlane:
+    def x_planes(self, x: Activations, c: GemmConfig, layout: RowLayout) -> list[TilePlane]:
+        """The forms that x may take in shared memory, the faster first. The first that fits is used."""
         if x.codes:
-            return ConvertedRows(x, c)
-        return Tiles(x.values, c, x.bits, is_x=True, gathered=layout.gathered)
+            return [ConvertedRows(x, c)]
+        return [Tiles(x.values, c, x.bits, is_x=True, gathered=layout.gathered)]
 
     @abstractmethod
     def planes(self, c: GemmConfig) -> list[Plane]: ...

@@ -117,16 +117,18 @@ class BlockWeights(WeightOperand):
             has_room = c.part_n <= 32 and c.accumulators <= 64
             yield has_room, "a thread has registers for a part of 64x32 or 128x16"
 
-    def x_plane(self, x: Activations, c: GemmConfig, layout: RowLayout) -> TilePlane:
+    def x_planes(self, x: Activations, c: GemmConfig, layout: RowLayout) -> list[TilePlane]:
+        """Low tiles have room for whole k-tiles of x, and so need a quarter of the barriers and fences."""
         assert isinstance(self.format, QuantizedFormat)
         if layout.is_unsorted:
-            return ConvertedRows(replace(x, codes="f16"), c, self.format)
+            return [ConvertedRows(replace(x, codes="f16"), c, self.format)]
+        is_low = c.engine == "wgmma" and c.tile_m <= 32
         if self.x_by_rows:
-            # Low tiles have room for whole k-tiles of x, and so need a quarter of the barriers and fences.
             # With 32 rows, the copies of weights that TMA cannot bring would leave too few registers.
-            is_low = c.engine == "wgmma" and c.tile_m <= (16 if self.row_bytes % CHUNK_BYTES else 32)
-            return NarrowedRows(x.values, c, self.format, layout.gathered, whole=is_low)
-        return NarrowedTiles(x.values, c.tile_m, self.format)
+            whole = is_low and (c.tile_m <= 16 or self.row_bytes % CHUNK_BYTES == 0)
+            return [NarrowedRows(x.values, c, self.format, layout.gathered, whole)]
+        forms = (True, False) if is_low and layout.kind == "dense" else (False,)
+        return [NarrowedTiles(x.values, c.tile_m, self.format, whole) for whole in forms]
 
     def planes(self, c: GemmConfig) -> list[Plane]:
         return [RawRows(self, c)]

@@ -6,6 +6,7 @@ which the lanes decode the weights, so that no weight has to change lanes.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from ptxgen.blocks.mbarrier import MBarrier
 from ptxgen.blocks.reduce import tree_reduce
@@ -35,7 +36,12 @@ _ROW_BYTES = _PART * f16.bytes
 _MMA_K = 16
 """A thread narrows the columns of one MMA at a time: four of each lane's."""
 _MAX_THREADS = 512
+_MAX_HELD = 4
+"""Up to this many of a thread's fragments stay in registers between the two passes over a row."""
 _BULK_COPY = "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+
+_Fragment: TypeAlias = tuple[Value, list[list[Value]]]
+"""The number of an MMA along a row, and its values."""
 
 
 class _Narrowing:
@@ -53,17 +59,32 @@ class _Narrowing:
         b = self.b
         b.comment("Find the row's amax")
         amax = b.var(u32, 0)
-        for fragment in b.range(b.thread.x, self.fragments, b.threads, name="measure"):
-            sizes = [abs(x) for four in self._read(row, exists, fragment) for x in four]
+        held = self._read_all(row, exists)
+        for _, fours in held or self._read_in_turn(row, exists, "measure"):
+            sizes = [abs(x) for four in fours for x in four]
             amax.set(maximum(amax, tree_reduce(sizes, maximum).view(u32)))
         up, down = powers_of_two(self.group.reduce([amax], merge_each(maximum))[0])
         scale.store(down, where=b.thread.x == 0)
 
         b.comment("Scale it and narrow it")
-        for fragment in b.range(b.thread.x, self.fragments, b.threads, name="narrow"):
-            lanes = [narrow([x * up for x in four], f16) for four in self._read(row, exists, fragment)]
-            for half, chunk in enumerate(zip(*lanes, strict=True)):
-                yield fragment * 2 + half, chunk
+        for fragment, fours in held or self._read_in_turn(row, exists, "narrow"):
+            lanes = [narrow([x * up for x in four], f16) for four in fours]
+            with b.when(fragment < self.fragments if held and self.fragments % b.threads else None):
+                for half, chunk in enumerate(zip(*lanes, strict=True)):
+                    yield fragment * 2 + half, chunk
+
+    def _read_all(self, row: Pointer, exists: Value) -> list[_Fragment]:
+        """Load all of this thread's fragments at once, or none if the row is too long for that."""
+        b = self.b
+        if self.fragments > _MAX_HELD * b.threads:
+            return []
+        own = [b.thread.x + first for first in range(0, self.fragments, b.threads)]
+        wanted = [exists & (i < self.fragments) if self.fragments % b.threads else exists for i in own]
+        return [(i, self._read(row, ok, i)) for i, ok in zip(own, wanted, strict=True)]
+
+    def _read_in_turn(self, row: Pointer, exists: Value, name: str) -> Iterator[_Fragment]:
+        for fragment in self.b.range(self.b.thread.x, self.fragments, self.b.threads, name=name):
+            yield fragment, self._read(row, exists, fragment)
 
     def _read(self, row: Pointer, exists: Value, fragment: Value) -> list[list[Value]]:
         """Load, for each of a row's four lanes, the four columns that it decodes for this MMA."""
@@ -81,12 +102,13 @@ def _padded(k: int) -> int:
 class NarrowedTiles(TilePlane):
     """x in a workspace of whole tiles, already swizzled. `load` and `copy` count parts, not k-tiles."""
 
-    parts = _PARTS
     takes_tma = True
 
-    def __init__(self, x: GlobalMatrix, tile_m: int, format: QuantizedFormat) -> None:
+    def __init__(self, x: GlobalMatrix, tile_m: int, format: QuantizedFormat, whole: bool) -> None:
+        """If `whole`, a stage holds a whole k-tile."""
         self.x, self.tile_m, self.format = x, tile_m, format
-        self.stage_bytes = tile_m * _ROW_BYTES
+        self.parts = 1 if whole else _PARTS
+        self.stage_bytes = tile_m * K_TILE // self.parts * f16.bytes
 
     @staticmethod
     def declare(b: Builder, rows: Rows, tile_m: int, k: int) -> dict[str, Pointer]:
@@ -118,13 +140,16 @@ class NarrowedTiles(TilePlane):
         return top // self.tile_m + matrix * each
 
     def allocate(self, stages: int) -> None:
-        self.tiles = SharedTile.declare(self.b, "x", f16, self.tile_m, _PART, stages)
+        self.tiles = SharedTile.declare(self.b, "x", f16, self.tile_m, K_TILE // self.parts, stages)
 
     def begin(self, work: Work) -> None:
-        self._parts = self.inputs.workspaces["x_halves"][self._tile(work.matrix, work.row)]
+        self._parts = self._parts_of(work)
+
+    def _parts_of(self, work: Work) -> Pointer:
+        return self.inputs.workspaces["x_halves"][self._tile(work.matrix, work.row)]
 
     def load(self, work: Work, k_tile: Value, stage: Value, full: MBarrier) -> None:
-        to, source = self.tiles.stage(stage).start, self._parts[k_tile]
+        to, source = self.tiles.stage(stage).start, self._parts_of(work)[k_tile * (_PARTS // self.parts)]
         self.b.asm(_BULK_COPY, to, source, self.stage_bytes, full.pointer)
 
     def copy(self, work: Work, k_tile: Value, stage: Index) -> None:

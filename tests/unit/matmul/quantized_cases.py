@@ -12,6 +12,8 @@ _CONFIGS = [
     ("sm_90a", "wgmma,tile=48x64x256,swap,split_k=2", 50),
     ("sm_90a", "wgmma,tile=32x128x256,stages=3,swap,stream_k", 40),
     ("sm_90a", "wgmma,tile=16x128x256,swap,dynamic", 20),
+    ("sm_90a", "wgmma,tile=16x64x256,split_k=5,blocks=3,swap,in_cluster", 13),
+    ("sm_90a", "wgmma,tile=32x128x256,stages=3,blocks=2,swap,stream_k", 30),
     ("sm_90a", "wgmma,tile=256x128x256,swap", 70),
     ("sm_80", "mma,tile=64x256x256,part=64x32,stages=3", 70),
     ("sm_80", "mma,tile=32x64x256,part=16x16,stages=4,stream_k", 40),

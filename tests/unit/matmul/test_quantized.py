@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import ptxgen
-from ptxgen import Simulator, UnsupportedError, UsageError, compare
+from ptxgen import GemmConfig, Simulator, UnsupportedError, UsageError, compare
 from ptxgen.checking import F16_LIMIT
 from ptxgen.formats import FORMATS
+from ptxgen.registry.matmul.variants.quantized import QuantizedGemm
 from ptxgen.testing import assert_correct
 from tests.real_blocks import REAL
 from tests.unit.matmul.quantized_cases import QUANTIZED, build, each_config
@@ -61,6 +62,21 @@ def test_any_shape(target, format, dtype, m, n, k):
 @pytest.mark.parametrize("epilogue", ["swiglu", "h = gelu(acc + bias) + residual; dict(y=h, total=sum(h))"])
 def test_epilogues(target, epilogue, device):
     assert_correct(build(target, m=20, n=72, k=512, epilogue=epilogue), device, checks=())
+
+
+@pytest.mark.parametrize("stages, parts", [(6, 1), (9, 4)])
+def test_a_ring_too_deep_for_whole_k_tiles_takes_x_in_parts(stages, parts, device):
+    config = GemmConfig("wgmma", 32, 128, 256, stages, swap=True)
+    p = QuantizedGemm(m=20, n=40, k=2816, format=FORMATS["q4_0" if parts > 1 else "q2_k"]).matmul
+    assert p.stages(config, ptxgen.TARGETS["sm_90a"]).x.parts == parts
+    kernel = build("sm_90a", config=config, m=p.m, n=p.w.n, k=p.w.k, format=p.w.format)
+    assert_correct(kernel, device, checks=())
+
+
+@pytest.mark.parametrize("k", [8192 + 32, pytest.param(32768 + 256, marks=pytest.mark.slow)])
+def test_rows_longer_than_the_narrowing_ctas_threads(k, device):
+    """The first stays in registers, in a last turn that most threads sit out. The second is read twice."""
+    assert_correct(build("sm_90a", format="q8_0", m=2, n=8, k=k), device, checks=())
 
 
 def test_plain_weights(device):

@@ -1,12 +1,16 @@
 import re
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import ptxgen
 from ptxgen import TARGETS, UsageError
 from ptxgen.dtypes import bf16
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.matmul.config import GemmConfig
-from ptxgen.registry.matmul.heuristics import ranked
+from ptxgen.registry.matmul.heuristics import best, ranked
+from ptxgen.registry.matmul.scheduler import resident_ctas
 from ptxgen.registry.matmul.variants.gemm import Gemm
 
 LARGE = Gemm(m=4096, n=4096, k=4096, dtype=bf16)
@@ -27,6 +31,17 @@ def test_the_space_has_every_kind():
         assert len({getattr(c, field) for c in listed}) > 1
     small_m = ranked(Gemm(m=5, n=4096, k=4096, dtype=bf16).matmul, TARGETS["sm_90a"])
     assert any(c.swap and c.tile_m == 8 for c in small_m)
+
+
+@given(m=st.integers(17, 128), n=st.integers(32, 128), k=st.integers(32, 256))
+@settings(max_examples=12)
+def test_a_short_launch_on_plain_weights_keeps_most_sms_busy(m, n, k):
+    """An H200's memory outruns all but the whole card, and a cluster that waits doubles the time."""
+    p = Gemm(m=m, n=128 * n, k=128 * k, dtype=bf16, transpose_b=True).matmul
+    c = best(p, TARGETS["sm_90a"])
+    ctas = cdiv(m, c.tile_m) * cdiv(p.w.n, c.tile_n) * c.split_k
+    assert c.scheduler == "stream_k" or ctas >= 96 or c.blocks > 1
+    assert c.scheduler != "in_cluster" or ctas <= resident_ctas(c.split_k, c.blocks)
 
 
 def test_a_spelling_may_be_loose():

@@ -21,7 +21,7 @@ def operands(format, rows, dtype):
 @pytest.mark.parametrize(
     "format, dtype, rows, is_gemm",
     [
-        ("q4_k", np.float32, 16, False),
+        ("q4_k", np.float32, 2, False),
         ("q4_k", np.float32, 17, True),
         ("q4_k", np.float16, 130, True),
         ("f16", np.float16, 17, True),

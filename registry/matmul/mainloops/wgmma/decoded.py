@@ -23,6 +23,8 @@ class DecodedProduct(TileProduct):
         tile = WarpTile(work, b.thread.x // 32 % 4 * 16 + self.first, 16, 0, width)
         # Beside two CTAs' trimmed loops, a `wgmma` of 32 rows on GGUF blocks would spill.
         max_by_warps = 8 if promotes else 32 if p.w.rescales and p.rows.is_ragged else 16
+        if p.w.rescales and p.rows.kind == "dense":
+            max_by_warps = 0  # For these, `wgmma` is as fast at 8 rows and faster at 16.
         if p.x.bits == 16 and self.x_ring is self.ring and width <= max_by_warps:
             atom, loop = p.warp_atom(b.target), self._multiply_by_warps
         else:
