@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import islice
 from types import CodeType, FrameType
 
-from ptxgen.errors import EmitError
+from ptxgen.errors import EmitError, UnsupportedError
 
 _BUILDER = (os.path.dirname(__file__) + os.sep, contextlib.__file__)
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -74,4 +74,7 @@ def _span(code: CodeType, offset: int) -> Hashable:
 
 def mistake(message: str, kind: type[EmitError] = EmitError) -> EmitError:
     """An error that points past the builder and its building blocks, at the kernel that used them."""
-    return kind(f"{caller(_TOOLKIT)}: {message}")
+    where = caller(_TOOLKIT)
+    # If one of our own kernels needs a later target, its line is of no use to whoever asked for it.
+    is_ours = issubclass(kind, UnsupportedError) and where.startswith(_PACKAGE)
+    return kind(message if is_ours else f"{where}: {message}")
