@@ -50,23 +50,28 @@ AGAINST ?= HEAD
 golden-diff: $(VENV)/.installed
 	@$(BIN)/python -m tests.golden_diff $(AGAINST) $(ONLY)
 
-## Run every variant under NVIDIA's compute-sanitizer. It needs a GPU and the CUDA toolkit.
-## racecheck is spared the GEMVs whose ring wraps, where it raises a false alarm: docs/design/testing.md.
+## Run every variant and the rings' tests under NVIDIA's compute-sanitizer, side by side with `make -j`.
+## It needs a GPU and the CUDA toolkit. docs/design/testing.md says why racecheck gets other arguments.
 SANITIZERS ?= memcheck synccheck racecheck
-SANITIZED := test_gemm test_quantized test_mixed_small_m test_gemv
-sanitize: $(VENV)/.installed-test
-	for tool in $(SANITIZERS); do \
-		compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(BIN)/python -m ptxgen.cli verify --all --device cuda --target sm_75,sm_80,native || exit 1; \
-		cases='every_kind or real_weights or small_m'; \
-		[ $$tool = racecheck ] || cases="$$cases or any_alignment"; \
-		compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(BIN)/python -m pytest -q -m gpu $(SANITIZED:%=tests/unit/matmul/%.py) -k "$$cases" || exit 1; \
-		compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(BIN)/python -m pytest -q -m gpu tests/unit/attention/test_serving.py || exit 1; \
-		[ $$tool = racecheck ] || compute-sanitizer --tool $$tool --error-exitcode 1 \
-			$(BIN)/python -m pytest -q -m gpu tests/unit/moe || exit 1; \
-	done
+SANITIZED := sm_75 sm_80 native matmul attention moe
+sanitize: $(foreach part,$(SANITIZED),$(SANITIZERS:%=sanitize/$(part)/%))
+
+SANITIZER = compute-sanitizer --tool $(@F) --error-exitcode 1 $(BIN)/python
+IS_RACECHECK = $(filter racecheck,$(@F))
+SANITIZED_PYTEST = $(SANITIZER) -m pytest -q -m gpu -p no:cacheprovider $(if $(IS_RACECHECK),-p tests.every_lane)
+
+sanitize/matmul/%: $(VENV)/.installed-test
+	$(SANITIZED_PYTEST) $(addprefix tests/unit/matmul/test_,gemm.py quantized.py mixed_small_m.py gemv.py) \
+		-k 'every_kind or real_weights or small_m$(if $(IS_RACECHECK),, or any_alignment)'
+
+sanitize/attention/%: $(VENV)/.installed-test
+	$(SANITIZED_PYTEST) tests/unit/attention/test_serving.py
+
+sanitize/moe/%: $(VENV)/.installed-test
+	$(SANITIZED_PYTEST) tests/unit/moe
+
+sanitize/%: $(VENV)/.installed-test
+	$(SANITIZER) -m ptxgen.cli verify --all --device cuda --target $(*D)
 
 clean:
 	rm -rf build dist .mypy_cache .ruff_cache .pytest_cache .import_linter_cache

@@ -1,8 +1,9 @@
 """Installing as users do, and running outside the checkout.
 
-Only the test of the oldest dependencies uses the package index.
+Only the tests of the extras and of the oldest dependencies use the package index.
 """
 
+import json
 import os
 import shutil
 import site
@@ -14,6 +15,9 @@ import venv
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+
+from tests.unit.manual import PAGES, commands
 
 ROOT = Path(__file__).parents[1]
 CLEAN = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "GIT_"))}
@@ -81,6 +85,23 @@ def test_an_installed_ptxgen_verifies_a_kernel(source, checkout, tmp_path):
     for data in ("specs/variants.yaml", "manifest.schema.json", "registry/export/launcher.h"):
         assert (packages / "ptxgen" / data).is_file()
     assert run(command, "verify", "q4k-gemv", cwd=home).startswith("ok ")
+
+
+WITH_EXTRAS = sorted(
+    {tuple(words) for page in PAGES for words in commands(page) if words[:1] == ["pip"] and "[" in words[2]}
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("command", WITH_EXTRAS, ids=" ".join)
+def test_the_manuals_extras_can_be_installed(command, checkout, tmp_path):
+    """pip resolves each command, and stops short of unpacking what may be ten gigabytes."""
+    dry_run = ["--dry-run", "--ignore-installed", "--quiet", "--report", tmp_path / "report.json"]
+    run(sys.executable, "-m", *command, *dry_run, cwd=checkout)
+    chosen = json.loads((tmp_path / "report.json").read_text("utf-8"))["install"]
+    names = {package["metadata"]["name"].lower() for package in chosen}
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["optional-dependencies"]
+    assert {"ptxgen", *(Requirement(each).name for each in extras[command[2].strip(".[]")])} <= names
 
 
 # Between them, these call into every dependency.

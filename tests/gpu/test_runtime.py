@@ -1,6 +1,7 @@
 """The driver runtime on a real GPU: streams, graphs, threads, processes and failures."""
 
 import gc
+import os
 import subprocess
 import sys
 import threading
@@ -199,7 +200,7 @@ def test_timing_cycles_through_true_copies():
 
 @pytest.mark.slow
 def test_many_launches_and_many_programs_leak_nothing():
-    """It reads the GPU's free memory, so it needs the GPU to itself."""
+    """Other processes change the GPU's free memory too, so that is checked only when the tests run in one."""
     gpu, affine, x = resolve_device("cuda"), kernels.affine(), to_device(BIAS)
 
     def launches(count):
@@ -217,4 +218,5 @@ def test_many_launches_and_many_programs_leak_nothing():
         return sys.getallocatedblocks(), gpu.call("cuMemGetInfo")[0]
 
     (host_before, free_before), (host_after, free_after) = work(100, 20), work(12_500, 1000)
-    assert host_after - host_before < 500 and free_before - free_after < 2**22
+    assert host_after - host_before < 500
+    assert free_before - free_after < 2**22 or "PYTEST_XDIST_WORKER" in os.environ

@@ -24,12 +24,12 @@ from docs import make_chart, make_reference
 from tests.unit.llm.models import random_model
 from tests.unit.manual import PAGES, ROOT, blocks, commands
 
-# By the start of a command, or by a block's page and language. No test installs vLLM.
+# By the start of a command, or by a block's page and language.
 RUN_ELSEWHERE = {
     "make ": "unit/test_docs.py::test_the_make_targets_exist",
     "make demo": "unit/test_docs.py::test_make_demo",
     "pip install .": "test_install.py::test_an_installed_ptxgen_verifies_a_kernel",
-    "pip install '.[": "unit/test_docs.py::test_the_extras_exist_and_allow_the_pinned_versions",
+    "pip install '.[": "test_install.py::test_the_manuals_extras_can_be_installed",
     "vllm serve model.gguf": "gpu/test_vllm.py::test_smollm2",
     "vllm serve my-gptq-model --quantization ptxgen": "gpu/test_vllm.py::test_a_random_moe_checkpoint",
     "torchrun ": "unit/pytorch/test_pytorch.py::test_the_tensor_parallel_example",
