@@ -3,29 +3,27 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
-from itertools import islice, product
+from itertools import product
 
 from ptxgen.blocks.row_stream import ROWS, RowStream
 from ptxgen.errors import UnsupportedError, UsageError
-from ptxgen.formats import QuantizedFormat
 from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.matmul import short_cost
-from ptxgen.registry.matmul.config import GemmConfig, main_loop, workspaces
-from ptxgen.registry.matmul.cost import footprint, refined_key, sort_key
+from ptxgen.registry.matmul.config import GemmConfig, workspaces
+from ptxgen.registry.matmul.cost import refined_key, sort_key
 from ptxgen.registry.matmul.mainloops import simt
-from ptxgen.registry.matmul.mainloops.streaming import blocks
-from ptxgen.registry.matmul.mainloops.tiled import max_registers
 from ptxgen.registry.matmul.mainloops.wgmma import is_in_slabs
-from ptxgen.registry.matmul.mainloops.wgmma.producer import Roles
 from ptxgen.registry.matmul.operands.blocks import PLAIN_RULE, BlockWeights
 from ptxgen.registry.matmul.operands.codes import ScaledCodes
 from ptxgen.registry.matmul.operands.narrowed import K_TILE
 from ptxgen.registry.matmul.operands.packed import FRAGMENT_BYTES, LOW_TILE
 from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.registry.matmul.room import fits, is_quick, with_stages
 from ptxgen.registry.matmul.rows import RowLayout
 from ptxgen.registry.matmul.rules import first_broken, instruction_rules, is_valid
-from ptxgen.registry.matmul.scheduler import SMS_IN_CLUSTERS, resident_ctas
+from ptxgen.registry.matmul.scheduler import SMS_IN_CLUSTERS
 from ptxgen.registry.matmul.short_cost import is_small_m
+from ptxgen.registry.matmul.short_launches import for_small_m, past_small_m
 from ptxgen.targets import Target
 
 _TILED_LOOPS = ("wgmma", "mma", "sgemm")
@@ -33,28 +31,24 @@ _TILED_LOOPS = ("wgmma", "mma", "sgemm")
 _MAX_DEPTHS_AHEAD = 8
 """A longer ring of coded weights is slower."""
 _CLUSTERS = ((1, 1), (2, 1), (1, 2))
-_CLUSTER_SPLITS = (2, 3, 4, 5, 6, 8)
-_SHORTLIST = 12
-"""Past small M, the finer cost model sorts this many of the other's favourites again."""
 _PROVEN_FIRST = 6
 """`tcgen05` has run on no card. It comes after this many others, so it is no default, but `tune` tries it."""
 
 
 def ranked(p: Matmul, target: Target) -> list[GemmConfig]:
     """The valid configurations that are worth considering, the most promising first."""
-    tiled = _tiled(p, target, lambda c: _is_quick(p, c, target), _wide_shapes(p, target))
+    tiled = _tiled(p, target, lambda c: is_quick(p, c, target), _wide_shapes(p, target))
     if not is_small_m(p) and tiled[0].engine == "wgmma":
         splits = [c for shape in tiled for c in _cluster_splits(p, shape, target)]
         tiled = sorted([*tiled, *splits], key=lambda c: refined_key(p, c, target))
-        if short_cost.applies(p, target):
-            tiled[:0] = _by_short_cost(p, [*_shortlist(p, tiled), *_filling_shapes(p, target)], target)
-    proven = list(dict.fromkeys([*_for_small_m(p, target), *tiled]))
+        tiled = [*past_small_m(p, tiled, target), *tiled]
+    proven = list(dict.fromkeys([*for_small_m(p, target), *tiled]))
     return [*proven[:_PROVEN_FIRST], *_on_tensor_memory(p, target), *proven[_PROVEN_FIRST:]]
 
 
 def best(p: Matmul, target: Target) -> GemmConfig:
     """The first of `ranked`, found sooner."""
-    return (_for_small_m(p, target) or ranked(p, target))[0]
+    return (for_small_m(p, target) or ranked(p, target))[0]
 
 
 def fastest(p: Matmul, configs: Sequence[GemmConfig], target: Target) -> GemmConfig:
@@ -68,7 +62,7 @@ def pick(p: Matmul, target: Target) -> GemmConfig:
     """A variant's default. It has the workspaces, and so the launch arguments, of the first release's."""
     then = replace(p, fast_accumulation=True)
     first = _tiled(then, target, lambda c: _was_released(then, c, target), ())[0]
-    if _is_quick(p, first, target):
+    if is_quick(p, first, target):
         return first
     return next((c for c in ranked(p, target) if workspaces(c) == workspaces(first)), first)
 
@@ -92,110 +86,10 @@ def _tiled(
     raise UnsupportedError(f"no main loop takes this problem on {target}. {reasons}.")
 
 
-def fits(p: Matmul, c: GemmConfig, target: Target) -> bool:
-    if not is_valid(p, c, target):
-        return False
-    return main_loop(c) in ("streaming", "simt") or footprint(p, c, target) <= target.shared_bytes_each(
-        c.blocks
-    )
-
-
 def _was_released(p: Matmul, c: GemmConfig, target: Target) -> bool:
     """Then, `wgmma` needed everything to come by TMA, and zero points to come off in the decoding."""
     is_plain = not p.w.has_shifts and (p.x.bits == 16 or not p.w.has_zero_points)
     return c.engine != "wgmma" or (p.stages(c, target).takes_tma and is_plain and not is_in_slabs(p, c))
-
-
-def _is_quick(p: Matmul, c: GemmConfig, target: Target) -> bool:
-    """FP8 must have room to be promoted in wide slabs, and without ping-pong."""
-    if c.engine != "wgmma":
-        return True
-    is_cramped = not p.promotes_with(c) or c.accumulators > 128 or c.pingpong
-    if p.x.is_fp8 and not p.fast_accumulation and is_cramped:
-        return False
-    if is_in_slabs(p, c) and (c.cluster > 1 or not p.x.is_fp8):
-        return False  # Integer MMAs are promoted cheaply enough without slabs.
-    if isinstance(p.w, ScaledCodes) and p.w.scale_first and c.tile_m > 192 and c.tile_k > 64:
-        return False  # Scaled weights of a deeper k-tile do not fit in registers beside these accumulators.
-    return p.stages(c, target).x.takes_tma and not p.w.has_shifts
-
-
-def with_stages(p: Matmul, c: GemmConfig, target: Target, most: int = 8) -> GemmConfig:
-    return next((d for n in range(most, 2, -1) if fits(p, d := replace(c, stages=n), target)), c)
-
-
-def _for_small_m(p: Matmul, target: Target) -> list[GemmConfig]:
-    if not (is_small_m(p) and short_cost.applies(p, target)):
-        return []
-    return _by_short_cost(p, [*_small_m_shapes(p, target), *_filling_shapes(p, target)], target)
-
-
-def _shortlist(p: Matmul, configs: list[GemmConfig]) -> list[GemmConfig]:
-    """Plain weights outweigh x in a short launch, so a cluster should share them rather than x."""
-    useful = (c for c in configs if not p.w.is_direct or (c.cluster_n == 1 and c.scheduler != "dynamic"))
-    return list(islice(useful, _SHORTLIST))
-
-
-def _by_short_cost(p: Matmul, configs: Iterable[GemmConfig], target: Target) -> list[GemmConfig]:
-    fitting = (c for c in dict.fromkeys(configs) if fits(p, c, target))
-    return sorted(fitting, key=lambda c: short_cost.cycles(p, c, target))
-
-
-def _small_m_shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
-    """Few tiles cannot fill the SMs, so these are narrow, share an SM, and split k within a cluster."""
-    if p.m <= 16 and p.w.rescales:
-        yield blocks.config(p.m)
-    elif p.m <= 16 and not p.w.is_direct:
-        for k in (2048, 1024):
-            yield with_stages(p, GemmConfig("mma", 8 if p.m <= 8 else 16, ROWS, k, swap=True), target, 16)
-    m = next(rows for rows in (8, 16, 32, 48, 64) if p.m <= rows)
-    is_deep = p.w.rescales or m <= LOW_TILE or p.x.bits == 8
-    k = 1024 // p.x.bits if p.w.is_direct else K_TILE if is_deep else 128
-    for n, ctas in ((128, 1), (128, 2), (64, 2), (64, 3)):
-        plain = GemmConfig("wgmma", m, n, k, swap=True, blocks=ctas)
-        if not (is_valid(p, plain, target) and _is_quick(p, plain, target)):
-            continue
-        if isinstance(p.w, BlockWeights) and not _has_registers_for_blocks(p, p.w, plain, target):
-            continue
-        splits = [s for s in _CLUSTER_SPLITS if cdiv(p.w.n, n) * s <= resident_ctas(s, ctas)]
-        schedules = [plain, *(replace(plain, split_k=s, scheduler="in_cluster") for s in splits)]
-        schedules += [replace(plain, scheduler="stream_k")] * (ctas == 1)
-        for c in schedules:
-            yield from _block_rings(p, c, target) if p.w.rescales else [with_stages(p, c, target)]
-
-
-def _has_registers_for_blocks(p: Matmul, w: BlockWeights, c: GemmConfig, target: Target) -> bool:
-    """ptxas would spill, or serialise the MMAs. Groups of 16 weights have twice as many scales to hold."""
-    assert isinstance(w.format, QuantizedFormat)
-    threads = c.math_threads + Roles.of(p.stages(c, target), c).threads
-    return max_registers(c.blocks * threads) >= (96 if w.format.group > 16 and c.tile_m <= 32 else 128)
-
-
-def _block_rings(p: Matmul, c: GemmConfig, target: Target) -> list[GemmConfig]:
-    """The deepest ring that holds whole k-tiles of x, and the deepest short one that takes x in parts.
-
-    Decoding sets the pace, so depth itself does not pay. It keeps more than `blocks` CTAs from one SM.
-    """
-    rings = [d for n in range(12 if c.blocks > 1 else 4, 1, -1) if fits(p, d := replace(c, stages=n), target)]
-    whole = [d for d in rings if p.stages(d, target).x.parts == 1]
-    return [*whole[:1], *[d for d in rings if d.stages <= 4 and d not in whole][:1]]
-
-
-def _filling_shapes(p: Matmul, target: Target) -> Iterator[GemmConfig]:
-    """Without swap, a tile of plain weights has any width. These are the narrowest for the fewest waves."""
-    if not (p.w.is_direct and p.w.k_major and p.x.bits == 16 and p.m > 16):
-        return
-    for m, (splits, cluster) in product((64, 128), ((1, 1), (1, 2), (2, 1), (3, 1), (4, 1))):
-        if m * cluster >= 2 * max(p.m, 64):
-            continue
-        slots, each_column = resident_ctas(splits * cluster, 1), cdiv(p.m, m * cluster) * cluster * splits
-        waves = {n: cdiv(each_column * cdiv(p.w.n, n), slots) for n in range(32, 257, 16)}
-        n = min(waves, key=waves.__getitem__)
-        spills = splits == 3 and n > 160
-        if splits == 1 or (waves[n] == 1 and not spills):
-            c = GemmConfig("wgmma", m, n, 64, cluster_m=cluster)
-            c = replace(c, split_k=splits, scheduler="in_cluster") if splits > 1 else c
-            yield with_stages(p, c, target, 12 if n <= 64 else 8)
 
 
 def _wide_shapes(p: Matmul, target: Target) -> list[GemmConfig]:

@@ -68,7 +68,7 @@ _STREAMED_CODES = _StreamingFit(4000, 29, 0.21, 0.093)
 _MEMORY = 0.31
 """For a thousand bytes of weights, on the whole card."""
 _L2 = 0.016
-"""The same for every byte that leaves L2."""
+"""The same for a thousand bytes that leave L2."""
 _W_COPY = 0.011
 _X_COPY = 0.0048
 """For one byte that enters an SM."""
@@ -137,17 +137,17 @@ def _load(c: GemmConfig, tiles: int, k_tiles: int, slots: int) -> _Load:
     return _Load(ctas, whole + 1, whole * k_tiles + share, cdiv(k_tiles, share) + 1)
 
 
+def _fit_for(p: Matmul) -> _Fit:
+    if p.w.is_direct:
+        return _PLAIN
+    if p.w.rescales:
+        return _BLOCKS
+    return _CODES if p.m <= SMALL_M else _CODES_PAST_SMALL_M
+
+
 def _tiled(p: Matmul, c: GemmConfig, target: Target) -> float:
     w, in_cluster, k_tiles = p.w, c.scheduler == "in_cluster", cdiv(p.w.k, c.tile_k)
-    fit = (
-        _PLAIN
-        if w.is_direct
-        else _BLOCKS
-        if w.rescales
-        else _CODES
-        if p.m <= SMALL_M
-        else _CODES_PAST_SMALL_M
-    )
+    fit = _fit_for(p)
     tile_rows = cdiv(p.m, c.tile_m * c.cluster_m)
     tiles = tile_rows * cdiv(w.n, c.tile_n * c.cluster_n) * c.cluster
     slots = resident_ctas(c.split_k if in_cluster else c.cluster, c.blocks)

@@ -11,13 +11,13 @@ from ptxgen.blocks.tiles import CHUNK_BYTES
 from ptxgen.errors import UnsupportedError
 from ptxgen.registry.common.sizes import cdiv, round_up
 from ptxgen.registry.matmul.config import GemmConfig
-from ptxgen.registry.matmul.heuristics import fits, with_stages
 from ptxgen.registry.matmul.mainloops import simt
 from ptxgen.registry.matmul.mainloops.streaming import blocks
 from ptxgen.registry.matmul.mainloops.streaming.plan import MAX_INTEGER_ROWS, WARP_COLUMNS
 from ptxgen.registry.matmul.operands.blocks import BlockWeights
 from ptxgen.registry.matmul.operands.narrowed import K_TILE
 from ptxgen.registry.matmul.problem import Matmul
+from ptxgen.registry.matmul.room import fits, with_stages
 from ptxgen.registry.matmul.rules import is_valid
 from ptxgen.registry.matmul.scheduler import SMS_IN_CLUSTERS
 from ptxgen.targets import Target
