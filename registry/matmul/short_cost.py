@@ -26,7 +26,7 @@ _DEPTH = 256
 """The columns of weights for which `decode_cycles` is given."""
 
 
-class _Fit(NamedTuple):
+class _TiledFit(NamedTuple):
     """The constants that depend on the kind of weights."""
 
     start: float
@@ -58,10 +58,10 @@ class _StreamingFit(NamedTuple):
     """As `_MMA`, for a warp."""
 
 
-_PLAIN = _Fit(3300, 0.49, 1.2, 0, 0, 310, 6600, 13, 22)
-_BLOCKS = _Fit(5300, 0.035, 1.9, 0.59, 0.68, 270, 4200, 320, 1400)
-_CODES = _Fit(4500, 0.038, 1.9, 0.59, 0.96, 190, 4100, 89, 660)
-_CODES_PAST_SMALL_M = _Fit(3700, 0.074, 1.5, 0.092, 2.2, 6.4, 3200, 400, 300)
+_PLAIN = _TiledFit(3300, 0.49, 1.2, 0, 0, 310, 6600, 13, 22)
+_BLOCKS = _TiledFit(5300, 0.035, 1.9, 0.59, 0.68, 270, 4200, 320, 1400)
+_CODES = _TiledFit(4500, 0.038, 1.9, 0.59, 0.96, 190, 4100, 89, 660)
+_CODES_PAST_SMALL_M = _TiledFit(3700, 0.074, 1.5, 0.092, 2.2, 6.4, 3200, 400, 300)
 _STREAMED_BLOCKS = _StreamingFit(3100, 61, 0.11, 2.1)
 _STREAMED_CODES = _StreamingFit(4000, 29, 0.21, 0.093)
 
@@ -115,7 +115,7 @@ def cycles(p: Matmul, c: GemmConfig, target: Target) -> int:
     return round(_tiled(p, c, target) if c.engine == "wgmma" else _streamed(p, c, target))
 
 
-class _Load(NamedTuple):
+class _Waves(NamedTuple):
     ctas: int
     """In the first wave."""
     waves: int
@@ -125,19 +125,19 @@ class _Load(NamedTuple):
     """Of one tile."""
 
 
-def _load(c: GemmConfig, tiles: int, k_tiles: int, slots: int) -> _Load:
+def _load(c: GemmConfig, tiles: int, k_tiles: int, slots: int) -> _Waves:
     if c.scheduler != "stream_k":
         waves = cdiv(tiles * c.split_k, slots)
-        return _Load(min(tiles * c.split_k, slots), waves, waves * cdiv(k_tiles, c.split_k), c.split_k)
+        return _Waves(min(tiles * c.split_k, slots), waves, waves * cdiv(k_tiles, c.split_k), c.split_k)
     whole, left_over = divmod(tiles, slots)
     if not left_over:
-        return _Load(slots, whole + 1, whole * k_tiles, 1)
+        return _Waves(slots, whole + 1, whole * k_tiles, 1)
     share = max(cdiv(left_over * k_tiles, slots), min(MIN_STREAM_K_TILES, k_tiles))
     ctas = slots if whole else cdiv(left_over * k_tiles, share)
-    return _Load(ctas, whole + 1, whole * k_tiles + share, cdiv(k_tiles, share) + 1)
+    return _Waves(ctas, whole + 1, whole * k_tiles + share, cdiv(k_tiles, share) + 1)
 
 
-def _fit_for(p: Matmul) -> _Fit:
+def _fit_for(p: Matmul) -> _TiledFit:
     if p.w.is_direct:
         return _PLAIN
     if p.w.rescales:
@@ -179,7 +179,7 @@ def _tiled(p: Matmul, c: GemmConfig, target: Target) -> float:
     return outside + slowest(load.k_tiles * k_tile, memory / 1000, power=1.25)
 
 
-def _k_tile(p: Matmul, c: GemmConfig, target: Target, fit: _Fit) -> tuple[float, float]:
+def _k_tile(p: Matmul, c: GemmConfig, target: Target, fit: _TiledFit) -> tuple[float, float]:
     """What a CTA's k-tile takes of the SM's issue slots, and how long it takes with the SM to itself."""
     depth, decode, size = c.tile_k / _DEPTH, p.w.decode_cycles, _x_size(p)
     issuing = c.tile_n / 64 * depth * (fit.decoding * decode + _MMA * c.tile_m * size)
