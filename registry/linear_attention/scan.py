@@ -130,7 +130,10 @@ class ChunkScan:
             self.tiles |= {"q_read": declare("queries", p.k_dim), "k_write": declare("keys", p.k_dim)}
             self.tiles["k_read"] = self.tiles["k_write"]
         self.factors = b.shared("factors", f32, (records.stages, records.factor_count))
-        self.ring = Ring.declare(b, "ring", records.stages, consumers=self.consumers, producers=WARPGROUP)
+        self.freeing_lanes = 1 if b.target.sm >= 90 else 32
+        """Before sm_90, racecheck would report each refill if one lane freed a stage for its whole warp."""
+        arrivals = self.freeing_lanes * self.consumers
+        self.ring = Ring.declare(b, "ring", records.stages, consumers=arrivals, producers=WARPGROUP)
 
     def emit(self, products: type[WarpProducts | WarpgroupProducts]) -> None:
         b = self.b
@@ -241,7 +244,7 @@ class ChunkScan:
             products.see_stage()
             self._step(products, state, slot.stage)
             b.sync_warp()
-            slot.empty.arrive(where=b.lane == 0)
+            slot.empty.arrive(where=b.lane == 0 if self.freeing_lanes == 1 else None)
             slot.advance()
 
         b.comment("Store S^T.")
