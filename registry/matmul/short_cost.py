@@ -83,6 +83,8 @@ _K_TILE = 74
 _STREAMED_K_TILE = 170
 _X_RUN = 540
 """A streaming warp converts x in runs, and waits for each one's loads."""
+_EARLY_READS = 1000
+"""What the streaming loop saves by filling its ring with constant weights while the last launch runs."""
 _X_IN_PARTS = 330
 """The further barriers of a k-tile whose x has a ring of its own."""
 _PARTIALS = 44
@@ -209,7 +211,8 @@ def _streamed(p: Matmul, c: GemmConfig, target: Target) -> float:
         runs = windows * cdiv(rows * engine.runs(one_pass, window), window.warps)
     k_tile = warps * (fit.decoding * w.decode_cycles + fit.mma * c.tile_m * _x_size(p)) + _STREAMED_K_TILE
     body = slowest(tiles * k_tiles * k_tile, _MEMORY * w.n * w.row_bytes / 1000, power=1.25)
-    return fit.start + fit.staging * staged / 1000 + _X_RUN * runs + body
+    start = fit.start - _EARLY_READS * p.constant_weights
+    return start + fit.staging * staged / 1000 + _X_RUN * runs + body
 
 
 def _x_size(p: Matmul) -> float:
