@@ -1,5 +1,8 @@
 """The GGUF k-quants, Q2_K to Q6_K: super-blocks of 256 weights, whose groups have quantised scales."""
 
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple
+
 import numpy as np
 
 from ptxgen.blocks.vectors import widen
@@ -21,6 +24,27 @@ from ptxgen.ptx import Pointer, Value, permute_bytes, select
 _HEADER = [("d", "<f2"), ("dmin", "<f2"), ("scales", "u1", 12)]
 
 
+class Codes(NamedTuple):
+    """A group's codes in column order, one in each byte of `words`, where they take `bits` from `shift`."""
+
+    words: list[Value]
+    shift: int = 0
+    bits: int = 8
+
+    @property
+    def mask(self) -> int:
+        return (1 << self.bits) - 1 << self.shift
+
+
+class Levels(NamedTuple):
+    """The two levels of a part's factors, before they are multiplied out."""
+
+    d: Value
+    dmin: Value
+    integers: Value
+    """Four bytes: the scales of the part's two groups, and then their minima."""
+
+
 class Q4_K(QuantizedFormat):
     """Eight groups of 32 weights, each with a 6-bit scale and a 6-bit minimum.
 
@@ -33,6 +57,8 @@ class Q4_K(QuantizedFormat):
     layout = np.dtype([*_HEADER, ("qs", "u1", 128)])
     block = 256
     top_code = 15
+    has_levels: ClassVar[bool] = True
+    """Whether its blocks have the header that `read_levels` reads."""
 
     def decode_blocks(self, blocks: Array) -> Array:
         scales, minima = self.factors(blocks)
@@ -60,16 +86,27 @@ class Q4_K(QuantizedFormat):
         return {"qs": join_bits(codes, 4, run=32)}
 
     def read_groups(self, block: Pointer, part: Value) -> list[Group]:
+        groups, read = [], self.read_codes(block, part)
+        for i, (scale, offset) in enumerate(self.read_factors(block, part)):
+            column, codes = 64 * part + 32 * i, read(i)
+            # The codes stay where they are in their bytes, and the scale makes up for it.
+            words = (
+                codes.words if codes.bits == 8 else [word & every_byte(codes.mask) for word in codes.words]
+            )
+            groups.append(Group(column, words, scale * 2.0**-codes.shift if codes.shift else scale, offset))
+        return groups
+
+    def read_codes(self, block: Pointer, part: Value) -> Callable[[int], Codes]:
+        """Load a part's codes. The result unpacks those of its first or second group."""
         qs = fetch_words(self.field(block, "qs") + 32 * part, 8)
-        (low_scale, low_offset), (high_scale, high_offset) = self.read_factors(block, part)
-        return [
-            Group(64 * part, bits_at(qs, 0, 4), low_scale, low_offset),
-            # The high nibbles stay where they are, and their scale makes up for it.
-            Group(64 * part + 32, bits_at(qs, 4, 4, to=4), high_scale * (1 / 16), high_offset),
-        ]
+        return lambda group: Codes(qs, 4 * group, 4)
 
     def read_factors(self, block: Pointer, part: Value) -> list[tuple[Value, Value]]:
         """The scale and the offset of the part's two groups."""
+        d, dmin, packed = self.read_levels(block, part)
+        return [(d * byte_of(packed, i).to(f32), -dmin * byte_of(packed, i + 2).to(f32)) for i in range(2)]
+
+    def read_levels(self, block: Pointer, part: Value) -> Levels:
         halves, scales, minima, nibbles = fetch_words(block, 4)
         d, dmin = widen(halves, f16)
         is_first = part < 2
@@ -78,7 +115,7 @@ class Q4_K(QuantizedFormat):
         four_bits = permute_bytes(nibbles, nibbles >> 4, pair)
         packed = six_bits & select(is_first, every_byte(0x3F), every_byte(0x30))
         packed |= four_bits & select(is_first, 0, every_byte(0x0F))
-        return [(d * byte_of(packed, i).to(f32), -dmin * byte_of(packed, i + 2).to(f32)) for i in range(2)]
+        return Levels(d, dmin, packed)
 
 
 class Q5_K(Q4_K):
@@ -94,13 +131,10 @@ class Q5_K(Q4_K):
     def code_fields(self, codes: Array) -> dict[str, Array]:
         return {**super().code_fields(codes), "qh": join_bits(codes >> 4, 1, run=32)}
 
-    def read_groups(self, block: Pointer, part: Value) -> list[Group]:
+    def read_codes(self, block: Pointer, part: Value) -> Callable[[int], Codes]:
         qs = fetch_words(self.field(block, "qs") + 32 * part, 8)
         qh = [word >> 2 * part for word in fetch_words(self.field(block, "qh"), 8)]
-        return [
-            Group(64 * part + 32 * i, merged(bits_at(qs, 4 * i, 4), bits_at(qh, i, 1, to=4)), scale, offset)
-            for i, (scale, offset) in enumerate(self.read_factors(block, part))
-        ]
+        return lambda group: Codes(merged(bits_at(qs, 4 * group, 4), bits_at(qh, group, 1, to=4)))
 
 
 class KQuantGroup16(QuantizedFormat):

@@ -7,9 +7,10 @@ The constants were fitted to timings of `ops.linear` on an H200. Times are in cy
 from dataclasses import replace
 from typing import NamedTuple
 
-from ptxgen.registry.common.sizes import cdiv, round_up
+from ptxgen.registry.common.sizes import cdiv
 from ptxgen.registry.matmul.config import GemmConfig
 from ptxgen.registry.matmul.cost import slowest
+from ptxgen.registry.matmul.mainloops.streaming import cost as streaming_cost
 from ptxgen.registry.matmul.mainloops.streaming.frame import PANEL_TILES
 from ptxgen.registry.matmul.mainloops.streaming.plan import choose_engine, make_plan
 from ptxgen.registry.matmul.operands.codes import ScaledCodes
@@ -62,7 +63,6 @@ _PLAIN = _TiledFit(3300, 0.49, 1.2, 0, 0, 310, 6600, 13, 22)
 _BLOCKS = _TiledFit(5300, 0.035, 1.9, 0.59, 0.68, 270, 4200, 320, 1400)
 _CODES = _TiledFit(4500, 0.038, 1.9, 0.59, 0.96, 190, 4100, 89, 660)
 _CODES_PAST_SMALL_M = _TiledFit(3700, 0.074, 1.5, 0.092, 2.2, 6.4, 3200, 400, 300)
-_STREAMED_BLOCKS = _StreamingFit(3100, 61, 0.11, 2.1)
 _STREAMED_CODES = _StreamingFit(4000, 29, 0.21, 0.093)
 
 _MEMORY = 0.31
@@ -81,8 +81,6 @@ _LONE_MMA = 1.6
 """For each byte of the MMAs' width, in `_DEPTH` columns of one warpgroup's weights."""
 _K_TILE = 74
 _STREAMED_K_TILE = 170
-_X_RUN = 540
-"""A streaming warp converts x in runs, and waits for each one's loads."""
 _EARLY_READS = 1000
 """What the streaming loop saves by filling its ring with constant weights while the last launch runs."""
 _X_IN_PARTS = 330
@@ -196,23 +194,16 @@ def _zero_filled(p: Matmul, c: GemmConfig) -> float:
 
 
 def _streamed(p: Matmul, c: GemmConfig, target: Target) -> float:
-    w, fit = p.w, _STREAMED_BLOCKS if p.w.rescales else _STREAMED_CODES
-    tiles, k_tiles, warps = cdiv(cdiv(w.n, c.tile_n), _SMS), cdiv(w.k, c.tile_k), c.tile_k // _DEPTH
-    staged, runs = c.tile_m * w.k * cdiv(tiles, PANEL_TILES), 0
+    w, early = p.w, _EARLY_READS * p.constant_weights
     if w.rescales:
         one_pass = replace(p, m=c.tile_m)
         engine = choose_engine(one_pass, target)
-        plan = make_plan(one_pass, c, engine, target)
-        window, rows = plan.window, c.tile_m // (1 + plan.paired)
-        tiles = cdiv(cdiv(w.n, c.tile_n), SMS_IN_CLUSTERS[window.splits] // window.splits)
-        k_tiles, warps = cdiv(plan.k_tiles[0].count, window.splits), round_up(window.warps, 4)
-        windows = window.count * cdiv(tiles, PANEL_TILES) if window.loops else 1
-        staged = windows * rows * window.columns
-        runs = windows * cdiv(rows * engine.runs(one_pass, window), window.warps)
+        return streaming_cost.cycles(one_pass, engine, make_plan(one_pass, c, engine, target)) - early
+    tiles, k_tiles, warps = cdiv(cdiv(w.n, c.tile_n), _SMS), cdiv(w.k, c.tile_k), c.tile_k // _DEPTH
+    staged, fit = c.tile_m * w.k * cdiv(tiles, PANEL_TILES), _STREAMED_CODES
     k_tile = warps * (fit.decoding * w.decode_cycles + fit.mma * c.tile_m * _x_size(p)) + _STREAMED_K_TILE
     body = slowest(tiles * k_tiles * k_tile, _MEMORY * w.n * w.row_bytes / 1000, power=1.25)
-    start = fit.start - _EARLY_READS * p.constant_weights
-    return start + fit.staging * staged / 1000 + _X_RUN * runs + body
+    return fit.start - early + fit.staging * staged / 1000 + body
 
 
 def _x_size(p: Matmul) -> float:

@@ -79,7 +79,7 @@ class MultipliedOut(Q4_K):
     """Q4_K with each group's scale and offset multiplied out, in f32: f16 is too coarse for outliers."""
 
     layout = np.dtype([("factors", "<f4", (8, 2)), ("qs", "u1", 128)])
-    has_wide_scales = False
+    has_wide_scales = has_levels = False
 
     def decode_blocks(self, blocks: Array) -> Array:
         weights: Array = scaled(self.codes(blocks), blocks["factors"][..., 0]) + blocks["factors"][..., 1:]

@@ -75,6 +75,33 @@ def test_small_activations_beside_an_outlier_that_meets_zeros(rows, device):
     assert (np.abs(ops.linear(x, w, format="q8_0", device=device) - x @ weights.T) <= slack).all()
 
 
+@pytest.mark.parametrize("format", ["q4_k", "q5_k"])
+@pytest.mark.parametrize("target", ["sm_75", "sm_90"])
+def test_outliers_meet_weights_whose_minimum_cancels(format, target, device):
+    """With d = dmin and scale = minimum, a code of 1 is a weight of exactly zero."""
+    rng, stored = np.random.default_rng(0), FORMATS[format]
+    codes = rng.integers(0, stored.top_code + 1, (32, 8, 32), np.uint8)
+    codes[:, :, 5] = 1
+    blocks = np.zeros(32, stored.layout)
+    blocks["d"], blocks["dmin"], blocks["scales"] = 0.013, 0.013, 0xFF
+    for name, values in stored.code_fields(codes).items():
+        blocks[name] = values.reshape(len(blocks), -1)
+    w, x = blocks.view(np.uint8).reshape(16, -1), rng.standard_normal((5, 512), np.float32)
+    x[:, 5::32] = 1000 * rng.standard_normal((5, 16))
+    weights = stored.decode(w).astype(float)
+    assert not weights[:, 5::32].any()
+    kernel = ptxgen.build("QuantizedGemv", k=512, n=16, m=5, format=format, target=target)
+    assert compare(kernel(x=x, w=w, device=device), x @ weights.T, F16_LIMIT)
+
+
+@pytest.mark.parametrize("value", [1e30, 1e-30])
+def test_a_groups_sum_of_x_does_not_overflow(value, device):
+    w = FORMATS["q4_k"].encode(np.full((16, 256), -3.0))
+    x = np.full((4, 256), value, np.float32)
+    y = ptxgen.build("QuantizedGemv", k=256, n=16, m=4)(x=x, w=w, device=device)
+    np.testing.assert_allclose(y, x.astype(float) @ FORMATS["q4_k"].decode(w).T, rtol=F16_LIMIT)
+
+
 def test_an_unknown_arithmetic_is_refused():
     with pytest.raises(ptxgen.UsageError, match="arithmetic"):
         ops.linear(np.ones((20, 8), np.float32), np.ones((8, 8), np.float32), arithmetic="int3", device="sim")

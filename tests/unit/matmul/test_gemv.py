@@ -89,6 +89,16 @@ def test_the_schedule_for_large_weights(format, m, k, multiprocessors, device, m
     assert_correct(kernel, on, checks=())
 
 
+@pytest.mark.parametrize(
+    "format, m, k, cluster", [("q4_k", 8, 14336, 4), ("q5_k", 13, 3840, 2), ("q6_k", 3, 2304, 2)]
+)
+def test_a_cluster_splits_k_for_several_rows(format, m, k, cluster, device):
+    """With few SMs, each cluster has several rounds of tiles."""
+    kernel = gemv(format=format, k=k, n=70, m=m, epilogue="swiglu", target="sm_90")
+    assert kernel.manifest["launches"][0]["cluster"][0] == cluster
+    assert_correct(kernel, Simulator(4) if device == "sim" else device, checks=())
+
+
 @pytest.mark.parametrize("target", TRANSPORTS)
 def test_x_in_several_windows_and_tiles_in_several_panels(target, device):
     on = Simulator(1) if device == "sim" else device
@@ -96,6 +106,7 @@ def test_x_in_several_windows_and_tiles_in_several_panels(target, device):
     assert_correct(kernel, on, checks=())
     kernel = gemv(k=9216, n=150, m=16, norm=True, epilogue="bias", format="q4_0", target=target)
     assert_correct(kernel, on, checks=())
+    assert_correct(gemv(k=9216, n=20, m=16, norm=True, format="q4_k", target=target), on, checks=())
 
 
 @pytest.mark.parametrize("dtype", ["f16", "bf16"])

@@ -259,6 +259,7 @@ class _BlockConsumers:
         if self.with_codebooks:
             wait_for_copies(b)
         self.cta.consumers.sync()
+        engine.finish_window()
 
     def _own_runs(self, total: int) -> Iterable[Value]:
         b, warp, warps, partner = self.b, self.engine.warp, self.window.warps, self.engine.partner

@@ -149,6 +149,12 @@ class Engine(ABC):
     keeps_x_whole: ClassVar[bool] = False
     """Whether it would rather have an SM to itself than take x in windows."""
 
+    decoding: ClassVar[float] = 1
+    """For the cost model: how long its decoding takes, as a share of the usual."""
+
+    spreads: ClassVar[bool] = True
+    """Whether the four lanes of a row may take different super-blocks."""
+
     quarter_stride: ClassVar[int] = 1
     """How far apart the four lanes of a row are. The matrix instructions have them side by side."""
 
@@ -185,6 +191,9 @@ class Engine(ABC):
     @abstractmethod
     def store(self, token: Index, segments: Sequence[Segment]) -> None:
         """Convert and keep one run of a row of x. The whole warp takes part."""
+
+    def finish_window(self) -> None:  # noqa: B027
+        """Emit whatever the engine needs once all of a window of x is in shared memory."""
 
     @abstractmethod
     def accumulate(self, acc: list[Var], stage: FullStage) -> None:

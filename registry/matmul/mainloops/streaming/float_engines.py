@@ -96,14 +96,18 @@ class DirectEngine(Engine):
 
     def multiply_vector(self, acc: list[Var], rows: list[list[Value]], column: Value, first: Index) -> None:
         """A lane's own columns stand in for those that the MMA assigns it, in the weights and in x alike."""
-        own, before = vector_of(column, self.b.value(first))
-        each = self.atom.b_registers
         for index, token in enumerate(self.first_tokens):
-            source = self.x[self.token(token + self.row), own * _VECTOR_BYTES]
-            x = load_words(source + before * _VECTOR_BYTES, 8)
-            for i in range(0, len(x), each):
-                weights = [row[j] for j in range(i, i + each) for row in rows]
-                self.atom.accumulate(acc[4 * index : 4 * index + 4], weights, x[i : i + each])
+            self.multiply(acc[4 * index : 4 * index + 4], rows, self.read_vector(token, column, first))
+
+    def read_vector(self, first_token: int, column: Value, first: Index) -> list[Value]:
+        own, before = vector_of(column, self.b.value(first))
+        source = self.x[self.token(first_token + self.row), own * _VECTOR_BYTES]
+        return load_words(source + before * _VECTOR_BYTES, 8)
+
+    def multiply(self, acc: list[Var], rows: list[list[Value]], x: list[Value]) -> None:
+        each = self.atom.b_registers
+        for i in range(0, len(x), each):
+            self.atom.accumulate(acc, [row[j] for j in range(i, i + each) for row in rows], x[i : i + each])
 
     def token(self, wanted: Value) -> Value:
         """Columns of the MMA beyond m repeat the last row of x, and are dropped at the end."""
@@ -152,7 +156,12 @@ class HalfEngine(DirectEngine):
                 for i in range(0, len(decoded[0]), 8):
                     column = each.column + pair[0].column + 2 * i
                     self.multiply_vector(next(rotation), [row[i : i + 8] for row in decoded], column, first)
-        x_scales = self.shared["x_scales"][(parts[0].column + first) // self.run_columns]
         for i, (accumulator, *chained) in enumerate(zip(acc, *chains, strict=True)):
-            x_scale = x_scales[self.token(self.atom.sum_place(self.b.lane, i)[1])].load()
+            x_scale = self.x_scale(stage, i)
             accumulator.set(scalings[i // 2 % 2].unscale(tree_reduce(chained), x_scale, accumulator))
+
+    def x_scale(self, stage: FullStage, accumulator: int) -> Value:
+        run = (stage.parts[0].column + stage.first) // self.run_columns
+        return self.shared["x_scales"][
+            run, self.token(self.atom.sum_place(self.b.lane, accumulator)[1])
+        ].load()

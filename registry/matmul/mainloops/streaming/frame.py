@@ -77,8 +77,8 @@ class StreamPlan:
     stages_in_flight: int
     prefetch_bytes: int
     resident_ctas: int = 1
-    """Two for small weights, so that the next launch loads nearly all of its own while this one runs. For
-    others one, with a ring so deep that it goes on filling until x has come."""
+    """Two for one row on small weights, so that the next launch loads nearly all of its own while this one
+    runs. For others one, with a ring so deep that it goes on filling until x has come."""
     paired: bool = False
     """Whether the CTAs come in clusters of two, which share the conversion of x."""
     hoists: bool = True
@@ -271,7 +271,7 @@ class StreamingCta:
         with b.when(self.warp >= warps, "consumers"):
             b.comment("Producers: stream the weights")
             if not self.p.constant_weights:
-                if b.target.sm >= 90 and not self._found and plan.prefetch_bytes:
+                if b.target.sm >= 90 and not self._found:
                     self._prefetch()
                 b.wait_for_previous_kernel()
             self._produce()

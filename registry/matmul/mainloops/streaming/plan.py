@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 from ptxgen.blocks.row_stream import ROWS, RowStream
 from ptxgen.dtypes import bf16
@@ -9,12 +11,12 @@ from ptxgen.errors import UnsupportedError
 from ptxgen.formats import QuantizedFormat
 from ptxgen.registry.common.sizes import cdiv, next_power_of_two
 from ptxgen.registry.matmul.config import GemmConfig
-from ptxgen.registry.matmul.mainloops.streaming import integer_engines
+from ptxgen.registry.matmul.mainloops.streaming import cost, integer_engines
 from ptxgen.registry.matmul.mainloops.streaming.engine import SEGMENT_COLUMNS, BlockKTiles, Engine, formats
 from ptxgen.registry.matmul.mainloops.streaming.float_engines import DirectEngine, FloatEngine, HalfEngine
 from ptxgen.registry.matmul.mainloops.streaming.frame import PANEL_TILES, KTiles, StreamPlan, Window
+from ptxgen.registry.matmul.mainloops.streaming.levels_engine import LevelsEngine
 from ptxgen.registry.matmul.problem import GemvOptions, Matmul
-from ptxgen.registry.matmul.scheduler import SMS_IN_CLUSTERS
 from ptxgen.targets import Target
 
 WARP_COLUMNS = 256
@@ -33,6 +35,15 @@ _PACKED_STAGES_IN_FLIGHT = 3
 _PREFETCH_BYTES = 32_000
 """What a CTA brings into L2 while it waits for earlier kernels. With more, x would queue behind them."""
 _MIN_SPLIT_K = 1536
+_MIN_SPLIT_K_OF_ROWS = 1024
+"""The same where the split also spares the conversion of several rows."""
+
+
+class Share(NamedTuple):
+    """How k is shared out: among a CTA's warps, and among the CTAs of a cluster."""
+
+    warps: int
+    splits: int
 
 
 def packed_plan(p: Matmul, c: GemmConfig, k_tiles: KTiles) -> StreamPlan:
@@ -51,7 +62,7 @@ def choose_engine(p: Matmul, target: Target) -> type[Engine]:
         return integer_engines.Dp4aEngine if arithmetic == "dp4a" else FloatEngine
     if all(isinstance(format, QuantizedFormat) for format in formats(p)):
         if p.m > MAX_INTEGER_ROWS or arithmetic == "f16":
-            return HalfEngine
+            return LevelsEngine if all(map(LevelsEngine.takes, formats(p))) else HalfEngine
         return integer_engines.Int16MmaEngine if target.sm >= 80 else integer_engines.Int16Dp4aEngine
     as_given = dtype.bits == 16 and all(format.storage == dtype for format in formats(p)) and not p.x.norm
     has_mma = dtype != bf16 or target.sm >= 80
@@ -60,8 +71,21 @@ def choose_engine(p: Matmul, target: Target) -> type[Engine]:
 
 def find_plan(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) -> StreamPlan | None:
     """`p` has the rows of one pass. The configuration's warps and stages are the most that may be used."""
-    plans = (plan for least in (3, 2) for plan in _candidates(p, c, engine, target) if plan.stages >= least)
-    return next(plans, None)
+
+    def best(shares: Sequence[Share], min_stages: Sequence[int] = (3, 2)) -> StreamPlan | None:
+        candidates = partial(_candidates, p, c, engine, target, shares)
+        plans = (plan for least in min_stages for plan in candidates() if plan.stages >= least)
+        return next(plans, None)
+
+    whole = _whole_k(p, c)
+    if not _may_split(p, c, target):
+        return best(whole)
+    if p.m <= MAX_INTEGER_ROWS or not issubclass(engine, HalfEngine):
+        return best([*_filling_split(p), *whole])
+    # Every CTA converts its window of all the rows, so with a long k a split also pays where no SM is idle.
+    splits = [_split(p, n, warps) for n in _allowed_splits(p, _MIN_SPLIT_K_OF_ROWS) for warps in (8, 10)]
+    plans = filter(None, [best(whole), *(best([share], min_stages=[3]) for share in dict.fromkeys(splits))])
+    return min(plans, key=lambda plan: cost.cycles(p, engine, plan), default=None)
 
 
 def make_plan(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) -> StreamPlan:
@@ -74,20 +98,19 @@ def make_plan(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) ->
     )
 
 
-def _candidates(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) -> Iterator[StreamPlan]:
-    """The better ones first: more warps, then two CTAs on an SM, then more of x at once."""
-    k, spread, asked = p.w.k, p.gemv.spread, c.tile_k // WARP_COLUMNS
+def _candidates(
+    p: Matmul, c: GemmConfig, engine: type[Engine], target: Target, shares: Sequence[Share]
+) -> Iterator[StreamPlan]:
+    """The better ones first: in the order of `shares`, then two CTAs on an SM, then more of x at once."""
+    k, spread = p.w.k, p.gemv.spread and engine.spreads
     as_read = [format.for_rows_of(k) for format in formats(p)]
-    enough = cdiv(k, min(BlockKTiles.of(format, k, 1, spread).columns for format in as_read))
-    max_warps, max_stages = min(asked, enough), min(c.stages, RowStream.kind(target).max_stages)
-    whole = [asked] if p.gemv.exact_warps else [max_warps, *(n for n in (4, 2, 1) if n < max_warps)]
-    choices = [*_split_k(p, c, enough, target), *((warps, _summed_ctas(p)) for warps in whole)]
-    for warps, splits in choices:
+    max_stages = min(c.stages, RowStream.kind(target).max_stages)
+    for warps, splits in shares:
         k_tiles = [BlockKTiles.of(format, k, warps, spread) for format in as_read]
         stage_bytes = c.tile_n * max(each.pitch for each in k_tiles)
         step = math.lcm(SEGMENT_COLUMNS, *(each.columns for each in k_tiles))
         for ctas in _resident_ctas(p, c, warps, target):
-            for window in _windows(p, step, warps, ctas, splits):
+            for window in _windows(p, step, warps, splits):
                 if ctas == 2 and window.loops and engine.keeps_x_whole:
                     break
                 arrays = engine.all_arrays(p, window).values()
@@ -99,10 +122,10 @@ def _candidates(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) 
                     window=window,
                     stages=min(room // stage_bytes, max_stages),
                     stages_in_flight=_stages_in_flight(p, engine, target, stage_bytes * cdiv(c.blocks, 2)),
-                    prefetch_bytes=_PREFETCH_BYTES // 2 * (p.m <= 2) if _is_small(p) else _PREFETCH_BYTES,
+                    prefetch_bytes=_PREFETCH_BYTES // (2 if _is_brief(p) else 1),
                     resident_ctas=ctas,
-                    paired=engine is HalfEngine and window.count == 1 and _suits_pairs(p, target),
-                    hoists=_has_registers_to_hoist(p, k_tiles, window, ctas),
+                    paired=issubclass(engine, HalfEngine) and window.count == 1 and _suits_pairs(p, target),
+                    hoists=_has_registers_to_hoist(p, k_tiles, window),
                 )
 
 
@@ -117,52 +140,64 @@ def _resident_ctas(p: Matmul, c: GemmConfig, warps: int, target: Target) -> tupl
     return (2, 1) if warps <= 8 and _suits_two_ctas(p, target) else (1,)
 
 
-def _split_k(p: Matmul, c: GemmConfig, units: int, target: Target) -> list[tuple[int, int]]:
-    """The warps and the splits, if a cluster should share out k. k is `units` times one warp's columns.
+def _units(p: Matmul) -> int:
+    """k in multiples of one warp's columns of a stage."""
+    k = p.w.k
+    return cdiv(k, min(BlockKTiles.of(format.for_rows_of(k), k, 1, False).columns for format in formats(p)))
 
-    That pays where whole tiles leave many SMs idle.
-    """
-    if target.sm != 90 or p.more or p.x.norm or p.gemv != GemvOptions(p.gemv.arithmetic) or c.tile_n != ROWS:
-        return []
-    if p.rows.kind == "summed" or c.blocks > 1:
-        return []
-    tiles = cdiv(p.w.n, ROWS) * _matrices(p)
-    allowed = [1, *(s for s in (2, 4) if p.w.k >= _MIN_SPLIT_K * s)]
-    rounds = {s: cdiv(tiles, SMS_IN_CLUSTERS[s] // s) / s for s in allowed}
+
+def _whole_k(p: Matmul, c: GemmConfig) -> list[Share]:
+    asked = c.tile_k // WARP_COLUMNS
+    most = min(asked, _units(p))
+    counts = [asked] if p.gemv.exact_warps else [most, *(n for n in (4, 2, 1) if n < most)]
+    return [Share(warps, _summed_ctas(p)) for warps in counts]
+
+
+def _may_split(p: Matmul, c: GemmConfig, target: Target) -> bool:
+    is_plain = not (p.more or p.x.norm) and p.gemv == GemvOptions(p.gemv.arithmetic) and c.tile_n == ROWS
+    return target.sm == 90 and is_plain and p.rows.kind != "summed" and c.blocks == 1
+
+
+def _allowed_splits(p: Matmul, min_k: int) -> list[int]:
+    return [splits for splits in (2, 4) if p.w.k >= min_k * splits]
+
+
+def _split(p: Matmul, splits: int, max_warps: int) -> Share:
+    own = cdiv(_units(p), splits)
+    return Share(cdiv(own, cdiv(own, max_warps)), splits)
+
+
+def _filling_split(p: Matmul) -> list[Share]:
+    """A cluster shares out k where whole tiles would leave many SMs idle."""
+    rounds = {splits: cost.own_tiles(p, splits) / splits for splits in (1, *_allowed_splits(p, _MIN_SPLIT_K))}
     splits = min(rounds, key=rounds.__getitem__)
-    if rounds[splits] > 0.8 * rounds[1]:
-        return []
-    own = cdiv(units, splits)
-    return [(cdiv(own, cdiv(own, 10 if splits == 4 else 8)), splits)]
+    return [] if rounds[splits] > 0.8 * rounds[1] else [_split(p, splits, 10 if splits == 4 else 8)]
 
 
-def _has_registers_to_hoist(p: Matmul, k_tiles: Sequence[BlockKTiles], window: Window, ctas: int) -> bool:
+def _has_registers_to_hoist(p: Matmul, k_tiles: Sequence[BlockKTiles], window: Window) -> bool:
     """Each format has addresses of its own, and a partial last k-tile adds more."""
     count = len({each.format.name for each in k_tiles})
     if window.warps > 8 or (len(k_tiles) > 1 and window.count > 1):
         return False
-    if ctas == 2 and p.m > 1:
-        return count == 1 and p.w.k % k_tiles[0].columns == 0
     return count == 1 or p.m <= 8
 
 
 def _is_small(p: Matmul) -> bool:
-    return sum(w.n * w.row_bytes for w, _ in p.projections) * _matrices(p) <= SMALL_WEIGHTS
+    return cost.weight_bytes(p) <= SMALL_WEIGHTS
 
 
-def _matrices(p: Matmul) -> int:
-    """How many one CTA may go through."""
-    return p.rows.max_tile_rows(p.m, p.m) if p.rows.kind == "chosen" else 1
+def _is_brief(p: Matmul) -> bool:
+    """Small weights with so few rows that x is soon staged."""
+    return _is_small(p) and p.m <= MAX_INTEGER_ROWS
 
 
 def _suits_two_ctas(p: Matmul, target: Target) -> bool:
-    """Two CTAs have 96 registers a thread: too few for several rows with a norm or an integer engine."""
-    is_f16 = p.m > MAX_INTEGER_ROWS and p.gemv.arithmetic in ("fastest", "f16")
-    return (p.m == 1 or (is_f16 and not p.x.norm)) and _is_small(p) and target.sm in (90, 100)
+    """Two CTAs have 96 registers a thread, and with several rows one CTA is faster."""
+    return p.m == 1 and _is_small(p) and target.sm in (90, 100)
 
 
 def _suits_pairs(p: Matmul, target: Target) -> bool:
-    return target.sm == 90 and not _is_small(p) and p.m % 2 == 0 and not p.x.norm
+    return target.sm == 90 and not _is_brief(p) and p.m % 2 == 0 and not p.x.norm
 
 
 def _stages_in_flight(p: Matmul, engine: type[Engine], target: Target, stage_bytes: int) -> int:
@@ -172,7 +207,7 @@ def _stages_in_flight(p: Matmul, engine: type[Engine], target: Target, stage_byt
     return max(2, stages - 1 if bound_by_arithmetic else stages)
 
 
-def _windows(p: Matmul, step: int, warps: int, ctas: int, splits: int) -> Iterator[Window]:
+def _windows(p: Matmul, step: int, warps: int, splits: int) -> Iterator[Window]:
     """Ways to take x in equal parts of whole k-tiles, the largest first, and for each the longest round."""
     steps = cdiv(p.w.k, step)
     if p.rows.kind == "summed":
@@ -181,11 +216,19 @@ def _windows(p: Matmul, step: int, warps: int, ctas: int, splits: int) -> Iterat
     if splits > 1:
         size = cdiv(steps, splits)
         if cdiv(steps, size) == splits:
-            yield from (Window(size * step, splits, warps, tiles, splits) for tiles in (8, 4)[p.m > 8 :])
+            yield from (Window(size * step, splits, warps, n, splits) for n in _split_rounds(p, splits))
         return
-    # A long round takes registers that two CTAs, or three formats beside a norm and many rows, cannot spare.
-    is_cramped = ctas > 1 or (p.m > 12 and bool(p.x.norm) and len(set(formats(p))) > 2)
+    # A long round takes registers that three formats beside a norm and many rows cannot spare.
+    is_cramped = p.m > 12 and bool(p.x.norm) and len(set(formats(p))) > 2
     counts = {"any": range(1, steps + 1), "whole": [1], "chunks": [steps]}[p.gemv.x_in_shared]
     for size in sorted({cdiv(steps, count) for count in counts}, reverse=True):
         for round_tiles in {1: [8], 2: [4]}.get(p.m, [2] if is_cramped else [4, 2]):
             yield Window(size * step, cdiv(steps, size), warps, round_tiles)
+
+
+def _split_rounds(p: Matmul, splits: int) -> list[int]:
+    """An exchange takes longer the more rows it has, so then the rounds are as few and as short as can be."""
+    if p.m <= MAX_INTEGER_ROWS:
+        return [8, 4]
+    own = cost.own_tiles(p, splits)
+    return [cdiv(own, cdiv(own, most)) for most in (10, 5, 3)[p.m > 8 :]]
