@@ -39,7 +39,7 @@ _MIN_SPLIT_K_OF_ROWS = 1024
 """The same where the split also spares the conversion of several rows."""
 
 
-class Share(NamedTuple):
+class KSplit(NamedTuple):
     """How k is shared out: among a CTA's warps, and among the CTAs of a cluster."""
 
     warps: int
@@ -72,8 +72,8 @@ def choose_engine(p: Matmul, target: Target) -> type[Engine]:
 def find_plan(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) -> StreamPlan | None:
     """`p` has the rows of one pass. The configuration's warps and stages are the most that may be used."""
 
-    def best(shares: Sequence[Share], min_stages: Sequence[int] = (3, 2)) -> StreamPlan | None:
-        candidates = partial(_candidates, p, c, engine, target, shares)
+    def best(k_splits: Sequence[KSplit], min_stages: Sequence[int] = (3, 2)) -> StreamPlan | None:
+        candidates = partial(_candidates, p, c, engine, target, k_splits)
         plans = (plan for least in min_stages for plan in candidates() if plan.stages >= least)
         return next(plans, None)
 
@@ -84,7 +84,7 @@ def find_plan(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) ->
         return best([*_filling_split(p), *whole])
     # Every CTA converts its window of all the rows, so with a long k a split also pays where no SM is idle.
     splits = [_split(p, n, warps) for n in _allowed_splits(p, _MIN_SPLIT_K_OF_ROWS) for warps in (8, 10)]
-    plans = filter(None, [best(whole), *(best([share], min_stages=[3]) for share in dict.fromkeys(splits))])
+    plans = filter(None, [best(whole), *(best([each], min_stages=[3]) for each in dict.fromkeys(splits))])
     return min(plans, key=lambda plan: cost.cycles(p, engine, plan), default=None)
 
 
@@ -99,13 +99,13 @@ def make_plan(p: Matmul, c: GemmConfig, engine: type[Engine], target: Target) ->
 
 
 def _candidates(
-    p: Matmul, c: GemmConfig, engine: type[Engine], target: Target, shares: Sequence[Share]
+    p: Matmul, c: GemmConfig, engine: type[Engine], target: Target, k_splits: Sequence[KSplit]
 ) -> Iterator[StreamPlan]:
-    """The better ones first: in the order of `shares`, then two CTAs on an SM, then more of x at once."""
+    """The better ones first: in the order of `k_splits`, then two CTAs on an SM, then more of x at once."""
     k, spread = p.w.k, p.gemv.spread and engine.spreads
     as_read = [format.for_rows_of(k) for format in formats(p)]
     max_stages = min(c.stages, RowStream.kind(target).max_stages)
-    for warps, splits in shares:
+    for warps, splits in k_splits:
         k_tiles = [BlockKTiles.of(format, k, warps, spread) for format in as_read]
         stage_bytes = c.tile_n * max(each.pitch for each in k_tiles)
         step = math.lcm(SEGMENT_COLUMNS, *(each.columns for each in k_tiles))
@@ -146,11 +146,11 @@ def _units(p: Matmul) -> int:
     return cdiv(k, min(BlockKTiles.of(format.for_rows_of(k), k, 1, False).columns for format in formats(p)))
 
 
-def _whole_k(p: Matmul, c: GemmConfig) -> list[Share]:
+def _whole_k(p: Matmul, c: GemmConfig) -> list[KSplit]:
     asked = c.tile_k // WARP_COLUMNS
     most = min(asked, _units(p))
     counts = [asked] if p.gemv.exact_warps else [most, *(n for n in (4, 2, 1) if n < most)]
-    return [Share(warps, _summed_ctas(p)) for warps in counts]
+    return [KSplit(warps, _summed_ctas(p)) for warps in counts]
 
 
 def _may_split(p: Matmul, c: GemmConfig, target: Target) -> bool:
@@ -162,12 +162,12 @@ def _allowed_splits(p: Matmul, min_k: int) -> list[int]:
     return [splits for splits in (2, 4) if p.w.k >= min_k * splits]
 
 
-def _split(p: Matmul, splits: int, max_warps: int) -> Share:
+def _split(p: Matmul, splits: int, max_warps: int) -> KSplit:
     own = cdiv(_units(p), splits)
-    return Share(cdiv(own, cdiv(own, max_warps)), splits)
+    return KSplit(cdiv(own, cdiv(own, max_warps)), splits)
 
 
-def _filling_split(p: Matmul) -> list[Share]:
+def _filling_split(p: Matmul) -> list[KSplit]:
     """A cluster shares out k where whole tiles would leave many SMs idle."""
     rounds = {splits: cost.own_tiles(p, splits) / splits for splits in (1, *_allowed_splits(p, _MIN_SPLIT_K))}
     splits = min(rounds, key=rounds.__getitem__)
