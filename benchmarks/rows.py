@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import ptxgen
-from benchmarks.harness import Contender, Table, on_copies, run_sections, to_torch, torch_peer
+from benchmarks.harness import Contender, Table, on_copies, ours, run_sections, to_torch, torch_peer
 
 VOCABULARY = 128256
 _DISTINCT_ROWS = 61
@@ -74,6 +74,22 @@ def argmax() -> None:
     table().versus(f"argmax of {VOCABULARY}", us, compiled(lambda x: x.argmax(-1), us), must=5, aim=8)
 
 
+def quantize() -> None:
+    size, group, largest = 4096, 128, torch.finfo(torch.float8_e4m3fn).max
+
+    def to_e4m3(x: Any, gamma: Any = None) -> Any:
+        wide = x.float() if gamma is None else F.rms_norm(x.float(), (size,), gamma.float(), 1e-5)
+        groups = wide.unflatten(-1, (-1, group))
+        scales = groups.abs().amax(-1, keepdim=True) / largest
+        return (groups / scales).to(torch.float8_e4m3fn), scales
+
+    for name, case in (("Quantize", "quantise"), ("RmsNormQuantize", "RMSNorm and quantise")):
+        us = ours(
+            ptxgen.build(name, k=size, batch_size=size, to="e4m3", group=group, dtype="bf16", target="native")
+        )
+        table().versus(f"{case} {size} × {size}, to e4m3 in groups of {group}", us, compiled(to_e4m3, us))
+
+
 def sample() -> None:
     def with_top_k(logits: Any, noise: Any) -> Any:
         best, tokens = (logits.float() / 0.8).topk(40)
@@ -109,4 +125,4 @@ def top_k() -> None:
 
 
 if __name__ == "__main__":
-    run_sections(rms_norm, softmax, argmax, swiglu, sample, sampling_options, top_k)
+    run_sections(rms_norm, softmax, argmax, swiglu, quantize, sample, sampling_options, top_k)
