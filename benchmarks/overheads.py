@@ -62,7 +62,7 @@ def calls() -> None:
 
 
 def print_first_call(name: str) -> None:
-    """Print the microseconds of a first call, once the imports are done and the GPU is initialised."""
+    """Print the microseconds of a first call, which imports `ptxgen.ops`, once the GPU is initialised."""
     call = _calls()[name]
     torch.cuda.synchronize()
     start = time.perf_counter()
